@@ -1,0 +1,1 @@
+"""Files to Graph, and Graph to runnable probe models."""

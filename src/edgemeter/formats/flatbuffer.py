@@ -1,0 +1,66 @@
+"""Bounds-checked reading of FlatBuffers tables.
+
+The generated TFLite schema takes longer to import than a whole prediction takes, and checks no bounds.
+"""
+
+import mmap
+from struct import calcsize, unpack_from
+from typing import Any
+
+Bytes = bytes | mmap.mmap
+
+
+class Table:
+    """Fields are addressed by their position in the schema. Damage raises ValueError or struct.error."""
+
+    __slots__ = ("_at", "_data", "_fields")
+
+    def __init__(self, data: Bytes, at: int) -> None:
+        vtable = at - unpack_from("<i", data, at)[0]
+        if vtable < 0:
+            raise ValueError("a table lies outside the file")
+        count = min(max(unpack_from("<H", data, vtable)[0] // 2 - 2, 0), 32)
+        self._data, self._at = data, at
+        self._fields: tuple[int, ...] = unpack_from(f"<{count}H", data, vtable + 4)
+
+    def _field(self, slot: int) -> int:
+        offset = self._fields[slot] if slot < len(self._fields) else 0
+        return self._at + offset if offset else 0
+
+    def _target(self, slot: int) -> int:
+        at = self._field(slot)
+        return at + int(unpack_from("<I", self._data, at)[0]) if at else 0
+
+    def scalar(self, slot: int, code: str, default: int = 0) -> Any:
+        at = self._field(slot)
+        return unpack_from("<" + code, self._data, at)[0] if at else default
+
+    def table(self, slot: int) -> "Table | None":
+        at = self._target(slot)
+        return Table(self._data, at) if at else None
+
+    def span(self, slot: int, item_bytes: int = 1) -> tuple[int, int]:
+        """Where a vector's items start, and how many there are."""
+        at = self._target(slot)
+        if not at:
+            return 0, 0
+        count = unpack_from("<I", self._data, at)[0]
+        if at + 4 + count * item_bytes > len(self._data):
+            raise ValueError("data runs past the end of the file")
+        return at + 4, count
+
+    def vector(self, slot: int, code: str, limit: int = 1 << 22) -> tuple[Any, ...]:
+        start, count = self.span(slot, calcsize(code))
+        return unpack_from(f"<{min(count, limit)}{code}", self._data, start) if count else ()
+
+    def text(self, slot: int) -> str:
+        start, count = self.span(slot)
+        return self._data[start : start + min(count, 1 << 16)].decode("utf-8", "replace")
+
+    def tables(self, slot: int) -> list["Table"]:
+        start, _ = self.span(slot, 4)
+        return [Table(self._data, start + 4 * i + step) for i, step in enumerate(self.vector(slot, "I"))]
+
+
+def root(data: Bytes) -> Table:
+    return Table(data, unpack_from("<I", data, 0)[0])

@@ -1,0 +1,80 @@
+"""Fixing the free dimensions of a model's inputs."""
+
+from collections.abc import Mapping, Sequence
+
+from edgemeter.graph.model import Shape, checked_shape
+from edgemeter.records.errors import EdgemeterError, some
+
+InputShapes = Mapping[str, Sequence[int]]
+Declared = Sequence[int | str] | None  # a string is a free dimension: its name, or "" when it has none
+
+
+def resolve_inputs(
+    path: str, declared: Mapping[str, Declared], given: InputShapes, notes: list[str], *, resizable: bool
+) -> dict[str, Shape]:
+    """Each input's shape. A named dimension that is given for one input holds for all that share it."""
+    fixed = _checked(path, declared, given, resizable)
+    bound: dict[str, int] = {}
+    for name, shape in fixed.items():
+        for dim, size in zip(declared[name] or (), shape, strict=False):
+            if isinstance(dim, str) and dim not in ("", "?"):
+                bound.setdefault(dim, size)
+    batches = {dims[0] for dims in declared.values() if dims and len(dims) > 1} - {"", "?"}
+
+    shapes: dict[str, Shape] = dict(fixed)
+    assumed, asked, examples = [], [], []
+    for name, dims in declared.items():
+        if name in fixed:
+            continue
+        if dims is None:
+            asked.append(f"{name} (rank unknown)")
+            examples.append(f"--input-shape {name}=N,...")
+            continue
+        sizes = [bound.get(dim, dim) if isinstance(dim, str) else dim for dim in dims]
+        for axis, dim in enumerate(sizes):
+            if isinstance(dim, str) and _is_batch(dim, axis == 0 and len(sizes) > 1, dim in batches):
+                sizes[axis] = 1
+                assumed.append(name)
+        if free := [f"{d or 'unnamed'} at axis {axis}" for axis, d in enumerate(sizes) if isinstance(d, str)]:
+            asked.append(f"{name} ({', '.join(free)})")
+            examples.append(f"--input-shape {name}=" + ",".join("N" if isinstance(d, str) else str(d) for d in sizes))
+        else:
+            shapes[name] = checked_shape(sizes)
+    if asked:
+        raise EdgemeterError(path, f"free dimensions in {some(asked)}", f"Give each N in {some(examples, 3)}")
+    if assumed:
+        notes.append(f"the batch of {some(list(dict.fromkeys(assumed)))} is free and was taken as 1")
+    return shapes
+
+
+def _is_batch(name: str, leads: bool, leads_elsewhere: bool) -> bool:
+    lower = name.lower()
+    if "batch" in lower:
+        return True
+    return (leads or leads_elsewhere) and not any(word in lower for word in ("seq", "len", "time", "frame"))
+
+
+def _checked(
+    path: str, declared: Mapping[str, Declared], given: InputShapes, resizable: bool
+) -> dict[str, Shape]:
+    fixed = {}
+    for name, sizes in given.items():
+        if not name and len(declared) == 1:
+            name = next(iter(declared))
+        if name not in declared:
+            cause = f"no input is called {name!r}" if name else "the shape names no input"
+            raise EdgemeterError(path, cause, f"Use --input-shape NAME=... with one of: {some(list(declared), 10)}")
+        try:
+            fixed[name] = shape = checked_shape(int(size) for size in sizes)
+        except (ValueError, TypeError) as error:
+            raise EdgemeterError(path, f"input {name}: {error}", "Give whole sizes that fit in memory") from error
+        dims = declared[name]
+        if dims is None:
+            continue
+        clash = any(isinstance(dim, int) and dim != size for dim, size in zip(dims, shape, strict=False))
+        if len(dims) != len(shape) or (clash and not resizable):
+            wanted = ",".join(str(dim) if isinstance(dim, int) else "N" for dim in dims)
+            raise EdgemeterError(
+                path, f"input {name} cannot take the shape {list(shape)}", f"Use --input-shape {name}={wanted}"
+            )
+    return fixed

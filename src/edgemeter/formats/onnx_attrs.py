@@ -1,0 +1,117 @@
+"""An ONNX node's attributes and constant operands, as the Graph's attributes."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+from edgemeter.graph.model import Node, Shape, Tensor
+from edgemeter.graph.ops import OPS
+from edgemeter.graph.windows import same_pads
+
+Slots = Sequence[Tensor | None]
+
+
+def describe(node: Node, slots: Slots, raw: dict[str, Any], opset: int) -> None:
+    """Set `node.attrs`, and narrow `node.op` where the attributes decide it. All shapes must be known."""
+    family, attrs, op = OPS[node.op].family, node.attrs, node.op
+
+    def operand(slot: int) -> Any:
+        tensor = slots[slot] if slot < len(slots) else None
+        return None if tensor is None or tensor.value is None else tuple(tensor.value.ravel().tolist())
+
+    rank = len(node.inputs[0].dims) if node.inputs else 0
+    if family in ("conv", "pool"):
+        _window(node, raw)
+    elif node.source_op == "Einsum":
+        _einsum(node, raw["equation"])
+    elif family == "matmul":
+        data = node.inputs[0].dims
+        attrs.update(depth=data[-2 if raw.get("transA") else -1], transposed=bool(raw.get("transB")))
+        attrs["activation"] = _activation(raw)
+    elif family == "recurrent":
+        steps, batch = node.inputs[0].dims[:2]
+        steps, batch = (batch, steps) if raw.get("layout") else (steps, batch)
+        attrs.update(steps=steps, batch=batch, hidden=raw["hidden_size"], directions=node.inputs[1].dims[0])
+    elif op == "attention":
+        _attention(node, slots, raw)
+    elif op in ("global_average_pool", "global_max_pool"):
+        attrs["axes"] = tuple(range(2, rank))
+    elif op in ("arg_max", "arg_min"):
+        attrs["axes"] = (raw.get("axis", 0),)
+    elif family == "reduce":
+        attrs["axes"] = raw.get("axes") or (operand(1) if len(node.inputs) > 1 else tuple(range(rank)))
+    elif op in ("instance_norm", "group_norm"):
+        attrs["row"] = prod(node.inputs[0].dims[1:]) // raw.get("num_groups", node.inputs[0].dims[1])
+    elif op in ("layer_norm", "rms_norm") or (op in ("softmax", "log_softmax") and opset < 13):
+        attrs["row"] = prod(node.outputs[0].dims[raw.get("axis", -1 if "norm" in op else 1) :])
+    elif op == "cumsum":
+        attrs["axis"] = (operand(1) or (-1,))[0]
+    elif family == "rows":
+        attrs["axis"] = raw.get("axis", -2 if op == "fft" else -1)
+    elif op in ("concat", "split", "gather"):
+        attrs["axis"] = raw.get("axis", 0)
+    elif op == "transpose":
+        attrs["perm"] = raw.get("perm") or tuple(reversed(range(rank)))
+    elif op == "slice":
+        attrs["steps"] = operand(4)
+    elif op == "pad":
+        value = raw.get("value") or (operand(2) or (0,))[0]
+        constant = raw.get("mode", "constant") == "constant"
+        attrs["mode"] = ("constant" if value else "zeros") if constant else "mirror"
+    elif op == "resize":
+        default = "half_pixel" if opset > 10 and node.source_op == "Resize" else "asymmetric"
+        plain = raw.get("coordinate_transformation_mode", default) == "asymmetric"
+        floor = default == "asymmetric" or raw.get("nearest_mode") == "floor"
+        attrs.update(mode=raw.get("mode", "nearest"), channels_last=False, repeats=plain and floor)
+    elif op == "lrn":
+        attrs.update(size=raw["size"], channels_last=False)
+    elif op == "batch_norm":
+        attrs["channels_last"] = False
+
+
+def _activation(raw: dict[str, Any]) -> str | None:
+    names = {"Relu": "relu", "Clip": "clip", "Tanh": "tanh", "LeakyRelu": "leaky_relu"}
+    return names.get(raw["activation"], "sigmoid") if "activation" in raw else None
+
+
+def _window(node: Node, raw: dict[str, Any]) -> None:
+    data = node.inputs[0].dims
+    kernel: Shape = raw.get("kernel_shape") or node.inputs[1].dims[2:]
+    strides, dilations = (raw.get(key) or (1,) * len(kernel) for key in ("strides", "dilations"))
+    pads = raw.get("pads") or (0,) * 2 * len(kernel)
+    if raw.get("auto_pad", "").startswith("SAME"):
+        walked = node.outputs[0].dims if node.op == "conv_transpose" else data
+        pads = same_pads(walked[2:], kernel, strides, dilations)
+    groups = raw.get("group", 1)
+    if node.op == "conv" and groups == data[1] > 1:
+        node.op = "depthwise_conv"
+    node.attrs.update(channels_last=False, kernel=kernel, strides=strides, dilations=dilations, pads=pads)
+    node.attrs.update(groups=groups, activation=_activation(raw))
+
+
+def _einsum(node: Node, equation: str) -> None:
+    """Two operands make a batched matrix product over the letters that the result drops."""
+    left, arrow, result = equation.replace(" ", "").partition("->")
+    terms = left.split(",")
+    if len(terms) != 2 or not arrow:
+        node.op = "unknown"
+        return
+    sizes: dict[str, int] = {}
+    for term, tensor in zip(terms, node.inputs, strict=True):
+        head, _, tail = term.partition("...")
+        sizes.update(zip(head, tensor.dims, strict=False))
+        sizes.update(zip(reversed(tail), reversed(tensor.dims), strict=False))
+    node.attrs.update(depth=prod(n for letter, n in sizes.items() if letter not in result), transposed=False)
+
+
+def _attention(node: Node, slots: Slots, raw: dict[str, Any]) -> None:
+    data, result = node.inputs[0].dims, node.outputs[0].dims
+    packed = node.source_op in ("Attention", "QAttention") and "num_heads" in raw  # it projects Q, K and V too
+    keys = slots[1] if not packed and len(slots) > 1 else None
+    present = node.outputs[1].dims if len(node.outputs) > 1 else ()
+    node.attrs.update(
+        heads=raw.get("num_heads") or raw.get("q_num_heads") or result[1],
+        queries=result[-2],
+        keys=present[-2] if len(present) >= 4 else (keys.dims if keys else data)[-2],
+        projected_from=data[-1] if packed else 0,
+    )

@@ -1,0 +1,1 @@
+"""The Graph: one vocabulary for models of every format."""

@@ -1,0 +1,1 @@
+"""From a Graph to kernels, features and a latency; the predictor file."""

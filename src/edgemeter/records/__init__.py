@@ -1,0 +1,1 @@
+"""Setup, Measurement, statistics, errors and stored files."""

@@ -1,0 +1,42 @@
+"""The errors that users see: one line with the subject, the cause and the fix."""
+
+import os
+import re
+
+_CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with nothing that a terminal would act on."""
+    return _CONTROL.sub(" ", text)
+
+
+def brief(message: object, limit: int = 300) -> str:
+    """Another program's message, cut down to fit inside one of ours."""
+    text = " ".join(printable(str(message)).split()).rstrip(".")
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def some(names: list[str], limit: int = 5) -> str:
+    """The first few of `names`, and how many more there are."""
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
+
+
+class EdgemeterError(Exception):
+    """A problem with an input, an option or the device, and what to do about it."""
+
+    def __init__(self, subject: str | os.PathLike[str], cause: str, fix: str) -> None:
+        super().__init__(os.fspath(subject), cause, fix)
+        self.subject, self.cause, self.fix = os.fspath(subject), cause, fix
+
+    def __str__(self) -> str:
+        return printable(f"{self.subject}: {self.cause}. {self.fix}.")
+
+
+class UsageError(EdgemeterError):
+    """An option that is wrong whatever the model."""
+
+
+class RunError(EdgemeterError):
+    """The runtime refused a model, crashed on it or ran out of time."""

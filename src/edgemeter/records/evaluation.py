@@ -1,0 +1,86 @@
+"""How close predictions came to measurements."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Comparison(msgspec.Struct, frozen=True):
+    """One model, predicted and measured. `error` is relative and signed, with drift removed."""
+
+    model: str
+    measured_ms: float
+    latency_ms: float
+    low_ms: float
+    high_ms: float
+    unsupported: tuple[str, ...] = ()
+    error: float = 0.0
+
+
+class Scores(msgspec.Struct, frozen=True, kw_only=True):
+    """Shares and errors run from 0 to 1."""
+
+    count: int
+    within_5: float
+    within_10: float
+    covered: float
+    median_error: float
+    median_half_width: float
+    spearman: float | None
+
+
+class Failure(msgspec.Struct, frozen=True):
+    """A model that could not be scored."""
+
+    model: str
+    error: str
+
+
+class Evaluation(Scores, frozen=True, kw_only=True):
+    """Scores with the device's drift removed. `raw` has them as measured.
+
+    `drift` is the yardstick's time now over its time at the build: 1.05 means 5% slower.
+    """
+
+    drift: float | None = None
+    raw: Scores | None = None
+    models: tuple[Comparison, ...] = ()
+    failures: tuple[Failure, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON object that `evaluate --json` prints."""
+        return dict(msgspec.to_builtins(self))
+
+
+def score(rows: Sequence[Comparison], drift: float | None) -> Evaluation:
+    factor = drift or 1.0
+    models = [msgspec.structs.replace(r, error=r.latency_ms * factor / r.measured_ms - 1) for r in rows]
+    scores = msgspec.structs.asdict(_scores(rows, factor))
+    return Evaluation(**scores, drift=drift, raw=_scores(rows, 1.0), models=tuple(models))
+
+
+def _scores(rows: Sequence[Comparison], drift: float) -> Scores:
+    predicted, low, high, measured = np.array(
+        [(row.latency_ms, row.low_ms, row.high_ms, row.measured_ms / drift) for row in rows]
+    ).T
+    error = np.abs(predicted / measured - 1)
+    ranked = np.ptp(predicted) > 0 and np.ptp(measured) > 0
+    return Scores(
+        count=len(rows),
+        within_5=float(np.mean(error <= 0.05)),
+        within_10=float(np.mean(error <= 0.10)),
+        covered=float(np.mean((low <= measured) & (measured <= high))),
+        median_error=float(np.median(error)),
+        median_half_width=float(np.median((high - low) / 2 / predicted)),
+        spearman=float(np.corrcoef(_ranks(predicted), _ranks(measured))[0, 1]) if ranked else None,
+    )
+
+
+def _ranks(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Ties share the mean of their ranks."""
+    ordered = np.sort(values)
+    return (np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")) / 2

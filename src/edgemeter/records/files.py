@@ -1,0 +1,126 @@
+"""Reading inputs and writing results, with errors that name the cause."""
+
+import codecs
+import contextlib
+import os
+import stat
+from collections.abc import Iterable
+from pathlib import Path
+from typing import BinaryIO, TypeVar
+
+import msgspec
+
+from edgemeter.records.errors import EdgemeterError, UsageError, brief
+
+StrPath = str | os.PathLike[str]
+T = TypeVar("T")
+
+MAX_TEXT_BYTES = 256 << 20
+
+
+def home() -> Path:
+    """The folder of stored predictors."""
+    if override := os.environ.get("EDGEMETER_HOME"):
+        return Path(override).expanduser()
+    import platformdirs
+
+    return platformdirs.user_data_path("edgemeter", appauthor=False)
+
+
+def open_input(path: StrPath) -> BinaryIO:
+    """Open a regular, non-empty file."""
+    try:
+        status = os.stat(path)
+        if stat.S_ISDIR(status.st_mode):
+            raise EdgemeterError(path, "this is a folder", "Name a file")
+        if not stat.S_ISREG(status.st_mode):
+            raise EdgemeterError(path, "this is not a regular file", "Save it to a file first")
+        if status.st_size == 0:
+            raise EdgemeterError(path, "the file is empty", "Copy or create it again")
+        return open(path, "rb")
+    except FileNotFoundError:
+        raise EdgemeterError(path, "no such file", "Check the path") from None
+    except (OSError, ValueError) as error:
+        raise EdgemeterError(path, f"cannot be read ({_reason(error)})", "Check the path") from error
+
+
+def read_text(path: StrPath) -> str:
+    """A text file in whichever encoding an editor or a spreadsheet saved it."""
+    with open_input(path) as file:
+        if os.fstat(file.fileno()).st_size > MAX_TEXT_BYTES:
+            raise EdgemeterError(path, f"larger than the limit of {MAX_TEXT_BYTES >> 20} MB", "Check the path")
+        data = file.read()
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", "replace")
+    if data[1:8:2] == b"\0\0\0\0" and b"\0" not in data[0:8:2]:
+        return data.decode("utf-16-le", "replace")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", "replace")
+
+
+def check_output(path: StrPath, inputs: Iterable[StrPath] = ()) -> None:
+    """Refuse an output that cannot be written, before any long work starts."""
+    target = Path(path)
+    if target.is_dir():
+        raise UsageError(path, "the output is a folder", "Name a file")
+    if not target.parent.is_dir():
+        raise UsageError(path, "the output's folder does not exist", "Create it first")
+    if not os.access(target.parent, os.W_OK):
+        raise UsageError(path, "the output's folder is read-only", "Choose another folder")
+    if target.exists():
+        if not target.is_file():
+            raise UsageError(path, "the output is not a regular file", "Name a file")
+        if any(os.path.exists(other) and target.samefile(other) for other in inputs):
+            raise UsageError(path, "the output would overwrite an input", "Choose another name")
+
+
+def write_atomic(path: StrPath, data: bytes) -> None:
+    """Leave either the old file or the whole new one."""
+    target = Path(path)
+    scratch = target.with_name(f".edgemeter-{os.urandom(6).hex()}.tmp")
+    try:
+        with open(scratch, "xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(scratch, target)
+    except OSError as error:
+        raise write_error(path, error) from error
+    finally:
+        with contextlib.suppress(OSError):
+            scratch.unlink()
+
+
+def write_error(path: StrPath, error: OSError) -> EdgemeterError:
+    return EdgemeterError(path, f"cannot be written ({_reason(error)})", "Free space or choose another folder")
+
+
+def _reason(error: Exception) -> str:
+    return brief(getattr(error, "strerror", None) or error)
+
+
+class _Stamp(msgspec.Struct):
+    format: str = ""
+    version: int = 0
+
+
+def decode_stored(path: StrPath, text: str | bytes, kind: str, version: int, shape: type[T], fix: str) -> T:
+    """Decode one JSON document of ours, after checking that it is a `kind` that this release reads."""
+    expected = f"edgemeter.{kind}"
+    try:
+        stamp = msgspec.json.decode(text, type=_Stamp)
+    except (msgspec.DecodeError, RecursionError, UnicodeError):
+        ours = expected in str(text[:200])
+        cause = f"the {kind} is cut short or damaged" if ours else f"not an edgemeter {kind}"
+        raise EdgemeterError(path, cause, fix) from None
+    if stamp.format != expected:
+        raise EdgemeterError(path, f"not an edgemeter {kind}", fix)
+    if stamp.version > version:
+        cause = f"{kind} format {stamp.version} is newer than this release reads ({version})"
+        raise EdgemeterError(path, cause, "Upgrade edgemeter")
+    try:
+        return msgspec.json.decode(text, type=shape)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise EdgemeterError(path, f"the {kind} is damaged ({brief(error)})", fix) from error

@@ -1,0 +1,107 @@
+"""A model's timings on one Setup, and the file that keeps them."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from edgemeter.records.errors import EdgemeterError
+from edgemeter.records.files import StrPath, decode_stored, read_text, write_atomic
+from edgemeter.records.setup import Setup
+
+FORMAT_VERSION = 1
+PERCENTILES = (50, 90, 95, 99)
+
+
+class Layer(msgspec.Struct, frozen=True):
+    """The time of one op or kernel."""
+
+    name: str
+    op: str
+    latency_ms: float
+
+
+class Delegation(msgspec.Struct, frozen=True):
+    """How many ops of each type the delegate took, and how many it left to the runtime."""
+
+    partitions: int
+    delegated: dict[str, int]
+    fallback: dict[str, int]
+
+
+class Measurement(msgspec.Struct, frozen=True, kw_only=True):
+    """What was measured. A figure that the source did not give is None."""
+
+    model: str
+    setup: Setup
+    latency_ms: float | None
+    statistic: str | None
+    mean_ms: float | None = None
+    min_ms: float | None = None
+    max_ms: float | None = None
+    std_ms: float | None = None
+    runs: int | None = None
+    percentiles_ms: dict[str, float] | None = None
+    load_ms: float | None = None
+    first_run_ms: float | None = None
+    peak_memory_mb: float | None = None
+    pace_ms: float | None = None
+    yardstick_ms: float | None = None
+    sha256: str | None = None
+    signature: str | None = None
+    input_shapes: dict[str, tuple[int, ...]] | None = None
+    seed: int | None = None
+    date: str | None = None
+    delegation: Delegation | None = None
+    layers: tuple[Layer, ...] = ()
+    warnings: tuple[str, ...] = ()
+    warmup_ms: tuple[float, ...] = ()
+    samples_ms: tuple[float, ...] = ()
+    burst_lengths: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not all(0 < sample < math.inf for sample in self.samples_ms):
+            raise ValueError("timings must be positive and finite")
+
+    def percentile(self, percent: float) -> float:
+        """The smallest sample that more than `percent` of the runs did not exceed."""
+        if not self.samples_ms:
+            raise EdgemeterError(self.model, "the measurement holds no samples", "Measure the model again")
+        return percentile(self.samples_ms, percent)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON object that `measure --json` prints and `-o` stores."""
+        return {"format": "edgemeter.measurement", "version": FORMAT_VERSION, **msgspec.to_builtins(self)}
+
+    @staticmethod
+    def load(path: StrPath) -> list["Measurement"]:
+        """Every measurement in a file that `measure -o` wrote."""
+        fix = "Write one with `edgemeter measure -o FILE`"
+        lines = [line for line in read_text(path).replace("\r", "\n").split("\n") if line.strip()]
+        if lines and lines[0].strip() == "{":  # re-indented by an editor or jq
+            lines = "\n".join(lines).replace("\n}\n{", "\n}\0{").split("\0")
+        return [decode_stored(path, x, "measurement", FORMAT_VERSION, Measurement, fix) for x in lines or [""]]
+
+
+def percentile(samples_ms: Iterable[float], percent: float) -> float:
+    """Always a real sample, rounded up, so that one spike in 100 runs shows in the 99th percentile."""
+    return float(np.percentile(list(samples_ms), percent, method="higher"))
+
+
+def summary(samples_ms: list[float]) -> dict[str, Any]:
+    """The fields of a Measurement that follow from its samples alone."""
+    return {
+        "mean_ms": float(np.mean(samples_ms)),
+        "min_ms": min(samples_ms),
+        "max_ms": max(samples_ms),
+        "std_ms": float(np.std(samples_ms)),
+        "runs": len(samples_ms),
+        "percentiles_ms": {f"p{percent}": percentile(samples_ms, percent) for percent in PERCENTILES},
+        "samples_ms": tuple(samples_ms),
+    }
+
+
+def save_measurements(path: StrPath, measurements: Iterable[Measurement]) -> None:
+    write_atomic(path, b"".join(msgspec.json.encode(each.to_dict()) + b"\n" for each in measurements))

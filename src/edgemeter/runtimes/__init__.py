@@ -1,0 +1,1 @@
+"""Starting a runtime in a child process, and reading what it says."""

@@ -1,0 +1,113 @@
+"""Valid inputs for a model: what the Graph says about each, and the seeded arrays themselves."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgemeter.graph.model import ITEM_BYTES, Graph, Node, Tensor
+from edgemeter.graph.ops import OPS
+from edgemeter.records.errors import EdgemeterError, brief, some
+from edgemeter.records.files import StrPath, open_input
+
+MAX_TENSOR_BYTES = 2 << 30
+InputFiles = Mapping[str, StrPath]
+
+_PASSES_INDICES = frozenset(("reshape", "identity", "cast", "slice", "select", "transpose", "unpack", "split"))
+
+
+def read_array(path: StrPath) -> NDArray[Any]:
+    with open_input(path) as file:
+        if file.read(6) != b"\x93NUMPY":
+            raise EdgemeterError(path, "not a .npy file", "Save the input with numpy.save")
+    try:
+        return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+    except Exception as error:  # the header parser raises many types
+        raise EdgemeterError(path, f"not a plain array ({brief(error)})", "Save numbers with numpy.save") from error
+
+
+def describe_inputs(graph: Graph, files: InputFiles, seed: int) -> list[dict[str, Any]]:
+    """What the child process needs to make each input."""
+    names = [tensor.name for tensor in graph.inputs]
+    files = {name or (names[0] if len(names) == 1 else ""): path for name, path in files.items()}
+    for name in files.keys() - set(names):
+        raise EdgemeterError(graph.name, f"no input is called {name!r}", f"Use one of: {some(names, 10)}")
+    for tensor in (*graph.inputs, *(t for node in graph.nodes for t in node.outputs if t.shape is not None)):
+        if tensor.size * ITEM_BYTES[tensor.dtype] > MAX_TENSOR_BYTES:
+            cause = f"tensor {tensor.name} of shape {list(tensor.dims)} is over the {MAX_TENSOR_BYTES >> 30} GB limit"
+            raise EdgemeterError(graph.name, cause, "Use a smaller input")
+    specs = []
+    for position, tensor in enumerate(graph.inputs):
+        spec = {"name": tensor.name, "slot": tensor.slot, "shape": tensor.dims, "dtype": tensor.dtype}
+        if tensor.name in files:
+            _check_file(files[tensor.name], tensor)
+            spec["file"] = os.path.abspath(files[tensor.name])
+        else:
+            spec.update(seed=[seed, position], range=_valid_range(graph, tensor))
+        specs.append(spec)
+    return specs
+
+
+def make_input(spec: Mapping[str, Any]) -> NDArray[Any]:
+    dtype, shape = spec["dtype"], spec["shape"]
+    if "file" in spec:
+        return np.array(read_array(spec["file"]), None if dtype == "string" else dtype, order="C")
+    if dtype == "string":
+        return np.full(shape, "word")
+    random, (low, high) = np.random.default_rng(spec["seed"]), spec["range"]
+    if dtype == "bool" or "int" in dtype:
+        return np.asarray(random.integers(low, high, shape, dtype, endpoint=True))
+    return np.asarray(low + (high - low) * random.random(shape, np.float32), dtype)
+
+
+def _check_file(path: StrPath, tensor: Tensor) -> None:
+    array = read_array(path)
+    if array.shape != tensor.shape:
+        cause = f"its shape {list(array.shape)} is not input {tensor.name}'s {list(tensor.dims)}"
+        raise EdgemeterError(path, cause, "Reshape the array")
+    if tensor.dtype == "string":
+        fits = array.dtype.kind in "US"
+    elif "int" in tensor.dtype and array.dtype.kind in "iu" and array.size:
+        limits = np.iinfo(tensor.dtype)
+        fits = limits.min <= int(array.min()) and int(array.max()) <= limits.max
+    else:
+        fits = array.dtype.kind in "biufc" and np.can_cast(array.dtype, tensor.dtype, "same_kind")
+    if not fits:
+        cause = f"its {array.dtype} values do not fit input {tensor.name}, which is {tensor.dtype}"
+        raise EdgemeterError(path, cause, f"Save it as {tensor.dtype}")
+
+
+def _valid_range(graph: Graph, tensor: Tensor) -> tuple[float, float]:
+    """Both ends included. An integer that is not an image or an index is 1: a safe length, step and mask."""
+    if tensor.dtype in ("int8", "uint8", "int16") and "mask" not in tensor.name.lower():
+        limits = np.iinfo(tensor.dtype)
+        return limits.min, limits.max
+    if tensor.dtype == "bool":
+        return (0, 1) if tensor.size > 1 else (0, 0)
+    if "int" not in tensor.dtype:
+        return 0.01, 1.0
+    nodes = list(graph.walk())
+    aliases = {tensor}
+    for node in nodes:
+        if node.op in _PASSES_INDICES and not aliases.isdisjoint(node.inputs[: 3 if node.op == "select" else 1]):
+            aliases.update(node.outputs)
+    uses = [node for node in nodes if not aliases.isdisjoint(node.inputs)]
+    if rows := [count for node in uses if (count := _rows_indexed(node, aliases))]:
+        return 0, min(rows) - 1
+    for node in uses:  # a switch, such as a sample rate: take the first value that the model tests for
+        if node.op == "equal" and tensor.size == 1:
+            for other in node.inputs:
+                if other.value is not None and other.size == 1:
+                    return int(other.value.flat[0]), int(other.value.flat[0])
+    return 1, 1
+
+
+def _rows_indexed(node: Node, indices: set[Tensor]) -> int | None:
+    table = node.inputs[0]
+    if OPS[node.op].family != "copy" or not node.op.startswith("gather") or table in indices or not table.shape:
+        return None
+    if node.op == "gather":
+        return table.shape[node.attrs.get("axis", 0) % len(table.shape)]
+    return min(table.shape)

@@ -1,0 +1,131 @@
+"""Time per kernel from LiteRT's C library, which the Python package ships but does not wrap.
+
+The interface is not stable, and a changed signature can crash, so this only runs in a child process.
+"""
+
+import ctypes
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from pathlib import Path
+from typing import Any
+
+import ai_edge_litert
+import numpy as np
+from numpy.typing import NDArray
+
+_BUILTIN_EVENT, _DELEGATE_EVENT = 2, 8
+_CPU, _WRITE = 1, 1
+
+
+class _Event(ctypes.Structure):
+    _fields_ = (
+        ("tag", c_char_p),
+        ("kind", c_int),
+        ("start", c_uint64),
+        ("elapsed_us", c_uint64),
+        ("memory", c_size_t * 6),
+        ("index", c_uint64),
+        ("subgraph", c_uint64),
+        ("source", c_int),
+    )
+
+
+class _Library:
+    def __init__(self) -> None:
+        folder = Path(next(iter(ai_edge_litert.__path__)))
+        found = list(folder.glob("libLiteRt.*"))
+        if not found:
+            raise RuntimeError("this build of ai-edge-litert has no profiler library")
+        self.library = ctypes.CDLL(str(found[0]))
+
+    def call(self, name: str, *arguments: Any) -> None:
+        if status := getattr(self.library, f"LiteRt{name}")(*arguments):
+            raise RuntimeError(f"LiteRt{name} failed with status {status}")
+
+    def get(self, name: str, *arguments: Any, kind: Any = c_void_p) -> Any:
+        result = kind()
+        self.call(name, *arguments, byref(result))
+        return result
+
+
+def profile(
+    source: str | bytes, options: dict[str, Any], key: str | None, feeds: dict[str, NDArray[Any]], runs: int
+) -> list[list[tuple[str, str, float]]]:
+    """Built-in ops are named `#index`. XNNPACK's kernels have no name but their position."""
+    api = _Library()
+    environment = api.get("CreateEnvironment", 0, None)
+    if isinstance(source, str):
+        model = api.get("CreateModelFromFile", environment, source.encode(errors="surrogateescape"))
+    else:
+        model = api.get("CreateModelFromBuffer", environment, source, c_size_t(len(source)))
+    compiled = api.get("CreateCompiledModel", environment, model, _options(api, options))
+    index, signature = _signature(api, model, key)
+    inputs = _buffers(api, environment, compiled, signature, index, "Input", feeds)
+    outputs = _buffers(api, environment, compiled, signature, index, "Output", {})
+    arguments = (compiled, index, c_size_t(len(inputs)), inputs, c_size_t(len(outputs)), outputs)
+    profiler = api.get("CompiledModelGetProfiler", compiled)
+    results = []
+    for _ in range(runs + 1):
+        api.call("StartProfiler", profiler)
+        api.call("RunCompiledModel", *arguments)
+        api.call("StopProfiler", profiler)
+        events = (_Event * api.get("GetNumProfilerEvents", profiler, kind=c_int).value)()
+        api.call("GetProfilerEvents", profiler, len(events), events)
+        kernels = [event for event in events if event.kind in (_BUILTIN_EVENT, _DELEGATE_EVENT)]
+        results.append([_row(position, event) for position, event in enumerate(kernels)])
+    api.library.LiteRtDestroyCompiledModel(compiled)
+    return results[1:]
+
+
+def _row(position: int, event: _Event) -> tuple[str, str, float]:
+    builtin = event.kind == _BUILTIN_EVENT
+    name = f"#{event.index}" if builtin else f"xnnpack/{position}"
+    return name, event.tag.decode(errors="replace"), event.elapsed_us / 1000
+
+
+def _options(api: _Library, options: dict[str, Any]) -> Any:
+    libc = ctypes.CDLL(None)
+    libc.strdup.restype = c_void_p
+    cpu = f"num_threads = {options['threads']}\n" + 'kernel_mode = "builtin"\n' * (options["delegate"] == "none")
+    handle = api.get("CreateOptions")
+    api.call("SetOptionsHardwareAccelerators", handle, _CPU)
+    # Releases differ in what they call the CPU's options, and ignore the name that they don't know.
+    for name, text in (("runtime_options_string", "enable_profiling = true"), ("cpu_options", cpu), ("xnnpack", cpu)):
+        payload = c_void_p(libc.strdup(text.encode()))
+        api.call("AddOpaqueOptions", handle, api.get("CreateOpaqueOptions", name.encode(), payload, libc.free))
+    return handle
+
+
+def _signature(api: _Library, model: Any, key: str | None) -> tuple[c_size_t, Any]:
+    for index in map(c_size_t, range(api.get("GetNumModelSignatures", model, kind=c_size_t).value)):
+        signature = api.get("GetModelSignature", model, index)
+        if key is None or api.get("GetSignatureKey", signature, kind=c_char_p).value == key.encode():
+            return index, signature
+    raise RuntimeError(f"LiteRT's profiling interface does not list the signature {key}")
+
+
+def _buffers(
+    api: _Library,
+    environment: Any,
+    compiled: Any,
+    signature: Any,
+    index: c_size_t,
+    side: str,
+    feeds: dict[str, NDArray[Any]],
+) -> Any:
+    buffers = []
+    for position in map(c_size_t, range(api.get(f"GetNumSignature{side}s", signature, kind=c_size_t).value)):
+        tensor = api.get(f"GetSignature{side}TensorByIndex", signature, position)
+        kind = ctypes.create_string_buffer(256)
+        api.call("GetRankedTensorType", tensor, kind)
+        needs = api.get(f"GetCompiledModel{side}BufferRequirements", compiled, index, position)
+        buffer = api.get("CreateManagedTensorBufferFromRequirements", environment, kind, needs)
+        if side == "Input":
+            array = np.ascontiguousarray(feeds[api.get("GetTensorName", tensor, kind=c_char_p).value.decode()])
+            if array.nbytes != api.get("GetTensorBufferPackedSize", buffer, kind=c_size_t).value:
+                raise RuntimeError("LiteRT's profiling interface runs only the input shapes stored in the model")
+            address = c_void_p()
+            api.call("LockTensorBuffer", buffer, byref(address), _WRITE)
+            ctypes.memmove(address, array.ctypes.data, array.nbytes)
+            api.call("UnlockTensorBuffer", buffer)
+        buffers.append(buffer)
+    return (c_void_p * len(buffers))(*buffers)

@@ -1,0 +1,39 @@
+"""A model file to a Graph with every shape known that can be."""
+
+from edgemeter.formats.input_shapes import InputShapes
+from edgemeter.formats.reading import Known, read_model
+from edgemeter.graph.model import Graph
+from edgemeter.records.errors import EdgemeterError, RunError
+from edgemeter.records.files import StrPath
+
+Model = StrPath | Graph
+
+
+def load_graph(model: Model, input_shapes: InputShapes | None = None, signature: str | None = None) -> Graph:
+    """Where the file and its format's inference leave shapes open, one untimed run settles them."""
+    if isinstance(model, Graph):
+        return model
+    graph = read_model(model, input_shapes, signature)
+    if graph.settled:
+        return graph
+    try:
+        known = _ask_runtime(graph)
+    except EdgemeterError as error:
+        if graph.format == "tflite" and input_shapes:  # the stored shapes are for another size
+            raise RunError(model, error.cause, "Check --input-shape") from error
+        graph.notes.append(f"some shapes could not be checked, because {error.cause}")
+        return graph
+    return read_model(model, input_shapes, signature, known)
+
+
+def _ask_runtime(graph: Graph) -> Known:
+    from edgemeter.runtimes.catalog import runtime_for
+    from edgemeter.runtimes.session import Session, Target
+
+    results = [tensor for node in graph.nodes for tensor in node.outputs]
+    names = [t.name if t.slot is None else str(t.slot) for t in results if t.slot is not None or t.shape is None]
+    # Without a delegate, which would keep the shapes inside its partitions to itself.
+    with Session(Target(runtime_for(graph.name, graph.format), "none", timeout_s=60)) as session:
+        session.load(0, graph)
+        found = session.call(graph.name, "shapes", key=0, names=names)
+    return {name: (tuple(shape), dtype) for name, (shape, dtype) in found.items()}

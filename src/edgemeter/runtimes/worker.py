@@ -1,0 +1,128 @@
+"""The child process. It holds the runtime, so a crash or a hang costs the caller nothing but an error.
+
+A request is one line of JSON, then `size` bytes of model. A reply is one line of JSON.
+"""
+
+import contextlib
+import ctypes
+import gc
+import importlib
+import importlib.metadata
+import json
+import os
+import re
+import signal
+import sys
+from pathlib import Path
+from time import perf_counter, sleep
+from typing import Any
+
+from edgemeter.runtimes.catalog import RUNTIMES, LoadedModel
+
+YARDSTICK = -1  # the key that the yardstick model is loaded under
+
+
+class Worker:
+    def __init__(self, runtime: str) -> None:
+        self.runtime = runtime
+        self.models: dict[int, LoadedModel] = {}
+
+    def start(self) -> str:
+        self.module = importlib.import_module(f"edgemeter.runtimes.{self.runtime}")
+        gc.disable()
+        try:
+            return importlib.metadata.version(RUNTIMES[self.runtime].package)
+        except importlib.metadata.PackageNotFoundError:  # a build under another name, such as onnxruntime-gpu
+            return str(getattr(sys.modules.get(self.runtime), "__version__", ""))
+
+    def load(self, key: int, source: str | bytes, options: dict[str, Any]) -> float:
+        start = perf_counter()
+        model = self.module.Model(source, options)
+        elapsed = perf_counter() - start
+        model.feed()
+        self.models[key] = model
+        return elapsed * 1000
+
+    def unload(self, keys: list[int]) -> None:
+        for key in keys:
+            del self.models[key]
+        gc.collect(0)
+
+    def time(self, key: int, runs: int, ms: float = 0, pace_ms: float = 0) -> list[float]:
+        """At least `runs` runs, and more until `ms` have passed."""
+        run = self.models[key].run
+        samples: list[float] = []
+        deadline = perf_counter() + ms / 1000
+        while True:
+            if pace_ms:
+                sleep(pace_ms / 1000)
+            start = perf_counter()
+            run()
+            end = perf_counter()
+            samples.append((end - start) * 1000)
+            if len(samples) >= runs and (end >= deadline or len(samples) >= 1000):
+                return samples
+
+    def yardstick(self) -> float:
+        return min(self.time(YARDSTICK, 2))  # the first run refills the caches
+
+    def bursts(self, plans: list[dict[str, Any]], quiet_ms: float, wait_ms: float) -> list[dict[str, Any]]:
+        """Time each plan between two yardstick readings. Stop early once the device has stayed noisy for `wait_ms`."""
+        results = []
+        reading = self.yardstick()
+        for plan in plans:
+            deadline = perf_counter() + wait_ms / 1000
+            while reading > quiet_ms and perf_counter() < deadline:
+                reading = self.yardstick()
+            if reading > quiet_ms and not plan.pop("force"):
+                break
+            plan.pop("force", None)
+            samples, before = self.time(**plan), reading
+            reading = self.yardstick()
+            results.append({"samples_ms": samples, "before_ms": before, "after_ms": reading})
+        return results
+
+    def memory(self) -> tuple[float, float] | None:
+        """Resident megabytes: now, and at the peak."""
+        with contextlib.suppress(OSError, TypeError):
+            status = Path("/proc/self/status").read_text()
+            now, peak = (re.findall(rf"{key}:\s*(\d+)", status) for key in ("VmRSS", "VmHWM"))
+            return int(now[0]) / 1024, int(peak[0]) / 1024
+        return None
+
+    def delegation(self, key: int) -> Any:
+        return self.models[key].delegation()
+
+    def profile(self, key: int, runs: int) -> Any:
+        return self.models[key].profile(runs)
+
+    def shapes(self, key: int, names: list[str]) -> Any:
+        return self.models[key].shapes(names)
+
+
+def main() -> None:
+    runtime, cpus = sys.argv[1], sys.argv[2:]
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # runtimes print
+    if sys.platform == "linux":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG: never outlive the caller
+        if cpus:
+            os.sched_setaffinity(0, map(int, cpus))
+    worker = Worker(runtime)
+    while line := sys.stdin.buffer.readline():
+        request = json.loads(line)
+        if size := request.pop("size"):
+            request["source"] = sys.stdin.buffer.read(size)
+        try:
+            reply = {"result": getattr(worker, request.pop("command"))(**request)}
+        except Exception as error:
+            reply = {"error": str(error) or type(error).__name__}
+        replies.write(json.dumps(reply).encode() + b"\n")
+        replies.flush()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+"""A small fixed model, timed beside every burst.
+
+Neighbours on a shared core, heat and clock changes slow it as they slow the model, so its reading says
+whether a burst was disturbed, and how far the device has drifted between two days. Stored predictors
+hold its time: it must never change.
+"""
+
+from functools import cache
+
+from edgemeter.formats.reading import read_bytes
+from edgemeter.formats.writing import new_net, write_net
+from edgemeter.graph.model import Graph
+from edgemeter.runtimes.session import Session, Target
+from edgemeter.runtimes.worker import YARDSTICK
+
+QUIET_MARGIN = 1.08  # a reading this close to the best ones means an undisturbed device
+
+
+@cache
+def yardstick_model(model_format: str) -> tuple[Graph, bytes]:
+    net = new_net(model_format)
+    x = net.activation(net.conv(net.input(net.image(16, (18, 18))), 32, 3), "relu")
+    x = net.activation(net.depthwise(net.conv(x, 64)), "relu")
+    net.conv(x, 32)
+    data = write_net(net)
+    return read_bytes("the yardstick model", data), data
+
+
+def open_session(target: Target) -> Session:
+    """A session with the yardstick loaded and warm. It runs on one thread, so that it leaves none spinning."""
+    session = Session(target)
+    try:
+        graph, data = yardstick_model(target.runtime.format)
+        session.load(YARDSTICK, graph, data, threads=1)
+        session.call(graph.name, "time", key=YARDSTICK, runs=20, timeout_s=60)
+    except BaseException:
+        session.close()
+        raise
+    return session

@@ -1,0 +1,1 @@
+"""Probes, the journal, fitting and scoring."""

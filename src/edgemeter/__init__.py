@@ -1,0 +1,72 @@
+"""Measure and predict the latency of neural networks on real devices."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from edgemeter.records.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from edgemeter.api.building import build
+    from edgemeter.api.evaluating import evaluate
+    from edgemeter.api.measuring import measure
+    from edgemeter.api.models import example, inspect, load
+    from edgemeter.records.inspection import Inspection
+    from edgemeter.api.predicting import predict, predictors
+    from edgemeter.graph.model import Graph
+    from edgemeter.predictor.prediction import Prediction
+    from edgemeter.predictor.predictor import Predictor
+    from edgemeter.records.errors import EdgemeterError
+    from edgemeter.records.evaluation import Evaluation
+    from edgemeter.records.measurement import Measurement
+    from edgemeter.records.setup import Setup
+
+__all__ = [
+    "EdgemeterError",
+    "Evaluation",
+    "Graph",
+    "Inspection",
+    "Measurement",
+    "Prediction",
+    "Predictor",
+    "Setup",
+    "__version__",
+    "build",
+    "evaluate",
+    "example",
+    "inspect",
+    "load",
+    "measure",
+    "predict",
+    "predictors",
+]
+
+# Imported on first use, so that each command pays only for what it needs.
+_HOMES = {
+    "EdgemeterError": "records.errors",
+    "Evaluation": "records.evaluation",
+    "Graph": "graph.model",
+    "Inspection": "records.inspection",
+    "Measurement": "records.measurement",
+    "Prediction": "predictor.prediction",
+    "Predictor": "predictor.predictor",
+    "Setup": "records.setup",
+    "build": "api.building",
+    "evaluate": "api.evaluating",
+    "example": "api.models",
+    "inspect": "api.models",
+    "load": "api.models",
+    "measure": "api.measuring",
+    "predict": "api.predicting",
+    "predictors": "api.predicting",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'edgemeter' has no attribute {name!r}")
+        return getattr(import_module(f"edgemeter.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -9,10 +9,17 @@ InputShapes = Mapping[str, Sequence[int]]
 Declared = Sequence[int | str] | None  # a string is a free dimension: its name, or "" when it has none
 
 
+class SharedShapes(dict[str, Sequence[int]]):
+    """Shapes given for several models at once: each takes the names that it has, and notes the rest."""
+
+
 def resolve_inputs(
     path: str, declared: Mapping[str, Declared], given: InputShapes, notes: list[str], *, resizable: bool
 ) -> dict[str, Shape]:
     """Each input's shape. A named dimension that is given for one input holds for all that share it."""
+    if isinstance(given, SharedShapes) and (others := [name for name in given if name and name not in declared]):
+        notes.append(f"it has no input called {some(others)}")
+        given = {name: shape for name, shape in given.items() if name not in others}
     fixed = _checked(path, declared, given, resizable)
     bound: dict[str, int] = {}
     for name, shape in fixed.items():

@@ -122,10 +122,13 @@ def _compute(node: onnx.NodeProto, slots: Slots, outputs: Slots, opset: int) -> 
     from onnx.reference import ReferenceEvaluator
 
     feed = {name: tensor.value for name, tensor in zip(node.input, slots, strict=True) if tensor}
+    # Given a bare node, the evaluator would ignore the opset.
+    ends = ([onnx.ValueInfoProto(name=name) for name in names] for names in (feed, node.output))
+    graph = helper.make_graph([node], "shape", *ends)
     try:
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("ignore")
-            values: Any = ReferenceEvaluator(node, opsets={"": opset}).run(None, feed)
+            values: Any = ReferenceEvaluator(graph, opsets={"": opset}).run(None, feed)
     except Exception:  # the evaluator raises anything; without the value, the runtime settles the shape
         return
     for tensor, value in zip(outputs, values, strict=False):

@@ -66,6 +66,8 @@ class _Writer:
         if tensor.constant and tensor not in self.stored:
             self.stored.add(tensor)
             self.literal(values_for(tensor), tensor.dtype, tensor.name)
+            if tensor.overridable:
+                self.model.graph.input.append(_info(tensor.name, tensor))
         return tensor.name
 
     def scales(self, tensor: Tensor) -> list[str]:
@@ -131,7 +133,8 @@ class _Writer:
         data, weights, bias = node.inputs
         quantized, scale, zero_point = self.fresh(), self.fresh(), self.fresh()
         self.emit("DynamicQuantizeLinear", [data.name], [quantized, scale, zero_point])
-        weight_scale, weight_zero = self.scales(weights)
+        # Each matrix has its own scale, as in a real model: equal ones would be merged, which stops a fusion.
+        weight_scale, weight_zero = self.literal(1e-3 + self.count * 1e-7, "float32"), self.literal(0, "int8")
         op_type = "ConvInteger" if node.op == "conv" else "MatMulInteger"
         sums = self.emit(op_type, [quantized, self.name(weights), zero_point, weight_zero], **attrs)
         scaled = self.emit("Mul", [self.emit("Cast", [sums], to=1), self.emit("Mul", [scale, weight_scale])])

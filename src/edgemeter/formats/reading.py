@@ -62,6 +62,16 @@ def read_bytes(
         raise EdgemeterError(name, cause, "Download or export it again") from error
 
 
+def is_model_file(path: StrPath) -> bool:
+    """Whether a file is meant as a model, by its content or, for a broken one, by its name."""
+    with open_input(path) as file:
+        head = file.read(64)
+    try:
+        return bool(_recognise(str(path), head))
+    except EdgemeterError:
+        return str(path).lower().endswith((".tflite", ".onnx", ".pb", ".pt", ".pt2", ".keras", ".xz"))
+
+
 def _recognise(name: str, head: bytes) -> str:
     if head[4:8] == b"TFL3":
         return "TFLite"

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from edgemeter.formats.flatbuffer import Bytes, Table, root
-from edgemeter.formats.input_shapes import Declared, InputShapes, resolve_inputs
+from edgemeter.formats.input_shapes import Declared, InputShapes, SharedShapes, resolve_inputs
 from edgemeter.formats.tflite_attrs import arrange_inputs, read_attrs
 from edgemeter.formats.tflite_ops import BUILTINS, DTYPES, TO_OP
 from edgemeter.graph.model import MAX_NESTING, MAX_NODES, Graph, Node, Quantization, Shape, Tensor, checked_shape
@@ -46,7 +46,8 @@ def read_tflite(
         given = entry.text(0)  # a signature's own name for an input serves too
         if given in input_shapes:
             name = tensors[entry.scalar(1, "I")].name
-            input_shapes = {name if key == given else key: dims for key, dims in input_shapes.items()}
+            renamed = {name if key == given else key: dims for key, dims in input_shapes.items()}
+            input_shapes = SharedShapes(renamed) if isinstance(input_shapes, SharedShapes) else renamed
 
     declared = {tensors[i].name: _declared(tables[i], tensors[i]) for i in inputs}
     shapes = resolve_inputs(path, declared, input_shapes, notes, resizable=True)

@@ -1,5 +1,6 @@
 """Tensors, nodes and the Graph. Weights stay on disk."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from math import prod
@@ -88,6 +89,15 @@ class Graph:
             yield node
             for body in node.bodies:
                 yield from body.walk()
+
+    def files(self) -> list[str]:
+        """The model's file, then those that hold its weights."""
+        if self.path is None:
+            return []
+        return [self.path, *(os.path.join(os.path.dirname(self.path), name) for name in self.external_files)]
+
+    def missing_files(self) -> list[str]:
+        return [path for path in self.files()[1:] if not os.path.isfile(path)]
 
     def __repr__(self) -> str:
         return f"<Graph {self.name!r}: {self.format}, {len(self.nodes)} ops>"

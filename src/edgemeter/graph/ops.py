@@ -63,6 +63,8 @@ _ROWS: tuple[tuple[str, str, str | None], ...] = (
     ("copy", "gather_nd gather_elements", "gather"),
     ("copy", "scatter update_slice variable", "slice"),
     ("detection", "detection_postprocess", None),
+    ("reorder", "reorder", "transpose"),  # in no file: runtimes add these between layouts
+    ("run", "run", None),  # in no file: the cost of one call to the runtime
     ("control", "if loop call", None),
     ("opaque", "custom unknown", None),
 )

@@ -5,6 +5,7 @@ The interface is not stable, and a changed signature can crash, so this only run
 
 import ctypes
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _BUILTIN_EVENT, _DELEGATE_EVENT = 2, 8
+_ENCLOSING = (b"WHILE", b"IF", b"STABLEHLO_COMPOSITE")  # these span the kernels inside them
 _CPU, _WRITE = 1, 1
 
 
@@ -36,6 +38,7 @@ class _Library:
         if not found:
             raise RuntimeError("this build of ai-edge-litert has no profiler library")
         self.library = ctypes.CDLL(str(found[0]))
+        self.environment = self.get("CreateEnvironment", 0, None)
 
     def call(self, name: str, *arguments: Any) -> None:
         if status := getattr(self.library, f"LiteRt{name}")(*arguments):
@@ -47,12 +50,15 @@ class _Library:
         return result
 
 
+_library = cache(_Library)
+
+
 def profile(
     source: str | bytes, options: dict[str, Any], key: str | None, feeds: dict[str, NDArray[Any]], runs: int
 ) -> list[list[tuple[str, str, float]]]:
     """Built-in ops are named `#index`. XNNPACK's kernels have no name but their position."""
-    api = _Library()
-    environment = api.get("CreateEnvironment", 0, None)
+    api = _library()
+    environment = api.environment
     if isinstance(source, str):
         model = api.get("CreateModelFromFile", environment, source.encode(errors="surrogateescape"))
     else:
@@ -70,7 +76,7 @@ def profile(
         api.call("StopProfiler", profiler)
         events = (_Event * api.get("GetNumProfilerEvents", profiler, kind=c_int).value)()
         api.call("GetProfilerEvents", profiler, len(events), events)
-        kernels = [event for event in events if event.kind in (_BUILTIN_EVENT, _DELEGATE_EVENT)]
+        kernels = [e for e in events if e.kind in (_BUILTIN_EVENT, _DELEGATE_EVENT) and e.tag not in _ENCLOSING]
         results.append([_row(position, event) for position, event in enumerate(kernels)])
     api.library.LiteRtDestroyCompiledModel(compiled)
     return results[1:]

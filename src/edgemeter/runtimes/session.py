@@ -164,9 +164,8 @@ class Session:
 def _check_files(graph: Graph) -> None:
     if graph.path is None:
         raise EdgemeterError(graph.name, "this Graph has no file to run", "Pass the model's path")
-    for name in graph.external_files:
-        if not os.path.isfile(os.path.join(os.path.dirname(graph.path), name)):
-            raise EdgemeterError(graph.name, f"its weights file {name} is missing", "Put it beside the model")
+    if missing := graph.missing_files():
+        raise EdgemeterError(graph.name, f"its weights file {missing[0]} is missing", "Put it beside the model")
 
 
 def _refusal(subject: str, runtime: str, command: str, message: str) -> RunError:

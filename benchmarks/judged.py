@@ -1,0 +1,46 @@
+"""The real models that predictors are judged on. Nothing in the package knows of them."""
+
+import lzma
+import shutil
+import sys
+from pathlib import Path
+
+import onnx
+
+import edgemeter
+
+SHARED = Path(__file__).resolve().parents[2] / "shared" / "models"
+FORMATS = {"litert": "tflite", "onnxruntime": "onnx"}
+INPUT_SHAPES = {
+    "minilm.onnx": {"input_ids": (1, 128)},
+    "ppocr_v3_det.onnx": {"x": (1, 3, 320, 320)},
+    "silero_vad.onnx": {"input": (1, 576), "state": (2, 1, 128)},
+    "tiny_gpt2_past.onnx": {"input_ids": (1, 8), "attention_mask": (1, 12), "past_0": (2, 1, 4, 4, 8)},
+}
+
+
+def model_paths(runtime, scratch):
+    """Every model for `runtime`. Those that need unpacking or downloading go to `scratch`."""
+    if not SHARED.is_dir():
+        sys.exit(f"The real models are not at {SHARED}.")
+    scratch.mkdir(parents=True, exist_ok=True)
+    suffix = FORMATS[runtime]
+    paths = {path.name: path for path in (SHARED / suffix).glob(f"*.{suffix}")}
+    if suffix == "tflite":
+        for packed in (SHARED / "keras").glob("*.xz"):
+            paths[packed.stem] = scratch / packed.stem
+            if not paths[packed.stem].exists():
+                paths[packed.stem].write_bytes(lzma.decompress(packed.read_bytes()))
+    else:
+        light = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
+        paths = {path.name: path for path in light.glob("*.onnx")} | paths
+        paths["minilm.onnx"] = scratch / "minilm.onnx"
+        if not paths["minilm.onnx"].exists():
+            from huggingface_hub import hf_hub_download
+
+            shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), paths["minilm.onnx"])
+    return [paths[name] for name in sorted(paths)]
+
+
+def load(path):
+    return edgemeter.load(path, input_shapes=INPUT_SHAPES.get(path.name))

@@ -1,0 +1,66 @@
+"""Reading models."""
+
+import os
+from collections import Counter
+
+from edgemeter.formats.input_shapes import InputShapes
+from edgemeter.formats.reading import denormal_weights
+from edgemeter.graph.counts import multiply_adds, parameters
+from edgemeter.graph.model import Graph, Tensor
+from edgemeter.records.errors import UsageError, some
+from edgemeter.records.files import StrPath, check_output, write_atomic
+from edgemeter.records.inspection import Inspection, Port
+from edgemeter.runtimes.loading import Model, load_graph
+
+
+def load(path: StrPath, *, input_shapes: InputShapes | None = None, signature: str | None = None) -> Graph:
+    """Read a TFLite or ONNX file, without its weights."""
+    return load_graph(path, input_shapes, signature)
+
+
+def inspect(model: Model, *, input_shapes: InputShapes | None = None, signature: str | None = None) -> Inspection:
+    """A model's inputs, outputs, ops and size."""
+    graph = load_graph(model, input_shapes, signature)
+    nodes = list(graph.walk())
+    warnings = list(graph.notes)
+    if opaque := list({node.source_op: None for node in nodes if node.op in ("custom", "unknown")}):
+        warnings.append(f"the work inside {some(opaque)} is unknown, and is not counted")
+    if tiny := denormal_weights(graph):
+        warnings.append(f"denormal weights, which can slow a CPU severalfold, in {some(tiny, 3)}; flush them to zero")
+    if missing := graph.missing_files():
+        warnings.append(f"the weights file {some(missing)} is missing; the model can be predicted but not measured")
+    return Inspection(
+        model=graph.name,
+        format=graph.format,
+        ops=len(nodes),
+        op_types=dict(Counter(node.source_op for node in nodes).most_common()),
+        macs=multiply_adds(graph),
+        parameters=parameters(graph),
+        inputs=tuple(map(_port, graph.inputs)),
+        outputs=tuple(map(_port, graph.outputs)),
+        signature=graph.signature,
+        signatures=graph.signatures,
+        warnings=tuple(warnings),
+    )
+
+
+def _port(tensor: Tensor) -> Port:
+    if given := tensor.quantization:
+        return Port(tensor.name, tensor.shape, tensor.dtype, given.scale, given.zero_point)
+    return Port(tensor.name, tensor.shape, tensor.dtype)
+
+
+def example(path: StrPath) -> None:
+    """Write a small image classifier with random weights: ONNX if `path` ends in .onnx, TFLite if in .tflite."""
+    from edgemeter.formats.example import example_model
+
+    model_format = os.path.splitext(path)[1].lower().lstrip(".")
+    if model_format not in ("tflite", "onnx"):
+        raise UsageError(path, "the name gives no format", "End it in .tflite or .onnx")
+    check_output(path)
+    data = example_model(model_format)
+    if os.path.exists(path):
+        with open(path, "rb") as file:
+            if file.read(len(data) + 1) != data:
+                raise UsageError(path, "another file has this name", "Choose a new name")
+    write_atomic(path, data)

@@ -1,0 +1,55 @@
+"""`measure`."""
+
+from functools import partial
+from typing import Any
+
+import click
+
+from edgemeter.cli import options
+from edgemeter.cli.output import Output, progress
+from edgemeter.records.errors import EdgemeterError
+from edgemeter.reports import terminal
+
+
+@click.command(epilog=options.example("measure model.tflite --profile", "measure model.onnx --threads 2 --max-ms 20"))
+@options.models
+@options.running
+@options.reading
+@options.timing
+@click.option("--seed", type=click.IntRange(0), help="For the generated inputs.  [default: 0]")
+@click.option("--pace-ms", type=float, help="Sleep this long before each run.")
+@click.option("--profile", is_flag=True, help="Also time each op, in a separate pass.")
+@options.top
+@options.max_ms
+@options.percentile
+@click.option("-o", "--output", metavar="FILE", help="Save the measurements, with their samples.")
+@options.as_json
+def measure(
+    models: tuple[str, ...],
+    top: int,
+    max_ms: float | None,
+    percentile: float | None,
+    output: str | None,
+    as_json: bool,
+    **settings: Any,
+) -> int:
+    """Time models on a real runtime. By default that is the runtime of each model's format."""
+    from edgemeter.api.measuring import Request, measure_many
+
+    if percentile is not None and max_ms is None:
+        raise click.UsageError("--percentile needs --max-ms")
+    percentile = 99 if percentile is None else percentile
+    settings["input_shapes"] = options.shared_by(models, settings["input_shapes"])
+    with progress() as show:
+        request = Request(**options.given(settings))
+        results = measure_many(models, request, output, on_progress=lambda share: show(share, "measuring"))
+    out = Output(as_json)
+    for model, result in zip(models, results, strict=True):
+        if isinstance(result, EdgemeterError):
+            out.error(model, result)
+            continue
+        out.result(result.to_dict(), partial(terminal.measurement, result, top))
+        out.warn(model, result.warnings)
+        if max_ms is not None and (time := result.percentile(percentile)) > max_ms:
+            out.miss_budget(f"{model}: p{percentile:g} is {terminal.ms(time)}, over {max_ms:g} ms")
+    return out.status

@@ -1,0 +1,98 @@
+"""Options that several commands share."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def example(*lines: str) -> str:
+    return "\b\nExample:\n" + "\n".join(f"  edgemeter {line}" for line in lines)
+
+
+def _together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    def apply(command: F) -> F:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return apply
+
+
+def _shapes(context: click.Context, _: click.Parameter, values: tuple[str, ...]) -> dict[str, tuple[int, ...]]:
+    shapes = {}
+    for value in values:
+        name, _equals, sizes = value.rpartition("=")
+        sizes = sizes.replace(" ", "").strip("[]()").rstrip(",")
+        if not re.fullmatch(r"([0-9]{1,10}([,x][0-9]{1,10})*)?", sizes):
+            raise click.BadParameter(f"{value!r} is not NAME=1,224,224,3")
+        shapes[name] = tuple(int(size) for size in re.findall("[0-9]+", sizes))
+    return shapes
+
+
+def _files(context: click.Context, _: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+    return dict(value.split("=", 1) if "=" in value else ("", value) for value in values)
+
+
+def _costs(context: click.Context, _: click.Parameter, values: tuple[str, ...]) -> dict[str, float]:
+    costs = {}
+    for value in values:
+        name, _equals, cost = value.rpartition("=")
+        if not name or not re.fullmatch(r"([0-9]+\.?[0-9]*|\.[0-9]+)(e-?[0-9])?(ms)?", cost.strip()):
+            raise click.BadParameter(f"{value!r} is not OP=MS, such as MyOp=0.4")
+        costs[name] = float(cost.strip().removesuffix("ms"))
+    return costs
+
+
+def _finite(context: click.Context, _: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not math.isfinite(value):
+        raise click.BadParameter(f"{value} is not a number")
+    return value
+
+
+def shared_by(models: tuple[str, ...], shapes: dict[str, tuple[int, ...]]) -> Any:
+    """With several models, each takes the shapes of the inputs that it has."""
+    from edgemeter.formats.input_shapes import SharedShapes
+
+    return SharedShapes(shapes) if len(models) > 1 else shapes
+
+
+models = click.argument("models", nargs=-1, required=True, metavar="MODEL...")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object per line.")
+top = click.option("--top", type=click.IntRange(0), default=10, show_default=True, help="Rows in the kernel table.")
+max_ms = click.option(
+    "--max-ms", type=click.FloatRange(0, min_open=True), callback=_finite, help="Exit with 3 past this latency."
+)
+percentile = click.option(
+    "--percentile", type=click.FloatRange(0, 100), callback=_finite, help="Of the runs, for --max-ms.  [default: 99]"
+)
+op_costs = click.option(
+    "--op-cost", "op_costs", multiple=True, metavar="OP=MS", callback=_costs, help="The cost of each op of a type or name."
+)
+reading = _together(
+    click.option(
+        "--input-shape", "input_shapes", multiple=True, metavar="NAME=1,224,224,3", callback=_shapes, help="Fix an input's shape."
+    ),
+    click.option("--signature", metavar="NAME", help="Which of a TFLite model's signatures to use."),
+)
+running = _together(
+    click.option("--device", metavar="DEVICE", help="Where to run.  [default: local]"),
+    click.option("--runtime", metavar="litert|onnxruntime", help="The runtime."),
+    click.option("--delegate", metavar="xnnpack|none", help="LiteRT's delegate."),
+    click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="The runtime's threads.  [default: 1]"),
+    click.option("--cpus", metavar="4-6|0x70|big", help="Pin the runtime to these cores."),
+    click.option("--timeout", metavar="TIME", help="For a load or a burst of runs.  [default: 2m]"),
+)
+timing = _together(
+    click.option("--input", "inputs", multiple=True, metavar="NAME=FILE.npy", callback=_files, help="Feed this array."),
+    click.option("--duration", metavar="TIME", help="For each model; up to 4 times that on a noisy device."),
+)
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    """The options that the user set. The functions hold the defaults."""
+    return {name: value for name, value in options.items() if value is not None}

@@ -1,0 +1,74 @@
+"""`build` and `evaluate`."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from edgemeter.cli import options
+from edgemeter.cli.output import Output, progress, say
+from edgemeter.reports import terminal
+
+if TYPE_CHECKING:
+    from edgemeter.predictor.predictor import Predictor
+    from edgemeter.training.building import Progress
+
+
+def build_with_progress(**settings: Any) -> "Predictor":
+    from edgemeter.api.building import build
+
+    with progress() as show:
+
+        def report(state: "Progress") -> None:
+            minutes, seconds = divmod(round(max(state.budget_s - state.elapsed_s, 0)), 60)
+            show(state.elapsed_s / state.budget_s, f"{state.stage}, {state.probes:,} probes, {minutes}:{seconds:02} left")
+
+        try:
+            return build(on_progress=report, **settings)
+        except KeyboardInterrupt:
+            say("note", "the probes so far are kept; run the same command to resume")
+            raise
+
+
+def summary(predictor: "Predictor") -> dict[str, Any]:
+    import msgspec
+
+    return dict(msgspec.to_builtins({"setup": predictor.setup, "validation": predictor.validation}))
+
+
+@click.command(epilog=options.example("build --runtime litert --budget 10m -o here.predictor"))
+@options.running
+@click.option("--budget", default="10m", metavar="TIME", show_default=True, help="How long the build may take.")
+@click.option("-o", "--output", metavar="FILE", help="Without it, the predictor is stored as this machine's.")
+@click.option("--keep-journal", is_flag=True, help="Keep the timings, so that a larger budget can add to them.")
+@options.as_json
+def build(as_json: bool, **settings: Any) -> None:
+    """Build a predictor from generated probes, by default for LiteRT. An interrupted build resumes."""
+    predictor = build_with_progress(**options.given(settings))
+    record = {"predictor": settings["output"] or predictor.name, "seconds": predictor.seconds, **summary(predictor)}
+    out = Output(as_json)
+    out.result(record, lambda: [*terminal.predictor_summary(predictor), f"  built in {predictor.seconds:.0f} s"])
+    out.warn("", predictor.validation.warnings if predictor.validation else ())
+
+
+@click.command(
+    epilog=options.example("evaluate --predictor here.predictor *.tflite", "evaluate --predictor here.predictor times.csv")
+)
+@click.argument("models", nargs=-1, required=True, metavar="TABLE | MODEL...")
+@click.option("--predictor", required=True, metavar="NAME|FILE", help="The predictor to score.")
+@options.running
+@options.reading
+@options.timing
+@options.as_json
+def evaluate(models: tuple[str, ...], predictor: str, as_json: bool, **settings: Any) -> int:
+    """Score a predictor on models, measured as it was built, or on a table or a file from `measure -o`."""
+    from edgemeter.api import evaluating as api
+
+    with progress() as show:
+        found = api.evaluate(predictor, models, on_progress=lambda x: show(x, "measuring"), **options.given(settings))
+    out = Output(as_json)
+    for failure in found.failures:
+        out.error(failure.model, failure.error)
+    out.result(found.to_dict(), partial(terminal.evaluation, found))
+    out.warn("", found.warnings)
+    return out.status

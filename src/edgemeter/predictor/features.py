@@ -1,0 +1,119 @@
+"""The numbers that cost models read, for many kernels at once.
+
+Predictor files name the features that they use, so a name's meaning never changes: add a new one instead.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgemeter.graph.ops import OPS
+from edgemeter.predictor.kernels import SIZE_FIELDS
+
+Array = NDArray[np.float64]
+
+_MB = float(1 << 20)
+
+
+class Features(dict[str, Array]):
+    """Columns by name, each worked out on first use. `footprint` is the weight bytes of the kernel's whole model."""
+
+    def __init__(self, sizes: Array, footprint: Array) -> None:
+        super().__init__(zip(SIZE_FIELDS, np.ascontiguousarray(sizes.T), strict=True), footprint=footprint)
+
+    def __missing__(self, name: str) -> Array:
+        self[name] = column = _DERIVED[name](self)
+        return column
+
+    def matrix(self, names: Sequence[str]) -> Array:
+        """One row for each name."""
+        return np.array([self[name] for name in names])
+
+
+def _up(values: Array, tile: int) -> Array:
+    return np.ceil(values / tile) * tile
+
+
+def _ramp(size: Array, low_mb: float, high_mb: float) -> Array:
+    """From 0 to 1 as `size` outgrows a cache. The fit finds out which of these steps a device has."""
+    return np.interp(size, (low_mb * _MB, high_mb * _MB), (0, 1))
+
+
+def _alignment(values: Array) -> Array:
+    whole = values.astype(np.int64)
+    return (whole & -whole).astype(np.float64)
+
+
+_DERIVED: dict[str, Callable[[Features], Array]] = {
+    "calls": lambda f: np.ones_like(f["rows"]),
+    "runs": lambda f: f["rows"] * f["groups"],
+    "window_reads": lambda f: f["runs"] * f["taps"] * f["depth"],
+    "matrix_elements": lambda f: f["groups"] * f["taps"] * f["depth"] * f["columns"],
+    "macs": lambda f: f["window_reads"] * f["columns"],
+    # Micro-kernels work on whole tiles of columns, depth and rows.
+    "macs_n8": lambda f: f["window_reads"] * _up(f["columns"], 8),
+    "macs_n16": lambda f: f["window_reads"] * _up(f["columns"], 16),
+    "macs_n32": lambda f: f["window_reads"] * _up(f["columns"], 32),
+    "macs_n8_k8": lambda f: f["macs_n8"] * _up(f["depth"], 8) / f["depth"],
+    "macs_n16_k4": lambda f: f["macs_n16"] * _up(f["depth"], 4) / f["depth"],
+    "macs_n16_m5": lambda f: f["macs_n16"] * _up(f["rows"], 5) / f["rows"],
+    "macs_n16_m6": lambda f: f["macs_n16"] * _up(f["rows"], 6) / f["rows"],
+    "macs_inside": lambda f: f["macs_n8"] * f["valid"],
+    "macs_at_edge": lambda f: f["macs_n8"] * f["edge"],
+    "macs_per_line": lambda f: f["macs_n8"] / f["width"],
+    "tiles_n8": lambda f: f["runs"] * _up(f["columns"], 8),
+    "tiles_n16": lambda f: f["runs"] * _up(f["columns"], 16),
+    "tap_tiles": lambda f: f["tiles_n16"] * f["taps"],
+    "taps_visited": lambda f: f["runs"] * f["taps"],
+    "lines": lambda f: f["runs"] * f["columns"] / f["width"],
+    "clamped": lambda f: f["writes"] * f["clamp"],
+    "curved": lambda f: f["writes"] * f["curve"],
+    "summed": lambda f: f["writes"] * f["residual"],
+    "traffic": lambda f: (f["reads"] + f["writes"]) * f["item_bytes"],
+    "traffic_past_1mb": lambda f: f["traffic"] * _ramp(f["traffic"], 0.25, 1),
+    "traffic_past_32mb": lambda f: f["traffic"] * _ramp(f["traffic"], 4, 32),
+    "past_1mb": lambda f: _ramp(f["footprint"], 0.25, 1),
+    "weights_past_1mb": lambda f: f["weight_bytes"] * f["past_1mb"],
+    "weights_past_16mb": lambda f: f["weight_bytes"] * _ramp(f["footprint"], 4, 16),
+    "weights_past_48mb": lambda f: f["weight_bytes"] * _ramp(f["footprint"], 16, 48),
+    "runs_past_1mb": lambda f: f["runs"] * f["past_1mb"],
+    "reduction": lambda f: f["depth"] * f["taps"],
+    "columns_alignment": lambda f: _alignment(f["columns"]),
+    "depth_alignment": lambda f: _alignment(f["depth"]),
+    "span_alignment": lambda f: _alignment(f["span"]),
+    "columns_tail": lambda f: _up(f["columns"], 32) - f["columns"],
+}
+KNOWN = frozenset((*SIZE_FIELDS, "footprint", *_DERIVED))
+
+_STREAM = "calls reads writes runs tiles_n16 traffic_past_1mb traffic_past_32mb"
+_WINDOW = f"{_STREAM} macs macs_n8 macs_n16 macs_n32 macs_inside macs_at_edge macs_per_line taps_visited lines"
+_WEIGHTS = "matrix_elements weights_past_1mb weights_past_16mb weights_past_48mb"
+_PRODUCT = f"{_STREAM} {_WEIGHTS} groups window_reads macs macs_n8 macs_n16 macs_n32 macs_n8_k8 macs_n16_k4"
+_TILES = "macs_n16_m5 macs_n16_m6 tiles_n8 clamped curved summed"
+_TERMS = {
+    "conv": f"{_PRODUCT} {_TILES} {_WINDOW} tap_tiles",
+    "matmul": f"{_PRODUCT} {_TILES}",
+    "recurrent": f"calls writes runs groups macs {_WEIGHTS}",
+    "pool": _WINDOW,
+    "binary": f"{_STREAM} clamped",
+    "rows": f"{_STREAM} macs",
+    "lrn": "calls writes macs",
+    "unary": "calls writes traffic_past_1mb traffic_past_32mb",
+    "reshape": "calls writes traffic_past_1mb",
+    "copy": f"{_STREAM} operands",
+    "reorder": f"{_STREAM} tiles_n8",
+    "detection": "calls runs macs",
+    "run": "calls reads writes runs_past_1mb",
+}
+_TRAITS = """
+rows columns depth groups taps span stride dilation width valid edge operands reuses_input clamp curve residual
+weight_bytes footprint traffic macs reduction columns_alignment depth_alignment span_alignment columns_tail
+"""
+TRAITS = tuple(_TRAITS.split())  # what the learned correction may look at
+RANGED = ("macs", "traffic", "weight_bytes", "taps")  # what the trained range is stated in
+
+
+def terms_for(kind: str) -> list[str]:
+    """The features that a kind's time is a sum of, each with a coefficient of zero or more."""
+    return list(dict.fromkeys(_TERMS.get(OPS[kind.split("/")[0]].family, _STREAM).split()))

@@ -1,0 +1,133 @@
+"""From a Graph to the kernels that a runtime will run. Training and prediction both come through here."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from edgemeter.graph.model import ITEM_BYTES, Graph, Node
+from edgemeter.predictor.fusion import merge_backward, merge_forward
+from edgemeter.predictor.geometry import SIZERS, Loops
+from edgemeter.predictor.layout import Layouts
+from edgemeter.predictor.patterns import replace_chains, replace_qdq
+from edgemeter.predictor.plan import Plan, Rules, Step
+
+# A kernel's `size` holds these, in this order. Journals store them by name.
+SIZE_FIELDS = (
+    *Loops._fields,
+    "reads",  # elements of the inputs that change from run to run
+    "writes",
+    "item_bytes",
+    "weight_bytes",
+    "operands",
+    "reuses_input",  # 1 when nothing else needs the input, so that the result may overwrite it
+    "clamp",  # the three kinds of merged work
+    "curve",
+    "residual",
+)
+_CLAMPS = frozenset(("relu", "relu6", "clip"))
+_WEIGHTED = frozenset(("conv", "matmul", "recurrent"))
+_SAMPLES_INPUT = frozenset(("gather", "gather_nd", "gather_elements", "slice", "shape"))
+_NAMED_BY_RESULT = frozenset(("select", "quantize", "fill", "range", "one_hot", "scatter", "layer_norm"))
+
+
+class Kernel(NamedTuple):
+    kind: str  # op/precision/variant: one cost model each
+    size: tuple[float, ...]
+    times: int
+    node: Node
+    merged: tuple[Node, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Lowered:
+    """Each op of the Graph is in exactly one of these: a kernel, merged into one, free or unpriced."""
+
+    kernels: list[Kernel]
+    free: list[Node]
+    unpriced: list[tuple[Node, int]]
+    notes: list[str]
+
+
+def lower(graph: Graph, rules: Rules, skip: frozenset[str] = frozenset()) -> Lowered:
+    plan = Plan(graph, rules, skip)
+    replace_qdq(plan)
+    replace_chains(plan)
+    layouts = Layouts(plan)
+    for step in plan.steps:
+        if not (step.dead or merge_backward(plan, step) or merge_forward(plan, step)) and layouts.active:
+            layouts.place(step)
+    layouts.finish()
+    kernels = []
+    for step in plan.steps + layouts.reorders:
+        if step.dead:
+            continue
+        if step.outputs and not any(tensor.size for tensor in step.outputs):
+            plan.free += (step.node, *step.merged)
+        elif step.family == "attention":
+            kernels += _attention(step)
+        else:
+            kernels.append(_kernel(plan, step))
+    kernels.append(_call(graph, len(kernels)))
+    return Lowered(kernels, plan.free, plan.unpriced, plan.notes)
+
+
+def _kernel(plan: Plan, step: Step) -> Kernel:
+    step.outputs = step.outputs or step.inputs[-1:]  # assigning a variable writes what it reads
+    variant, loops = SIZERS[step.family](plan, step)
+    op, data, result = step.op, (step.inputs or step.outputs)[0], step.outputs[0]
+    precision = result.dtype if op in _NAMED_BY_RESULT else data.dtype
+    reads = weight_bytes = operands = 0.0
+    for tensor in step.inputs:
+        if tensor.constant or tensor in plan.static:
+            weight_bytes += tensor.size * ITEM_BYTES[tensor.dtype]
+        else:
+            reads += tensor.size
+            operands += 1
+    writes = sum(tensor.size for tensor in step.outputs)
+    if step.family in _WEIGHTED:
+        weights = step.inputs[1]
+        if ITEM_BYTES[weights.dtype] < 1 or step.node.source_op == "MatMulNBits":
+            precision = "int4"
+        elif "int" in weights.dtype and not ("int" in precision and result.dtype == precision):
+            precision = "dynamic"
+        if step.family == "matmul":
+            op = "dense" if plan.is_static(weights) else "matmul"
+        elif op == "conv" and variant.removeprefix("blocked_").startswith(("taps", "wide")):
+            op = "depthwise_conv"
+        elif op == "depthwise_conv" and variant.endswith("pointwise"):
+            op = "conv"
+    elif op in _SAMPLES_INPUT:
+        reads, weight_bytes = writes, 0
+    if precision == "int8" and "qdq" in step.attrs:
+        precision = "qdq"
+    post = step.post
+    clamp = not _CLAMPS.isdisjoint(post)
+    residual = "residual" in post
+    reuses = data in plan.maker and plan.sole_user(data) is not None
+    rest = (reads, writes, ITEM_BYTES[data.dtype], weight_bytes, operands, reuses, clamp, len(post) > clamp + residual, residual)
+    return Kernel(f"{op}/{precision}/{variant}", loops + rest, step.times, step.node, step.merged)
+
+
+def _attention(step: Step) -> list[Kernel]:
+    """A fused attention op does the work of its parts."""
+    attrs, result = step.attrs, step.outputs[0]
+    heads, queries, keys = result.dims[0] * attrs["heads"], attrs["queries"], attrs["keys"]
+    depth = max(result.size // (heads * queries), 1)
+    scores = heads * queries * keys
+    parts = [
+        ("matmul", Loops(queries, keys, depth, heads), 2 * result.size, scores, 0),
+        ("softmax", Loops(heads * queries, keys), scores, scores, 0),
+        ("matmul", Loops(queries, depth, keys, heads), scores + result.size, result.size, 0),
+    ]
+    if source := attrs["projected_from"]:
+        width = result.dims[-1]
+        loops = Loops(result.size // width, 3 * width, source)
+        parts.append(("dense", loops, step.inputs[0].size, 3 * result.size, 12 * width * source))
+    return [
+        Kernel(f"{op}/float32/", (*loops, reads, writes, 4, weights, 1, 0, 0, 0, 0), step.times, step.node, ())
+        for op, loops, reads, writes, weights in parts
+    ]
+
+
+def _call(graph: Graph, kernels: int) -> Kernel:
+    size = (*Loops(kernels, 1), len(graph.inputs), len(graph.outputs), 0, 0, 0, 0, 0, 0, 0)
+    return Kernel("run/any/", size, 1, Node("(call)", "run", "(overhead)", (), ()), ())

@@ -1,0 +1,173 @@
+"""The Predictor."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+
+from edgemeter.formats.input_shapes import InputShapes
+from edgemeter.graph.model import Graph, Node
+from edgemeter.predictor.estimating import Estimate, estimate
+from edgemeter.predictor.kernels import Kernel, Lowered, lower
+from edgemeter.predictor.prediction import KernelCost, Prediction
+from edgemeter.predictor.pricing import Match, Pricer
+from edgemeter.predictor.stored import SUFFIX, Stored, locate, read_stored, write_stored
+from edgemeter.records.errors import EdgemeterError, UsageError, some
+from edgemeter.records.evaluation import Evaluation
+from edgemeter.records.files import StrPath
+from edgemeter.records.setup import Setup
+from edgemeter.runtimes.loading import Model, load_graph
+
+_WORTH_A_WARNING = 0.02  # share of the total
+_CONVERSION_SPREAD = 0.1
+# What a converter does to a model on its way to another format's runtime.
+_CONVERTER_RULES = frozenset(
+    ("fold:constants", "fold:weights", "fold:dequantize", "drop:identity", "chain:gelu", "chain:hard_swish")
+) | {f"{host}+{op}" for host in ("conv", "dense") for op in ("batch_norm", "bias", "scale", "relu", "clip")}
+_CONVERTER_QDQ = {f"qdq:{op}" for op in ("conv", "matmul", "dense", "add", "mul", "max_pool", "average_pool")}
+
+
+class Predictor:
+    """Predicts latency on one Setup. Get one from `Predictor.load` or `edgemeter.build`."""
+
+    def __init__(self, name: str, stored: Stored) -> None:
+        self.name, self._stored = name, stored
+        self._rules, self._pricer = frozenset(stored.rules), Pricer(stored)
+
+    @staticmethod
+    def load(name_or_path: StrPath) -> "Predictor":
+        """A predictor file, or a stored predictor by its name."""
+        path = locate(name_or_path)
+        return Predictor(path.name.removesuffix(SUFFIX), read_stored(path))
+
+    def save(self, path: StrPath) -> None:
+        write_stored(path, self._stored)
+
+    @property
+    def setup(self) -> Setup:
+        return self._stored.setup
+
+    @property
+    def validation(self) -> Evaluation | None:
+        """Its error on whole networks that it was not trained on."""
+        return self._stored.validation
+
+    @property
+    def seconds(self) -> float | None:
+        """How long its build took."""
+        return self._stored.seconds
+
+    @property
+    def yardstick_ms(self) -> float | None:
+        """The yardstick model's time at the build. A Measurement's, over this, is the device's drift."""
+        return self._stored.yardstick_ms
+
+    def __repr__(self) -> str:
+        return f"<Predictor {self.name!r}: {self.setup}>"
+
+    def predict(
+        self,
+        model: Model,
+        *,
+        input_shapes: InputShapes | None = None,
+        signature: str | None = None,
+        op_costs: Mapping[str, float] | None = None,
+    ) -> Prediction:
+        """`op_costs` gives milliseconds for each op of a type or name, in place of a cost model."""
+        graph = load_graph(model, input_shapes, signature)
+        given = {name.lower(): float(ms) for name, ms in (op_costs or {}).items()}
+        if not all(0 <= ms < math.inf for ms in given.values()):
+            raise UsageError("--op-cost", "a cost is negative or not finite", "Give milliseconds")
+        foreign = graph.format != self._stored.model_format
+        lowered = self._lower(graph, foreign, frozenset(given))
+        kernels, matches, unpriced = [], [], list(lowered.unpriced)
+        for kernel in lowered.kernels:
+            if match := self._pricer.match(kernel.kind):
+                kernels.append(kernel)
+                matches.append(match)
+            elif not kernel.node.source_op.startswith("("):
+                unpriced += ((node, kernel.times) for node in (kernel.node, *kernel.merged))
+        supplied, unsupported, unused = _supply(unpriced, given)
+        if not kernels or (unsupported and not supplied and all(k.node.op == "run" for k in kernels)):
+            raise EdgemeterError(
+                graph.name,
+                f"nothing could be priced: no cost model for {some(unsupported)}",
+                "Measure the model, or give --op-cost OP=MS",
+            )
+
+        found = estimate(self._pricer, [kernel[:3] for kernel in kernels], matches)
+        extra_ms = sum(cost.latency_ms for cost in supplied)
+        low_ms, high_ms = found.interval(math.hypot(self._stored.spread, _CONVERSION_SPREAD * foreign))
+        warnings = [*graph.notes, *lowered.notes, *_doubts(found, kernels, matches)]
+        if foreign:
+            runtime, wanted = self.setup.runtime, self._stored.model_format
+            warnings.append(f"{runtime} runs {wanted} models, so this is an estimate for the converted model")
+        if unsupported:
+            warnings.append(f"a lower bound: no cost for {some(unsupported)}; give --op-cost OP=MS to count it")
+        if unused:
+            warnings.append(f"no op matches the cost given for {some(unused)}")
+        costs = [
+            KernelCost(k.node.name, k.node.source_op, ms, tuple(node.name for node in k.merged) if k.merged else ())
+            for k, ms in zip(kernels, found.kernel_ms.tolist(), strict=True)
+        ]
+        return Prediction(
+            model=graph.name,
+            predictor=self.name,
+            setup=self.setup,
+            latency_ms=found.total_ms + extra_ms,
+            low_ms=low_ms + extra_ms,
+            high_ms=high_ms + extra_ms,
+            lower_bound=bool(unsupported),
+            kernels=(*costs, *supplied),
+            free=dict(Counter(node.source_op for node in lowered.free)),
+            unsupported=tuple(unsupported),
+            warnings=tuple(warnings),
+        )
+
+    def predict_many(
+        self,
+        models: Iterable[Model],
+        *,
+        input_shapes: InputShapes | None = None,
+        signature: str | None = None,
+        op_costs: Mapping[str, float] | None = None,
+    ) -> Iterator[Prediction]:
+        """One prediction for each model, in order, as they are asked for."""
+        for model in models:
+            yield self.predict(model, input_shapes=input_shapes, signature=signature, op_costs=op_costs)
+
+    def _lower(self, graph: Graph, foreign: bool, skip: frozenset[str]) -> Lowered:
+        try:
+            return lower(graph, self._rules | _CONVERTER_RULES | _CONVERTER_QDQ if foreign else self._rules, skip)
+        except (ValueError, LookupError, ArithmeticError, TypeError, StopIteration) as error:
+            cause = "its ops and shapes do not fit together"
+            raise EdgemeterError(graph.name, cause, "Check that it runs, with `edgemeter measure`") from error
+
+
+def _supply(
+    unpriced: list[tuple[Node, int]], given: dict[str, float]
+) -> tuple[list[KernelCost], list[str], list[str]]:
+    """The costs that the user gave, the op types still without one, and the costs that matched nothing."""
+    supplied, unsupported, used = [], {}, set()
+    for node, times in unpriced:
+        keys = [key for key in (node.name.lower(), node.source_op.lower()) if key in given]
+        used.update(keys)
+        if keys:
+            supplied.append(KernelCost(node.name, node.source_op, given[keys[0]] * times))
+        else:
+            unsupported[node.source_op] = True
+    return supplied, list(unsupported), sorted(given.keys() - used)
+
+
+def _doubts(found: Estimate, kernels: list[Kernel], matches: list[Match]) -> Iterator[str]:
+    if (share := found.outside_ms.sum() / (found.total_ms or 1)) >= _WORTH_A_WARNING:
+        worst = kernels[int(found.outside_ms.argmax())].node
+        yield (
+            f"{share:.0%} of the time is in kernels outside the trained range, such as {worst.name} "
+            f"({worst.source_op}); the interval is wider for that"
+        )
+    if (share := found.stand_in_ms.sum() / (found.total_ms or 1)) >= _WORTH_A_WARNING:
+        index = int(found.stand_in_ms.argmax())
+        yield (
+            f"{share:.0%} of the time is in kernels that were never probed, such as {kernels[index].kind.rstrip('/')}, "
+            f"priced as {matches[index].kind.rstrip('/')}; the interval is wider for that"
+        )

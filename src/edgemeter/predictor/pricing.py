@@ -1,0 +1,86 @@
+"""A predictor's cost models as arrays, so that any number of kernels is priced in one call."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgemeter.graph.ops import OPS
+from edgemeter.predictor.features import Array, Features
+from edgemeter.predictor.stored import TREE_NODE, Stored
+
+_RANGE_SLACK = 2.0  # the additive part carries this far past the largest probe
+_MAX_CORRECTION = 3.0
+_CHUNK = 1024
+# Whose cost stands in for a precision that was not probed.
+_NEAREST_PRECISION = {"qdq": "int8", "uint8": "int8", "int16": "int8", "int4": "dynamic", "int64": "int32"}
+
+
+class Match(NamedTuple):
+    row: int
+    kind: str
+    exact: bool
+
+
+class Pricer:
+    def __init__(self, stored: Stored) -> None:
+        models = list(stored.kinds.values())
+        self.terms = sorted({name for model in models for name in model.coefficients})
+        self.ranged = sorted({name for model in models for name in model.limits})
+        self.coefficients = np.array([[model.coefficients.get(t, 0.0) for t in self.terms] for model in models])
+        self.limits = np.array([[model.limits.get(name, np.inf) for name in self.ranged] for model in models])
+        self.spreads = np.array([model.spread for model in models])
+        self._matches: dict[str, Match | None] = {kind: Match(i, kind, True) for i, kind in enumerate(stored.kinds)}
+        self._trained = {kind: model.samples for kind, model in stored.kinds.items()}
+
+        nodes = np.frombuffer(stored.tree_nodes, TREE_NODE)
+        nodes = np.append(nodes, np.array([(0, nodes.size, 0)], TREE_NODE))  # a leaf worth 0 pads short forests
+        leaf = nodes["child"] == np.arange(nodes.size)
+        self.traits, self.depth = stored.tree_features, stored.tree_depth
+        self.feature, self.child = nodes["feature"].astype(np.intp), nodes["child"].astype(np.intp)
+        self.threshold = np.where(leaf, np.inf, nodes["number"]).astype(np.float32)
+        self.value = np.where(leaf, nodes["number"], 0).astype(np.float64)
+        self.roots = np.full((len(models), max(len(model.trees) for model in models)), nodes.size - 1, np.intp)
+        for row, model in zip(self.roots, models, strict=True):
+            row[: len(model.trees)] = model.trees
+
+    def match(self, kind: str) -> Match | None:
+        """The kind's own cost model, or else the nearest one: another variant, a like op, another precision."""
+        if kind not in self._matches:
+            self._matches[kind] = self._nearest(*kind.split("/"))
+        return self._matches[kind]
+
+    def _nearest(self, op: str, precision: str, variant: str) -> Match | None:
+        ops = [op]
+        while like := OPS[ops[-1]].like:
+            ops.append(like)
+        precisions = [precision]
+        while precisions[-1] != "float32":
+            precisions.append(_NEAREST_PRECISION.get(precisions[-1], "float32"))
+        for prefix in (f"{each}/{level}/" for level in precisions for each in ops):
+            if found := [kind for kind in self._trained if kind.startswith(prefix)]:
+                best = max(found, key=lambda kind: (kind == prefix + variant, self._trained[kind]))
+                return Match(list(self._trained).index(best), best, False)
+        return None
+
+    def price(self, rows: NDArray[np.intp], features: Features) -> Array:
+        """Milliseconds for kernels whose cost models are in `rows`."""
+        ms: Array = np.einsum("kt,tk->k", self.coefficients[rows], features.matrix(self.terms))
+        if self.roots.size and self.traits:
+            traits = features.matrix(self.traits).T.astype(np.float32, order="C")
+            for start in range(0, len(rows), _CHUNK):
+                part = slice(start, start + _CHUNK)
+                ms[part] *= self._correction(self.roots[rows[part]], traits[part])
+        return ms
+
+    def _correction(self, at: NDArray[np.intp], traits: NDArray[np.float32]) -> Array:
+        offsets = np.arange(0, traits.size, traits.shape[1])[:, None]
+        for _ in range(self.depth):
+            at = self.child.take(at) + (traits.take(self.feature.take(at) + offsets) > self.threshold.take(at))
+        return np.exp(np.clip(self.value.take(at).sum(axis=1), -_MAX_CORRECTION, _MAX_CORRECTION))
+
+    def outside(self, rows: NDArray[np.intp], features: Features) -> NDArray[np.bool_]:
+        """Which kernels are well past what their cost model was trained on."""
+        if not self.ranged:
+            return np.zeros(len(rows), bool)
+        return np.asarray((features.matrix(self.ranged).T > self.limits[rows] * _RANGE_SLACK + 4096 * (self.limits[rows] == 0)).any(axis=1))

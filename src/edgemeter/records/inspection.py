@@ -1,0 +1,35 @@
+"""What a model holds."""
+
+from typing import Any
+
+import msgspec
+
+
+class Port(msgspec.Struct, frozen=True):
+    """An input or an output. The shape is None when only a run can tell."""
+
+    name: str
+    shape: tuple[int, ...] | None
+    dtype: str
+    scale: float | None = None
+    zero_point: int | None = None
+
+
+class Inspection(msgspec.Struct, frozen=True, kw_only=True):
+    """What a model holds. `macs` is None when a loop's length or a shape is unknown."""
+
+    model: str
+    format: str
+    ops: int
+    op_types: dict[str, int]
+    macs: int | None
+    parameters: int
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    signature: str | None
+    signatures: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON object that `inspect --json` prints."""
+        return dict(msgspec.to_builtins(self))

@@ -1,0 +1,135 @@
+"""Results as text. Names come from users' files, so nothing here is read as markup."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from edgemeter.records.errors import printable
+
+if TYPE_CHECKING:
+    from edgemeter.records.inspection import Inspection
+    from edgemeter.predictor.prediction import KernelCost, Prediction
+    from edgemeter.predictor.predictor import Predictor
+    from edgemeter.records.evaluation import Evaluation, Scores
+    from edgemeter.records.measurement import Layer, Measurement
+
+_NAME_WIDTH = 48
+
+
+def ms(value: float | None) -> str:
+    if value is None:
+        return "unknown"
+    return f"{value:,.{0 if value >= 1000 else 1 if value >= 100 else 2 if value >= 1 else 3 if value >= 0.01 else 4}f} ms"
+
+
+def table(rows: Iterable[Sequence[str]], align: str) -> list[str]:
+    """`align` has a `<` or a `>` for each column."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [
+        "  " + "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths, strict=True)).rstrip()
+        for row in cells
+    ]
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= _NAME_WIDTH else "..." + name[3 - _NAME_WIDTH :]
+
+
+def _counts(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in sorted(counts.items(), key=lambda item: -item[1]))
+
+
+def _costliest(parts: "Sequence[Layer | KernelCost]", top: int) -> list[str]:
+    total = sum(part.latency_ms for part in parts) or 1.0
+    ranked = sorted(parts, key=lambda part: -part.latency_ms)
+    rows = [(_short(part.name), part.op, part.latency_ms) for part in ranked[:top]]
+    if rest := ranked[top:]:
+        rows.append((f"{len(rest)} more", "", sum(part.latency_ms for part in rest)))
+    body = [(name, op, f"{time:.3f}", f"{time / total:.1%}") for name, op, time in rows]
+    return ["", *table([("kernel", "op", "ms", "share"), *body], "<<>>")] if top and parts else []
+
+
+def inspection(found: "Inspection") -> list[str]:
+    rows = [
+        (side, port.name, "shape unknown" if port.shape is None else str(list(port.shape)), port.dtype)
+        for side, ports in (("input", found.inputs), ("output", found.outputs))
+        for port in ports
+    ]
+    macs = "an unknown number of" if found.macs is None else f"{found.macs:,}"
+    return [
+        printable(f"{found.model}: {found.format}, {found.ops:,} ops, {macs} multiply-adds, {found.parameters:,} parameters"),
+        *table(rows, "<<<<"),
+        printable(f"  ops: {_counts(found.op_types)}"),
+    ]
+
+
+def measurement(found: "Measurement", top: int) -> list[str]:
+    spread = {"min": found.min_ms, **(found.percentiles_ms or {}), "max": found.max_ms}
+    rows = [
+        ("setup", str(found.setup)),
+        ("start", f"load {ms(found.load_ms)}, first run {ms(found.first_run_ms)}"),
+        ("runs", f"{found.runs}, mean {ms(found.mean_ms)}, deviation {ms(found.std_ms)}"),
+        ("spread", ", ".join(f"{name} {ms(value)}" for name, value in spread.items())),
+        ("memory", "unknown" if found.peak_memory_mb is None else f"{found.peak_memory_mb:.1f} MB at the peak"),
+    ]
+    if found.pace_ms:
+        rows.append(("pacing", f"{ms(found.pace_ms)} before each run"))
+    if coverage := found.delegation:
+        taken, left = sum(coverage.delegated.values()), sum(coverage.fallback.values())
+        text = f"took {taken} of {taken + left} ops in {coverage.partitions} partition{'s' * (coverage.partitions != 1)}"
+        rows.append(("delegate", text + (f"; left {_counts(coverage.fallback)}" if left else "")))
+    head = printable(f"{found.model}: {ms(found.latency_ms)} ({found.statistic})")
+    return [head, *table(rows, "<<"), *_costliest(found.layers, top)]
+
+
+def _total(found: "Prediction") -> str:
+    return ("at least " if found.lower_bound else "") + ms(found.latency_ms)
+
+
+def prediction(found: "Prediction", top: int) -> list[str]:
+    rows = [("predictor", f"{found.predictor} ({found.setup})")]
+    if found.free:
+        rows.append(("free", _counts(found.free)))
+    if found.unsupported:
+        rows.append(("not priced", ", ".join(found.unsupported)))
+    head = printable(f"{found.model}: {_total(found)} (90% interval {ms(found.low_ms)} to {ms(found.high_ms)})")
+    return [head, *table(rows, "<<"), *_costliest(found.kernels, top)]
+
+
+def side_by_side(predictors: Sequence["Predictor"], rows: Sequence[tuple[str, Sequence["Prediction | None"]]]) -> list[str]:
+    def cell(found: "Prediction | None") -> str:
+        return f"{_total(found)} ±{(found.high_ms - found.low_ms) / 2 / found.latency_ms:.0%}" if found else "error"
+
+    body = [(_short(model), *map(cell, results)) for model, results in rows]
+    grid = table([("model", *(each.name for each in predictors)), *body], "<" + ">" * len(predictors))
+    return [*grid, "", *table([(each.name, str(each.setup)) for each in predictors], "<<")]
+
+
+def scores(found: "Scores") -> str:
+    return (
+        f"{found.within_10:.0%} within 10%, {found.within_5:.0%} within 5%, median error {found.median_error:.1%}, "
+        f"{found.covered:.0%} inside their interval"
+    )
+
+
+def evaluation(found: "Evaluation") -> list[str]:
+    body = [
+        (_short(row.model), ms(row.measured_ms), ">= " * bool(row.unsupported) + ms(row.latency_ms), f"{row.error:+.1%}")
+        for row in found.models
+    ]
+    lines = [*table([("model", "measured", "predicted", "error"), *body], "<>>>"), ""]
+    lines.append(f"{found.count} model{'s' * (found.count > 1)}: {scores(found)}")
+    if found.drift is None or found.raw is None:
+        return [*lines, "drift: unknown, so none was removed"]
+    way = "slower" if found.drift > 1 else "faster"
+    drift = f"drift: the device is {abs(found.drift - 1):.1%} {way} than at the build, and the errors above leave that out"
+    return [*lines, drift, f"with it: {scores(found.raw)}"]
+
+
+def _validation(predictor: "Predictor") -> str:
+    found = predictor.validation
+    return f"on {found.count} networks that it did not train on: {scores(found)}" if found else "not validated"
+
+
+def predictor_summary(predictor: "Predictor") -> list[str]:
+    return [printable(f"{predictor.name}: {predictor.setup}"), f"  {_validation(predictor)}"]

@@ -1,0 +1,97 @@
+"""From a journal's samples to a predictor."""
+
+import math
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+import msgspec
+import numpy as np
+
+from edgemeter.predictor.estimating import Z90, Estimate, estimate
+from edgemeter.predictor.features import RANGED, TRAITS, Array
+from edgemeter.predictor.pricing import Pricer
+from edgemeter.predictor.stored import CostModel, Stored
+from edgemeter.records.errors import brief
+from edgemeter.records.evaluation import Comparison, score
+from edgemeter.training.additive import fit_additive
+from edgemeter.training.correction import DEPTH, Forest, fit_correction
+from edgemeter.training.dataset import Dataset, reference_yardstick, steady_ms
+from edgemeter.training.journal import Header, Sample
+
+_MIN_SPREAD = 0.045  # real models differ from generated ones in ways that no generated one shows
+_UNKNOWN_SPREAD = 0.25
+_MIN_TRUST = 0.3
+
+
+def fit(header: Header, samples: Sequence[Sample], model_format: str) -> Stored:
+    """Networks that are held out set the interval's width; others, also held out, give the validation."""
+    reference, threaded = reference_yardstick(samples), header.setup.threads != 1
+    data = Dataset([sample for sample in samples if sample.use == "train"], reference, threaded=threaded)
+    coefficients, kernel_ms = fit_additive(data)
+    warnings = []
+    try:
+        forest, kernel_ms = fit_correction(data, kernel_ms)
+    except OSError as error:
+        forest = Forest()
+        warnings.append(f"no learned correction, because LightGBM did not load ({brief(error)}); install OpenMP")
+    kinds = {
+        kind: CostModel(
+            samples=len(members),
+            spread=round(spread, 4),
+            coefficients=coefficients[kind],
+            limits={name: float(data.features[name][members].max()) for name in RANGED},
+            trees=tuple(forest.roots.get(kind, ())),
+        )
+        for (kind, members), spread in zip(data.kinds.items(), _spreads(data, kernel_ms), strict=True)
+        if coefficients[kind]  # else its probes never showed its cost, and a like kind's is a better guess than 0
+    }
+    stored = Stored(
+        date=datetime.now(UTC).isoformat(timespec="seconds"),
+        setup=header.setup,
+        model_format=model_format,
+        yardstick_ms=reference,
+        rules=header.rules,
+        spread=0.0,
+        kinds=kinds,
+        tree_features=TRAITS,
+        tree_depth=DEPTH,
+        tree_nodes=forest.to_bytes(),
+    )
+    pricer = Pricer(stored)
+
+    def held_out(use: str) -> list[tuple[Sample, float, Estimate]]:
+        timed = [(s, *steady_ms(s, reference, threaded=threaded)) for s in samples if s.use == use]
+        calm = [each for each in timed if each[2] >= _MIN_TRUST] or timed
+        return [(sample, ms, _estimate(pricer, sample)) for sample, ms, _ in calm]
+
+    spread = _model_spread([(abs(math.log(found.total_ms / ms)), found.spread) for _, ms, found in held_out("interval")])
+    rows = [
+        Comparison(f"{sample.arm}/{sample.seed}", ms, found.total_ms, *found.interval(spread))
+        for sample, ms, found in held_out("validate")
+    ]
+    validation = msgspec.structs.replace(score(rows, None), models=(), warnings=tuple(warnings)) if rows else None
+    return msgspec.structs.replace(stored, spread=spread, validation=validation)
+
+
+def _estimate(pricer: Pricer, sample: Sample) -> Estimate:
+    matched = [(kernel, match) for kernel in sample.kernels if (match := pricer.match(kernel[0]))]
+    return estimate(pricer, [kernel for kernel, _ in matched], [match for _, match in matched])
+
+
+def _spreads(data: Dataset, kernel_ms: Array) -> list[float]:
+    """Each kind's typical error, from the probes that it dominates, doubted where those are few."""
+    totals = data.totals(kernel_ms)
+    squared = np.minimum(np.log(totals / data.ms) ** 2, 0.5)
+    spreads = []
+    for members in data.kinds.values():
+        weight = data.trust * (np.bincount(data.probe[members], kernel_ms[members], len(totals)) / totals) ** 2
+        spreads.append(math.sqrt((weight @ squared + 2 * _UNKNOWN_SPREAD**2) / (weight.sum() + 2)))
+    return spreads
+
+
+def _model_spread(errors: list[tuple[float, float]]) -> float:
+    """The least spread that, added to each network's own, puts 90% of them inside their interval."""
+    if len(errors) < 5:
+        return _UNKNOWN_SPREAD
+    needed = [math.sqrt(max((error / Z90) ** 2 - own**2, 0)) for error, own in errors]
+    return round(max(float(np.percentile(needed, 90)), _MIN_SPREAD), 4)

@@ -1,0 +1,122 @@
+"""The build journal: a header line, then one line for each probe, appended as the build goes."""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+import msgspec
+
+from edgemeter.graph.ops import OPS
+from edgemeter.predictor.kernels import SIZE_FIELDS
+from edgemeter.records.errors import EdgemeterError
+from edgemeter.records.files import decode_stored, write_error
+from edgemeter.records.setup import Setup
+
+FORMAT_VERSION = 1
+_SYNC_EVERY_S = 5.0
+
+_Positive = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
+Use = Literal["train", "interval", "validate"]
+
+
+class Header(msgspec.Struct, frozen=True, kw_only=True):
+    format: str = "edgemeter.journal"
+    version: int = FORMAT_VERSION
+    setup: Setup
+    rules: tuple[str, ...]
+    size_fields: tuple[str, ...] = SIZE_FIELDS
+
+
+class Sample(msgspec.Struct, frozen=True, kw_only=True):
+    """One timed probe. It holds the kernels themselves, so it outlives changes to the recipes."""
+
+    arm: str
+    seed: int
+    scale: float
+    use: Use
+    bursts: Annotated[list[tuple[_Positive, _Positive]], msgspec.Meta(min_length=1)]  # its ms, the yardstick's ms
+    kernels: list[tuple[str, tuple[float, ...], int]]
+    cost_s: float  # of making, loading and timing it
+    elapsed_s: float  # of the whole build, when it was done
+
+
+class Journal:
+    """Holds a lock from opening to closing, so that two builds never share one."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._synced = path, time.monotonic()
+        self.header: Header | None = None
+        self.samples: list[Sample] = []
+        try:
+            self._file = open(path, "a+b", buffering=0)  # noqa: SIM115
+        except OSError as error:
+            raise write_error(path, error) from error
+        try:
+            self._lock()
+            self._read()
+        except BaseException:
+            self._file.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        empty = os.fstat(self._file.fileno()).st_size == 0
+        self._file.close()
+        if empty:
+            self.path.unlink(missing_ok=True)
+
+    def _lock(self) -> None:
+        with contextlib.suppress(ImportError):
+            import fcntl
+
+            try:
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise EdgemeterError(self.path, "another build is using it", "Wait for that one to finish") from None
+
+    def _read(self) -> None:
+        self._file.seek(0)
+        data = self._file.read()
+        fix = "Delete it to start the build afresh"
+        *lines, torn = data.split(b"\n")
+        if not lines and not b'{"format":"edgemeter.journal"'.startswith(torn[:29]):
+            raise EdgemeterError(self.path, "not an edgemeter journal", fix)
+        if lines:
+            self.header = decode_stored(self.path, lines[0], "journal", FORMAT_VERSION, Header, fix)
+            decoder = msgspec.json.Decoder(Sample)
+            for number, line in enumerate(lines[1:], 2):
+                try:
+                    self.samples += [_checked(decoder.decode(line), self.header)] if line.strip() else []
+                except (msgspec.DecodeError, ValueError) as error:
+                    raise EdgemeterError(self.path, f"line {number} is damaged", "Delete that line or the file") from error
+        self._file.truncate(len(data) - len(torn))  # a line that a kill cut short
+
+    def begin(self, header: Header) -> None:
+        self.header = header
+        self._write([header])
+
+    def add(self, samples: list[Sample]) -> None:
+        self.samples += samples
+        self._write(samples)
+
+    def _write(self, records: list[Header] | list[Sample]) -> None:
+        data = memoryview(b"".join(msgspec.json.encode(record) + b"\n" for record in records))
+        try:
+            while data:
+                data = data[self._file.write(data) :]
+            if time.monotonic() - self._synced > _SYNC_EVERY_S:
+                os.fsync(self._file.fileno())
+                self._synced = time.monotonic()
+        except OSError as error:
+            raise write_error(self.path, error) from error
+
+
+def _checked(sample: Sample, header: Header) -> Sample:
+    for kind, size, _ in sample.kernels or [("", (), 0)]:
+        if header.size_fields != SIZE_FIELDS or len(size) != len(SIZE_FIELDS) or kind.split("/")[0] not in OPS:
+            raise ValueError("not a kernel")
+    return sample

@@ -1,0 +1,63 @@
+"""Which probe to make next."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from edgemeter.training.additive import fit_additive
+from edgemeter.training.dataset import Dataset, reference_yardstick
+from edgemeter.training.journal import Sample, Use
+from edgemeter.training.probes import Arm
+
+_FIRST_PROBES = 4  # of every arm, before time decides
+_GIVE_UP_AFTER = 3
+_USES: tuple[Use, ...] = ("train", "validate", "train", "interval", "train", "train", "train", "train")
+
+
+class Schedule:
+    """Every arm gets its share of the time. The shares follow the fit's errors as the build goes."""
+
+    def __init__(self, arms: list[Arm], done: Sequence[Sample]) -> None:
+        self.arms = {arm.name: arm for arm in arms}
+        self.doubt = dict.fromkeys(self.arms, 1.0)
+        self.spent: defaultdict[str, float] = defaultdict(float)
+        self.seeds: Counter[str] = Counter()
+        self.accepted: Counter[str] = Counter()
+        self.networks = 0
+        for sample in done:
+            self.spent[sample.arm] += sample.cost_s
+            self.seeds[sample.arm] = max(self.seeds[sample.arm], sample.seed + 1)
+            self.accepted[sample.arm] += 1
+            self.networks += sample.arm in self.arms and self.arms[sample.arm].recipe.whole
+
+    def next(self) -> tuple[Arm, int, Use]:
+        def need(arm: Arm) -> tuple[int, float]:
+            first = min(self.seeds[arm.name], _FIRST_PROBES)
+            late = arm.recipe.whole and (first > 0 or arm.precision != "float32")  # networks are too dear to go first
+            return _FIRST_PROBES if late else first, self.spent[arm.name] / (arm.share * self.doubt[arm.name])
+
+        arm = min(self.arms.values(), key=need)
+        self.seeds[arm.name] += 1
+        self.networks += arm.recipe.whole
+        return arm, self.seeds[arm.name] - 1, _USES[self.networks % len(_USES)] if arm.recipe.whole else "train"
+
+    def record(self, arm: Arm, seconds: float, *, accepted: bool) -> None:
+        """An arm whose first probes are all refused holds an op that this runtime lacks."""
+        self.spent[arm.name] += seconds
+        self.accepted[arm.name] += accepted
+        if not self.accepted[arm.name] and self.seeds[arm.name] >= _GIVE_UP_AFTER:
+            del self.arms[arm.name]
+
+    def refocus(self, samples: Sequence[Sample], *, threaded: bool) -> None:
+        """Give more time to the arms that a quick fit explains worst, or has seen least of."""
+        training = [sample for sample in samples if sample.use == "train"]
+        data = Dataset(training, reference_yardstick(samples), threaded=threaded)
+        errors = np.abs(np.log(data.totals(fit_additive(data, sweeps=5)[1]) / data.ms))
+        by_arm = defaultdict(list)
+        for sample, error in zip(training, errors, strict=True):
+            by_arm[sample.arm].append(min(error, 0.5))
+        layers = {name: arm for name, arm in self.arms.items() if not arm.recipe.whole}
+        doubt = {name: (sum(by_arm[name]) + 1.0) / (len(by_arm[name]) + 4) for name in layers}
+        usual = np.average(list(doubt.values()), weights=[arm.share for arm in layers.values()])
+        self.doubt.update({name: float(np.clip(value / usual, 0.6, 3)) for name, value in doubt.items()})

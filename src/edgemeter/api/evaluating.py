@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
 
 import msgspec
 
@@ -118,17 +117,18 @@ def _graph(
 
 
 def _scored(predictor: Predictor, pairs: list[tuple[Prediction, Measurement]], failures: list[Failure]) -> Evaluation:
-    rows = [
-        Comparison(p.model, m.latency_ms or 0.0, p.latency_ms, p.low_ms, p.high_ms, p.unsupported) for p, m in pairs
-    ]
-    differences = {text: None for _, m in pairs for text in predictor.setup.differences(m.setup)}
+    rows, differences = [], {}
+    for p, m in pairs:
+        changed = predictor.setup.differences(m.setup)
+        differences.update(dict.fromkeys(changed))
+        # On another setup the yardstick differs for reasons that are not drift; removing those would hide a miss.
+        drift = m.yardstick_ms / predictor.yardstick_ms if m.yardstick_ms and predictor.yardstick_ms else None
+        figures = (m.latency_ms or 0.0, p.latency_ms, p.low_ms, p.high_ms)
+        rows.append(Comparison(p.model, *figures, p.unsupported, None if changed else drift))
+    found = score(rows)
     warnings = [f"the predictor was built on another setup ({'; '.join(differences)})"] if differences else []
-    # On another setup the yardstick differs for reasons that are not drift, and removing them would hide a real miss.
-    readings = [m.yardstick_ms for _, m in pairs if m.yardstick_ms]
-    comparable = predictor.yardstick_ms if len(readings) == len(pairs) and not differences else None
-    drift = median(readings) / comparable if comparable else None
-    if drift and abs(drift - 1) > _NOTABLE_DRIFT:
-        warnings.append(f"the device is {abs(drift - 1):.0%} {'slower' if drift > 1 else 'faster'} than at the build")
+    if found.drift and abs(found.drift - 1) > _NOTABLE_DRIFT:
+        warnings.append("a drift this large slows some models more than others, so it is removed only roughly")
     warnings += [f"{p.model}: {text}" for p, m in pairs for text in m.warnings if "too noisy" in text]
     warnings += [f"{p.model}: the prediction is a lower bound" for p, _ in pairs if p.lower_bound]
-    return msgspec.structs.replace(score(rows, drift), failures=tuple(failures), warnings=tuple(warnings))
+    return msgspec.structs.replace(found, failures=tuple(failures), warnings=tuple(warnings))

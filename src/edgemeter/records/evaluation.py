@@ -17,6 +17,7 @@ class Comparison(msgspec.Struct, frozen=True):
     low_ms: float
     high_ms: float
     unsupported: tuple[str, ...] = ()
+    drift: float | None = None
     error: float = 0.0
 
 
@@ -56,16 +57,21 @@ class Evaluation(Scores, frozen=True, kw_only=True):
         return dict(msgspec.to_builtins(self))
 
 
-def score(rows: Sequence[Comparison], drift: float | None) -> Evaluation:
-    factor = drift or 1.0
-    models = [msgspec.structs.replace(r, error=r.latency_ms * factor / r.measured_ms - 1) for r in rows]
-    scores = msgspec.structs.asdict(_scores(rows, factor))
-    return Evaluation(**scores, drift=drift, raw=_scores(rows, 1.0), models=tuple(models))
+def score(rows: Sequence[Comparison]) -> Evaluation:
+    """Each model's own drift is removed from it, since a device can change between one model and the next."""
+    models = [msgspec.structs.replace(r, error=r.latency_ms * (r.drift or 1) / r.measured_ms - 1) for r in rows]
+    drifts = [row.drift for row in rows if row.drift]
+    return Evaluation(
+        **msgspec.structs.asdict(_scores(rows, remove_drift=True)),
+        drift=float(np.median(drifts)) if drifts else None,
+        raw=_scores(rows, remove_drift=False),
+        models=tuple(models),
+    )
 
 
-def _scores(rows: Sequence[Comparison], drift: float) -> Scores:
+def _scores(rows: Sequence[Comparison], *, remove_drift: bool) -> Scores:
     predicted, low, high, measured = np.array(
-        [(row.latency_ms, row.low_ms, row.high_ms, row.measured_ms / drift) for row in rows]
+        [(row.latency_ms, row.low_ms, row.high_ms, row.measured_ms / (row.drift or 1) ** remove_drift) for row in rows]
     ).T
     error = np.abs(predicted / measured - 1)
     ranked = np.ptp(predicted) > 0 and np.ptp(measured) > 0

@@ -59,10 +59,10 @@ class Model:
     def profile(self, runs: int) -> list[list[tuple[str, str, float]]]:
         from edgemeter.runtimes.litert_profiler import profile
 
-        signatures = list(self.interpreter.get_signature_list())
-        key = self.options.get("signature")
-        feeds = {self.wrapper.TensorName(slot, self.subgraph): array for slot, array in self.arrays.items()}
-        return profile(self.source, self.options, key if signatures else None, feeds, runs)
+        self.run()
+        arrays = {slot: self.wrapper.GetTensor(slot, self.subgraph) for slot in self.options["outputs"]} | self.arrays
+        named = {self.wrapper.TensorName(slot, self.subgraph): array for slot, array in arrays.items()}
+        return profile(self.source, self.options, self.options["signature"], named, runs)
 
     def shapes(self, names: list[str]) -> dict[str, tuple[list[int], str]]:
         self.run()

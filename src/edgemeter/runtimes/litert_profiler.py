@@ -15,7 +15,15 @@ from numpy.typing import NDArray
 
 _BUILTIN_EVENT, _DELEGATE_EVENT = 2, 8
 _ENCLOSING = (b"WHILE", b"IF", b"STABLEHLO_COMPOSITE")  # these span the kernels inside them
-_CPU, _WRITE = 1, 1
+_CPU, _WRITE, _HOST_MEMORY = 1, 1, 1
+_RANK_BITS = 0x7F
+_PADDING = 128  # kernels may read past the end
+
+Arrays = dict[str, NDArray[Any]]
+
+
+class _TensorType(ctypes.Structure):
+    _fields_ = (("element", c_int), ("rank", c_int), ("dims", c_int * 8), ("rest", c_int * 54))
 
 
 class _Event(ctypes.Structure):
@@ -54,9 +62,9 @@ _library = cache(_Library)
 
 
 def profile(
-    source: str | bytes, options: dict[str, Any], key: str | None, feeds: dict[str, NDArray[Any]], runs: int
+    source: str | bytes, options: dict[str, Any], key: str | None, arrays: Arrays, runs: int
 ) -> list[list[tuple[str, str, float]]]:
-    """Built-in ops are named `#index`. XNNPACK's kernels have no name but their position."""
+    """`arrays` holds the inputs and outputs by name. Built-in ops are named `#index`. XNNPACK's kernels have no name but their position."""
     api = _library()
     environment = api.environment
     if isinstance(source, str):
@@ -65,8 +73,8 @@ def profile(
         model = api.get("CreateModelFromBuffer", environment, source, c_size_t(len(source)))
     compiled = api.get("CreateCompiledModel", environment, model, _options(api, options))
     index, signature = _signature(api, model, key)
-    inputs = _buffers(api, environment, compiled, signature, index, "Input", feeds)
-    outputs = _buffers(api, environment, compiled, signature, index, "Output", {})
+    inputs = _buffers(api, compiled, signature, index, "Input", arrays)
+    outputs = _buffers(api, compiled, signature, index, "Output", arrays)
     arguments = (compiled, index, c_size_t(len(inputs)), inputs, c_size_t(len(outputs)), outputs)
     profiler = api.get("CompiledModelGetProfiler", compiled)
     results = []
@@ -109,29 +117,25 @@ def _signature(api: _Library, model: Any, key: str | None) -> tuple[c_size_t, An
     raise RuntimeError(f"LiteRT's profiling interface does not list the signature {key}")
 
 
-def _buffers(
-    api: _Library,
-    environment: Any,
-    compiled: Any,
-    signature: Any,
-    index: c_size_t,
-    side: str,
-    feeds: dict[str, NDArray[Any]],
-) -> Any:
+def _buffers(api: _Library, compiled: Any, signature: Any, index: c_size_t, side: str, arrays: Arrays) -> Any:
+    """Sized by the interpreter's arrays, since the file's shapes may be stale or missing."""
     buffers = []
     for position in map(c_size_t, range(api.get(f"GetNumSignature{side}s", signature, kind=c_size_t).value)):
         tensor = api.get(f"GetSignature{side}TensorByIndex", signature, position)
-        kind = ctypes.create_string_buffer(256)
-        api.call("GetRankedTensorType", tensor, kind)
-        needs = api.get(f"GetCompiledModel{side}BufferRequirements", compiled, index, position)
-        buffer = api.get("CreateManagedTensorBufferFromRequirements", environment, kind, needs)
+        array = arrays[api.get("GetTensorName", tensor, kind=c_char_p).value.decode(errors="replace")]
+        kind = _TensorType()
+        api.call("GetRankedTensorType", tensor, byref(kind))
+        if tuple(kind.dims[: kind.rank & _RANK_BITS]) != array.shape:
+            kind.rank, kind.dims[: array.ndim] = array.ndim, array.shape
+            if side == "Input":
+                shape = (c_int * array.ndim)(*array.shape)
+                api.call("CompiledModelResizeInputTensorNonStrict", compiled, index, position, shape, c_size_t(array.ndim))
+        size = c_size_t(array.nbytes + _PADDING)
+        buffer = api.get("CreateManagedTensorBuffer", api.environment, _HOST_MEMORY, byref(kind), size)
         if side == "Input":
-            array = np.ascontiguousarray(feeds[api.get("GetTensorName", tensor, kind=c_char_p).value.decode()])
-            if array.nbytes != api.get("GetTensorBufferPackedSize", buffer, kind=c_size_t).value:
-                raise RuntimeError("LiteRT's profiling interface runs only the input shapes stored in the model")
             address = c_void_p()
             api.call("LockTensorBuffer", buffer, byref(address), _WRITE)
-            ctypes.memmove(address, array.ctypes.data, array.nbytes)
+            ctypes.memmove(address, array.tobytes(), array.nbytes)
             api.call("UnlockTensorBuffer", buffer)
         buffers.append(buffer)
     return (c_void_p * len(buffers))(*buffers)

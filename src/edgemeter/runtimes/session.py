@@ -111,6 +111,7 @@ class Session:
             "threads": threads or self.target.threads,
             "delegate": self.target.delegate,
             "signature": graph.signature,
+            "outputs": [tensor.slot for tensor in graph.outputs],
             "inputs": describe_inputs(graph, files or {}, seed),
         }
         source = os.path.abspath(graph.path or "")

@@ -24,7 +24,7 @@ YARDSTICK = -1  # the key that the yardstick model is loaded under
 
 class Worker:
     def __init__(self, runtime: str) -> None:
-        self.runtime = runtime
+        self.runtime, self.moves = runtime, 0
         self.models: dict[int, LoadedModel] = {}
 
     def start(self) -> str:
@@ -66,21 +66,33 @@ class Worker:
     def yardstick(self) -> float:
         return min(self.time(YARDSTICK, 2))  # the first run refills the caches
 
-    def bursts(self, plans: list[dict[str, Any]], quiet_ms: float, wait_ms: float) -> list[dict[str, Any]]:
+    def bursts(
+        self, plans: list[dict[str, Any]], quiet_ms: float, wait_ms: float, roam: bool
+    ) -> list[dict[str, Any]]:
         """Time each plan between two yardstick readings. Stop early once the device has stayed noisy for `wait_ms`."""
         results = []
         reading = self.yardstick()
         for plan in plans:
-            deadline = perf_counter() + wait_ms / 1000
-            while reading > quiet_ms and perf_counter() < deadline:
+            force, deadline = plan.pop("force"), perf_counter() + wait_ms / 1000
+            while reading > quiet_ms and (wait_ms or not force):
+                if roam:
+                    self.next_core()
                 reading = self.yardstick()
-            if reading > quiet_ms and not plan.pop("force"):
+                if perf_counter() >= deadline:
+                    break
+            if reading > quiet_ms and not force:
                 break
-            plan.pop("force", None)
             samples, before = self.time(**plan), reading
             reading = self.yardstick()
             results.append({"samples_ms": samples, "before_ms": before, "after_ms": reading})
         return results
+
+    def next_core(self) -> None:
+        """Each core has its own neighbours, so another may be quiet. The process stays free to move."""
+        if hasattr(os, "sched_getaffinity") and len(allowed := sorted(os.sched_getaffinity(0))) > 1:
+            self.moves += 1
+            os.sched_setaffinity(0, [allowed[self.moves % len(allowed)]])
+            os.sched_setaffinity(0, allowed)
 
     def memory(self) -> tuple[float, float] | None:
         """Resident megabytes: now, and at the peak."""

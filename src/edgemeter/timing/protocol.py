@@ -2,11 +2,10 @@
 
 import hashlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from statistics import median
 
 import numpy as np
 
@@ -18,13 +17,12 @@ from edgemeter.records.measurement import Delegation, Layer, Measurement, summar
 from edgemeter.runtimes.inputs import InputFiles
 from edgemeter.runtimes.session import Session, Target
 from edgemeter.timing.bursts import Burst, Gate, Plan
+from edgemeter.timing.steady import STATISTIC, noise_verdict, steady_state
 from edgemeter.timing.yardstick import open_session
 
-STATISTIC = "10th percentile of burst medians"
-
 _BURST_MS = 12.0
-_MIN_BURSTS = 8
-_QUIET_BURSTS = 8
+_MIN_BURSTS = 5
+_QUIET_BURSTS = 4
 _PATIENCE = 4  # on a noisy device, take up to this many times the time asked for
 _AT_ONCE = 32  # models loaded together, each in its own process
 _NEAR_OVERHEAD_MS = 0.01
@@ -38,11 +36,6 @@ class Job:
     seed: int = 0
     pace_ms: float = 0.0
     profile: bool = False
-
-
-def steady_state(bursts: Sequence[Burst]) -> float:
-    """Disturbances only ever add time, so the fastest bursts are the true ones, bar a lucky few."""
-    return float(np.percentile([burst.median_ms for burst in bursts], 10, method="lower"))
 
 
 def measure_jobs(
@@ -59,15 +52,28 @@ def measure_jobs(
             subjects = [_Subject(job, gates[job.target], seconds) for job in jobs[start : start + _AT_ONCE]]
             for subject in subjects:
                 subject.attempt(subject.start, stack)
-            while waiting := [subject for subject in subjects if subject.wants_more()]:
-                least = min(subject.progress() for subject in waiting)
-                for subject in waiting:  # slow models sit out rounds, so that all span the same time
-                    if subject.progress() <= least + 0.05:
-                        subject.attempt(subject.burst, len(subjects) > 1)
+            for share in _take_turns(subjects, seconds):
                 if on_progress:
-                    on_progress((start + sum(min(s.progress(), 1) for s in subjects)) / len(jobs))
+                    on_progress((start + share * len(subjects)) / len(jobs))
             results += [subject.result() for subject in subjects]
     return results
+
+
+def _take_turns(subjects: list["_Subject"], seconds: float) -> Iterator[float]:
+    """Every model gets its time. Then those without a steady figure wait for a quiet spell. Yields the share done."""
+    shared = len(subjects) > 1
+    deadline = time.perf_counter() + _PATIENCE * seconds * len(subjects)
+    while waiting := [subject for subject in subjects if not subject.error and subject.progress() < 1]:
+        least = min(subject.progress() for subject in waiting)
+        for subject in waiting:  # slow models sit out rounds, so that all span the same time
+            if subject.progress() <= least + 0.05:
+                subject.attempt(subject.burst, shared, True)
+        yield 0.9 * least
+    while time.perf_counter() < deadline and (waiting := [s for s in subjects if not (s.error or s.is_steady())]):
+        subject = min(waiting, key=lambda each: (len(each.gate.quiet(each.bursts)), each.tries))
+        subject.tries += 1
+        subject.attempt(subject.burst, shared, False)
+        yield 1 - 0.1 * len(waiting) / len(subjects)
 
 
 class _Subject:
@@ -78,7 +84,7 @@ class _Subject:
     def __init__(self, job: Job, gate: Gate, seconds: float) -> None:
         self.job, self.gate, self.seconds, self.name = job, gate, seconds, job.graph.name
         self.bursts: list[Burst] = []
-        self.spent_s = 0.0
+        self.spent_s, self.tries = 0.0, 0
         self.error: EdgemeterError | None = None
 
     def attempt(self, step: Callable[..., None], *arguments: object) -> None:
@@ -97,31 +103,25 @@ class _Subject:
             self.warmup_ms += session.call(self.name, "time", key=0, runs=1, ms=min(50, 100 * self.seconds))
 
     def progress(self) -> float:
-        return min(self.spent_s / self.seconds, len(self.bursts) / _MIN_BURSTS + 0.05 * self.spent_s / self.seconds)
+        return min(self.spent_s / self.seconds, len(self.bursts) / _MIN_BURSTS)
 
-    def quiet_bursts(self) -> int:
-        return sum(map(self.gate.is_quiet, self.bursts))
+    def steady(self) -> tuple[float, float]:
+        return steady_state([(burst.median_ms, burst.yardstick_ms) for burst in self.bursts])
 
-    def wants_more(self) -> bool:
-        if self.error:
-            return False
-        if len(self.bursts) < 3 or (len(self.bursts) < _MIN_BURSTS and self.spent_s < 10 * self.seconds):
+    def is_steady(self) -> bool:
+        """A true floor is reached again and again."""
+        quiet = self.gate.quiet(self.bursts)
+        if self.job.pace_ms or len(quiet) >= 4 * _QUIET_BURSTS:
             return True
-        unsure = self.quiet_bursts() < _QUIET_BURSTS or self.spread() > 0.02
-        return self.spent_s < self.seconds * (_PATIENCE if unsure else 1)
+        return len(quiet) >= _QUIET_BURSTS and quiet[len(quiet) // 3 + 1] <= quiet[0] * 1.03
 
-    def spread(self) -> float:
-        """How far the fastest few bursts disagree. A true floor is reached again and again."""
-        medians = sorted(burst.median_ms for burst in self.bursts)
-        return medians[min(max(len(medians) // 6, 2), len(medians) - 1)] / steady_state(self.bursts) - 1
-
-    def burst(self, shared: bool) -> None:
+    def burst(self, shared: bool, force: bool) -> None:
         job, start = self.job, time.perf_counter()
         threaded = job.target.threads > 1
-        plan = Plan.sized(0, min(self.warmup_ms), _BURST_MS * (2 if threaded else 1), pace_ms=job.pace_ms, force=True)
-        wait_ms = 0.0 if job.pace_ms else min(max(min(self.warmup_ms), 20), 200)
-        self.bursts += self.gate.run(self.session, self.name, [plan], wait_ms)
-        if threaded and shared:
+        plan = Plan(0, min(self.warmup_ms), _BURST_MS * (2 if threaded else 1), job.pace_ms, force)
+        bursts = self.gate.run(self.session, self.name, [plan], 0 if job.pace_ms else 1 if force else 20)
+        self.bursts += bursts
+        if bursts and threaded and shared:
             time.sleep(0.02)  # let this model's idle threads stop spinning
         self.spent_s += time.perf_counter() - start
 
@@ -134,11 +134,11 @@ class _Subject:
     def _measurement(self) -> Measurement:
         job, graph, session = self.job, self.job.graph, self.session
         samples = [sample for burst in self.bursts for sample in burst.samples_ms]
-        latency_ms = steady_state(self.bursts)
+        latency_ms, yardstick_ms = self.steady()
         memory = session.call(self.name, "memory")
         coverage = session.call(self.name, "delegation", key=0)
         delegation = Delegation(**coverage) if coverage else None
-        warnings = [*graph.notes, *self._warnings(latency_ms, samples)]
+        warnings = [*graph.notes, *self._warnings(latency_ms, yardstick_ms)]
         layers: tuple[Layer, ...] = ()
         if job.profile:
             try:
@@ -147,7 +147,6 @@ class _Subject:
                 warnings.append(f"no time per op: {error.cause}")
         with open_input(graph.path or "") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
-        readings = [burst.yardstick_ms for burst in self.bursts]
         return Measurement(
             model=self.name,
             setup=session.setup,
@@ -157,7 +156,7 @@ class _Subject:
             first_run_ms=self.warmup_ms[0],
             peak_memory_mb=memory[1] - self.memory_before[0] if memory else None,
             pace_ms=job.pace_ms,
-            yardstick_ms=float(np.percentile(readings, 10, method="lower")),
+            yardstick_ms=yardstick_ms,
             sha256=digest,
             signature=graph.signature,
             input_shapes={tensor.name: tensor.dims for tensor in graph.inputs},
@@ -168,17 +167,15 @@ class _Subject:
             warnings=tuple(warnings),
             warmup_ms=(*self.warmup_ms, *(ms for burst in self.bursts for ms in burst.warmup_ms)),
             burst_lengths=tuple(len(burst.samples_ms) for burst in self.bursts),
+            burst_yardsticks_ms=tuple(burst.yardstick_ms for burst in self.bursts),
             **summary(samples),
         )
 
-    def _warnings(self, latency_ms: float, samples: list[float]) -> list[str]:
+    def _warnings(self, latency_ms: float, yardstick_ms: float) -> list[str]:
         target, found = self.job.target, []
-        slowdown = median(samples) / latency_ms - 1
-        if self.spread() > 0.05 or slowdown > 0.5:
-            found.append(
-                f"too noisy to trust: the fastest bursts differ by {self.spread():.0%} and the median run is "
-                f"{slowdown:.0%} slower than they are; stop other work, pin cores with --cpus or raise --duration"
-            )
+        medians = [burst.median_ms for burst in self.bursts]
+        if reason := noise_verdict(medians, latency_ms, yardstick_ms / self.gate.floor_ms):
+            found.append(f"too noisy to trust: {reason}; stop other work, pin cores with --cpus or raise --duration")
         if target.threads > (cores := len(target.cpus or allowed_cpus())):
             found.append(f"{target.threads} threads share {cores} core{'s' * (cores > 1)}")
         if latency_ms < _NEAR_OVERHEAD_MS:

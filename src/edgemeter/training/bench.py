@@ -1,8 +1,6 @@
 """Timing thousands of probes in one child process, on a device that is only sometimes quiet."""
 
-import time
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
 
 from edgemeter.graph.model import Graph
 from edgemeter.records.errors import RunError
@@ -10,32 +8,33 @@ from edgemeter.runtimes.session import Target
 from edgemeter.timing.bursts import Burst, Gate, Plan
 from edgemeter.timing.yardstick import open_session
 
-T = TypeVar("T")
-
 _SCRATCH_KEY = 0
-_BURST_MS = 0.8
-_MAX_WAITING, _MAX_WAITING_BYTES = 120, 400 << 20
-_MAX_AGE_S = 12.0
+_BURST_MS = 0.6
+_MAX_WAITING, _MAX_WAITING_BYTES = 250, 300 << 20
+_MAX_WAIT_S = 30.0  # so that a kill loses little
+_NOISY_BURSTS = 2  # a probe that met no quiet spell leaves with this many
 
 
-@dataclass(slots=True)
-class Timed(Generic[T]):
-    tag: T
+@dataclass(eq=False, slots=True)
+class Timed:
     key: int
     size: int
     run_ms: float
-    loaded_at: float
-    spent_s: float
+    loaded_s: float
     bursts: list[Burst] = field(default_factory=list)
 
 
 class Bench:
-    """Probes wait, loaded, until the yardstick says that the device is quiet. While it is not, more are loaded."""
+    """Probes wait, loaded, for the yardstick to say that the device is quiet. While it is not, more are loaded.
+
+    Each is also timed once on arrival, whatever the noise. Those timed both ways show how much noise
+    slows each kind of probe, which rescues the ones that never see a quiet spell.
+    """
 
     def __init__(self, target: Target) -> None:
         self.target, self.gate = target, Gate()
         self.session = open_session(target)
-        self.waiting: list[Timed[object]] = []
+        self.waiting: list[Timed] = []
         self._keys = _SCRATCH_KEY
 
     def close(self) -> None:
@@ -56,7 +55,7 @@ class Bench:
             self.session, self.waiting = open_session(self.target), []
         self.session.load(key, graph, data)
 
-    def add(self, tag: object, graph: Graph, data: bytes) -> None:
+    def add(self, graph: Graph, data: bytes, now_s: float) -> Timed:
         """Raises RunError when the runtime refuses the probe."""
         self._keys += 1
         self._load(self._keys, graph, data)
@@ -66,39 +65,50 @@ class Bench:
             if self.session.alive:
                 self.session.call(graph.name, "unload", keys=[self._keys])
             raise
-        self.waiting.append(Timed(tag, self._keys, len(data), first_ms, time.monotonic(), 0.0))
+        self.waiting.append(Timed(self._keys, len(data), first_ms, now_s))
+        return self.waiting[-1]
 
-    def is_full(self) -> bool:
-        if self.target.threads > 1:  # each loaded model keeps threads that spin for a while after it runs
-            return bool(self.waiting)
-        return len(self.waiting) >= _MAX_WAITING or sum(probe.size for probe in self.waiting) > _MAX_WAITING_BYTES
-
-    def sweep(self, *, hurry: bool = False) -> list[Timed[object]]:
+    def sweep(self, now_s: float, *, last: bool = False) -> list[Timed]:
         """Time the waiting probes for as long as the device stays quiet, and return those that are done."""
-        now, threaded = time.monotonic(), self.target.threads > 1
-        overdue = [hurry or threaded or now - probe.loaded_at > _MAX_AGE_S for probe in self.waiting]
-        plans = [
-            Plan.sized(probe.key, probe.run_ms, _BURST_MS * (2 if threaded else 1), force=late)
-            for probe, late in zip(self.waiting, overdue, strict=True)
-        ]
         try:
-            bursts = self.gate.run(self.session, "a probe", plans, 20 if self.is_full() and not any(overdue) else 0.5)
-            done = []
-            for probe, burst, late in zip(self.waiting, bursts, overdue, strict=False):
-                probe.bursts.append(burst)
-                probe.run_ms = min(probe.run_ms, burst.median_ms)
-                if self._settled(probe) or (late and len(probe.bursts) >= (4 if threaded else 1 if hurry else 3)):
-                    done.append(probe)
+            self._time([probe for probe in self.waiting if not probe.bursts], force=True)
+            # Newest first: they are the likeliest to have a noisy burst to compare with, from the same minute.
+            for _ in range(2):
+                self._time([probe for probe in self.waiting[::-1] if not self._settled(probe)], force=False)
+            done = {probe for probe in self.waiting if self._settled(probe)}
+            leaving = self._overdue([probe for probe in self.waiting if probe not in done], now_s, last)
+            for _ in range(0 if last else _NOISY_BURSTS - 1):
+                self._time([probe for probe in leaving if len(probe.bursts) < _NOISY_BURSTS], force=True)
+            done.update(leaving)
             self.session.call("a probe", "unload", keys=[probe.key for probe in done])
         except RunError:
             self.session.close()
             self.waiting = []
             return []
-        self.waiting = [probe for probe in self.waiting if all(probe is not other for other in done)]
-        return done
+        finished = [probe for probe in self.waiting if probe in done]
+        self.waiting = [probe for probe in self.waiting if probe not in done]
+        return finished
 
-    def _settled(self, probe: Timed[object]) -> bool:
+    def _time(self, probes: list[Timed], *, force: bool) -> None:
+        plans = [Plan(probe.key, probe.run_ms, _BURST_MS * self.target.threads, force=force) for probe in probes]
+        bursts = self.gate.run(self.session, "a probe", plans, 0) if plans else []
+        for probe, burst in zip(probes, bursts, strict=False):
+            probe.bursts.append(burst)
+            probe.run_ms = min(probe.run_ms, burst.median_ms)
+
+    def _settled(self, probe: Timed) -> bool:
         """Two quiet bursts that agree, or enough tries."""
-        quiet = sorted(burst.median_ms for burst in probe.bursts if self.gate.is_quiet(burst))
-        agree = len(quiet) >= 2 and quiet[1] <= min(burst.median_ms for burst in probe.bursts) * 1.04
-        return agree or len(quiet) >= 4 or len(probe.bursts) >= 7
+        quiet = self.gate.quiet(probe.bursts)
+        return (len(quiet) >= 2 and quiet[1] <= quiet[0] * 1.04) or len(quiet) >= 3 or len(probe.bursts) >= 6
+
+    def _overdue(self, probes: list[Timed], now_s: float, last: bool) -> list[Timed]:
+        # With several threads, each loaded model keeps threads that spin after it runs, so none may wait.
+        if last or self.target.threads > 1:
+            return probes
+        leaving = [probe for probe in probes if now_s - probe.loaded_s > _MAX_WAIT_S]
+        staying = probes[len(leaving) :]
+        while sum(probe.size for probe in staying) > _MAX_WAITING_BYTES:
+            leaving.append(staying.pop(max(range(len(staying)), key=lambda i: staying[i].size)))
+        # A probe that cost much to make is worth more waiting.
+        staying.sort(key=lambda probe: (now_s - probe.loaded_s) / (1 + min(probe.run_ms, 8)))
+        return leaving + staying[_MAX_WAITING:]

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import cast
 
 import msgspec
 
@@ -87,47 +86,56 @@ class _Prober:
         self.bench, self.journal, self.budget_s, self.report = bench, journal, budget_s, report
         self.format, self.rules = bench.target.runtime.format, frozenset(header.rules)
         self.schedule = Schedule(arms_for(self.format), journal.samples)
+        self.untimed: dict[Timed, Sample] = {}
+        for reading in (yardstick for sample in journal.samples for _, yardstick in sample.bursts):
+            bench.gate.note(reading)
 
     def run(self) -> None:
         bench, samples = self.bench, self.journal.samples
         marks = [share * self.budget_s for share in _REFOCUS_AT]
         # What is left pays for the final fit, whose time grows with the number of probes.
-        while (elapsed := self.report("probing")) < 0.955 * self.budget_s - 1.5 or len(samples) < _MIN_PROBES:
-            if marks and elapsed > marks[0] and len(samples) >= _MIN_PROBES:
-                marks = [mark for mark in marks if mark > elapsed]
-                self.schedule.refocus(samples, threaded=bench.target.threads > 1)
-            until = time.monotonic() + _BATCH_S
-            while not bench.is_full() and time.monotonic() < until:
-                self._add_probe()
-            self._keep(bench.sweep(), elapsed)
-        self._keep(bench.sweep(hurry=True), elapsed)
+        while (now := self.report("probing")) < 0.955 * self.budget_s - 1.5 or self._too_few():
+            if marks and now > marks[0] and len(samples) >= _MIN_PROBES:
+                marks = [mark for mark in marks if mark > now]
+                self.schedule.refocus(samples)
+            until = time.monotonic() + (_BATCH_S if bench.target.threads == 1 else 0)
+            self._add_probe(now)
+            while time.monotonic() < until:
+                self._add_probe(now)
+            self._keep(bench.sweep(now), now)
+        self._keep(bench.sweep(now, last=True), now)
 
-    def _add_probe(self) -> None:
+    def _too_few(self) -> bool:
+        """No budget is met by leaving an op without a probe."""
+        count = len(self.journal.samples) + len(self.bench.waiting)
+        return count < _MIN_PROBES or not self.schedule.has_tried_all()
+
+    def _add_probe(self, now_s: float) -> None:
         if not self.schedule.arms:
             raise EdgemeterError(self.bench.target.runtime.name, "it ran none of the probes", "Reinstall the runtime")
         start = time.monotonic()
         arm, seed, use = self.schedule.next()
-        speed = _FULL_SIZE_YARDSTICK_MS / self.bench.gate.floor_ms if self.bench.gate.readings else 1
+        speed = _FULL_SIZE_YARDSTICK_MS / self.bench.gate.floor_ms if self.bench.gate.lowest else 1
         scale = round(max(min(self.budget_s / _FULL_SIZE_BUDGET_S, 1) * min(speed, 1), 0.05), 2)
         graph, data = runnable(draw_net(arm, self.format, seed, scale), arm.name)
-        kernels = [kernel[:3] for kernel in lower(graph, self.rules).kernels]
-        sample = Sample(arm=arm.name, seed=seed, scale=scale, use=use, bursts=[], kernels=kernels, cost_s=0, elapsed_s=0)
         try:
-            self.bench.add(sample, graph, data)
+            probe = self.bench.add(graph, data, now_s)
         except RunError:
             self.schedule.record(arm, time.monotonic() - start, accepted=False)
             return
+        kernels = [kernel[:3] for kernel in lower(graph, self.rules).kernels]
         # Timing comes later and takes a few runs; charge for it now, so that no arm runs ahead.
-        probe = self.bench.waiting[-1]
-        probe.spent_s = time.monotonic() - start + 0.004 * probe.run_ms
-        self.schedule.record(arm, probe.spent_s, accepted=True)
+        cost_s = round(time.monotonic() - start + 0.003 * (probe.run_ms + 0.5), 4)
+        self.schedule.record(arm, cost_s, accepted=True)
+        self.untimed[probe] = Sample(
+            arm=arm.name, seed=seed, scale=scale, use=use, bursts=[], kernels=kernels, cost_s=cost_s, elapsed_s=0
+        )
 
-    def _keep(self, done: list[Timed[object]], elapsed_s: float) -> None:
+    def _keep(self, done: list[Timed], elapsed_s: float) -> None:
         samples = [
             msgspec.structs.replace(
-                cast(Sample, probe.tag),
+                self.untimed.pop(probe),
                 bursts=[(round(burst.median_ms, 6), round(burst.yardstick_ms, 6)) for burst in probe.bursts],
-                cost_s=round(probe.spent_s, 4),
                 elapsed_s=round(elapsed_s, 2),
             )
             for probe in done

@@ -93,6 +93,7 @@ class Discovery:
 
     def __init__(self, bench: Bench) -> None:
         self.bench, self.format = bench, bench.target.runtime.format
+        self._listed: dict[bytes, list[str] | None] = {}
         self.profiles = self._kernels(self._net(30, _HOSTS["conv"][1])) is not None
 
     def rules(self) -> list[str]:
@@ -200,10 +201,13 @@ class Discovery:
 
     def _kernels(self, net: Net) -> list[str] | None:
         """None when the runtime can't run or profile the net."""
-        try:
-            return self.bench.kernels(*runnable(net, "fusion"))
-        except RunError:
-            return None
+        graph, data = runnable(net, "fusion")
+        if data not in self._listed:
+            try:
+                self._listed[data] = self.bench.kernels(graph, data)
+            except RunError:
+                self._listed[data] = None
+        return self._listed[data]
 
     def _reorders(self, net: Net) -> int:
         return sum(name.startswith("Reorder") for name in self._kernels(net) or ())

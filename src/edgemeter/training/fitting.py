@@ -15,18 +15,20 @@ from edgemeter.records.errors import brief
 from edgemeter.records.evaluation import Comparison, score
 from edgemeter.training.additive import fit_additive
 from edgemeter.training.correction import DEPTH, Forest, fit_correction
-from edgemeter.training.dataset import Dataset, reference_yardstick, steady_ms
+from edgemeter.training.dataset import Dataset
+from edgemeter.training.denoising import Denoiser
 from edgemeter.training.journal import Header, Sample
 
 _MIN_SPREAD = 0.045  # real models differ from generated ones in ways that no generated one shows
 _UNKNOWN_SPREAD = 0.25
-_MIN_TRUST = 0.3
+_QUIET_TRUST = 0.7
+_ENOUGH_QUIET = 15  # with fewer quiet networks, the disturbed ones are scored too
 
 
 def fit(header: Header, samples: Sequence[Sample], model_format: str) -> Stored:
     """Networks that are held out set the interval's width; others, also held out, give the validation."""
-    reference, threaded = reference_yardstick(samples), header.setup.threads != 1
-    data = Dataset([sample for sample in samples if sample.use == "train"], reference, threaded=threaded)
+    denoiser = Denoiser(samples)
+    data = Dataset([sample for sample in samples if sample.use == "train"], denoiser)
     coefficients, kernel_ms = fit_additive(data)
     warnings = []
     try:
@@ -49,7 +51,7 @@ def fit(header: Header, samples: Sequence[Sample], model_format: str) -> Stored:
         date=datetime.now(UTC).isoformat(timespec="seconds"),
         setup=header.setup,
         model_format=model_format,
-        yardstick_ms=reference,
+        yardstick_ms=denoiser.reference_ms,
         rules=header.rules,
         spread=0.0,
         kinds=kinds,
@@ -60,16 +62,17 @@ def fit(header: Header, samples: Sequence[Sample], model_format: str) -> Stored:
     pricer = Pricer(stored)
 
     def held_out(use: str) -> list[tuple[Sample, float, Estimate]]:
-        timed = [(s, *steady_ms(s, reference, threaded=threaded)) for s in samples if s.use == use]
-        calm = [each for each in timed if each[2] >= _MIN_TRUST] or timed
-        return [(sample, ms, _estimate(pricer, sample)) for sample, ms, _ in calm]
+        timed = [(s, *denoiser.steady_ms(s)) for s in samples if s.use == use]
+        calm = [each for each in timed if each[2] >= _QUIET_TRUST]
+        chosen = calm if len(calm) >= _ENOUGH_QUIET else timed
+        return [(sample, ms, _estimate(pricer, sample)) for sample, ms, _ in chosen]
 
     spread = _model_spread([(abs(math.log(found.total_ms / ms)), found.spread) for _, ms, found in held_out("interval")])
     rows = [
         Comparison(f"{sample.arm}/{sample.seed}", ms, found.total_ms, *found.interval(spread))
         for sample, ms, found in held_out("validate")
     ]
-    validation = msgspec.structs.replace(score(rows, None), models=(), warnings=tuple(warnings)) if rows else None
+    validation = msgspec.structs.replace(score(rows), models=(), warnings=tuple(warnings)) if rows else None
     return msgspec.structs.replace(stored, spread=spread, validation=validation)
 
 

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from edgemeter.training.additive import fit_additive
-from edgemeter.training.dataset import Dataset, reference_yardstick
+from edgemeter.training.dataset import Dataset
+from edgemeter.training.denoising import Denoiser
 from edgemeter.training.journal import Sample, Use
 from edgemeter.training.probes import Arm
 
-_FIRST_PROBES = 4  # of every arm, before time decides
+_FIRST_PROBES = 3  # of every arm, before time decides
 _GIVE_UP_AFTER = 3
 _USES: tuple[Use, ...] = ("train", "validate", "train", "interval", "train", "train", "train", "train")
 
@@ -42,6 +43,9 @@ class Schedule:
         self.networks += arm.recipe.whole
         return arm, self.seeds[arm.name] - 1, _USES[self.networks % len(_USES)] if arm.recipe.whole else "train"
 
+    def has_tried_all(self) -> bool:
+        return all(self.seeds[name] for name, arm in self.arms.items() if not arm.recipe.whole)
+
     def record(self, arm: Arm, seconds: float, *, accepted: bool) -> None:
         """An arm whose first probes are all refused holds an op that this runtime lacks."""
         self.spent[arm.name] += seconds
@@ -49,10 +53,10 @@ class Schedule:
         if not self.accepted[arm.name] and self.seeds[arm.name] >= _GIVE_UP_AFTER:
             del self.arms[arm.name]
 
-    def refocus(self, samples: Sequence[Sample], *, threaded: bool) -> None:
+    def refocus(self, samples: Sequence[Sample]) -> None:
         """Give more time to the arms that a quick fit explains worst, or has seen least of."""
         training = [sample for sample in samples if sample.use == "train"]
-        data = Dataset(training, reference_yardstick(samples), threaded=threaded)
+        data = Dataset(training, Denoiser(samples))
         errors = np.abs(np.log(data.totals(fit_additive(data, sweeps=5)[1]) / data.ms))
         by_arm = defaultdict(list)
         for sample, error in zip(training, errors, strict=True):

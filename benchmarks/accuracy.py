@@ -1,0 +1,115 @@
+"""Accuracy on real models, beside a multiply-adds baseline, and how well measurements repeat.
+
+Each step keeps its result in --folder, and a later run uses what is there. Delete a file to redo its step.
+"""
+
+import argparse
+import json
+import math
+import sys
+from pathlib import Path
+
+import judged
+import numpy as np
+
+import edgemeter
+from edgemeter.api.measuring import Request, measure_many
+from edgemeter.predictor.kernels import SIZE_FIELDS, lower
+
+MIN_MS = 0.5
+TARGETS = {"within_10": (0.90, 1), "median_error": (0, 0.04), "covered": (0.80, 1), "median_half_width": (0, 0.15)}
+MAX_DISAGREEMENT = 0.03
+
+
+def predictor_for(options, budget):
+    path = options.folder / f"{options.runtime}-{options.threads}t-{budget}.predictor"
+    if not path.exists():
+        edgemeter.build(path, runtime=options.runtime, threads=options.threads, budget=budget, keep_journal=True)
+    return path, edgemeter.Predictor.load(path)
+
+
+def measurements(options, name, predictor):
+    """Of every model that runs. The predictor only says what the yardstick reads on a quiet device."""
+    path = options.folder / f"{options.runtime}-{options.threads}t-{name}.json"
+    if not path.exists():
+        graphs = [judged.load(each) for each in judged.model_paths(options.runtime, options.folder)]
+        request = Request(threads=options.threads, duration=options.duration)
+        for result in measure_many(graphs, request, path, predictor.yardstick_ms):
+            if isinstance(result, edgemeter.EdgemeterError):
+                print("does not run:", result, file=sys.stderr)
+    return [each for each in edgemeter.Measurement.load(path) if each.latency_ms >= MIN_MS]
+
+
+def graph_of(measurement):
+    return judged.load(Path(measurement.model))
+
+
+def baseline(measured):
+    """Milliseconds per multiply-add, as the median over the other judged models. That flatters it."""
+    rates = np.array([each.latency_ms / edgemeter.inspect(graph_of(each)).macs for each in measured])
+    errors = np.array([abs(np.median(np.delete(rates, i)) / rate - 1) for i, rate in enumerate(rates)])
+    return f"{np.mean(errors <= 0.1):.0%} within 10%, median error {np.median(errors):.1%}"
+
+
+def shared_layers(path, predictor, measured):
+    """How many of the judged models' weighted layers a random training probe happened to match."""
+    fields = [SIZE_FIELDS.index(name) for name in ("rows", "columns", "depth", "groups", "taps", "stride", "width")]
+
+    def shapes(kernels):
+        weighted = (k for k in kernels if any(op in k[0].split("/")[0] for op in ("conv", "dense", "matmul")))
+        return {(kernel[0], *(kernel[1][i] for i in fields)) for kernel in weighted}
+
+    with open(f"{path}.journal") as file:
+        trained = shapes(k for line in list(file)[1:] for k in json.loads(line)["kernels"])
+    real = shapes(k for each in measured for k in lower(graph_of(each), predictor._rules).kernels)
+    return f"{len(real & trained)} of {len(real)}"
+
+
+def line(scores):
+    return (
+        f"{scores.within_10:.1%} within 10%, {scores.within_5:.1%} within 5%, median error {scores.median_error:.1%}, "
+        f"{scores.covered:.1%} covered, median interval ±{scores.median_half_width:.1%}"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runtime", choices=judged.FORMATS, default="litert")
+    parser.add_argument("--budget", nargs="+", default=["10m", "1m"])
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--duration", type=float, default=2.0, help="seconds for each model")
+    parser.add_argument("--once", action="store_true", help="skip the second round of measurements")
+    parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"))
+    options = parser.parse_args()
+    options.folder.mkdir(parents=True, exist_ok=True)
+
+    missed, first = [], None
+    for budget in options.budget:
+        path, predictor = predictor_for(options, budget)
+        first = first or measurements(options, "first", predictor)
+        found = edgemeter.evaluate(predictor, first)
+        print(f"\n{predictor.setup}; {budget} build, {predictor.seconds:.0f} s")
+        for row in found.models:
+            print(f"  {Path(row.model).name:46}{row.measured_ms:9.2f} ms {row.error:+7.1%}  drift {row.drift:.2f}")
+        print(f"{found.count} models, {len(found.failures)} not predicted, drift {found.drift:.3f}")
+        print("drift removed:", line(found))
+        print("raw:          ", line(found.raw))
+        print(f"own validation ({predictor.validation.count}):", line(predictor.validation))
+        print("multiply-adds:", baseline(first))
+        print("layer shapes also in a probe:", shared_layers(path, predictor, first))
+        if budget == "10m" and options.threads == 1:
+            missed += [name for name, (low, high) in TARGETS.items() if not low <= getattr(found, name) <= high]
+            missed += [failure.model for failure in found.failures]
+    if not options.once:
+        second = {each.model: each for each in measurements(options, "second", predictor)}
+        pairs = [(each, second[each.model]) for each in first if each.model in second]
+        raw = [abs(math.log(b.latency_ms / a.latency_ms)) for a, b in pairs]
+        removed = [abs(math.log(b.latency_ms / b.yardstick_ms / a.latency_ms * a.yardstick_ms)) for a, b in pairs]
+        print(f"\nmeasured twice: median {np.median(removed):.1%}, worst {max(removed):.1%}; raw {np.median(raw):.1%}")
+        missed += ["repeatability"] * (np.median(removed) > MAX_DISAGREEMENT)
+    if missed:
+        sys.exit(f"missed: {', '.join(missed)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""Set up `.venv` with edgemeter in it, then run a job there: `demo`, `test` or `lint`."""
+
+import hashlib
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+ENVIRONMENT = ROOT / ".venv"
+PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
+
+# Each job's extras, and its commands.
+JOBS = {
+    "demo": (
+        "",
+        [
+            "edgemeter example example.tflite",
+            "edgemeter predict example.tflite",
+            "edgemeter evaluate --predictor local-litert example.tflite",
+        ],
+    ),
+    "test": ("[test]", ["pytest"]),
+    "lint": ("[lint]", ["ruff check .", "ruff format --check .", "mypy", "lint-imports"]),
+}
+
+
+def run(program, *arguments):
+    print("$", program, *arguments, flush=True)
+    if status := subprocess.call([str(PROGRAMS / program), *arguments], cwd=ROOT):
+        sys.exit(status)
+
+
+def install(job, extras):
+    stamp = ENVIRONMENT / f"installed-{job}"
+    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest()
+    if stamp.exists() and stamp.read_text() == wanted:
+        return
+    if not any(PROGRAMS.glob("pip*")):
+        venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
+    run("python", "-m", "pip", "install", "--quiet", "--editable", f".{extras}")
+    stamp.write_text(wanted)
+
+
+def main():
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit("edgemeter needs Python 3.11 or later.")
+    if len(sys.argv) < 2 or sys.argv[1] not in JOBS:
+        sys.exit(f"Usage: python3 dev.py {'|'.join(JOBS)}")
+    extras, commands = JOBS[sys.argv[1]]
+    install(sys.argv[1], extras)
+    for command in commands:
+        run(*command.split(), *(sys.argv[2:] if command == "pytest" else ()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+import json
+import os
+from typing import NamedTuple
+
+import pytest
+from helpers import FIXTURES
+from hypothesis import settings
+
+import edgemeter
+from edgemeter.cli import main
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def private_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("EDGEMETER_HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def examples(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("examples")
+    paths = {suffix: folder / f"example.{suffix}" for suffix in ("tflite", "onnx")}
+    for path in paths.values():
+        edgemeter.example(path)
+    return paths
+
+
+@pytest.fixture(scope="session")
+def predictors():
+    """Stored predictors from real builds, by the format that they run."""
+    names = {"tflite": "litert_v1.predictor", "onnx": "onnxruntime_v1.predictor"}
+    return {suffix: edgemeter.Predictor.load(FIXTURES / name) for suffix, name in names.items()}
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def records(self):
+        return [json.loads(line) for line in self.out.splitlines()]
+
+    @property
+    def error(self):
+        """The one line that a failed command wrote, besides progress."""
+        (line,) = [line for line in self.err.splitlines() if "% " not in line[:5]]
+        assert self.status != 0
+        assert line.startswith("error: ")
+        return line
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return Result(stop.value.code, *capsys.readouterr())
+
+    return run

@@ -1,0 +1,89 @@
+"""Small models for tests."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from ai_edge_litert import schema_py_generated as schema
+from flatbuffers import Builder
+from onnx import helper, numpy_helper
+
+from edgemeter.formats.writing import new_net, write_net
+
+FIXTURES = Path(__file__).parent / "fixtures"
+LITERT, ONNXRUNTIME = FIXTURES / "litert_v1.predictor", FIXTURES / "onnxruntime_v1.predictor"
+SHARED = Path(__file__).resolve().parents[2] / "shared" / "models"
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the real models in ../shared are absent")
+
+node = helper.make_node
+
+
+def info(name, shape, dtype=np.float32):
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
+
+
+def weights(*shape):
+    return np.random.default_rng(0).uniform(-0.2, 0.2, shape).astype(np.float32)
+
+
+def onnx_file(nodes, inputs, outputs=("y",), constants=None, path="model.onnx", opset=17, functions=(), **saving):
+    """`inputs` maps names to shapes, or lists value infos."""
+    inputs = [info(*item) for item in inputs.items()] if isinstance(inputs, dict) else inputs
+    outputs = [onnx.ValueInfoProto(name=each) if isinstance(each, str) else each for each in outputs]
+    stored = [numpy_helper.from_array(np.asarray(value), name) for name, value in (constants or {}).items()]
+    opsets = [helper.make_opsetid(*pair) for pair in (("", opset), ("com.microsoft", 1), ("acme", 1))]
+    graph = helper.make_graph(nodes, "test", inputs, outputs, stored)
+    onnx.save(helper.make_model(graph, ir_version=9, opset_imports=opsets, functions=functions), path, **saving)
+    return str(path)
+
+
+def built(model_format, build, precision="float32", path=None):
+    net = new_net(model_format, precision)
+    build(net)
+    path = Path(path or f"model.{model_format}")
+    path.write_bytes(write_net(net))
+    return str(path)
+
+
+def conv(model_format, batch=1, size=(32, 32), channels=32, groups=1, precision="float32", path=None):
+    def build(net):
+        net.conv(net.input(net.image(channels, size, batch)), channels, 3, groups=groups)
+
+    return built(model_format, build, precision, path)
+
+
+def edit_tflite(path, change):
+    """Apply `change` to the file's objects, through LiteRT's own schema."""
+    model = schema.ModelT.InitFromPackedBuf(Path(path).read_bytes(), 0)
+    change(model)
+    builder = Builder()
+    builder.Finish(model.Pack(builder), b"TFL3")
+    Path(path).write_bytes(builder.Output())
+    return str(path)
+
+
+def make_custom(model, position, name):
+    code = schema.OperatorCodeT()
+    code.builtinCode = code.deprecatedBuiltinCode = schema.BuiltinOperator.CUSTOM
+    code.customCode = name
+    model.operatorCodes.append(code)
+    model.subgraphs[0].operators[position].opcodeIndex = len(model.operatorCodes) - 1
+
+
+def with_custom_op(name="MyDecoder"):
+    def build(net):
+        net.op("tanh", [net.conv(net.input(net.image(16, (20, 20))), 16, 3)])
+
+    return edit_tflite(built("tflite", build, path="custom.tflite"), lambda model: make_custom(model, 1, name))
+
+
+def loop_model(limit=None, stops=False, path="loop.onnx"):
+    """A matrix product in a loop. With no limit and no stop, it never ends."""
+    again = node("Less", ["i", "three"], ["again"]) if stops else node("Identity", ["go"], ["again"])
+    ends = [info("i", [], np.int64), info("go", [], bool), info("state", [32, 64])]
+    nodes = [node("MatMul", ["state", "w"], ["next"], "step"), again]
+    body = helper.make_graph(nodes, "body", ends, [info("again", [], bool), info("next", [32, 64])])
+    constants = {"w": weights(64, 64), "yes": True, "three": np.int64(3), "limit": np.int64(limit or 0)}
+    loop = node("Loop", ["limit" if limit else "", "yes", "x"], ["y"], body=body)
+    return onnx_file([node("Relu", ["input"], ["x"]), loop], {"input": [32, 64]}, constants=constants, path=path)

@@ -1,0 +1,170 @@
+import json
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import pytest
+from helpers import FIXTURES, built, conv
+
+import edgemeter
+from edgemeter.formats.writing import new_net
+from edgemeter.predictor.kernels import lower
+from edgemeter.training import fitting
+from edgemeter.training.denoising import Denoiser
+from edgemeter.training.journal import Header, Journal, Sample
+from edgemeter.training.probes import arms_for, runnable
+from edgemeter.training.schedule import Schedule
+
+
+def wait_for_probes(process, journal, count):
+    deadline = time.monotonic() + 180
+    while not journal.exists() or journal.read_bytes().count(b"\n") <= count:
+        assert process.poll() is None
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_a_build_survives_ctrl_c_and_a_kill(cli, examples):
+    arguments = ["build", "-o", "here.predictor", "--keep-journal", "--json"]
+    journal, lines = Path("here.predictor.journal"), []
+    for stop in (signal.SIGINT, signal.SIGKILL):
+        command = [sys.executable, "-m", "edgemeter", *arguments, "--budget", "10m"]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+            try:
+                wait_for_probes(process, journal, len(lines) + 20)
+                assert "another build" in cli(*arguments).error
+            finally:
+                process.send_signal(stop)
+            said = process.communicate()[1]
+        assert "Traceback" not in said
+        assert stop == signal.SIGKILL or (process.returncode == 130 and "resume" in said)
+        lines = journal.read_bytes().split(b"\n")[:-1]
+    assert not Path("here.predictor").exists()
+    with journal.open("ab") as file:
+        file.write(b'{"arm":"pointwise/fl')
+    assert "threads: 1 against 2" in cli(*arguments, "--threads", "2").error
+
+    budget = json.loads(lines[-1])["elapsed_s"] + 12
+    result = cli(*arguments, "--budget", budget)
+    (record,) = result.records
+    assert "resuming" in result.err
+    after = journal.read_bytes().splitlines()
+    assert after[: len(lines)] == lines
+    probes = [(sample["arm"], sample["seed"]) for sample in map(json.loads, after[1:])]
+    assert len(probes) == len(set(probes)) > len(lines)
+    assert (record["predictor"], record["validation"]["count"] > 0) == ("here.predictor", True)
+
+    def branches(net):
+        x = net.input((1, 16, 16, 8))
+        net.concat([net.conv(x, 8), net.conv(x, 16, 3)], -1)
+
+    for model in (examples["tflite"], built("tflite", branches)):
+        assert edgemeter.predict(model, "here.predictor").unsupported == ()
+
+
+def test_a_build_never_replaces_another_file(cli):
+    assert "is not a predictor" in cli("build", "-o", conv("tflite")).error
+    Path("p.journal").write_text("my notes")
+    assert "not an edgemeter journal" in cli("build", "-o", "p").error
+    assert Path("p.journal").read_text() == "my notes"
+
+
+def sample(kernels, bursts, arm="window/float32", use="train", seed=0):
+    return Sample(arm=arm, seed=seed, scale=1, use=use, bursts=bursts, kernels=kernels, cost_s=0.01, elapsed_s=0)
+
+
+def chain(draw, layers):
+    """Convolutions, and their time on a device that is 40% slower for channels that aren't a multiple of 8."""
+    net, side, ms = new_net("tflite"), draw.randint(4, 40), 0.002
+    x = net.input((1, side, side, 16))
+    for _ in range(layers):
+        count = draw.choice((8 * draw.randint(1, 8), draw.randint(9, 63)))
+        ms += 2e-8 * side * side * 9 * x.dims[-1] * count * (1.4 if count % 8 else 1) + 0.001
+        x = net.conv(x, count, 3)
+    return runnable(net, "chain")[0], ms
+
+
+@pytest.fixture(scope="module")
+def lawful_samples():
+    draw, samples = random.Random(1), []
+    for seed in range(700):
+        use = "train" if seed < 600 else ("interval", "validate")[seed % 2]
+        graph, ms = chain(draw, draw.randint(1, 3))
+        kernels = [kernel[:3] for kernel in lower(graph, frozenset()).kernels]
+        spike = 3 if seed % 40 == 7 and use == "train" else 1
+        samples.append(sample(kernels, [(ms * spike * draw.uniform(0.99, 1.01), 0.1)] * 2, use=use, seed=seed))
+    return samples
+
+
+HEADER = Header(setup=edgemeter.Setup(threads=1), rules=())
+
+
+def test_the_fit_recovers_a_known_law_from_sums_alone(lawful_samples):
+    stored = fitting.fit(HEADER, lawful_samples, "tflite")
+    edgemeter.Predictor("fitted", stored).save("fitted.predictor")
+    predictor, draw = edgemeter.Predictor.load("fitted.predictor"), random.Random(2)
+    errors = [predictor.predict(graph).latency_ms / ms - 1 for graph, ms in (chain(draw, 8) for _ in range(20))]
+    assert np.median(np.abs(errors)) < 0.02
+    assert (stored.validation.count, stored.validation.covered > 0.85) == (50, True)
+
+
+def test_validation_networks_are_not_trained_on(lawful_samples):
+    doubled = [
+        msgspec.structs.replace(s, bursts=[(2 * s.bursts[0][0], 0.1)]) if s.use == "validate" else s for s in lawful_samples
+    ]
+    honest, misled = (fitting.fit(HEADER, samples, "tflite") for samples in (lawful_samples, doubled))
+    assert (misled.kinds, misled.tree_nodes, misled.spread) == (honest.kinds, honest.tree_nodes, honest.spread)
+    assert misled.validation.within_10 == 0
+
+
+def test_without_lightgbm_the_additive_part_stands(lawful_samples, monkeypatch):
+    def missing(*_):
+        raise OSError("libgomp.so.1: cannot open shared object file")
+
+    monkeypatch.setattr(fitting, "fit_correction", missing)
+    stored = fitting.fit(HEADER, lawful_samples, "tflite")
+    assert "libgomp" in stored.validation.warnings[0]
+    assert stored.validation.median_error < 0.15
+
+
+def test_noise_is_removed_as_each_arm_feels_it():
+    paired = [sample([], [(1.0, 0.1), (1.6**power, 0.16)], arm) for arm, power in (("a/int8", 0.5), ("b/float32", 1.2))]
+    denoiser = Denoiser(paired * 100)
+    for arm, power in (("a/int8", 0.5), ("b/float32", 1.2)):
+        ms, trust = denoiser.steady_ms(sample([], [(5 * 1.5**power, 0.15)], arm))
+        assert ms == pytest.approx(5, rel=0.01)
+        assert trust < 0.5
+
+
+def test_time_goes_where_the_fit_is_worst(lawful_samples):
+    draw = random.Random(3)
+    erratic = [
+        msgspec.structs.replace(s, arm="stem/float32", bursts=[(s.bursts[0][0] * draw.uniform(0.5, 2), 0.1)])
+        for s in lawful_samples[:100]
+    ]
+    arms = [arm for arm in arms_for("tflite") if arm.name in ("stem/float32", "window/float32")]
+
+    def share(refocus):
+        schedule = Schedule(arms, [])
+        if refocus:
+            schedule.refocus(lawful_samples + erratic)
+        for _ in range(500):
+            schedule.record(schedule.next()[0], 0.01, accepted=True)
+        return schedule.seeds["stem/float32"]
+
+    assert share(True) > 1.5 * share(False)
+
+
+def test_the_first_journal_format_still_opens():
+    shutil.copy(FIXTURES / "litert_v1.journal", "old.journal")
+    with Journal(Path("old.journal")) as journal:
+        assert len(journal.samples) == Path("old.journal").read_text().count("\n") - 1
+        stored = fitting.fit(journal.header, journal.samples, "tflite")
+    assert (stored.setup.runtime, "conv+relu" in stored.rules) == ("litert", True)
+    assert len(stored.kinds) > 5

@@ -1,0 +1,132 @@
+"""From ops to kernels, checked against the kernels that the runtimes really run."""
+
+from collections import Counter
+from contextlib import closing
+
+import pytest
+from helpers import built
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import edgemeter
+from edgemeter.predictor.kernels import SIZE_FIELDS, lower
+from edgemeter.records.errors import RunError
+from edgemeter.runtimes.catalog import RUNTIMES
+from edgemeter.runtimes.session import choose_target
+from edgemeter.training import blocks
+from edgemeter.training.bench import Bench
+from edgemeter.training.discovery import Discovery
+from edgemeter.training.probes import arms_for, draw_net, runnable
+
+
+@pytest.fixture(scope="module", params=list(RUNTIMES))
+def bench(request):
+    with closing(Bench(choose_target(RUNTIMES[request.param]))) as opened:
+        opened.rules = frozenset(Discovery(opened).rules())
+        yield opened
+
+
+def test_discovery_finds_what_is_and_is_not_fused(bench):
+    assert {"conv+relu", "pad+conv"} <= bench.rules
+    assert not {"conv+gelu", "add+residual", "add+tanh"} & bench.rules
+    assert ("conv+batch_norm" in bench.rules) == (bench.target.runtime.name == "onnxruntime")
+
+
+def test_without_xnnpack_nothing_fuses():
+    with closing(Bench(choose_target(RUNTIMES["litert"], delegate="none"))) as plain:
+        assert not [rule for rule in Discovery(plain).rules() if "+" in rule]
+
+
+def test_discovery_falls_back_to_timing():
+    class NoProfiler:
+        """Charges each op by its size, except a relu after a convolution."""
+
+        target = choose_target(RUNTIMES["litert"])
+
+        def kernels(self, graph, data):
+            raise RunError("probe", "no profiler", "")
+
+        def fastest(self, graph, data):
+            convolved = {node.outputs[0] for node in graph.nodes if node.op == "depthwise_conv"}
+            return sum(n.outputs[0].size for n in graph.nodes if not (n.op == "relu" and n.inputs[0] in convolved))
+
+    assert Discovery(NoProfiler()).rules() == ["conv+relu"]
+
+
+def test_every_recipe_runs_and_is_fully_lowered(bench):
+    model_format = bench.target.runtime.format
+    for arm in arms_for(model_format):
+        graph, data = runnable(draw_net(arm, model_format, 0, 0.05), arm.name)
+        assert graph.settled, arm.name
+        assert not lower(graph, bench.rules).unpriced, arm.name
+        assert bench.fastest(graph, data) > 0
+
+
+@pytest.mark.parametrize("bench", ["onnxruntime"], indirect=True)
+@pytest.mark.parametrize("recipe", ["mobile", "residual", "plain", "branching", "pyramid"])
+def test_kernels_and_reorders_are_the_ones_that_run(bench, recipe):
+    (arm,) = [arm for arm in arms_for("onnx") if arm.name == f"{recipe}_network/float32"]
+    for seed in range(4):
+        graph, data = runnable(draw_net(arm, "onnx", seed, 0.1), arm.name)
+        real, ours = bench.kernels(graph, data), [kernel.kind for kernel in lower(graph, bench.rules).kernels[:-1]]
+        assert sum(kind.endswith("to_blocked") for kind in ours) == real.count("ReorderInput")
+        assert sum(kind.endswith("from_blocked") for kind in ours) == real.count("ReorderOutput")
+        assert len(ours) == len(real)
+
+
+@settings(max_examples=60)
+@given(data=st.data(), model_format=st.sampled_from(["tflite", "onnx"]), seed=st.integers(0, 999))
+def test_every_op_is_accounted_for_once_under_any_rules(predictors, data, model_format, seed):
+    arm = data.draw(st.sampled_from([arm for arm in arms_for(model_format) if arm.recipe.whole]))
+    every_rule = predictors[model_format]._rules
+    rules = every_rule - data.draw(st.sets(st.sampled_from(sorted(every_rule)), max_size=8))
+    graph, _ = runnable(draw_net(arm, model_format, seed, 0.05), arm.name)
+    before = [(node.op, node.inputs, node.outputs, dict(node.attrs)) for node in graph.nodes]
+    found = lower(graph, rules)
+    placed = [node for k in found.kernels for node in (k.node, *k.merged) if node.op not in ("run", "reorder")]
+    assert Counter(placed + found.free) == Counter(graph.nodes)
+    assert before == [(node.op, node.inputs, node.outputs, node.attrs) for node in graph.nodes]
+
+
+def kinds(build, *rules, precision="float32", model_format="onnx"):
+    graph = edgemeter.load(built(model_format, build, precision))
+    return [kernel.kind.split("/")[0] for kernel in lower(graph, frozenset(rules)).kernels[:-1]]
+
+
+def test_a_result_that_others_need_is_not_fused_away():
+    def build(net, shared=False):
+        x = net.conv(net.input((1, 8, 8, 8)), 8)
+        net.op("relu", [x])
+        if shared:
+            net.op("tanh", [x])
+
+    assert kinds(build, "conv+relu") == ["conv"]
+    assert kinds(build) == ["conv", "relu"]
+    assert kinds(lambda net: build(net, True), "conv+relu") == ["conv", "relu", "tanh"]
+
+
+def test_spelled_out_ops_are_recognised():
+    def build(net):
+        blocks.spelled_gelu(net, blocks.layer_norm(net, net.input((1, 4, 16)), spelled=True))
+
+    assert kinds(build, "chain:layer_norm", "chain:gelu") == ["layer_norm", "gelu"]
+    assert len(kinds(build)) == 14
+
+
+def test_qdq_becomes_one_integer_kernel():
+    def build(net):
+        net.conv(net.input((1, 8, 8, 8)), 8)
+
+    assert kinds(build, "qdq:conv", precision="qdq") == ["quantize", "conv", "dequantize"]
+
+
+def test_the_size_of_a_convolution():
+    def build(net):
+        net.conv(net.input((2, 10, 20, 12)), 30, (3, 5), groups=3)
+
+    kernel = lower(edgemeter.load(built("tflite", build)), frozenset()).kernels[0]
+    size = dict(zip(SIZE_FIELDS, kernel.size, strict=True))
+    assert kernel.kind == "conv/float32/grouped"
+    assert [size[name] for name in ("rows", "columns", "depth", "groups", "taps", "width")] == [400, 10, 4, 3, 15, 20]
+    assert size["valid"] == pytest.approx(28 / 30 * 94 / 100)
+    assert (size["edge"], size["weight_bytes"]) == (4 / 20, 4 * (30 * 4 * 15 + 30))

@@ -22,6 +22,10 @@ def allowed_cpus() -> tuple[int, ...]:
     return tuple(range(os.cpu_count() or 1))
 
 
+def memory_bytes() -> int | None:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else None
+
+
 def choose_cpus(cpus: str | Iterable[int]) -> tuple[int, ...]:
     """The cores named by a list such as `0,4-6`, a mask such as `0x70`, or `big`."""
     allowed = allowed_cpus()

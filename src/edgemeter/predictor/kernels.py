@@ -100,10 +100,10 @@ def _kernel(plan: Plan, step: Step) -> Kernel:
     if precision == "int8" and "qdq" in step.attrs:
         precision = "qdq"
     post = step.post
-    clamp = not _CLAMPS.isdisjoint(post)
-    residual = "residual" in post
-    reuses = data in plan.maker and plan.sole_user(data) is not None
-    rest = (reads, writes, ITEM_BYTES[data.dtype], weight_bytes, operands, reuses, clamp, len(post) > clamp + residual, residual)
+    clamp = int(not _CLAMPS.isdisjoint(post))
+    residual = int("residual" in post)
+    reuses = int(data in plan.maker and plan.sole_user(data) is not None)
+    rest = (reads, writes, ITEM_BYTES[data.dtype], weight_bytes, operands, reuses, clamp, int(len(post) > clamp + residual), residual)
     return Kernel(f"{op}/{precision}/{variant}", loops + rest, step.times, step.node, step.merged)
 
 

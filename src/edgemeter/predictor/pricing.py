@@ -12,6 +12,7 @@ from edgemeter.predictor.stored import TREE_NODE, Stored
 _RANGE_SLACK = 2.0  # the additive part carries this far past the largest probe
 _MAX_CORRECTION = 3.0
 _CHUNK = 1024
+_SLOW_PATHS = frozenset(("rescaled", "strided", "mirror", "blocked"))
 # Whose cost stands in for a precision that was not probed.
 _NEAREST_PRECISION = {"qdq": "int8", "uint8": "int8", "int16": "int8", "int4": "dynamic", "int64": "int32"}
 
@@ -59,7 +60,7 @@ class Pricer:
             precisions.append(_NEAREST_PRECISION.get(precisions[-1], "float32"))
         for prefix in (f"{each}/{level}/" for level in precisions for each in ops):
             if found := [kind for kind in self._trained if kind.startswith(prefix)]:
-                best = max(found, key=lambda kind: (kind == prefix + variant, self._trained[kind]))
+                best = max(found, key=lambda kind: (_likeness(kind.split("/")[2], variant), self._trained[kind]))
                 return Match(list(self._trained).index(best), best, False)
         return None
 
@@ -84,3 +85,9 @@ class Pricer:
         if not self.ranged:
             return np.zeros(len(rows), bool)
         return np.asarray((features.matrix(self.ranged).T > self.limits[rows] * _RANGE_SLACK + 4096 * (self.limits[rows] == 0)).any(axis=1))
+
+
+def _likeness(a: str, b: str) -> tuple[bool, int]:
+    """A slow path, such as `rescaled`, says more about the cost than the rest of a variant's name."""
+    ours, theirs = set(a.split("_")), set(b.split("_"))
+    return _SLOW_PATHS & ours == _SLOW_PATHS & theirs, -len(ours ^ theirs)

@@ -60,7 +60,7 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
     warmup_ms: tuple[float, ...] = ()
     samples_ms: tuple[float, ...] = ()
     burst_lengths: tuple[int, ...] = ()
-    burst_yardsticks_ms: tuple[float, ...] = ()
+    burst_yardsticks_ms: tuple[tuple[float, float], ...] = ()
 
     def __post_init__(self) -> None:
         if not all(0 < sample < math.inf for sample in self.samples_ms):

@@ -64,7 +64,7 @@ class Worker:
                 return samples
 
     def yardstick(self) -> float:
-        return min(self.time(YARDSTICK, 2))  # the first run refills the caches
+        return min(self.time(YARDSTICK, 4))  # the first runs refill the caches and the branch predictor
 
     def bursts(
         self, plans: list[dict[str, Any]], quiet_ms: float, wait_ms: float, roam: bool

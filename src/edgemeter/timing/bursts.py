@@ -1,7 +1,7 @@
 """Bursts of runs, each between two yardstick readings."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import median
 
@@ -10,14 +10,14 @@ from edgemeter.timing.yardstick import QUIET_MARGIN
 
 _NO_LIMIT = 1e9
 _REWARM_BELOW_MS = 60.0  # a longer run refills the caches in a negligible part of its time
-_LOWEST_KEPT = 3
+_FLOOR_RANK = 3  # the floor is the third-lowest reading, so that one freak does not set it
 
 
 @dataclass(frozen=True, slots=True)
 class Burst:
     warmup_ms: list[float]
     samples_ms: list[float]
-    yardstick_ms: float  # the slower of the two readings
+    readings_ms: tuple[float, float]  # of the yardstick, before and after
 
     @property
     def median_ms(self) -> float:
@@ -44,20 +44,25 @@ class Gate:
 
     def __init__(self, expected_ms: float | None = None) -> None:
         self.expected_ms = expected_ms or _NO_LIMIT
-        self.lowest: list[float] = []
+        self.readings: list[float] = []  # in order of size
 
     @property
     def floor_ms(self) -> float:
-        return min([*self.lowest[-1:], self.expected_ms])
+        return min([*self.readings[:_FLOOR_RANK][-1:], self.expected_ms])
 
-    def note(self, reading_ms: float) -> None:
-        bisect.insort(self.lowest, reading_ms)
-        del self.lowest[_LOWEST_KEPT:]
+    def note(self, readings_ms: Iterable[float]) -> None:
+        for reading in readings_ms:
+            bisect.insort(self.readings, reading)
 
     def quiet(self, bursts: Sequence[Burst]) -> list[float]:
         """The medians of the undisturbed bursts, fastest first."""
         limit = self.floor_ms * QUIET_MARGIN
-        return sorted(burst.median_ms for burst in bursts if burst.yardstick_ms <= limit)
+        return sorted(burst.median_ms for burst in bursts if max(burst.readings_ms) <= limit)
+
+    def level_ms(self) -> float:
+        """What the yardstick usually read in the calmest state seen. Two levels' ratio is the drift."""
+        limit = self.readings[:_FLOOR_RANK][-1] * QUIET_MARGIN
+        return self.readings[bisect.bisect(self.readings, limit) // 3]
 
     def run(self, session: Session, subject: str, plans: Sequence[Plan], wait_ms: float) -> list[Burst]:
         """The bursts of as many plans as ran before the device stayed noisy for `wait_ms`."""
@@ -75,7 +80,7 @@ class Gate:
         )
         bursts = []
         for plan, reply in zip(plans, replies, strict=False):
-            samples, reading = reply["samples_ms"], max(reply["before_ms"], reply["after_ms"])
-            bursts.append(Burst(samples[: plan.warmups], samples[plan.warmups :], reading))
-            self.note(reading)
+            samples, readings = reply["samples_ms"], (reply["before_ms"], reply["after_ms"])
+            bursts.append(Burst(samples[: plan.warmups], samples[plan.warmups :], readings))
+            self.note(readings)
         return bursts

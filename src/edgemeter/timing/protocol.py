@@ -105,9 +105,6 @@ class _Subject:
     def progress(self) -> float:
         return min(self.spent_s / self.seconds, len(self.bursts) / _MIN_BURSTS)
 
-    def steady(self) -> tuple[float, float]:
-        return steady_state([(burst.median_ms, burst.yardstick_ms) for burst in self.bursts])
-
     def is_steady(self) -> bool:
         """A true floor is reached again and again."""
         quiet = self.gate.quiet(self.bursts)
@@ -134,11 +131,12 @@ class _Subject:
     def _measurement(self) -> Measurement:
         job, graph, session = self.job, self.job.graph, self.session
         samples = [sample for burst in self.bursts for sample in burst.samples_ms]
-        latency_ms, yardstick_ms = self.steady()
+        medians, quiet = [burst.median_ms for burst in self.bursts], self.gate.quiet(self.bursts)
+        latency_ms = steady_state(medians, quiet)
         memory = session.call(self.name, "memory")
         coverage = session.call(self.name, "delegation", key=0)
         delegation = Delegation(**coverage) if coverage else None
-        warnings = [*graph.notes, *self._warnings(latency_ms, yardstick_ms)]
+        warnings = [*graph.notes, *self._warnings(latency_ms, noise_verdict(medians, quiet, latency_ms))]
         layers: tuple[Layer, ...] = ()
         if job.profile:
             try:
@@ -156,7 +154,7 @@ class _Subject:
             first_run_ms=self.warmup_ms[0],
             peak_memory_mb=memory[1] - self.memory_before[0] if memory else None,
             pace_ms=job.pace_ms,
-            yardstick_ms=yardstick_ms,
+            yardstick_ms=self.gate.level_ms(),
             sha256=digest,
             signature=graph.signature,
             input_shapes={tensor.name: tensor.dims for tensor in graph.inputs},
@@ -167,15 +165,14 @@ class _Subject:
             warnings=tuple(warnings),
             warmup_ms=(*self.warmup_ms, *(ms for burst in self.bursts for ms in burst.warmup_ms)),
             burst_lengths=tuple(len(burst.samples_ms) for burst in self.bursts),
-            burst_yardsticks_ms=tuple(burst.yardstick_ms for burst in self.bursts),
+            burst_yardsticks_ms=tuple(burst.readings_ms for burst in self.bursts),
             **summary(samples),
         )
 
-    def _warnings(self, latency_ms: float, yardstick_ms: float) -> list[str]:
+    def _warnings(self, latency_ms: float, noise: str | None) -> list[str]:
         target, found = self.job.target, []
-        medians = [burst.median_ms for burst in self.bursts]
-        if reason := noise_verdict(medians, latency_ms, yardstick_ms / self.gate.floor_ms):
-            found.append(f"too noisy to trust: {reason}; stop other work, pin cores with --cpus or raise --duration")
+        if noise:
+            found.append(f"too noisy to trust: {noise}; stop other work, pin cores with --cpus or raise --duration")
         if target.threads > (cores := len(target.cpus or allowed_cpus())):
             found.append(f"{target.threads} threads share {cores} core{'s' * (cores > 1)}")
         if latency_ms < _NEAR_OVERHEAD_MS:

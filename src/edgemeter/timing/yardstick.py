@@ -13,7 +13,7 @@ from edgemeter.graph.model import Graph
 from edgemeter.runtimes.session import Session, Target
 from edgemeter.runtimes.worker import YARDSTICK
 
-QUIET_MARGIN = 1.1  # a reading this close to the best ones means an undisturbed device
+QUIET_MARGIN = 1.15  # a reading this close to the best ones means an undisturbed device
 
 
 @cache

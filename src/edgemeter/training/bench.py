@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from edgemeter.devices import local
 from edgemeter.graph.model import Graph
 from edgemeter.records.errors import RunError
 from edgemeter.runtimes.session import Target
@@ -10,8 +11,8 @@ from edgemeter.timing.yardstick import open_session
 
 _SCRATCH_KEY = 0
 _BURST_MS = 0.6
-_MAX_WAITING, _MAX_WAITING_BYTES = 250, 300 << 20
-_MAX_WAIT_S = 30.0  # so that a kill loses little
+_MAX_WAITING = 300
+_MAX_WAIT_S = 40.0  # so that a kill loses little
 _NOISY_BURSTS = 2  # a probe that met no quiet spell leaves with this many
 
 
@@ -36,6 +37,7 @@ class Bench:
         self.session = open_session(target)
         self.waiting: list[Timed] = []
         self._keys = _SCRATCH_KEY
+        self._room_bytes = min((local.memory_bytes() or 2 << 30) // 16, 1 << 30)  # a loaded model takes about 3 times its file
 
     def close(self) -> None:
         self.session.close()
@@ -77,8 +79,9 @@ class Bench:
                 self._time([probe for probe in self.waiting[::-1] if not self._settled(probe)], force=False)
             done = {probe for probe in self.waiting if self._settled(probe)}
             leaving = self._overdue([probe for probe in self.waiting if probe not in done], now_s, last)
-            for _ in range(0 if last else _NOISY_BURSTS - 1):
-                self._time([probe for probe in leaving if len(probe.bursts) < _NOISY_BURSTS], force=True)
+            wanted = 1 if last else _NOISY_BURSTS * min(self.target.threads, 2)
+            for _ in range(wanted - 1):
+                self._time([probe for probe in leaving if len(probe.bursts) < wanted], force=True)
             done.update(leaving)
             self.session.call("a probe", "unload", keys=[probe.key for probe in done])
         except RunError:
@@ -107,7 +110,7 @@ class Bench:
             return probes
         leaving = [probe for probe in probes if now_s - probe.loaded_s > _MAX_WAIT_S]
         staying = probes[len(leaving) :]
-        while sum(probe.size for probe in staying) > _MAX_WAITING_BYTES:
+        while sum(probe.size for probe in staying) > self._room_bytes:
             leaving.append(staying.pop(max(range(len(staying)), key=lambda i: staying[i].size)))
         # A probe that cost much to make is worth more waiting.
         staying.sort(key=lambda probe: (now_s - probe.loaded_s) / (1 + min(probe.run_ms, 8)))

@@ -12,6 +12,7 @@ from edgemeter.predictor.kernels import lower
 from edgemeter.predictor.stored import Stored, write_stored
 from edgemeter.records.errors import EdgemeterError, RunError
 from edgemeter.runtimes.session import Target
+from edgemeter.timing.bursts import Burst
 from edgemeter.training.bench import Bench, Timed
 from edgemeter.training.discovery import Discovery
 from edgemeter.training.fitting import fit
@@ -87,8 +88,7 @@ class _Prober:
         self.format, self.rules = bench.target.runtime.format, frozenset(header.rules)
         self.schedule = Schedule(arms_for(self.format), journal.samples)
         self.untimed: dict[Timed, Sample] = {}
-        for reading in (yardstick for sample in journal.samples for _, yardstick in sample.bursts):
-            bench.gate.note(reading)
+        bench.gate.note(reading for sample in journal.samples for burst in sample.bursts for reading in burst[1:])
 
     def run(self) -> None:
         bench, samples = self.bench, self.journal.samples
@@ -115,7 +115,7 @@ class _Prober:
             raise EdgemeterError(self.bench.target.runtime.name, "it ran none of the probes", "Reinstall the runtime")
         start = time.monotonic()
         arm, seed, use = self.schedule.next()
-        speed = _FULL_SIZE_YARDSTICK_MS / self.bench.gate.floor_ms if self.bench.gate.lowest else 1
+        speed = _FULL_SIZE_YARDSTICK_MS / self.bench.gate.floor_ms if self.bench.gate.readings else 1
         scale = round(max(min(self.budget_s / _FULL_SIZE_BUDGET_S, 1) * min(speed, 1), 0.05), 2)
         graph, data = runnable(draw_net(arm, self.format, seed, scale), arm.name)
         try:
@@ -135,9 +135,14 @@ class _Prober:
         samples = [
             msgspec.structs.replace(
                 self.untimed.pop(probe),
-                bursts=[(round(burst.median_ms, 6), round(burst.yardstick_ms, 6)) for burst in probe.bursts],
+                bursts=[_rounded(burst) for burst in probe.bursts],
                 elapsed_s=round(elapsed_s, 2),
             )
             for probe in done
         ]
         self.journal.add(samples)
+
+
+def _rounded(burst: Burst) -> tuple[float, float, float]:
+    before, after = burst.readings_ms
+    return round(burst.median_ms, 6), round(before, 6), round(after, 6)

@@ -17,7 +17,7 @@ class Dataset:
     """`ms` and `trust` have one entry for each probe; the other arrays have one for each kernel."""
 
     def __init__(self, samples: Sequence[Sample], denoiser: Denoiser) -> None:
-        self.ms, self.trust = np.array([denoiser.steady_ms(sample) for sample in samples]).T
+        self.ms, self.trust = np.array([denoiser.steady(sample)[:2] for sample in samples]).T
         self.trust *= [_NETWORK_WEIGHT if "_network/" in sample.arm else 1 for sample in samples]
         kernels = [kernel for sample in samples for kernel in sample.kernels]
         self.probe = np.repeat(np.arange(len(samples)), [len(sample.kernels) for sample in samples])

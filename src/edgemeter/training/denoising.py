@@ -3,52 +3,72 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from statistics import median
+from statistics import fmean, median, stdev
+from typing import NamedTuple
 
-import numpy as np
-
+from edgemeter.timing.bursts import Gate
 from edgemeter.timing.yardstick import QUIET_MARGIN
 from edgemeter.training.journal import Sample
 
-_CLEARLY_SLOWER = 1.2
-_PRIOR_PAIRS = 3  # an arm with fewer pairs leans on the others of its precision
+_CLEARLY_SLOWER = 1.25
+_USUAL_SENSITIVITY = 0.75
+_PRIOR_PAIRS = 5  # a group with fewer pairs leans on the wider group
+_WEIGHTED_OPS = ("conv", "depthwise_conv", "dense", "matmul")
+
+
+class Steady(NamedTuple):
+    ms: float
+    trust: float  # up to 1
+    noise: float | None  # the spread of log(ms), where it comes from disturbed bursts
 
 
 class Denoiser:
     """Noise that slows the yardstick by a factor f slows a probe by about f ** sensitivity."""
 
     def __init__(self, samples: Sequence[Sample]) -> None:
-        readings = np.sort([yardstick for sample in samples for _, yardstick in sample.bursts])
-        floor = readings[min(2 + len(readings) // 500, len(readings) - 1)]
-        self.reference_ms = float(np.median(readings[readings <= floor * QUIET_MARGIN]))
-        self._quiet_ms = floor * QUIET_MARGIN
-        self._pairs: defaultdict[str, list[float]] = defaultdict(list)
+        gate = Gate()
+        gate.readings = sorted(reading for sample in samples for burst in sample.bursts for reading in burst[1:])
+        self.reference_ms, self._quiet_ms = gate.level_ms(), gate.floor_ms * QUIET_MARGIN
+        self._pairs: defaultdict[tuple[str, ...], list[float]] = defaultdict(list)
+        self._known: dict[tuple[str, ...], float] = {(): _USUAL_SENSITIVITY}
         for sample in samples:
-            calm_ms, calm = min(sample.bursts, key=lambda burst: burst[1])
-            for ms, yardstick in sample.bursts if calm <= self._quiet_ms else ():
-                if yardstick > calm * _CLEARLY_SLOWER:
-                    for key in (sample.arm, _precision(sample)):
-                        self._pairs[key].append(math.log(ms / calm_ms) / math.log(yardstick / calm))
-        self._known: dict[str, float] = {}
+            quiet = self._quiet(sample)
+            slowed = [burst for burst in sample.bursts if min(burst[1:]) > self.reference_ms * _CLEARLY_SLOWER]
+            if quiet and slowed:
+                power = fmean(math.log(burst[0] / min(quiet)) / self._slowdown(burst) for burst in slowed)
+                groups = _groups(sample)
+                for depth in range(len(groups)):
+                    self._pairs[groups[: depth + 1]].append(power)
 
-    def _sensitivity(self, key: str, prior: float) -> float:
-        if key not in self._known:
-            pairs = self._pairs[key]
+    def _quiet(self, sample: Sample) -> list[float]:
+        """With the clock's drift removed. The lower reading shows that best: the other has refilled caches."""
+        calm = (burst for burst in sample.bursts if max(burst[1:]) <= self._quiet_ms)
+        return [ms * self.reference_ms / min(readings) for ms, *readings in calm]
+
+    def _slowdown(self, burst: tuple[float, float, float]) -> float:
+        return math.log(math.sqrt(burst[1] * burst[2]) / self.reference_ms)
+
+    def _sensitivity(self, group: tuple[str, ...]) -> float:
+        if group not in self._known:
+            pairs, prior = self._pairs[group], self._sensitivity(group[:-1])
             own = min(max(median(pairs or [prior]), 0), 1.5)
-            self._known[key] = (own * len(pairs) + prior * _PRIOR_PAIRS) / (len(pairs) + _PRIOR_PAIRS)
-        return self._known[key]
+            self._known[group] = (own * len(pairs) + prior * _PRIOR_PAIRS) / (len(pairs) + _PRIOR_PAIRS)
+        return self._known[group]
 
-    def steady_ms(self, sample: Sample) -> tuple[float, float]:
-        """The time, and how much to trust it, up to 1."""
-        sensitivity = self._sensitivity(sample.arm, self._sensitivity(_precision(sample), 1.0))
-        adjusted = [ms / (yardstick / self.reference_ms) ** sensitivity for ms, yardstick in sample.bursts]
-        quiet = [ms for ms, burst in zip(adjusted, sample.bursts, strict=True) if burst[1] <= self._quiet_ms]
-        fastest = min(ms for ms, _ in sample.bursts) * 1.03  # noise never makes a run faster
-        if quiet:
-            return min(*quiet, fastest), 1.0 if len(quiet) > 1 else 0.7
-        slowdown = min(yardstick for _, yardstick in sample.bursts) / self.reference_ms
-        return min(math.exp(median(map(math.log, adjusted))), fastest), max(0.6 / slowdown**2, 0.05)
+    def steady(self, sample: Sample) -> Steady:
+        fastest = min(burst[0] for burst in sample.bursts) * 1.03  # noise never makes a run faster
+        if quiet := self._quiet(sample):
+            return Steady(min(*quiet, fastest), 1.0 if len(quiet) > 1 else 0.7, None)
+        sensitivity = self._sensitivity(_groups(sample))
+        slowdowns = [self._slowdown(burst) for burst in sample.bursts]
+        logs = [math.log(burst[0]) - sensitivity * slow for burst, slow in zip(sample.bursts, slowdowns, strict=True)]
+        doubt = 0.15 * fmean(slowdowns)  # probes of one recipe differ in sensitivity by about this much
+        noise = math.hypot(doubt, stdev(logs) / len(logs) ** 0.5 if len(logs) > 1 else doubt)
+        return Steady(min(math.exp(median(logs)), fastest), max(0.5 * math.exp(-2 * min(slowdowns)), 0.05), noise)
 
 
-def _precision(sample: Sample) -> str:
-    return sample.arm.rpartition("/")[2]
+def _groups(sample: Sample) -> tuple[str, ...]:
+    """Ever narrower groups of probes that feel noise alike."""
+    computes = any(kind.startswith(_WEIGHTED_OPS) for kind, _, _ in sample.kernels)
+    precision = sample.arm.rpartition("/")[2]
+    return "compute" if computes else "stream", "float" if precision == "float32" else "integer", precision, sample.arm

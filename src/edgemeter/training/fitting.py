@@ -16,12 +16,11 @@ from edgemeter.records.evaluation import Comparison, score
 from edgemeter.training.additive import fit_additive
 from edgemeter.training.correction import DEPTH, Forest, fit_correction
 from edgemeter.training.dataset import Dataset
-from edgemeter.training.denoising import Denoiser
+from edgemeter.training.denoising import Denoiser, Steady
 from edgemeter.training.journal import Header, Sample
 
 _MIN_SPREAD = 0.045  # real models differ from generated ones in ways that no generated one shows
 _UNKNOWN_SPREAD = 0.25
-_QUIET_TRUST = 0.7
 _ENOUGH_QUIET = 15  # with fewer quiet networks, the disturbed ones are scored too
 
 
@@ -61,17 +60,23 @@ def fit(header: Header, samples: Sequence[Sample], model_format: str) -> Stored:
     )
     pricer = Pricer(stored)
 
-    def held_out(use: str) -> list[tuple[Sample, float, Estimate]]:
-        timed = [(s, *denoiser.steady_ms(s)) for s in samples if s.use == use]
-        calm = [each for each in timed if each[2] >= _QUIET_TRUST]
-        chosen = calm if len(calm) >= _ENOUGH_QUIET else timed
-        return [(sample, ms, _estimate(pricer, sample)) for sample, ms, _ in chosen]
+    def held_out(use: str) -> list[tuple[Sample, Steady, Estimate]]:
+        timed = [(sample, denoiser.steady(sample)) for sample in samples if sample.use == use]
+        quiet = [each for each in timed if each[1].noise is None]
+        chosen = quiet if len(quiet) >= _ENOUGH_QUIET else timed
+        return [(sample, steady, _estimate(pricer, sample)) for sample, steady in chosen]
 
-    spread = _model_spread([(abs(math.log(found.total_ms / ms)), found.spread) for _, ms, found in held_out("interval")])
+    spread = _model_spread([(steady, found) for _, steady, found in held_out("interval")])
+    checks = held_out("validate")
     rows = [
-        Comparison(f"{sample.arm}/{sample.seed}", ms, found.total_ms, *found.interval(spread))
-        for sample, ms, found in held_out("validate")
+        Comparison(f"{sample.arm}/{sample.seed}", steady.ms, found.total_ms, *found.interval(spread))
+        for sample, steady, found in checks
     ]
+    if disturbed := sum(steady.noise is not None for _, steady, _ in checks):
+        warnings.append(
+            f"the device was noisy: {disturbed} of the {len(checks)} validation networks were never timed "
+            "undisturbed, so the figures include that noise; a build on a quieter device is more accurate"
+        )
     validation = msgspec.structs.replace(score(rows), models=(), warnings=tuple(warnings)) if rows else None
     return msgspec.structs.replace(stored, spread=spread, validation=validation)
 
@@ -92,9 +97,12 @@ def _spreads(data: Dataset, kernel_ms: Array) -> list[float]:
     return spreads
 
 
-def _model_spread(errors: list[tuple[float, float]]) -> float:
-    """The least spread that, added to each network's own, puts 90% of them inside their interval."""
-    if len(errors) < 5:
+def _model_spread(checks: list[tuple[Steady, Estimate]]) -> float:
+    """The least spread that, with each network's own and its timing's, puts 90% of them inside their interval."""
+    if len(checks) < 5:
         return _UNKNOWN_SPREAD
-    needed = [math.sqrt(max((error / Z90) ** 2 - own**2, 0)) for error, own in errors]
-    return round(max(float(np.percentile(needed, 90)), _MIN_SPREAD), 4)
+    needed = [
+        (math.log(found.total_ms / steady.ms) / Z90) ** 2 - found.spread**2 - (steady.noise or 0) ** 2
+        for steady, found in checks
+    ]
+    return round(math.sqrt(max(float(np.percentile(needed, 90)), _MIN_SPREAD**2)), 4)

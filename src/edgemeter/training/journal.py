@@ -36,7 +36,8 @@ class Sample(msgspec.Struct, frozen=True, kw_only=True):
     seed: int
     scale: float
     use: Use
-    bursts: Annotated[list[tuple[_Positive, _Positive]], msgspec.Meta(min_length=1)]  # its ms, the yardstick's ms
+    # Each burst's median, and the yardstick's readings before and after it, in ms.
+    bursts: Annotated[list[tuple[_Positive, _Positive, _Positive]], msgspec.Meta(min_length=1)]
     kernels: list[tuple[str, tuple[float, ...], int]]
     cost_s: float  # of making, loading and timing it
     elapsed_s: float  # of the whole build, when it was done

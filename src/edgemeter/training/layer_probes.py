@@ -130,6 +130,7 @@ def lstm(net: Net, draw: Draw) -> None:
 
 def pool(net: Net, draw: Draw) -> None:
     x = draw.image(net, draw.channels(4, 1400), draw.plane(3, 230))
+    x = net.depthwise(x, 1) if net.quantized and not net.channels_last else x  # for the layout that it has in a model
     op = draw.choice(("max_pool", "average_pool"))
     kernel, stride = draw.choice(((2, 2), (2, 2), (3, 2), (3, 2), (3, 1), (5, 1), (4, 4)))
     if draw.chance(0.2) and max(net.sizes(x)) < 70:

@@ -44,11 +44,17 @@ def binary(op: str, net: Net, draw: Draw) -> None:
         y = blocks.scalar(net, draw.choice((2, 2, 3)))
     else:
         y = net.input(other, dtype) if other and draw.chance(0.6) else net.constant(other, dtype, 3 if dtype else None)
-    if y.quantization and net.channels_last and op in ("add", "sub", "mul") and draw.chance(0.25):
-        y.quantization = Quantization(1e-6, y.quantization.zero_point)
     result = net.op(op, [x, y], dtype="bool" if op in ("greater", "equal") else None)
     if op == "add" and not dtype:
         net.activation(result, draw.choice((None, None, "relu")))
+
+
+def rescaled(op: str, net: Net, draw: Draw) -> None:
+    """An operand with a tiny scale, as calibration gives a constant near zero. Fast integer kernels refuse it."""
+    x = net.input(draw.shape(100, 200_000) if draw.chance(0.5) else net.image(draw.choice((1, 3, 3)), draw.plane(20, 260)))
+    y = net.constant(draw.choice((x.dims, (), x.dims[-1:], x.dims[-1:], (*x.dims[:-1], 1))))
+    y.quantization = Quantization(1e-6, 128 * (y.dtype == "uint8"))
+    net.op(op, [x, y])
 
 
 def integer_division(net: Net, draw: Draw) -> None:
@@ -140,7 +146,8 @@ def transpose(net: Net, draw: Draw) -> None:
         shape = (1, *side, *parts) if net.channels_last else (1, *parts, *side)
         net.transpose(net.input(shape), (0, 1, 2, 4, 3) if net.channels_last else (0, 2, 1, 3, 4))
         return
-    x = _source(net, draw)
+    many_axes = [draw.spread(2, 40) for _ in range(draw.choice((4, 4, 5)))]
+    x = _source(net, draw, tuple(many_axes) if draw.chance(0.25) else None)
     perm = list(range(len(x.dims)))
     while perm == sorted(perm):
         draw.shuffle(perm)
@@ -272,6 +279,7 @@ RECIPES = (
     *_each(gather, "gather gather_nd", 0.15, _BYTES),
     *_each(rearrange, "depth_to_space space_to_depth", 0.08),
     *_each(rearrange, "space_to_batch batch_to_space", 0.06, _BYTES, _TFLITE),
+    *(Recipe(f"{op}_rescaled", partial(rescaled, op), 0.2, ("int8",), _TFLITE) for op in ("add", "sub", "mul")),
     Recipe("select", select, 0.15),
     Recipe("floor_div", integer_division, 0.03, FLOAT, _TFLITE),
     Recipe("convert", convert, 0.8, ("int8", "uint8")),

@@ -17,7 +17,12 @@ from edgemeter.api.measuring import Request, measure_many
 from edgemeter.predictor.kernels import SIZE_FIELDS, lower
 
 MIN_MS = 0.5
-TARGETS = {"within_10": (0.90, 1), "median_error": (0, 0.04), "covered": (0.80, 1), "median_half_width": (0, 0.15)}
+TARGETS = {
+    "within_10": (0.90, 1),
+    "median_error": (0, 0.04),
+    "covered": (0.80, 1),
+    "median_half_width": (0, 0.15),
+}
 MAX_DISAGREEMENT = 0.03
 
 

@@ -11,7 +11,7 @@ import pytest
 from helpers import LITERT, built
 
 import edgemeter
-from edgemeter.formats.reading import read_bytes
+from edgemeter.formats.reading import read_bytes, read_model
 from edgemeter.records.files import write_atomic
 from edgemeter.training import blocks
 
@@ -28,7 +28,9 @@ from edgemeter.training import blocks
         (b"\x1c\0\0\0TFL3", "cut short or damaged"),
     ],
 )
-@pytest.mark.parametrize("command", [("inspect",), ("measure",), ("predict", "--predictor", LITERT)], ids=lambda c: c[0])
+@pytest.mark.parametrize(
+    "command", [("inspect",), ("measure",), ("predict", "--predictor", LITERT)], ids=lambda c: c[0]
+)
 def test_files_that_are_not_models(cli, command, data, cause):
     Path("model.tflite").write_bytes(data)
     result = cli(*command, "model.tflite")
@@ -68,7 +70,8 @@ def test_mutated_models_give_a_result_or_an_error(predictors, model_format, prec
         for _ in range(draw.randint(1, 3)):
             data[draw.randrange(len(data))] = draw.choice((0, 1, 255, draw.randrange(256)))
         with contextlib.suppress(edgemeter.EdgemeterError):
-            graph = read_bytes("mutant", bytes(data))
+            Path("mutant").write_bytes(data)
+            graph = read_model("mutant")
             json.dumps(edgemeter.inspect(graph).to_dict())
             found = predictors[model_format].predict(graph)
             assert 0 < found.latency_ms < float("inf")

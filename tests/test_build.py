@@ -75,7 +75,13 @@ def test_a_build_never_replaces_another_file(cli):
     assert Path("p.journal").read_text() == "my notes"
 
 
-def sample(kernels, bursts, arm="window/float32", use="train", seed=0):
+def steady(*pairs):
+    """Bursts with one reading of the yardstick on both sides."""
+    return [(ms, reading, reading) for ms, reading in pairs]
+
+
+def sample(kernels, pairs, arm="window/float32", use="train", seed=0):
+    bursts = steady(*pairs)
     return Sample(arm=arm, seed=seed, scale=1, use=use, bursts=bursts, kernels=kernels, cost_s=0.01, elapsed_s=0)
 
 
@@ -116,10 +122,15 @@ def test_the_fit_recovers_a_known_law_from_sums_alone(lawful_samples):
 
 def test_validation_networks_are_not_trained_on(lawful_samples):
     doubled = [
-        msgspec.structs.replace(s, bursts=[(2 * s.bursts[0][0], 0.1)]) if s.use == "validate" else s for s in lawful_samples
+        msgspec.structs.replace(s, bursts=steady((2 * s.bursts[0][0], 0.1)) * 2) if s.use == "validate" else s
+        for s in lawful_samples
     ]
     honest, misled = (fitting.fit(HEADER, samples, "tflite") for samples in (lawful_samples, doubled))
-    assert (misled.kinds, misled.tree_nodes, misled.spread) == (honest.kinds, honest.tree_nodes, honest.spread)
+    assert (misled.kinds, misled.tree_nodes, misled.spread) == (
+        honest.kinds,
+        honest.tree_nodes,
+        honest.spread,
+    )
     assert misled.validation.within_10 == 0
 
 
@@ -137,7 +148,7 @@ def test_noise_is_removed_as_each_arm_feels_it():
     paired = [sample([], [(1.0, 0.1), (1.6**power, 0.16)], arm) for arm, power in (("a/int8", 0.5), ("b/float32", 1.2))]
     denoiser = Denoiser(paired * 100)
     for arm, power in (("a/int8", 0.5), ("b/float32", 1.2)):
-        ms, trust = denoiser.steady_ms(sample([], [(5 * 1.5**power, 0.15)], arm))
+        ms, trust, _ = denoiser.steady(sample([], [(5 * 1.5**power, 0.15)], arm))
         assert ms == pytest.approx(5, rel=0.01)
         assert trust < 0.5
 
@@ -145,7 +156,7 @@ def test_noise_is_removed_as_each_arm_feels_it():
 def test_time_goes_where_the_fit_is_worst(lawful_samples):
     draw = random.Random(3)
     erratic = [
-        msgspec.structs.replace(s, arm="stem/float32", bursts=[(s.bursts[0][0] * draw.uniform(0.5, 2), 0.1)])
+        msgspec.structs.replace(s, arm="stem/float32", bursts=steady((s.bursts[0][0] * draw.uniform(0.5, 2), 0.1)))
         for s in lawful_samples[:100]
     ]
     arms = [arm for arm in arms_for("tflite") if arm.name in ("stem/float32", "window/float32")]

@@ -24,7 +24,13 @@ def test_scores_from_a_table(cli, ladder):
     result = cli("evaluate", "--predictor", LITERT, "times.csv", "--json")
     failure, record = result.records
     assert (result.status, failure["model"]) == (1, "absent.tflite")
-    assert [record[key] for key in ("count", "within_5", "within_10", "covered", "drift")] == [4, 0.5, 0.75, 0.75, None]
+    assert [record[key] for key in ("count", "within_5", "within_10", "covered", "drift")] == [
+        4,
+        0.5,
+        0.75,
+        0.75,
+        None,
+    ]
     assert (record["median_error"], record["spearman"]) == pytest.approx((0.06, 1))
 
 

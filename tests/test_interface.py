@@ -58,7 +58,14 @@ def test_json_has_one_line_for_each_input(cli, examples):
 
 
 def test_lengths_of_time():
-    assert [seconds(text, "") for text in ("90", "200ms", "10m", "1m30s", "1.5 h", 2)] == [90, 0.2, 600, 90, 5400, 2]
+    assert [seconds(text, "") for text in ("90", "200ms", "10m", "1m30s", "1.5 h", 2)] == [
+        90,
+        0.2,
+        600,
+        90,
+        5400,
+        2,
+    ]
 
 
 def test_every_public_name_resolves():

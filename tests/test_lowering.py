@@ -68,7 +68,10 @@ def test_kernels_and_reorders_are_the_ones_that_run(bench, recipe):
     (arm,) = [arm for arm in arms_for("onnx") if arm.name == f"{recipe}_network/float32"]
     for seed in range(4):
         graph, data = runnable(draw_net(arm, "onnx", seed, 0.1), arm.name)
-        real, ours = bench.kernels(graph, data), [kernel.kind for kernel in lower(graph, bench.rules).kernels[:-1]]
+        real, ours = (
+            bench.kernels(graph, data),
+            [kernel.kind for kernel in lower(graph, bench.rules).kernels[:-1]],
+        )
         assert sum(kind.endswith("to_blocked") for kind in ours) == real.count("ReorderInput")
         assert sum(kind.endswith("from_blocked") for kind in ours) == real.count("ReorderOutput")
         assert len(ours) == len(real)
@@ -127,6 +130,13 @@ def test_the_size_of_a_convolution():
     kernel = lower(edgemeter.load(built("tflite", build)), frozenset()).kernels[0]
     size = dict(zip(SIZE_FIELDS, kernel.size, strict=True))
     assert kernel.kind == "conv/float32/grouped"
-    assert [size[name] for name in ("rows", "columns", "depth", "groups", "taps", "width")] == [400, 10, 4, 3, 15, 20]
+    assert [size[name] for name in ("rows", "columns", "depth", "groups", "taps", "width")] == [
+        400,
+        10,
+        4,
+        3,
+        15,
+        20,
+    ]
     assert size["valid"] == pytest.approx(28 / 30 * 94 / 100)
     assert (size["edge"], size["weight_bytes"]) == (4 / 20, 4 * (30 * 4 * 15 + 30))

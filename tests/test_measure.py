@@ -42,7 +42,9 @@ def test_peak_memory_follows_the_model():
     def build(net):
         net.op("tanh", [net.input((16, 1 << 20))])
 
-    small, large = (edgemeter.measure(path, duration=0.01) for path in (conv("tflite", path="a"), built("tflite", build)))
+    small, large = (
+        edgemeter.measure(path, duration=0.01) for path in (conv("tflite", path="a"), built("tflite", build))
+    )
     assert small.peak_memory_mb < 30 < 128 < large.peak_memory_mb
 
 
@@ -56,7 +58,9 @@ def test_the_delegate_says_what_it_left():
     assert on.delegation.fallback == {"CUMSUM": 1}
     off = edgemeter.measure(path, duration=0.02, profile=True, delegate="none")
     assert (off.delegation, off.setup.delegate) == (None, "none")
-    assert [(layer.name, layer.op) for layer in off.layers] == [(n.name, n.source_op) for n in edgemeter.load(path).nodes]
+    assert [(layer.name, layer.op) for layer in off.layers] == [
+        (n.name, n.source_op) for n in edgemeter.load(path).nodes
+    ]
 
 
 def test_pacing_is_recorded_and_not_timed():
@@ -78,17 +82,18 @@ def test_one_spike_in_a_hundred_shows():
     assert (percentile(samples, 50), percentile(samples, 95), percentile(samples, 99)) == (2, 2, 30)
 
 
-def test_the_steady_state_comes_from_the_calm_bursts():
-    noisy = [(16.0 + i / 10, 0.16) for i in range(40)]
-    assert steady_state([*noisy, (10.1, 0.101), (10.0, 0.1), (15.0, 0.102)]) == (10.0, 0.1)
-    assert steady_state([*noisy, (13.0, 0.16)])[0] > 16  # a lucky burst that the yardstick does not vouch for
+def test_the_steady_state_is_the_undisturbed_one():
+    noisy = [16.0 + i / 10 for i in range(40)]
+    assert steady_state([*noisy, 10.1, 10.0, 15.0], [10.0, 10.1, 15.0]) == 10.0
+    assert steady_state([*noisy, 13.0], []) > 16  # one lucky burst that the yardstick does not vouch for
+    assert steady_state([10.0, 10.1, 10.2, 15.0], [15.0]) == 10.0  # disturbed between two quiet readings
 
 
 def test_noise_is_called_out():
-    assert noise_verdict([10, 10.1, 10.2, 17, 18], 10, 1.02) is None
-    assert "never quiet" in noise_verdict([10, 10.1, 10.2], 10, 1.5)
-    assert "only 1 of 4" in noise_verdict([10, 13, 15, 19], 10, 1.0)
-    assert "faster" in noise_verdict([7, 10, 10, 10], 10, 1.0)
+    assert noise_verdict([10, 10.1, 10.2, 17, 18], [10, 10.1], 10) is None
+    assert "during all 3" in noise_verdict([10, 10.1, 10.2], [], 10)
+    assert "only 1 of 4" in noise_verdict([10, 13, 15, 19], [10], 10)
+    assert "faster" in noise_verdict([7, 10, 10, 10], [10], 10)
 
 
 def embedding():
@@ -117,7 +122,11 @@ def test_the_users_arrays_reach_the_model(cli):
 
 @pytest.mark.parametrize(
     ("array", "cause"),
-    [(np.zeros(3, int), "its shape"), (np.zeros((1, 500)), "float64"), (np.array([{}], object), "not a plain array")],
+    [
+        (np.zeros(3, int), "its shape"),
+        (np.zeros((1, 500)), "float64"),
+        (np.array([{}], object), "not a plain array"),
+    ],
 )
 def test_bad_arrays(cli, array, cause):
     np.save("bad", array)

@@ -146,7 +146,11 @@ def test_nodes_out_of_order():
 
 
 def test_ops_after_an_unknown_one_are_not_guessed(predictors):
-    nodes = [node("Relu", ["x"], ["a"]), node("Magic", ["a"], ["b"], domain="acme"), node("Tanh", ["b"], ["y"])]
+    nodes = [
+        node("Relu", ["x"], ["a"]),
+        node("Magic", ["a"], ["b"], domain="acme"),
+        node("Tanh", ["b"], ["y"]),
+    ]
     found = predictors["onnx"].predict(onnx_file(nodes, {"x": [4, 4]}))
     assert (found.unsupported, found.lower_bound) == (("Magic", "Tanh"), True)
 

@@ -15,7 +15,11 @@ def test_the_answer(cli, examples):
     (record,) = cli("predict", examples["tflite"], "--predictor", LITERT, "--json").records
     assert record["low_ms"] < record["latency_ms"] < record["high_ms"]
     assert sum(kernel["latency_ms"] for kernel in record["kernels"]) == pytest.approx(record["latency_ms"])
-    assert (record["predictor"], record["setup"]["runtime"], record["unsupported"]) == ("litert_v1", "litert", [])
+    assert (record["predictor"], record["setup"]["runtime"], record["unsupported"]) == (
+        "litert_v1",
+        "litert",
+        [],
+    )
     assert [record["kernels"][0][key] for key in ("name", "op")] == ["conv_0", "CONV_2D"]
 
 
@@ -79,7 +83,10 @@ def test_side_by_side(cli, examples):
     result = cli(*arguments)
     assert result.out.splitlines()[0].split() == ["model", "litert_v1", "onnxruntime_v1"]
     assert "estimate for the converted model" in result.err
-    assert [record["predictor"] for record in cli(*arguments, "--json").records] == ["litert_v1", "onnxruntime_v1"] * 2
+    assert [record["predictor"] for record in cli(*arguments, "--json").records] == [
+        "litert_v1",
+        "onnxruntime_v1",
+    ] * 2
 
 
 def test_predict_many_keeps_the_order(examples, predictors):

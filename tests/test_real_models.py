@@ -22,7 +22,10 @@ UNRUNNABLE = {
     "posenet_mobilenet_v1_custom_decoder.tflite": "PosenetDecoderOp",
     "person_detect_int8.tflite": "quantized_dimension",
 }
-NOTHING_TO_PRICE = {"mobilenet_v1_025_128_edgetpu.tflite": "edgetpu-custom-op", "nested_while.tflite": "WHILE"}
+NOTHING_TO_PRICE = {
+    "mobilenet_v1_025_128_edgetpu.tflite": "edgetpu-custom-op",
+    "nested_while.tflite": "WHILE",
+}
 PATHS = sorted([*SHARED.glob("tflite/*.tflite"), *SHARED.glob("onnx/*.onnx")])
 
 
@@ -101,4 +104,6 @@ def test_the_sample_rate_is_one_that_the_model_tests_for():
 
 def test_one_network_has_one_size_in_both_formats():
     names = ("onnx/yunet_120x160.onnx", "tflite/yunet_f32.tflite", "tflite/yunet_dynamic_range.tflite")
-    assert {(found.macs, found.parameters) for found in (edgemeter.inspect(SHARED / n) for n in names)} == {(24365908, 82990)}
+    assert {(found.macs, found.parameters) for found in (edgemeter.inspect(SHARED / n) for n in names)} == {
+        (24365908, 82990)
+    }

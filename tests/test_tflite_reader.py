@@ -93,7 +93,12 @@ def two_signatures():
         for index, key in enumerate(("single", "batch")):
             entry, source, result = schema.SignatureDefT(), schema.TensorMapT(), schema.TensorMapT()
             source.name, result.name, result.tensorIndex = "image", "map", second.outputs[0]
-            entry.signatureKey, entry.subgraphIndex, entry.inputs, entry.outputs = key, index, [source], [result]
+            entry.signatureKey, entry.subgraphIndex, entry.inputs, entry.outputs = (
+                key,
+                index,
+                [source],
+                [result],
+            )
             model.signatureDefs.append(entry)
 
     return edit_tflite(conv("tflite"), change)
@@ -121,7 +126,10 @@ def test_a_subgraph_that_calls_itself_is_refused(cli):
     def change(model):
         code, operator = model.operatorCodes[0], model.subgraphs[0].operators[0]
         code.builtinCode = code.deprecatedBuiltinCode = schema.BuiltinOperator.WHILE
-        operator.builtinOptionsType, operator.builtinOptions = schema.BuiltinOptions.WhileOptions, schema.WhileOptionsT()
+        operator.builtinOptionsType, operator.builtinOptions = (
+            schema.BuiltinOptions.WhileOptions,
+            schema.WhileOptionsT(),
+        )
 
     assert "call themselves" in cli("inspect", edit_tflite(conv("tflite"), change)).error
 

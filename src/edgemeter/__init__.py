@@ -10,13 +10,13 @@ if TYPE_CHECKING:
     from edgemeter.api.evaluating import evaluate
     from edgemeter.api.measuring import measure
     from edgemeter.api.models import example, inspect, load
-    from edgemeter.records.inspection import Inspection
     from edgemeter.api.predicting import predict, predictors
     from edgemeter.graph.model import Graph
     from edgemeter.predictor.prediction import Prediction
     from edgemeter.predictor.predictor import Predictor
     from edgemeter.records.errors import EdgemeterError
     from edgemeter.records.evaluation import Evaluation
+    from edgemeter.records.inspection import Inspection
     from edgemeter.records.measurement import Measurement
     from edgemeter.records.setup import Setup
 

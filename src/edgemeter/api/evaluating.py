@@ -1,7 +1,7 @@
 """Scoring a predictor against measurements."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -75,9 +75,20 @@ def evaluate(
             fail(error)
 
     built = chosen.setup
-    request = Request(device=device, runtime=runtime or built.runtime, inputs=inputs or {}, duration=duration, timeout=timeout)
+    request = Request(
+        device=device,
+        runtime=runtime or built.runtime,
+        inputs=inputs or {},
+        duration=duration,
+        timeout=timeout,
+    )
     inherited = built.delegate if request.runtime == built.runtime else None
-    request = replace(request, delegate=delegate or inherited, threads=threads or built.threads or 1, cpus=cpus or built.cpus)
+    request = replace(
+        request,
+        delegate=delegate or inherited,
+        threads=threads or built.threads or 1,
+        cpus=cpus or built.cpus,
+    )
     pending = [graph for graph, _, known in entries if known is None]
     fresh = iter(measure_many(pending, request, None, chosen.yardstick_ms, on_progress))
     pairs = []
@@ -88,7 +99,7 @@ def evaluate(
         else:
             pairs.append((prediction, result))
     if not pairs:
-        raise errors[0] if errors else UsageError("evaluate", "no models were given", "Name models or a table")
+        raise (errors[0] if errors else UsageError("evaluate", "no models were given", "Name models or a table"))
     return _scored(chosen, pairs, failures)
 
 
@@ -99,16 +110,19 @@ def _references(source: Model | Measurement) -> list[Reference]:
         return [(source, None)]
     if read_text(source).lstrip().startswith("{"):
         found = Measurement.load(source)
-        return [(each.model if os.path.exists(each.model) else Path(source).parent / each.model, each) for each in found]
+        return [
+            (each.model if os.path.exists(each.model) else Path(source).parent / each.model, each) for each in found
+        ]
     return [
-        (row.model, Measurement(model=str(row.model), setup=Setup(), latency_ms=row.latency_ms, statistic=None))
+        (
+            row.model,
+            Measurement(model=str(row.model), setup=Setup(), latency_ms=row.latency_ms, statistic=None),
+        )
         for row in read_table(source)
     ]
 
 
-def _graph(
-    model: Model, known: Measurement | None, shapes: InputShapes | None, signature: str | None
-) -> Graph:
+def _graph(model: Model, known: Measurement | None, shapes: InputShapes | None, signature: str | None) -> Graph:
     if known and not (known.latency_ms and known.latency_ms > 0):
         raise EdgemeterError(known.model, "its measurement has no latency", "Measure it again")
     if known and known.input_shapes:

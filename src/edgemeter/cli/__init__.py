@@ -54,6 +54,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 1
     except OSError as error:
-        say("error", f"{error.filename or 'system'}: {brief(error.strerror or error)}. Mend that and run it again.")
+        say(
+            "error",
+            f"{error.filename or 'system'}: {brief(error.strerror or error)}. Mend that and run it again.",
+        )
         status = 1
     sys.exit(status or 0)

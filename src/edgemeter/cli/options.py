@@ -35,7 +35,8 @@ def _shapes(context: click.Context, _: click.Parameter, values: tuple[str, ...])
 
 
 def _files(context: click.Context, _: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
-    return dict(value.split("=", 1) if "=" in value else ("", value) for value in values)
+    parts = (value.partition("=") for value in values)
+    return dict((name, path) if equals else ("", name) for name, equals, path in parts)
 
 
 def _costs(context: click.Context, _: click.Parameter, values: tuple[str, ...]) -> dict[str, float]:
@@ -65,17 +66,33 @@ models = click.argument("models", nargs=-1, required=True, metavar="MODEL...")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object per line.")
 top = click.option("--top", type=click.IntRange(0), default=10, show_default=True, help="Rows in the kernel table.")
 max_ms = click.option(
-    "--max-ms", type=click.FloatRange(0, min_open=True), callback=_finite, help="Exit with 3 past this latency."
+    "--max-ms",
+    type=click.FloatRange(0, min_open=True),
+    callback=_finite,
+    help="Exit with 3 past this latency.",
 )
 percentile = click.option(
-    "--percentile", type=click.FloatRange(0, 100), callback=_finite, help="Of the runs, for --max-ms.  [default: 99]"
+    "--percentile",
+    type=click.FloatRange(0, 100),
+    callback=_finite,
+    help="Of the runs, for --max-ms.  [default: 99]",
 )
 op_costs = click.option(
-    "--op-cost", "op_costs", multiple=True, metavar="OP=MS", callback=_costs, help="The cost of each op of a type or name."
+    "--op-cost",
+    "op_costs",
+    multiple=True,
+    metavar="OP=MS",
+    callback=_costs,
+    help="The cost of each op of a type or name.",
 )
 reading = _together(
     click.option(
-        "--input-shape", "input_shapes", multiple=True, metavar="NAME=1,224,224,3", callback=_shapes, help="Fix an input's shape."
+        "--input-shape",
+        "input_shapes",
+        multiple=True,
+        metavar="NAME=1,224,224,3",
+        callback=_shapes,
+        help="Fix an input's shape.",
     ),
     click.option("--signature", metavar="NAME", help="Which of a TFLite model's signatures to use."),
 )

@@ -15,10 +15,18 @@ if TYPE_CHECKING:
 
 
 @click.command(
-    epilog=options.example("predict model.tflite", "predict *.tflite --predictor pi.predictor --predictor laptop.predictor")
+    epilog=options.example(
+        "predict model.tflite", "predict *.tflite --predictor pi.predictor --predictor laptop.predictor"
+    )
 )
 @options.models
-@click.option("--predictor", "names", multiple=True, metavar="NAME|FILE", help="Repeat it to compare.  [default: this machine's]")
+@click.option(
+    "--predictor",
+    "names",
+    multiple=True,
+    metavar="NAME|FILE",
+    help="Repeat it to compare.  [default: this machine's]",
+)
 @options.reading
 @options.op_costs
 @options.top
@@ -84,7 +92,10 @@ def predictors(as_json: bool) -> int:
     for path in paths:
         with out.guarding(str(path)):
             found = Predictor.load(path)
-            out.result({"name": found.name, "path": str(path), **summary(found)}, partial(terminal.predictor_summary, found))
+            out.result(
+                {"name": found.name, "path": str(path), **summary(found)},
+                partial(terminal.predictor_summary, found),
+            )
     if not paths:
         say("note", f"no predictors are stored in {store_folder()}; `edgemeter build` makes one")
     return out.status

@@ -21,7 +21,10 @@ def build_with_progress(**settings: Any) -> "Predictor":
 
         def report(state: "Progress") -> None:
             minutes, seconds = divmod(round(max(state.budget_s - state.elapsed_s, 0)), 60)
-            show(state.elapsed_s / state.budget_s, f"{state.stage}, {state.probes:,} probes, {minutes}:{seconds:02} left")
+            show(
+                state.elapsed_s / state.budget_s,
+                f"{state.stage}, {state.probes:,} probes, {minutes}:{seconds:02} left",
+            )
 
         try:
             return build(on_progress=report, **settings)
@@ -45,14 +48,20 @@ def summary(predictor: "Predictor") -> dict[str, Any]:
 def build(as_json: bool, **settings: Any) -> None:
     """Build a predictor from generated probes, by default for LiteRT. An interrupted build resumes."""
     predictor = build_with_progress(**options.given(settings))
-    record = {"predictor": settings["output"] or predictor.name, "seconds": predictor.seconds, **summary(predictor)}
+    record = {
+        "predictor": settings["output"] or predictor.name,
+        "seconds": predictor.seconds,
+        **summary(predictor),
+    }
     out = Output(as_json)
     out.result(record, lambda: [*terminal.predictor_summary(predictor), f"  built in {predictor.seconds:.0f} s"])
     out.warn("", predictor.validation.warnings if predictor.validation else ())
 
 
 @click.command(
-    epilog=options.example("evaluate --predictor here.predictor *.tflite", "evaluate --predictor here.predictor times.csv")
+    epilog=options.example(
+        "evaluate --predictor here.predictor *.tflite", "evaluate --predictor here.predictor times.csv"
+    )
 )
 @click.argument("models", nargs=-1, required=True, metavar="TABLE | MODEL...")
 @click.option("--predictor", required=True, metavar="NAME|FILE", help="The predictor to score.")

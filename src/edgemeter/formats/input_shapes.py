@@ -61,9 +61,7 @@ def _is_batch(name: str, leads: bool, leads_elsewhere: bool) -> bool:
     return (leads or leads_elsewhere) and not any(word in lower for word in ("seq", "len", "time", "frame"))
 
 
-def _checked(
-    path: str, declared: Mapping[str, Declared], given: InputShapes, resizable: bool
-) -> dict[str, Shape]:
+def _checked(path: str, declared: Mapping[str, Declared], given: InputShapes, resizable: bool) -> dict[str, Shape]:
     fixed = {}
     for name, sizes in given.items():
         if not name and len(declared) == 1:
@@ -82,6 +80,8 @@ def _checked(
         if len(dims) != len(shape) or (clash and not resizable):
             wanted = ",".join(str(dim) if isinstance(dim, int) else "N" for dim in dims)
             raise EdgemeterError(
-                path, f"input {name} cannot take the shape {list(shape)}", f"Use --input-shape {name}={wanted}"
+                path,
+                f"input {name} cannot take the shape {list(shape)}",
+                f"Use --input-shape {name}={wanted}",
             )
     return fixed

@@ -123,8 +123,8 @@ def _compute(node: onnx.NodeProto, slots: Slots, outputs: Slots, opset: int) -> 
 
     feed = {name: tensor.value for name, tensor in zip(node.input, slots, strict=True) if tensor}
     # Given a bare node, the evaluator would ignore the opset.
-    ends = ([onnx.ValueInfoProto(name=name) for name in names] for names in (feed, node.output))
-    graph = helper.make_graph([node], "shape", *ends)
+    sources, results = ([onnx.ValueInfoProto(name=name) for name in names] for names in (feed, node.output))
+    graph = helper.make_graph([node], "shape", sources, results)
     try:
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("ignore")

@@ -32,7 +32,9 @@ def write_onnx(graph: Graph) -> bytes:
 
 
 def _info(name: str, tensor: Tensor) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, DTYPES.index("float32" if tensor.quantization else tensor.dtype), tensor.dims)
+    return helper.make_tensor_value_info(
+        name, DTYPES.index("float32" if tensor.quantization else tensor.dtype), tensor.dims
+    )
 
 
 class _Writer:
@@ -155,13 +157,13 @@ class _Writer:
         if op == "resize":
             scales = self.literal(np.divide(shape, node.inputs[0].dims), "float32")
             whole = all(after % before == 0 for after, before in zip(shape, node.inputs[0].dims, strict=True))
-            plain = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+            exact = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
             extra = ["", scales] if whole else ["", "", self.literal(shape, "int64")]
-            return op_type, extra, {"mode": attrs["mode"], **(plain if attrs["repeats"] else {})}
+            return op_type, extra, {"mode": attrs["mode"], **(exact if attrs["repeats"] else {})}
         if op == "pad":
             pads = self.literal(np.array(attrs["pads"]).T.ravel(), "int64")
             return op_type, [pads], {"mode": "reflect"} if attrs["mode"] == "mirror" else {}
-        operands = {
+        operands: dict[str, list[Any]] = {
             "reshape": [shape],
             "broadcast": [shape],
             "sum": [attrs.get("axes")],
@@ -169,7 +171,7 @@ class _Writer:
             "top_k": [shape[-1:]],
             "slice": [attrs.get("starts"), attrs.get("ends"), range(len(shape)), attrs.get("steps")],
             "tile": [[after // before for after, before in zip(shape, node.inputs[0].dims, strict=False)]],
-        }.get(op, [])
+        }
         plain: dict[str, Any] = {key: attrs[key] for key in ("axis", "perm", "size") if key in attrs and op != "cumsum"}
         if op == "arg_max":
             plain["axis"] = attrs["axes"][0]
@@ -183,4 +185,4 @@ class _Writer:
             plain.update(hidden_size=shape[-1], direction="bidirectional" if shape[1] == 2 else "forward")
         elif op in ("depth_to_space", "space_to_depth"):
             plain["blocksize"] = 2
-        return op_type, [self.literal(operand, "int64") for operand in operands], plain
+        return op_type, [self.literal(operand, "int64") for operand in operands.get(op, [])], plain

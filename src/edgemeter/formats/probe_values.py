@@ -13,7 +13,8 @@ from edgemeter.graph.model import Tensor
 def _pool() -> NDArray[np.int8]:
     # A prime length, so that no two rows or memory pages repeat one another.
     values = np.random.default_rng(0).integers(1, 128, 262_139, dtype=np.int8)
-    return values * np.random.default_rng(1).choice(np.array([-1, 1], np.int8), values.size)
+    values *= np.random.default_rng(1).choice(np.array([-1, 1], np.int8), values.size)
+    return values
 
 
 def values_for(tensor: Tensor) -> NDArray[Any]:

@@ -28,7 +28,10 @@ _DAMAGE = (ValueError, LookupError, struct.error, ArithmeticError, TypeError, At
 
 
 def read_model(
-    path: StrPath, input_shapes: InputShapes | None = None, signature: str | None = None, known: Known | None = None
+    path: StrPath,
+    input_shapes: InputShapes | None = None,
+    signature: str | None = None,
+    known: Known | None = None,
 ) -> Graph:
     with open_input(path) as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         if hasattr(mmap, "MADV_RANDOM"):

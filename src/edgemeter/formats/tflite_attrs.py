@@ -5,7 +5,7 @@ from typing import Any
 
 from edgemeter.formats.flatbuffer import Table, root
 from edgemeter.formats.tflite_ops import ACTIVATIONS
-from edgemeter.graph.model import Node, Shape, Tensor
+from edgemeter.graph.model import Node, Shape, Tensor, checked_shape
 from edgemeter.graph.ops import OPS
 from edgemeter.graph.windows import same_pads
 
@@ -75,6 +75,16 @@ def read_attrs(node: Node, slots: Slots, options: Table | None) -> dict[str, Any
     return attrs
 
 
+def shape_detections(node: Node, options: Sequence[int]) -> None:
+    """Converters store no shapes for this op's results. Its options give them."""
+    from flatbuffers import flexbuffers
+
+    given = flexbuffers.GetRoot(bytes(options)).AsMap
+    count = given["max_detections"].AsInt * given["max_classes_per_detection"].AsInt
+    for tensor, shape in zip(node.outputs, ((1, count, 4), (1, count), (1, count), (1,)), strict=True):
+        tensor.shape = checked_shape(shape)
+
+
 def _integers(tensor: Tensor) -> Shape | None:
     return None if tensor.value is None else tuple(int(value) for value in tensor.value.flat)
 
@@ -86,7 +96,7 @@ def _window(node: Node, options: Table) -> dict[str, Any]:
     dilations = tuple(max(options.scalar(slot, "i"), 1) for slot in dilation_slots) or (1, 1)
     groups = 1
     if node.source_op not in _WINDOWS:
-        kernel = (options.scalar(4, "i"), options.scalar(3, "i"))
+        kernel: Shape = (options.scalar(4, "i"), options.scalar(3, "i"))
     elif len(strides) == 3:
         kernel = node.inputs[1].dims[:3]
     else:

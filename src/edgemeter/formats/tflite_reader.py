@@ -8,9 +8,18 @@ import numpy as np
 
 from edgemeter.formats.flatbuffer import Bytes, Table, root
 from edgemeter.formats.input_shapes import Declared, InputShapes, SharedShapes, resolve_inputs
-from edgemeter.formats.tflite_attrs import arrange_inputs, read_attrs
+from edgemeter.formats.tflite_attrs import arrange_inputs, read_attrs, shape_detections
 from edgemeter.formats.tflite_ops import BUILTINS, DTYPES, TO_OP
-from edgemeter.graph.model import MAX_NESTING, MAX_NODES, Graph, Node, Quantization, Shape, Tensor, checked_shape
+from edgemeter.graph.model import (
+    MAX_NESTING,
+    MAX_NODES,
+    Graph,
+    Node,
+    Quantization,
+    Shape,
+    Tensor,
+    checked_shape,
+)
 from edgemeter.records.errors import EdgemeterError, some
 
 _SMALL_BYTES = 256
@@ -18,7 +27,11 @@ _READABLE = frozenset(("float32", "int32", "int64", "bool"))
 
 
 def read_tflite(
-    path: str, data: Bytes, input_shapes: InputShapes, signature: str | None, known: Mapping[str, Shape] | None
+    path: str,
+    data: Bytes,
+    input_shapes: InputShapes,
+    signature: str | None,
+    known: Mapping[str, Shape] | None,
 ) -> Graph:
     """`known` holds the runtime's shapes, by tensor index."""
     model = root(data)
@@ -144,7 +157,9 @@ class _Reader:
         node = Node(name, op, source_op, arrange_inputs(source_op, slots), outputs)
         options: Any = table.table(4) or table.table(12)
         node.attrs = read_attrs(node, slots, options)
-        if op == "if":
+        if op == "detection_postprocess":
+            shape_detections(node, table.vector(5, "B", 4096))
+        elif op == "if":
             node.bodies = tuple(self._body(options, slot, callers) for slot in (0, 1))
         elif op == "loop":
             node.bodies = tuple(self._body(options, slot, callers) for slot in (1, 0))

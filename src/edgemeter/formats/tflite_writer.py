@@ -15,7 +15,12 @@ from edgemeter.graph.ops import OPS
 Encoded = tuple[str, list[Tensor | None], str | None, dict[str, Any]]  # name, inputs, options table, its fields
 
 # The kernels of these ops accept one output range only.
-_FIXED_RANGE = {"softmax": (1 / 256, 0), "sigmoid": (1 / 256, 0), "tanh": (1 / 128, 128), "l2_norm": (1 / 128, 128)}
+_FIXED_RANGE = {
+    "softmax": (1 / 256, 0),
+    "sigmoid": (1 / 256, 0),
+    "tanh": (1 / 128, 128),
+    "l2_norm": (1 / 128, 128),
+}
 _FIXED_RANGE["log_softmax"] = (1 / 16, 255)
 _PLAIN_OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "softmax": ("SoftmaxOptions", {"beta": 1.0}),
@@ -129,12 +134,19 @@ def _encode(node: Node) -> Encoded:
     if op in ("add", "sub", "mul", "div"):
         return name, inputs, f"{op.title()}Options", fused
     if op == "arg_max":
-        return name, [*inputs, _integers(attrs["axes"][0])], "ArgMaxOptions", {"outputType": DTYPES.index("int64")}
+        return (
+            name,
+            [*inputs, _integers(attrs["axes"][0])],
+            "ArgMaxOptions",
+            {"outputType": DTYPES.index("int64")},
+        )
     if family == "reduce":
         return name, [*inputs, _integers(attrs["axes"])], "ReducerOptions", {"keepDims": True}
     if op == "resize":
-        name, table = (name, "Bilinear") if attrs["mode"] == "linear" else ("RESIZE_NEAREST_NEIGHBOR", "NearestNeighbor")
-        fields = {"halfPixelCenters": not attrs["repeats"]}
+        name, table = (
+            (name, "Bilinear") if attrs["mode"] == "linear" else ("RESIZE_NEAREST_NEIGHBOR", "NearestNeighbor")
+        )
+        fields: dict[str, Any] = {"halfPixelCenters": not attrs["repeats"]}
         return name, [*inputs, _integers(shape[1:3])], f"Resize{table}Options", fields
     if op == "lrn":
         fields = {"radius": attrs["size"] // 2, "bias": 1.0, "alpha": 2e-5, "beta": 0.75}
@@ -145,7 +157,7 @@ def _encode(node: Node) -> Encoded:
         return name, [*inputs, _integers(attrs["axis"])], "CumsumOptions", {}
     if family == "copy":
         return _copy(node, name)
-    operands = {
+    operands: dict[str, list[Any]] = {
         "reshape": [shape],
         "transpose": [attrs.get("perm")],
         "top_k": [shape[-1]],
@@ -153,8 +165,9 @@ def _encode(node: Node) -> Encoded:
         "reverse": [[attrs.get("axis")]],
         "space_to_batch": [(2, 2), ((0, 0), (0, 0))],
         "batch_to_space": [(2, 2), ((0, 0), (0, 0))],
-    }.get(op, [])
-    return name, [*inputs, *map(_integers, operands)], *_PLAIN_OPTIONS.get(op, (None, {}))
+    }
+    options, fields = _PLAIN_OPTIONS.get(op, (None, {}))
+    return name, [*inputs, *map(_integers, operands.get(op, []))], options, fields
 
 
 def _window(node: Node, name: str, fields: dict[str, Any]) -> Encoded:
@@ -162,7 +175,12 @@ def _window(node: Node, name: str, fields: dict[str, Any]) -> Encoded:
     inputs: list[Tensor | None] = list(node.inputs)
     fields.update(padding=0 if attrs["same"] else 1, strideH=attrs["strides"][0], strideW=attrs["strides"][1])
     if node.op == "conv_transpose":
-        return name, [_integers(node.outputs[0].dims), inputs[1], inputs[0], inputs[2]], "TransposeConvOptions", fields
+        return (
+            name,
+            [_integers(node.outputs[0].dims), inputs[1], inputs[0], inputs[2]],
+            "TransposeConvOptions",
+            fields,
+        )
     if OPS[node.op].family == "pool":
         fields.update(filterHeight=attrs["kernel"][0], filterWidth=attrs["kernel"][1])
         return name, inputs, "Pool2DOptions", fields
@@ -191,9 +209,9 @@ def _copy(node: Node, name: str) -> Encoded:
     if op == "slice" and max(attrs["steps"]) > 1:
         inputs += map(_integers, (attrs["starts"], attrs["ends"], attrs["steps"]))
         return "STRIDED_SLICE", inputs, "StridedSliceOptions", {}
-    operands = {
+    operands: dict[str, list[Any]] = {
         "slice": [attrs.get("starts"), shape],
         "tile": [[after // before for after, before in zip(shape, source, strict=False)]],
         "broadcast": [shape],
-    }.get(op, [])
-    return name, [*inputs, *map(_integers, operands)], None, {}
+    }
+    return name, [*inputs, *map(_integers, operands.get(op, []))], None, {}

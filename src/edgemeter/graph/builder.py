@@ -11,7 +11,13 @@ from edgemeter.graph.windows import same_pads, spatial
 
 # "dynamic" is int8 weights with float activations. "qdq" is int8, spelled as float ops between
 # quantize and dequantize nodes.
-ACTIVATION_DTYPE = {"float32": "float32", "dynamic": "float32", "int8": "int8", "uint8": "uint8", "qdq": "int8"}
+ACTIVATION_DTYPE = {
+    "float32": "float32",
+    "dynamic": "float32",
+    "int8": "int8",
+    "uint8": "uint8",
+    "qdq": "int8",
+}
 
 Pair = int | Sequence[int]
 
@@ -208,4 +214,10 @@ class Net:
             (size + pads[i] + pads[i + len(sizes)] - (taps[i] - 1) * dilations[i] - 1) // strides[i] + 1
             for i, size in enumerate(sizes)
         )
-        return {"kernel": taps, "strides": strides, "dilations": dilations, "pads": pads, "same": same}, result
+        return {
+            "kernel": taps,
+            "strides": strides,
+            "dilations": dilations,
+            "pads": pads,
+            "same": same,
+        }, result

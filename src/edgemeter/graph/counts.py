@@ -16,7 +16,7 @@ def multiply_adds(graph: Graph) -> int | None:
     """In convolutions, matrix products and recurrent cells. None when a shape or a trip count is open."""
     try:
         return _total(graph)
-    except (ValueError, LookupError, ArithmeticError):
+    except (ValueError, LookupError, ArithmeticError, TypeError):
         return None
 
 
@@ -41,7 +41,9 @@ def _node(node: Node) -> int:
     if node.op == "if":
         return max(map(_total, node.bodies), default=0)
     once = sum(map(_total, node.bodies))
-    return int(once * attrs["trips"]) if once and node.op == "loop" else once
+    if once and node.op == "loop" and attrs["trips"] is None:
+        raise ValueError("a loop of unknown length")
+    return int(once * (attrs.get("trips", 1) or 0))
 
 
 def parameters(graph: Graph) -> int:

@@ -9,9 +9,7 @@ def spatial(shape: Shape, channels_last: bool) -> Shape:
     return shape[1:-1] if channels_last else shape[2:]
 
 
-def same_pads(
-    sizes: Sequence[int], kernel: Sequence[int], strides: Sequence[int], dilations: Sequence[int]
-) -> Shape:
+def same_pads(sizes: Sequence[int], kernel: Sequence[int], strides: Sequence[int], dilations: Sequence[int]) -> Shape:
     """The padding that keeps ceil(size / stride) outputs: all the starts, then all the ends."""
     totals = [
         max((-(-size // stride) - 1) * stride + (width - 1) * dilation + 1 - size, 0)

@@ -44,5 +44,7 @@ def estimate(pricer: Pricer, kernels: Sequence[Row], matches: Sequence[Match]) -
     outside_ms = kernel_ms * pricer.outside(rows, features)[which]
     stand_in_ms = kernel_ms * [not match.exact for match in matches]
     own = np.bincount(which, kernel_ms) * pricer.spreads[rows]
-    error_ms = math.hypot(math.sqrt(own @ own), outside_ms.sum() * _OUTSIDE_SPREAD, stand_in_ms.sum() * _STAND_IN_SPREAD)
+    error_ms = math.hypot(
+        math.sqrt(own @ own), outside_ms.sum() * _OUTSIDE_SPREAD, stand_in_ms.sum() * _STAND_IN_SPREAD
+    )
     return Estimate(kernel_ms, total, error_ms / total if total else 0.0, outside_ms, stand_in_ms)

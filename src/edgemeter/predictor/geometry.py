@@ -47,7 +47,19 @@ def _window(step: Step, walked: Shape, source: Shape, columns: int, depth: int, 
             valid *= max(1 - lost / (size * taps), 1 / taps)
             edge = min(touched / size, 1)
     rows = walked[0] * prod(sizes)
-    return Loops(rows, columns, depth, groups, prod(kernel), kernel[-1], prod(strides), max(dilations), sizes[-1], valid, edge)
+    return Loops(
+        rows,
+        columns,
+        depth,
+        groups,
+        prod(kernel),
+        kernel[-1],
+        prod(strides),
+        max(dilations),
+        sizes[-1],
+        valid,
+        edge,
+    )
 
 
 def _conv(plan: Plan, step: Step) -> Sized:
@@ -83,7 +95,9 @@ def _matmul(plan: Plan, step: Step) -> Sized:
     columns = result.dims[-1] if result.dims and len(other.dims) > 1 else 1
     groups = prod(other.dims[:-2]) if step.op == "matmul" else 1
     rows = max(result.size // (columns * groups), 1)
-    return "vector" if rows == 1 else "", Loops(rows, columns, step.attrs["depth"], groups, stride=1 + step.attrs.get("transposed", 0))
+    return "vector" if rows == 1 else "", Loops(
+        rows, columns, step.attrs["depth"], groups, stride=1 + step.attrs.get("transposed", 0)
+    )
 
 
 def _recurrent(plan: Plan, step: Step) -> Sized:
@@ -163,7 +177,9 @@ def _resize(plan: Plan, step: Step) -> Sized:
     whole = all(b % a == 0 for a, b in zip(step.inputs[0].dims, result.dims, strict=False))
     variant = step.attrs["mode"] + ("_blocked" if step.layout == "blocked" else "")
     stride = result.size / step.inputs[0].size
-    return variant, Loops(result.size // columns, columns, stride=stride, edge=1 - whole, span=1 + step.attrs.get("repeats", 0))
+    return variant, Loops(
+        result.size // columns, columns, stride=stride, edge=1 - whole, span=1 + step.attrs.get("repeats", 0)
+    )
 
 
 def _transpose(plan: Plan, step: Step) -> Sized:

@@ -73,6 +73,7 @@ def lower(graph: Graph, rules: Rules, skip: frozenset[str] = frozenset()) -> Low
 def _kernel(plan: Plan, step: Step) -> Kernel:
     step.outputs = step.outputs or step.inputs[-1:]  # assigning a variable writes what it reads
     variant, loops = SIZERS[step.family](plan, step)
+    loops = loops if min(loops[:9]) > 0 else Loops._make([*(max(n, 1) for n in loops[:9]), *loops[9:]])
     op, data, result = step.op, (step.inputs or step.outputs)[0], step.outputs[0]
     precision = result.dtype if op in _NAMED_BY_RESULT else data.dtype
     reads = weight_bytes = operands = 0.0
@@ -103,7 +104,17 @@ def _kernel(plan: Plan, step: Step) -> Kernel:
     clamp = int(not _CLAMPS.isdisjoint(post))
     residual = int("residual" in post)
     reuses = int(data in plan.maker and plan.sole_user(data) is not None)
-    rest = (reads, writes, ITEM_BYTES[data.dtype], weight_bytes, operands, reuses, clamp, int(len(post) > clamp + residual), residual)
+    rest = (
+        reads,
+        writes,
+        ITEM_BYTES[data.dtype],
+        weight_bytes,
+        operands,
+        reuses,
+        clamp,
+        int(len(post) > clamp + residual),
+        residual,
+    )
     return Kernel(f"{op}/{precision}/{variant}", loops + rest, step.times, step.node, step.merged)
 
 
@@ -129,5 +140,5 @@ def _attention(step: Step) -> list[Kernel]:
 
 
 def _call(graph: Graph, kernels: int) -> Kernel:
-    size = (*Loops(kernels, 1), len(graph.inputs), len(graph.outputs), 0, 0, 0, 0, 0, 0, 0)
+    size = (*Loops(max(kernels, 1), 1), len(graph.inputs), len(graph.outputs), 0, 0, 0, 0, 0, 0, 0)
     return Kernel("run/any/", size, 1, Node("(call)", "run", "(overhead)", (), ()), ())

@@ -95,7 +95,7 @@ def replace_qdq(plan: Plan) -> None:
 
 def _stays_signed(plan: Plan) -> set[Tensor]:
     """Some runtimes fuse only unsigned data, and convert signed data only where one op reads it."""
-    stuck = set()
+    stuck: set[Tensor] = set()
     for step in plan.steps:
         if step.op == "dequantize" and (source := step.inputs[0]).dtype == "int8":
             readers = sum(len(plan.users.get(each.outputs[0], ())) for each in plan.users[source])

@@ -16,7 +16,19 @@ _SHARED_ELEMENTS = 8  # constants this small count as the same when their values
 class Step:
     """One kernel that the runtime will run, unless `dead`."""
 
-    __slots__ = ("attrs", "dead", "family", "inputs", "layout", "merged", "node", "op", "outputs", "post", "times")
+    __slots__ = (
+        "attrs",
+        "dead",
+        "family",
+        "inputs",
+        "layout",
+        "merged",
+        "node",
+        "op",
+        "outputs",
+        "post",
+        "times",
+    )
 
     def __init__(self, node: Node, times: int = 1) -> None:
         self.node, self.op, self.family = node, node.op, OPS[node.op].family

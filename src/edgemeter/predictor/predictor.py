@@ -143,9 +143,7 @@ class Predictor:
             raise EdgemeterError(graph.name, cause, "Check that it runs, with `edgemeter measure`") from error
 
 
-def _supply(
-    unpriced: list[tuple[Node, int]], given: dict[str, float]
-) -> tuple[list[KernelCost], list[str], list[str]]:
+def _supply(unpriced: list[tuple[Node, int]], given: dict[str, float]) -> tuple[list[KernelCost], list[str], list[str]]:
     """The costs that the user gave, the op types still without one, and the costs that matched nothing."""
     supplied, unsupported, used = [], {}, set()
     for node, times in unpriced:

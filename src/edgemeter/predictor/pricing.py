@@ -78,13 +78,18 @@ class Pricer:
         offsets = np.arange(0, traits.size, traits.shape[1])[:, None]
         for _ in range(self.depth):
             at = self.child.take(at) + (traits.take(self.feature.take(at) + offsets) > self.threshold.take(at))
-        return np.exp(np.clip(self.value.take(at).sum(axis=1), -_MAX_CORRECTION, _MAX_CORRECTION))
+        total: Array = self.value.take(at).sum(axis=1)
+        return np.exp(np.clip(total, -_MAX_CORRECTION, _MAX_CORRECTION))
 
     def outside(self, rows: NDArray[np.intp], features: Features) -> NDArray[np.bool_]:
         """Which kernels are well past what their cost model was trained on."""
         if not self.ranged:
             return np.zeros(len(rows), bool)
-        return np.asarray((features.matrix(self.ranged).T > self.limits[rows] * _RANGE_SLACK + 4096 * (self.limits[rows] == 0)).any(axis=1))
+        return np.asarray(
+            (self.limits[rows] * _RANGE_SLACK + 4096 * (self.limits[rows] == 0) < features.matrix(self.ranged).T).any(
+                axis=1
+            )
+        )
 
 
 def _likeness(a: str, b: str) -> tuple[bool, int]:

@@ -5,8 +5,9 @@ import contextlib
 import os
 import stat
 from collections.abc import Iterable
+from io import BufferedReader
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import TypeVar
 
 import msgspec
 
@@ -27,7 +28,7 @@ def home() -> Path:
     return platformdirs.user_data_path("edgemeter", appauthor=False)
 
 
-def open_input(path: StrPath) -> BinaryIO:
+def open_input(path: StrPath) -> BufferedReader:
     """Open a regular, non-empty file."""
     try:
         status = os.stat(path)

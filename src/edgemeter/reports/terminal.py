@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 from edgemeter.records.errors import printable
 
 if TYPE_CHECKING:
-    from edgemeter.records.inspection import Inspection
     from edgemeter.predictor.prediction import KernelCost, Prediction
     from edgemeter.predictor.predictor import Predictor
     from edgemeter.records.evaluation import Evaluation, Scores
+    from edgemeter.records.inspection import Inspection
     from edgemeter.records.measurement import Layer, Measurement
 
 _NAME_WIDTH = 48
@@ -18,7 +18,9 @@ _NAME_WIDTH = 48
 def ms(value: float | None) -> str:
     if value is None:
         return "unknown"
-    return f"{value:,.{0 if value >= 1000 else 1 if value >= 100 else 2 if value >= 1 else 3 if value >= 0.01 else 4}f} ms"
+    return (
+        f"{value:,.{0 if value >= 1000 else 1 if value >= 100 else 2 if value >= 1 else 3 if value >= 0.01 else 4}f} ms"
+    )
 
 
 def table(rows: Iterable[Sequence[str]], align: str) -> list[str]:
@@ -57,7 +59,9 @@ def inspection(found: "Inspection") -> list[str]:
     ]
     macs = "an unknown number of" if found.macs is None else f"{found.macs:,}"
     return [
-        printable(f"{found.model}: {found.format}, {found.ops:,} ops, {macs} multiply-adds, {found.parameters:,} parameters"),
+        printable(
+            f"{found.model}: {found.format}, {found.ops:,} ops, {macs} multiply-adds, {found.parameters:,} parameters"
+        ),
         *table(rows, "<<<<"),
         printable(f"  ops: {_counts(found.op_types)}"),
     ]
@@ -70,13 +74,18 @@ def measurement(found: "Measurement", top: int) -> list[str]:
         ("start", f"load {ms(found.load_ms)}, first run {ms(found.first_run_ms)}"),
         ("runs", f"{found.runs}, mean {ms(found.mean_ms)}, deviation {ms(found.std_ms)}"),
         ("spread", ", ".join(f"{name} {ms(value)}" for name, value in spread.items())),
-        ("memory", "unknown" if found.peak_memory_mb is None else f"{found.peak_memory_mb:.1f} MB at the peak"),
+        (
+            "memory",
+            "unknown" if found.peak_memory_mb is None else f"{found.peak_memory_mb:.1f} MB at the peak",
+        ),
     ]
     if found.pace_ms:
         rows.append(("pacing", f"{ms(found.pace_ms)} before each run"))
     if coverage := found.delegation:
         taken, left = sum(coverage.delegated.values()), sum(coverage.fallback.values())
-        text = f"took {taken} of {taken + left} ops in {coverage.partitions} partition{'s' * (coverage.partitions != 1)}"
+        text = (
+            f"took {taken} of {taken + left} ops in {coverage.partitions} partition{'s' * (coverage.partitions != 1)}"
+        )
         rows.append(("delegate", text + (f"; left {_counts(coverage.fallback)}" if left else "")))
     head = printable(f"{found.model}: {ms(found.latency_ms)} ({found.statistic})")
     return [head, *table(rows, "<<"), *_costliest(found.layers, top)]
@@ -96,7 +105,9 @@ def prediction(found: "Prediction", top: int) -> list[str]:
     return [head, *table(rows, "<<"), *_costliest(found.kernels, top)]
 
 
-def side_by_side(predictors: Sequence["Predictor"], rows: Sequence[tuple[str, Sequence["Prediction | None"]]]) -> list[str]:
+def side_by_side(
+    predictors: Sequence["Predictor"], rows: Sequence[tuple[str, Sequence["Prediction | None"]]]
+) -> list[str]:
     def cell(found: "Prediction | None") -> str:
         return f"{_total(found)} ±{(found.high_ms - found.low_ms) / 2 / found.latency_ms:.0%}" if found else "error"
 
@@ -114,7 +125,12 @@ def scores(found: "Scores") -> str:
 
 def evaluation(found: "Evaluation") -> list[str]:
     body = [
-        (_short(row.model), ms(row.measured_ms), ">= " * bool(row.unsupported) + ms(row.latency_ms), f"{row.error:+.1%}")
+        (
+            _short(row.model),
+            ms(row.measured_ms),
+            ">= " * bool(row.unsupported) + ms(row.latency_ms),
+            f"{row.error:+.1%}",
+        )
         for row in found.models
     ]
     lines = [*table([("model", "measured", "predicted", "error"), *body], "<>>>"), ""]
@@ -122,7 +138,9 @@ def evaluation(found: "Evaluation") -> list[str]:
     if found.drift is None or found.raw is None:
         return [*lines, "drift: unknown, so none was removed"]
     way = "slower" if found.drift > 1 else "faster"
-    drift = f"drift: the device is {abs(found.drift - 1):.1%} {way} than at the build, and the errors above leave that out"
+    drift = (
+        f"drift: the device is {abs(found.drift - 1):.1%} {way} than at the build, and the errors above leave that out"
+    )
     return [*lines, drift, f"with it: {scores(found.raw)}"]
 
 

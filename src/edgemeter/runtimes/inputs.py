@@ -40,7 +40,7 @@ def describe_inputs(graph: Graph, files: InputFiles, seed: int) -> list[dict[str
             raise EdgemeterError(graph.name, cause, "Use a smaller input")
     specs = []
     for position, tensor in enumerate(graph.inputs):
-        spec = {"name": tensor.name, "slot": tensor.slot, "shape": tensor.dims, "dtype": tensor.dtype}
+        spec: dict[str, Any] = {"name": tensor.name, "slot": tensor.slot, "shape": tensor.dims, "dtype": tensor.dtype}
         if tensor.name in files:
             _check_file(files[tensor.name], tensor)
             spec["file"] = os.path.abspath(files[tensor.name])
@@ -109,5 +109,5 @@ def _rows_indexed(node: Node, indices: set[Tensor]) -> int | None:
     if OPS[node.op].family != "copy" or not node.op.startswith("gather") or table in indices or not table.shape:
         return None
     if node.op == "gather":
-        return table.shape[node.attrs.get("axis", 0) % len(table.shape)]
+        return table.shape[int(node.attrs.get("axis", 0)) % len(table.shape)]
     return min(table.shape)

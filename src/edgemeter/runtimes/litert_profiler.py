@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import ai_edge_litert
-import numpy as np
 from numpy.typing import NDArray
 
 _BUILTIN_EVENT, _DELEGATE_EVENT = 2, 8
@@ -64,7 +63,10 @@ _library = cache(_Library)
 def profile(
     source: str | bytes, options: dict[str, Any], key: str | None, arrays: Arrays, runs: int
 ) -> list[list[tuple[str, str, float]]]:
-    """`arrays` holds the inputs and outputs by name. Built-in ops are named `#index`. XNNPACK's kernels have no name but their position."""
+    """`arrays` holds the inputs and outputs by name.
+
+    Built-in ops are named `#index`. XNNPACK's kernels have no name but their position.
+    """
     api = _library()
     environment = api.environment
     if isinstance(source, str):
@@ -103,7 +105,11 @@ def _options(api: _Library, options: dict[str, Any]) -> Any:
     handle = api.get("CreateOptions")
     api.call("SetOptionsHardwareAccelerators", handle, _CPU)
     # Releases differ in what they call the CPU's options, and ignore the name that they don't know.
-    for name, text in (("runtime_options_string", "enable_profiling = true"), ("cpu_options", cpu), ("xnnpack", cpu)):
+    for name, text in (
+        ("runtime_options_string", "enable_profiling = true"),
+        ("cpu_options", cpu),
+        ("xnnpack", cpu),
+    ):
         payload = c_void_p(libc.strdup(text.encode()))
         api.call("AddOpaqueOptions", handle, api.get("CreateOpaqueOptions", name.encode(), payload, libc.free))
     return handle
@@ -129,7 +135,14 @@ def _buffers(api: _Library, compiled: Any, signature: Any, index: c_size_t, side
             kind.rank, kind.dims[: array.ndim] = array.ndim, array.shape
             if side == "Input":
                 shape = (c_int * array.ndim)(*array.shape)
-                api.call("CompiledModelResizeInputTensorNonStrict", compiled, index, position, shape, c_size_t(array.ndim))
+                api.call(
+                    "CompiledModelResizeInputTensorNonStrict",
+                    compiled,
+                    index,
+                    position,
+                    shape,
+                    c_size_t(array.ndim),
+                )
         size = c_size_t(array.nbytes + _PADDING)
         buffer = api.get("CreateManagedTensorBuffer", api.environment, _HOST_MEMORY, byref(kind), size)
         if side == "Input":

@@ -64,11 +64,9 @@ class Worker:
                 return samples
 
     def yardstick(self) -> float:
-        return min(self.time(YARDSTICK, 4))  # the first runs refill the caches and the branch predictor
+        return min(self.time(YARDSTICK, 5))  # the first runs refill the caches and the branch predictor
 
-    def bursts(
-        self, plans: list[dict[str, Any]], quiet_ms: float, wait_ms: float, roam: bool
-    ) -> list[dict[str, Any]]:
+    def bursts(self, plans: list[dict[str, Any]], quiet_ms: float, wait_ms: float, roam: bool) -> list[dict[str, Any]]:
         """Time each plan between two yardstick readings. Stop early once the device has stayed noisy for `wait_ms`."""
         results = []
         reading = self.yardstick()

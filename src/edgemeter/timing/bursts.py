@@ -60,9 +60,9 @@ class Gate:
         return sorted(burst.median_ms for burst in bursts if max(burst.readings_ms) <= limit)
 
     def level_ms(self) -> float:
-        """What the yardstick usually read in the calmest state seen. Two levels' ratio is the drift."""
+        """The lowest decile of the readings in the calmest state seen. Two levels' ratio is the drift."""
         limit = self.readings[:_FLOOR_RANK][-1] * QUIET_MARGIN
-        return self.readings[bisect.bisect(self.readings, limit) // 3]
+        return self.readings[bisect.bisect(self.readings, limit) // 10]
 
     def run(self, session: Session, subject: str, plans: Sequence[Plan], wait_ms: float) -> list[Burst]:
         """The bursts of as many plans as ran before the device stayed noisy for `wait_ms`."""

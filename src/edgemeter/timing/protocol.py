@@ -144,7 +144,7 @@ class _Subject:
             except RunError as error:
                 warnings.append(f"no time per op: {error.cause}")
         with open_input(graph.path or "") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
         return Measurement(
             model=self.name,
             setup=session.setup,

@@ -15,11 +15,12 @@ _PRIOR = 0.02
 
 def fit_additive(data: Dataset, sweeps: int = 40) -> tuple[dict[str, dict[str, float]], Array]:
     """Each kind's coefficients, and the milliseconds that they give each kernel."""
-    blocks, names, spans, largest = [], [], [], []
+    names: list[tuple[str, str]] = []
+    blocks, spans, largest = [], [], []
     for kind, members in data.kinds.items():
         terms = terms_for(kind)
         values = np.array([data.features[term][members] for term in terms]).T * data.times[members, None]
-        used = values.any(axis=0)
+        used = np.asarray(values.any(axis=0))
         spans.append(slice(len(names), len(names) + int(used.sum())))
         names += [(kind, term) for term, keep in zip(terms, used, strict=True) if keep]
         blocks.append((members, values[:, used]))
@@ -30,7 +31,9 @@ def fit_additive(data: Dataset, sweeps: int = 40) -> tuple[dict[str, dict[str, f
             np.concatenate([values.ravel() for _, values in blocks]),
             (
                 np.concatenate([np.repeat(members, values.shape[1]) for members, values in blocks]),
-                np.concatenate([np.tile(np.arange(s.start, s.stop), len(m)) for (m, _), s in zip(blocks, spans, strict=True)]),
+                np.concatenate(
+                    [np.tile(np.arange(s.start, s.stop), len(m)) for (m, _), s in zip(blocks, spans, strict=True)]
+                ),
             ),
         ),
         shape=(len(data.probe), len(names)),
@@ -47,7 +50,11 @@ def fit_additive(data: Dataset, sweeps: int = 40) -> tuple[dict[str, dict[str, f
         ratio = np.maximum(design @ solution, 1e-3)
         # Weights under which squared relative error behaves as a robust loss on the logarithm.
         error = np.maximum(np.abs(np.log(ratio)), 1e-6)
-        weights = data.trust * np.minimum(1, OUTLIER / error) * np.clip(error / np.maximum(abs(ratio - 1), 1e-6) / ratio, 0.1, 3)
+        weights = (
+            data.trust
+            * np.minimum(1, OUTLIER / error)
+            * np.clip(error / np.maximum(abs(ratio - 1), 1e-6) / ratio, 0.1, 3)
+        )
 
     coefficients: dict[str, dict[str, float]] = {kind: {} for kind in data.kinds}
     for (kind, term), value in zip(names, solution * scale, strict=True):

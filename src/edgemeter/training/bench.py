@@ -37,7 +37,9 @@ class Bench:
         self.session = open_session(target)
         self.waiting: list[Timed] = []
         self._keys = _SCRATCH_KEY
-        self._room_bytes = min((local.memory_bytes() or 2 << 30) // 16, 1 << 30)  # a loaded model takes about 3 times its file
+        self._room_bytes = min(
+            (local.memory_bytes() or 2 << 30) // 16, 1 << 30
+        )  # a loaded model takes about 3 times its file
 
     def close(self) -> None:
         self.session.close()
@@ -102,7 +104,7 @@ class Bench:
     def _settled(self, probe: Timed) -> bool:
         """Two quiet bursts that agree, or enough tries."""
         quiet = self.gate.quiet(probe.bursts)
-        return (len(quiet) >= 2 and quiet[1] <= quiet[0] * 1.04) or len(quiet) >= 3 or len(probe.bursts) >= 6
+        return (len(quiet) >= 2 and quiet[1] <= quiet[0] * 1.04) or len(quiet) >= 4 or len(probe.bursts) >= 7
 
     def _overdue(self, probes: list[Timed], now_s: float, last: bool) -> list[Timed]:
         # With several threads, each loaded model keeps threads that spin after it runs, so none may wait.

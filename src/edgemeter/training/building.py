@@ -128,7 +128,14 @@ class _Prober:
         cost_s = round(time.monotonic() - start + 0.003 * (probe.run_ms + 0.5), 4)
         self.schedule.record(arm, cost_s, accepted=True)
         self.untimed[probe] = Sample(
-            arm=arm.name, seed=seed, scale=scale, use=use, bursts=[], kernels=kernels, cost_s=cost_s, elapsed_s=0
+            arm=arm.name,
+            seed=seed,
+            scale=scale,
+            use=use,
+            bursts=[],
+            kernels=kernels,
+            cost_s=cost_s,
+            elapsed_s=0,
         )
 
     def _keep(self, done: list[Timed], elapsed_s: float) -> None:

@@ -91,7 +91,11 @@ def _boost(
         share = ms / total[probe]
         return share * (weight * error)[probe], share * (weight * own / total)[probe] + 1e-12
 
-    table = lightgbm.Dataset(traits[members], np.zeros(len(members)), params={"min_data_in_bin": 2, "max_bin": 63, "verbosity": -1, "feature_pre_filter": False})
+    table = lightgbm.Dataset(
+        traits[members],
+        np.zeros(len(members)),
+        params={"min_data_in_bin": 2, "max_bin": 63, "verbosity": -1, "feature_pre_filter": False},
+    )
     if not np.ptp(traits[members], axis=0).any():
         return []
     booster = lightgbm.train({**_SETTINGS, "objective": objective}, table, rounds)

@@ -23,7 +23,7 @@ class Dataset:
         self.probe = np.repeat(np.arange(len(samples)), [len(sample.kernels) for sample in samples])
         self.times = np.array([kernel[2] for kernel in kernels], np.float64)
         sizes = np.array([kernel[1] for kernel in kernels], np.float64)
-        self.features = Features(sizes, np.bincount(self.probe, sizes[:, WEIGHT_BYTES])[self.probe])
+        self.features = Features(sizes, np.bincount(self.probe, sizes[:, WEIGHT_BYTES]).astype(float)[self.probe])
         members: dict[str, list[int]] = {}
         for index, kernel in enumerate(kernels):
             members.setdefault(kernel[0], []).append(index)

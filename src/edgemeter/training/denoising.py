@@ -10,6 +10,7 @@ from edgemeter.timing.bursts import Gate
 from edgemeter.timing.yardstick import QUIET_MARGIN
 from edgemeter.training.journal import Sample
 
+_PERIOD_S, _ENOUGH_READINGS = 20, 100
 _CLEARLY_SLOWER = 1.25
 _USUAL_SENSITIVITY = 0.75
 _PRIOR_PAIRS = 5  # a group with fewer pairs leans on the wider group
@@ -29,6 +30,15 @@ class Denoiser:
         gate = Gate()
         gate.readings = sorted(reading for sample in samples for burst in sample.bursts for reading in burst[1:])
         self.reference_ms, self._quiet_ms = gate.level_ms(), gate.floor_ms * QUIET_MARGIN
+        by_period: defaultdict[float, list[float]] = defaultdict(list)
+        for sample in samples:
+            readings = (reading for burst in sample.bursts for reading in burst[1:])
+            by_period[sample.elapsed_s // _PERIOD_S] += [each for each in readings if each <= self._quiet_ms]
+        self._drift = {
+            period: sorted(readings)[len(readings) // 10] / self.reference_ms
+            for period, readings in by_period.items()
+            if len(readings) >= _ENOUGH_READINGS
+        }
         self._pairs: defaultdict[tuple[str, ...], list[float]] = defaultdict(list)
         self._known: dict[tuple[str, ...], float] = {(): _USUAL_SENSITIVITY}
         for sample in samples:
@@ -41,9 +51,9 @@ class Denoiser:
                     self._pairs[groups[: depth + 1]].append(power)
 
     def _quiet(self, sample: Sample) -> list[float]:
-        """With the clock's drift removed. The lower reading shows that best: the other has refilled caches."""
-        calm = (burst for burst in sample.bursts if max(burst[1:]) <= self._quiet_ms)
-        return [ms * self.reference_ms / min(readings) for ms, *readings in calm]
+        """With the clock's drift removed. One burst's own readings are too rough to show that."""
+        drift = self._drift.get(sample.elapsed_s // _PERIOD_S, 1.0)
+        return [ms / drift for ms, *readings in sample.bursts if max(readings) <= self._quiet_ms]
 
     def _slowdown(self, burst: tuple[float, float, float]) -> float:
         return math.log(math.sqrt(burst[1] * burst[2]) / self.reference_ms)
@@ -58,7 +68,10 @@ class Denoiser:
     def steady(self, sample: Sample) -> Steady:
         fastest = min(burst[0] for burst in sample.bursts) * 1.03  # noise never makes a run faster
         if quiet := self._quiet(sample):
-            return Steady(min(*quiet, fastest), 1.0 if len(quiet) > 1 else 0.7, None)
+            # A run can be disturbed between two quiet readings. A second that agrees shows that it was not.
+            if sum(ms <= min(quiet) * 1.05 for ms in quiet) > 1 and min(quiet) <= fastest * 1.05:
+                return Steady(min(quiet), 1.0, None)
+            return Steady(min(*quiet, fastest), 0.5, 0.06)
         sensitivity = self._sensitivity(_groups(sample))
         slowdowns = [self._slowdown(burst) for burst in sample.bursts]
         logs = [math.log(burst[0]) - sensitivity * slow for burst, slow in zip(sample.bursts, slowdowns, strict=True)]
@@ -71,4 +84,9 @@ def _groups(sample: Sample) -> tuple[str, ...]:
     """Ever narrower groups of probes that feel noise alike."""
     computes = any(kind.startswith(_WEIGHTED_OPS) for kind, _, _ in sample.kernels)
     precision = sample.arm.rpartition("/")[2]
-    return "compute" if computes else "stream", "float" if precision == "float32" else "integer", precision, sample.arm
+    return (
+        "compute" if computes else "stream",
+        "float" if precision == "float32" else "integer",
+        precision,
+        sample.arm,
+    )

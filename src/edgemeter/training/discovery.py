@@ -23,7 +23,7 @@ def _unary(op: str, net: Net, x: Tensor) -> Tensor:
 
 def _side(net: Net, x: Tensor) -> Tensor:
     """A second operand that shares the layout of a convolution's result."""
-    return net.pool(net.input(x.dims), "max_pool", 1, 1) if len(x.dims) == 4 else net.input(x.dims)
+    return net.pool(net.input(x.dims), "max_pool", 3, 1, same=True) if len(x.dims) == 4 else net.input(x.dims)
 
 
 def _along_channels(net: Net, x: Tensor) -> Tensor:
@@ -67,7 +67,10 @@ _CHAINS: dict[str, tuple[Piece, Piece]] = {
     "rms_norm": (blocks.spelled_rms_norm, blocks.layer_norm),
     "gelu": (blocks.spelled_gelu, partial(_unary, "gelu")),
     "silu": (partial(_unary, "silu"), lambda net, x: net.op("silu", [x])),
-    "hard_swish": (lambda net, x: net.op("mul", [x, net.op("hard_sigmoid", [x])]), partial(_unary, "hard_swish")),
+    "hard_swish": (
+        lambda net, x: net.op("mul", [x, net.op("hard_sigmoid", [x])]),
+        partial(_unary, "hard_swish"),
+    ),
 }
 _QUANTIZED: dict[str, Piece] = {
     **{op: _KEEPERS[op] for op in ("sigmoid", "leaky_relu", "max_pool", "average_pool", "global_average_pool")},
@@ -185,7 +188,12 @@ class Discovery:
             yield "drop:duplicates"
 
     def _adds_nothing(
-        self, shape: int | tuple[int, ...], without: Piece, together: Piece, extra: Piece, precision: str = "float32"
+        self,
+        shape: int | tuple[int, ...],
+        without: Piece,
+        together: Piece,
+        extra: Piece,
+        precision: str = "float32",
     ) -> bool:
         base, both = (self._net(shape, piece, precision) for piece in (without, together))
         if self.profiles:

@@ -42,7 +42,9 @@ class Draw(random.Random):
         left, last = self.spread(low, high), self.channels(1, 600, odd=0.4)
         left = max(left // last, 1)
         middle = self.spread(1, left)
-        return self.choice(((left, last), (1, left, last), (middle, left // middle, last), (1, middle, left // middle, last)))
+        return self.choice(
+            ((left, last), (1, left, last), (middle, left // middle, last), (1, middle, left // middle, last))
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,6 +21,8 @@ from edgemeter.training.journal import Header, Sample
 
 _MIN_SPREAD = 0.045  # real models differ from generated ones in ways that no generated one shows
 _UNKNOWN_SPREAD = 0.25
+_MIN_CALL_MS = 2e-5  # a kernel that runs at all costs a function call
+_PROOF_OF_NO_COST = 30
 _ENOUGH_QUIET = 15  # with fewer quiet networks, the disturbed ones are scored too
 
 
@@ -39,12 +41,13 @@ def fit(header: Header, samples: Sequence[Sample], model_format: str) -> Stored:
         kind: CostModel(
             samples=len(members),
             spread=round(spread, 4),
-            coefficients=coefficients[kind],
+            coefficients=coefficients[kind] | {"calls": max(coefficients[kind].get("calls", 0), _MIN_CALL_MS)},
             limits={name: float(data.features[name][members].max()) for name in RANGED},
             trees=tuple(forest.roots.get(kind, ())),
         )
         for (kind, members), spread in zip(data.kinds.items(), _spreads(data, kernel_ms), strict=True)
-        if coefficients[kind]  # else its probes never showed its cost, and a like kind's is a better guess than 0
+        # A few probes that never showed a kind's cost don't prove it free: a like kind's is the better guess.
+        if coefficients[kind] or len(members) >= _PROOF_OF_NO_COST
     }
     stored = Stored(
         date=datetime.now(UTC).isoformat(timespec="seconds"),

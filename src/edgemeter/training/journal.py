@@ -93,7 +93,9 @@ class Journal:
                 try:
                     self.samples += [_checked(decoder.decode(line), self.header)] if line.strip() else []
                 except (msgspec.DecodeError, ValueError) as error:
-                    raise EdgemeterError(self.path, f"line {number} is damaged", "Delete that line or the file") from error
+                    raise EdgemeterError(
+                        self.path, f"line {number} is damaged", "Delete that line or the file"
+                    ) from error
         self._file.truncate(len(data) - len(torn))  # a line that a kill cut short
 
     def begin(self, header: Header) -> None:

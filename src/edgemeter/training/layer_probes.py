@@ -90,7 +90,13 @@ def depthwise(net: Net, draw: Draw) -> None:
 def grouped(net: Net, draw: Draw) -> None:
     groups = draw.choice((2, 2, 3, 4, 4, 8, 16, 32))
     x = draw.image(net, groups * draw.channels(2, 200, odd=0.4), draw.plane(4, 64))
-    y = net.conv(x, groups * draw.channels(2, 200, 0.4), draw.choice((1, 1, 3, 3, 5)), draw.choice((1, 1, 1, 2)), groups=groups)
+    y = net.conv(
+        x,
+        groups * draw.channels(2, 200, 0.4),
+        draw.choice((1, 1, 3, 3, 5)),
+        draw.choice((1, 1, 1, 2)),
+        groups=groups,
+    )
     _finish(net, draw, y)
 
 
@@ -101,7 +107,9 @@ def transposed(net: Net, draw: Draw) -> None:
 
 
 def dense(net: Net, draw: Draw) -> None:
-    rows = draw.choice(((1,), (draw.spread(2, 4000),), (1, draw.spread(2, 2000)), (draw.spread(2, 32), draw.spread(4, 400))))
+    rows = draw.choice(
+        ((1,), (draw.spread(2, 4000),), (1, draw.spread(2, 2000)), (draw.spread(2, 32), draw.spread(4, 400)))
+    )
     y = net.dense(net.input((*rows, draw.channels(8, 4096))), draw.channels(2, 4096), transposed=draw.chance(0.7))
     net.activation(y, draw.choice(_ACTIVATIONS))
 

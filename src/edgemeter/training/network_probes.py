@@ -117,7 +117,11 @@ def transformer(net: Net, draw: Draw) -> None:
     heads = draw.choice((2, 3, 4, 6, 8, 10))
     width = heads * draw.channels(12, 72, odd=0)
     x = net.input((draw.choice((1, 1, 1, draw.spread(2, 8))), draw.spread(8, 400), width))
-    spelled, wider, act = draw.chance(0.5), draw.choice((2, 3, 4)), draw.choice(("gelu", "gelu", "relu", "silu"))
+    spelled, wider, act = (
+        draw.chance(0.5),
+        draw.choice((2, 3, 4)),
+        draw.choice(("gelu", "gelu", "relu", "silu")),
+    )
     for _ in range(draw.randint(1, 6)):
         x = blocks.layer_norm(net, net.op("add", [x, blocks.attention(net, x, heads)]), spelled=spelled)
         y = net.dense(net.activation(net.dense(x, width * wider), act), width)

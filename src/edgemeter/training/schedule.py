@@ -41,7 +41,11 @@ class Schedule:
         arm = min(self.arms.values(), key=need)
         self.seeds[arm.name] += 1
         self.networks += arm.recipe.whole
-        return arm, self.seeds[arm.name] - 1, _USES[self.networks % len(_USES)] if arm.recipe.whole else "train"
+        return (
+            arm,
+            self.seeds[arm.name] - 1,
+            _USES[self.networks % len(_USES)] if arm.recipe.whole else "train",
+        )
 
     def has_tried_all(self) -> bool:
         return all(self.seeds[name] for name, arm in self.arms.items() if not arm.recipe.whole)

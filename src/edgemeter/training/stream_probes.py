@@ -51,7 +51,9 @@ def binary(op: str, net: Net, draw: Draw) -> None:
 
 def rescaled(op: str, net: Net, draw: Draw) -> None:
     """An operand with a tiny scale, as calibration gives a constant near zero. Fast integer kernels refuse it."""
-    x = net.input(draw.shape(100, 200_000) if draw.chance(0.5) else net.image(draw.choice((1, 3, 3)), draw.plane(20, 260)))
+    x = net.input(
+        draw.shape(100, 200_000) if draw.chance(0.5) else net.image(draw.choice((1, 3, 3)), draw.plane(20, 260))
+    )
     y = net.constant(draw.choice((x.dims, (), x.dims[-1:], x.dims[-1:], (*x.dims[:-1], 1))))
     y.quantization = Quantization(1e-6, 128 * (y.dtype == "uint8"))
     net.op(op, [x, y])
@@ -76,7 +78,14 @@ def convert(net: Net, draw: Draw) -> None:
     if not net.channels_last:  # the writer quantizes every input and dequantizes every output
         x = net.input(shape)
         if draw.chance(0.5):
-            net.op("slice", [x], [1] * len(shape), starts=[0] * len(shape), ends=[1] * len(shape), steps=[1] * len(shape))
+            net.op(
+                "slice",
+                [x],
+                [1] * len(shape),
+                starts=[0] * len(shape),
+                ends=[1] * len(shape),
+                steps=[1] * len(shape),
+            )
         else:
             net.op("reshape", [x], (x.size,))
         return
@@ -84,7 +93,13 @@ def convert(net: Net, draw: Draw) -> None:
 
 
 def cast(net: Net, draw: Draw) -> None:
-    pairs = (("uint8", "float32"), ("int32", "float32"), ("int64", "int32"), ("float32", "int32"), ("bool", "float32"))
+    pairs = (
+        ("uint8", "float32"),
+        ("int32", "float32"),
+        ("int64", "int32"),
+        ("float32", "int32"),
+        ("bool", "float32"),
+    )
     source, target = draw.choice(pairs)
     x = net.input(draw.shape(4, 500_000), source)
     x.quantization = None
@@ -178,7 +193,10 @@ def move(op: str, net: Net, draw: Draw) -> None:
         return [size if i == axis else own for i, own in enumerate(shape)]
 
     if op == "concat":
-        parts = [x, *(net.input(along(draw.spread(1, shape[axis])), dtype) for _ in range(draw.choice((1, 1, 2, 3, 5))))]
+        parts = [
+            x,
+            *(net.input(along(draw.spread(1, shape[axis])), dtype) for _ in range(draw.choice((1, 1, 2, 3, 5)))),
+        ]
         if net.precision == "uint8" and draw.chance(0.5):
             for part in parts:
                 part.quantization = Quantization(draw.uniform(0.02, 0.06), 120)
@@ -199,20 +217,34 @@ def move(op: str, net: Net, draw: Draw) -> None:
         net.op(op, [net.input(along(1), dtype)], shape)
     elif op == "pack":
         count = draw.randint(2, 4)
-        net.op(op, [x, *(net.input(shape, dtype) for _ in range(count - 1))], [*shape[: axis + 1], count, *shape[axis + 1 :]], axis=axis + 1)
+        net.op(
+            op,
+            [x, *(net.input(shape, dtype) for _ in range(count - 1))],
+            [*shape[: axis + 1], count, *shape[axis + 1 :]],
+            axis=axis + 1,
+        )
     elif op == "unpack":
         count = draw.randint(2, 4)
-        net.multi(op, [net.input(along(count), dtype)], [net.tensor(shape[:axis] + shape[axis + 1 :], dtype) for _ in range(count)], axis=axis)
+        net.multi(
+            op,
+            [net.input(along(count), dtype)],
+            [net.tensor(shape[:axis] + shape[axis + 1 :], dtype) for _ in range(count)],
+            axis=axis,
+        )
     else:
         net.op(op, [x], axis=axis)
 
 
 def gather(op: str, net: Net, draw: Draw) -> None:
-    entries, width, count = draw.spread(16, 8000), draw.choice((1, draw.channels(2, 768))), draw.spread(1, 4000)
+    entries, width, count = (
+        draw.spread(16, 8000),
+        draw.choice((1, draw.channels(2, 768))),
+        draw.spread(1, 4000),
+    )
     table = net.constant((entries, width)) if not net.quantized and draw.chance(0.5) else net.input((entries, width))
     index_type = "int32" if net.channels_last else "int64"
     indices = net.input((count,) if op == "gather" else (count, 1), index_type)
-    net.op(op, [table, indices], (count, width), **({"axis": 0} if op == "gather" else {}))
+    net.op(op, [table, indices], (count, width), None, **({"axis": 0} if op == "gather" else {}))
 
 
 def rearrange(op: str, net: Net, draw: Draw) -> None:
@@ -225,11 +257,23 @@ def rearrange(op: str, net: Net, draw: Draw) -> None:
 
 def detection(net: Net, draw: Draw) -> None:
     boxes, classes, most = draw.spread(200, 20_000), draw.spread(1, 100), draw.choice((10, 25, 100))
-    inputs = [net.input((1, boxes, 4)), net.input((1, boxes, classes + 1)), net.constant((boxes, 4), value=200 if net.quantized else 0.5)]
+    inputs = [
+        net.input((1, boxes, 4)),
+        net.input((1, boxes, classes + 1)),
+        net.constant((boxes, 4), value=200 if net.quantized else 0.5),
+    ]
     outputs = [net.tensor(shape, "float32") for shape in ((1, most, 4), (1, most), (1, most), (1,))]
     limits = {"max_detections": most, "max_classes_per_detection": 1, "num_classes": classes}
     scales = {"y_scale": 10.0, "x_scale": 10.0, "h_scale": 5.0, "w_scale": 5.0}
-    net.multi("detection_postprocess", inputs, outputs, nms_score_threshold=0.1, nms_iou_threshold=0.6, **limits, **scales)
+    net.multi(
+        "detection_postprocess",
+        inputs,
+        outputs,
+        nms_score_threshold=0.1,
+        nms_iou_threshold=0.6,
+        **limits,
+        **scales,
+    )
 
 
 def tiny_chain(net: Net, draw: Draw) -> None:

@@ -64,6 +64,8 @@ def test_models_are_measured_or_read_from_a_measurement_file(cli, ladder):
         result = cli("evaluate", "--predictor", LITERT, *sources, "--duration", "20ms", "--json")
         assert (result.status, [row["model"] for row in result.records[0]["models"]]) == (0, list(ladder))
     assert "drift" in cli("evaluate", "--predictor", LITERT, "saved.json").out
+    conv("tflite", size=(9, 9), path="m8.tflite")
+    assert "m8.tflite: the file has changed" in cli("evaluate", "--predictor", LITERT, "saved.json").err
 
 
 @pytest.mark.parametrize(
@@ -74,7 +76,8 @@ def test_models_are_measured_or_read_from_a_measurement_file(cli, ladder):
         "model\tlatency_us\na.tflite\t1500\nb c.onnx\t1 200 000\n".encode("utf-16"),
         b'Pi 4 results,,\n\nnote,LATENCY_MS,model\nx,"1,5",a.tflite\n# again\ny,"1200,0",b c.onnx\n',
         b'sep=,\r\x1b[1mmodel\x1b[0m, latency_ms\r a.tflite , 1.5 ms\r"b c.onnx",1.2 s\r',
-        b"| model | latency_ms |\n|---|---|\n| a.tflite | 1.5 |\n| b c.onnx | 1,200.0 |\n",
+        b"```\n| model | latency_ms |\n|---|---|\n| a.tflite | 1.5 |\n| b c.onnx | 1,200.0 |\n```",
+        b"model,latency_ms\n,(ms)\na.tflite,1.5\nb c.onnx,1.2e3",
     ],
 )
 def test_tables_as_people_save_them(data):

@@ -133,15 +133,12 @@ def test_bad_arrays(cli, array, cause):
     assert cause in cli("measure", embedding(), "--input", "ids=bad.npy").error
 
 
-def test_a_model_that_hangs_times_out(cli, examples):
-    path = loop_model(2**60)
-    graph = edgemeter.formats.reading.read_model(path)
-    with pytest.raises(RunError, match="did not answer within 1 s"):
-        edgemeter.measure(graph, timeout=1)
+def test_a_model_that_hangs_times_out(cli):
+    assert "did not answer within 1 s" in cli("measure", loop_model(2**60), "--timeout", "1s").error
 
 
 def test_a_crash_is_an_error():
-    graph = edgemeter.formats.reading.read_model(loop_model(2**60))
+    graph = edgemeter.load(loop_model(2**60))
     with Session(choose_target(RUNTIMES["onnxruntime"])) as session:
         session.load(0, graph)
         threading.Timer(0.2, session._process.send_signal, [signal.SIGSEGV]).start()

@@ -129,3 +129,9 @@ def test_names_stay_text(cli):
 
     out = cli("predict", edit_tflite(conv("tflite"), rename), "--predictor", LITERT).out
     assert "[bold] x y" in out
+
+
+def test_one_network_costs_about_the_same_from_either_format(examples, predictors):
+    for predictor in predictors.values():
+        first, second = (predictor.predict(path).latency_ms for path in examples.values())
+        assert first == pytest.approx(second, rel=0.05)

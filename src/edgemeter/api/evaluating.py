@@ -17,7 +17,7 @@ from edgemeter.predictor.prediction import Prediction
 from edgemeter.predictor.predictor import Predictor
 from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.evaluation import Comparison, Evaluation, Failure, score
-from edgemeter.records.files import StrPath, read_text
+from edgemeter.records.files import StrPath, read_text, sha256
 from edgemeter.records.measurement import Measurement
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.inputs import InputFiles
@@ -125,6 +125,8 @@ def _references(source: Model | Measurement) -> list[Reference]:
 def _graph(model: Model, known: Measurement | None, shapes: InputShapes | None, signature: str | None) -> Graph:
     if known and not (known.latency_ms and known.latency_ms > 0):
         raise EdgemeterError(known.model, "its measurement has no latency", "Measure it again")
+    if known and known.sha256 and not isinstance(model, Graph) and sha256(model) != known.sha256:
+        raise EdgemeterError(model, "the file has changed since it was measured", "Measure it again")
     if known and known.input_shapes:
         return load_graph(model, known.input_shapes, known.signature)
     return load_graph(model, shapes, signature)

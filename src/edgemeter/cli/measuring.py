@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 from edgemeter.cli import options
-from edgemeter.cli.output import Output, progress
+from edgemeter.cli.output import Output
+from edgemeter.cli.progress import progress
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.reports import terminal
 
@@ -40,9 +41,9 @@ def measure(
         raise click.UsageError("--percentile needs --max-ms")
     percentile = 99 if percentile is None else percentile
     settings["input_shapes"] = options.shared_by(models, settings["input_shapes"])
-    with progress() as show:
+    with progress("measuring") as show:
         request = Request(**options.given(settings))
-        results = measure_many(models, request, output, on_progress=lambda share: show(share, "measuring"))
+        results = measure_many(models, request, output, on_progress=show)
     out = Output(as_json)
     for model, result in zip(models, results, strict=True):
         if isinstance(result, EdgemeterError):

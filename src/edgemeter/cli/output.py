@@ -2,8 +2,6 @@
 
 import json
 import math
-import sys
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,8 +9,6 @@ from typing import Any
 import click
 
 from edgemeter.records.errors import EdgemeterError, UsageError, printable
-
-_PLAIN_PROGRESS_EVERY_S = 15.0
 
 
 def say(kind: str, message: str) -> None:
@@ -65,36 +61,3 @@ def _finite(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-@contextmanager
-def progress() -> Iterator[Callable[[float, str], None]]:
-    """Takes the share done and a text. Draws only when called, since a drawing thread would disturb the timings."""
-    last, last_stage = time.monotonic(), ""
-    if not sys.stderr.isatty():
-
-        def log(share: float, text: str) -> None:
-            nonlocal last, last_stage
-            stage = text.split(",")[0]
-            if time.monotonic() - last > _PLAIN_PROGRESS_EVERY_S or stage != last_stage:
-                click.echo(f"{min(share, 1):4.0%} {text}", err=True)
-                last, last_stage = time.monotonic(), stage
-
-        yield log
-        return
-
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
-
-    columns = (BarColumn(), TaskProgressColumn(), TextColumn("{task.description}", markup=False))
-    with Progress(*columns, console=Console(stderr=True), auto_refresh=False, transient=True) as bar:
-        task = bar.add_task("", total=1)
-
-        def draw(share: float, text: str) -> None:
-            nonlocal last, last_stage
-            stage = text.split(",")[0]
-            if time.monotonic() - last > 0.5 or stage != last_stage:
-                bar.update(task, completed=share, description=text, refresh=True)
-                last, last_stage = time.monotonic(), stage
-
-        yield draw

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from edgemeter.cli import options
-from edgemeter.cli.output import Output, progress, say
+from edgemeter.cli.output import Output, say
+from edgemeter.cli.progress import progress
 from edgemeter.reports import terminal
 
 if TYPE_CHECKING:
@@ -23,7 +24,8 @@ def build_with_progress(**settings: Any) -> "Predictor":
             minutes, seconds = divmod(round(max(state.budget_s - state.elapsed_s, 0)), 60)
             show(
                 state.elapsed_s / state.budget_s,
-                f"{state.stage}, {state.probes:,} probes, {minutes}:{seconds:02} left",
+                state.stage,
+                f"{state.probes:,} probes, {minutes}:{seconds:02} left",
             )
 
         try:
@@ -73,8 +75,8 @@ def evaluate(models: tuple[str, ...], predictor: str, as_json: bool, **settings:
     """Score a predictor on models, measured as it was built, or on a table or a file from `measure -o`."""
     from edgemeter.api import evaluating as api
 
-    with progress() as show:
-        found = api.evaluate(predictor, models, on_progress=lambda x: show(x, "measuring"), **options.given(settings))
+    with progress("measuring") as show:
+        found = api.evaluate(predictor, models, on_progress=show, **options.given(settings))
     out = Output(as_json)
     for failure in found.failures:
         out.error(failure.model, failure.error)

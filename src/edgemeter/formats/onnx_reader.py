@@ -205,6 +205,14 @@ class _Reader:
         if not scans and (limit := slots[0]) and limit.value is not None and _never_stops(body, slots[1]):
             trips = int(limit.value.flat[0])
         node.bodies, node.attrs["trips"] = (body,), trips
+        carried, results = (inputs[: len(inputs) - scans], body.outputs) if scans else (inputs[2:], body.outputs[1:])
+        if all(before.shape == after.shape for before, after in zip(carried, results, strict=False)):
+            for i, (tensor, result) in enumerate(zip(node.outputs, results, strict=False)):
+                tensor.dtype = result.dtype
+                if i < len(carried):
+                    tensor.shape = result.shape
+                elif trips is not None and result.shape is not None and not any(raw.get("scan_output_axes", ())):
+                    tensor.shape = checked_shape((trips, *result.shape))
 
 
 def _never_stops(body: Graph, condition: Tensor | None) -> bool:

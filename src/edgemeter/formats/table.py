@@ -38,12 +38,14 @@ def read_table(path: StrPath) -> list[Row]:
     try:
         for raw in reader:
             number, row = start + 1 + reader.line_num, [cell.strip(" \t\xa0\u200b\ufeff") for cell in raw]
-            if not any(row) or row[0].startswith("#") or list(map(_name, row)) == names:
+            if not any(row) or row[0].startswith(("#", "```")) or list(map(_name, row)) == names:
                 continue
             if any(row[len(names) :]):
                 fix = "Put quotes around a value that holds the separator, such as a decimal comma"
                 raise EdgemeterError(path, f"line {number} has more cells than the header", fix)
             row += [""] * len(names)
+            if not cells and _name(row[latency_at]) == columns[0][-2:]:  # a row of units
+                continue
             if row[model_at].lower().rstrip(":") not in _SUMMARY_ROWS and set(row[model_at]) != {"-"}:
                 cells.append((number, row[model_at], row[latency_at]))
     except csv.Error as error:

@@ -51,7 +51,7 @@ class Tensor:
 
     @property
     def size(self) -> int:
-        return prod(self.dims)
+        return prod(self.shape or self.dims)
 
 
 @dataclass(eq=False, slots=True)

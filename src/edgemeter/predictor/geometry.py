@@ -252,7 +252,8 @@ def _lrn(plan: Plan, step: Step) -> Sized:
 
 def _reorder(plan: Plan, step: Step) -> Sized:
     source = step.inputs[0]
-    return step.attrs["variant"], Loops(source.size // source.dims[1], source.dims[1])
+    columns = source.dims[step.attrs["axis"]]
+    return step.attrs["variant"], Loops(source.size // columns, columns)
 
 
 def _detection(plan: Plan, step: Step) -> Sized:

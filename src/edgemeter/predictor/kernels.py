@@ -51,7 +51,7 @@ def lower(graph: Graph, rules: Rules, skip: frozenset[str] = frozenset()) -> Low
     plan = Plan(graph, rules, skip)
     replace_qdq(plan)
     replace_chains(plan)
-    layouts = Layouts(plan)
+    layouts = Layouts(plan, -1 if graph.format == "tflite" else 1)
     for step in plan.steps:
         if not (step.dead or merge_backward(plan, step) or merge_forward(plan, step)) and layouts.active:
             layouts.place(step)
@@ -60,7 +60,7 @@ def lower(graph: Graph, rules: Rules, skip: frozenset[str] = frozenset()) -> Low
     for step in plan.steps + layouts.reorders:
         if step.dead:
             continue
-        if step.outputs and not any(tensor.size for tensor in step.outputs):
+        if step.outputs and 0 in step.outputs[0].dims and not any(tensor.size for tensor in step.outputs):
             plan.free += (step.node, *step.merged)
         elif step.family == "attention":
             kernels += _attention(step)
@@ -83,7 +83,7 @@ def _kernel(plan: Plan, step: Step) -> Kernel:
         else:
             reads += tensor.size
             operands += 1
-    writes = sum(tensor.size for tensor in step.outputs)
+    writes = result.size if len(step.outputs) == 1 else sum(tensor.size for tensor in step.outputs)
     if step.family in _WEIGHTED:
         weights = step.inputs[1]
         if ITEM_BYTES[weights.dtype] < 1 or step.node.source_op == "MatMulNBits":

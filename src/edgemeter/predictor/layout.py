@@ -13,8 +13,8 @@ _FOLLOW_LAST = frozenset(("concat", "pad", "resize", "global_average_pool", "spl
 
 
 class Layouts:
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, plan: Plan, channel_axis: int) -> None:
+        self.plan, self.axis = plan, channel_axis
         self.block = next((int(rule[6:]) for rule in plan.rules if rule.startswith("block:")), 0)
         self.active = bool(self.block) or "layout:integer_last" in plan.rules
         self.reorders: list[Step] = []
@@ -28,7 +28,7 @@ class Layouts:
         """Choose the step's layout, and reorder the inputs that are in another."""
         images = [t for t in step.inputs if t in self.plan.maker or t in self.plan.inputs]
         wanted = None
-        if step.family == "conv" and step.op != "conv_transpose" and not step.attrs["channels_last"]:
+        if step.family == "conv" and step.op != "conv_transpose":
             wanted = self._conv(step)
         elif step.op == "transpose" and step.attrs["perm"] == (0, 2, 3, 1) and self.of(step.inputs[0]):
             step.dead = True  # the reordering writes either order
@@ -61,7 +61,7 @@ class Layouts:
             return step.layout
         if not self.block or len(data.dims) != 4 or not all(map(self.plan.is_static, step.inputs[1:])):
             return None
-        depth, count = data.dims[1] // groups, step.outputs[0].dims[1]
+        depth, count = data.dims[self.axis] // groups, step.outputs[0].dims[self.axis]
         if groups == 1:
             fits = depth < self.block or depth % _ALIGNMENT == 0
         elif depth == 1 and count == groups:
@@ -83,22 +83,22 @@ class Layouts:
             what = f"resize_{mode}" if whole and (mode != "nearest" or step.attrs["repeats"]) else "resize"
         if f"blocked:{what}" not in self.plan.rules or images[0].dtype != "float32":
             return False
-        whole_blocks = all(len(tensor.dims) == 4 and tensor.dims[1] % self.block == 0 for tensor in images)
+        whole_blocks = all(len(tensor.dims) == 4 and tensor.dims[self.axis] % self.block == 0 for tensor in images)
         if step.family == "pool":
-            return whole_blocks and step.attrs["channels_last"] is False
+            return whole_blocks
         if not all_blocked:
             return False
         if step.op == "concat":
-            return whole_blocks and step.attrs["axis"] % 4 == 1
+            return whole_blocks and step.attrs["axis"] % 4 == self.axis % 4
         if step.family == "reduce":
             return whole_blocks
         if what in ("batch_norm", "scale"):  # these run as 1x1 depthwise convolutions
-            fixed, count = [t for t in step.inputs if t is not images[0]], images[0].dims[1]
+            fixed, count = [t for t in step.inputs if t is not images[0]], images[0].dims[self.axis]
             if not all(self.plan.is_static(tensor) and tensor.size == count for tensor in fixed):
                 return False
             self.plan.set_inputs(step, [images[0], fixed[0]])
             window = {"kernel": (1, 1), "strides": (1, 1), "dilations": (1, 1), "pads": (0, 0, 0, 0)}
-            step.become("depthwise_conv", channels_last=False, groups=count, **window)
+            step.become("depthwise_conv", channels_last=self.axis == -1, groups=count, **window)
         return True
 
     def _reorder(self, tensor: Tensor, source: str | None, target: str | None, cause: Step) -> None:
@@ -112,8 +112,10 @@ class Layouts:
                 self.plan.free.append(maker.node)
                 if target == "last":
                     return
-        if "last" in (source, target) and tensor.dims[1] in (1, tensor.size):
+        if "last" in (source, target) and tensor.dims[self.axis] in (1, tensor.size):
             return
         variant = f"to_{target}" if target else f"from_{source}"
-        node = Node(cause.node.name, "reorder", "(reorder)", (tensor,), (tensor,), {"variant": variant})
+        node = Node(
+            cause.node.name, "reorder", "(reorder)", (tensor,), (tensor,), {"variant": variant, "axis": self.axis}
+        )
         self.reorders.append(Step(node, cause.times))

@@ -1,6 +1,7 @@
 """A Graph as a flat list of steps that the rewrites can merge and drop. The Graph itself is never changed."""
 
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import Any
 
 from edgemeter.graph.counts import multiply_adds
@@ -10,6 +11,7 @@ from edgemeter.graph.ops import OPS
 Rules = frozenset[str]  # what a runtime was found to do; `docs/predictors.md` lists the names
 
 _NEVER_FOLDED = frozenset(("custom", "unknown", "variable", "if", "loop", "call"))
+_shape = attrgetter("shape")
 _SHARED_ELEMENTS = 8  # constants this small count as the same when their values are
 
 
@@ -96,7 +98,7 @@ class Plan:
                 self.unpriced.append((node, times))
             elif node.bodies:
                 self._enter(node, inputs, times)
-            elif node.op in ("custom", "unknown") or any(t.shape is None for t in node.inputs + node.outputs):
+            elif node.op in ("custom", "unknown") or None in map(_shape, node.inputs + node.outputs):
                 self.unpriced.append((node, times))
             elif self._vanishes(node, inputs):
                 self.free.append(node)

@@ -18,7 +18,7 @@ from edgemeter.records.setup import Setup
 from edgemeter.runtimes.loading import Model, load_graph
 
 _WORTH_A_WARNING = 0.02  # share of the total
-_CONVERSION_SPREAD = 0.1
+_CONVERSION_SPREAD = 0.2
 # What a converter does to a model on its way to another format's runtime.
 _CONVERTER_RULES = frozenset(
     ("fold:constants", "fold:weights", "fold:dequantize", "drop:identity", "chain:gelu", "chain:hard_swish")

@@ -45,6 +45,13 @@ def open_input(path: StrPath) -> BufferedReader:
         raise EdgemeterError(path, f"cannot be read ({_reason(error)})", "Check the path") from error
 
 
+def sha256(path: StrPath) -> str:
+    import hashlib
+
+    with open_input(path) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def read_text(path: StrPath) -> str:
     """A text file in whichever encoding an editor or a spreadsheet saved it."""
     with open_input(path) as file:

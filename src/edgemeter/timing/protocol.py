@@ -1,6 +1,5 @@
 """Measuring models: short bursts of each in turn, until enough of them were undisturbed."""
 
-import hashlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -12,7 +11,7 @@ import numpy as np
 from edgemeter.devices.local import allowed_cpus
 from edgemeter.graph.model import Graph
 from edgemeter.records.errors import EdgemeterError, RunError
-from edgemeter.records.files import open_input
+from edgemeter.records.files import sha256
 from edgemeter.records.measurement import Delegation, Layer, Measurement, summary
 from edgemeter.runtimes.inputs import InputFiles
 from edgemeter.runtimes.session import Session, Target
@@ -143,8 +142,6 @@ class _Subject:
                 layers = self._layers(latency_ms)
             except RunError as error:
                 warnings.append(f"no time per op: {error.cause}")
-        with open_input(graph.path or "") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
         return Measurement(
             model=self.name,
             setup=session.setup,
@@ -155,7 +152,7 @@ class _Subject:
             peak_memory_mb=memory[1] - self.memory_before[0] if memory else None,
             pace_ms=job.pace_ms,
             yardstick_ms=self.gate.level_ms(),
-            sha256=digest,
+            sha256=sha256(graph.files()[0]),
             signature=graph.signature,
             input_shapes={tensor.name: tensor.dims for tensor in graph.inputs},
             seed=job.seed,

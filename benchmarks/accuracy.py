@@ -4,7 +4,6 @@ Each step keeps its result in --folder, and a later run uses what is there. Dele
 """
 
 import argparse
-import json
 import math
 import sys
 from pathlib import Path
@@ -14,7 +13,12 @@ import numpy as np
 
 import edgemeter
 from edgemeter.api.measuring import Request, measure_many
+from edgemeter.graph.ops import OPS
 from edgemeter.predictor.kernels import SIZE_FIELDS, lower
+from edgemeter.predictor.stored import write_stored
+from edgemeter.training.building import journal_path
+from edgemeter.training.fitting import fit
+from edgemeter.training.journal import Journal
 
 MIN_MS = 0.5
 TARGETS = {
@@ -56,18 +60,23 @@ def baseline(measured):
     return f"{np.mean(errors <= 0.1):.0%} within 10%, median error {np.median(errors):.1%}"
 
 
-def shared_layers(path, predictor, measured):
-    """How many of the judged models' weighted layers a random training probe happened to match."""
+def layer_shapes(kernels):
+    """Of convolutions, matrix products and pools, whatever their precision."""
     fields = [SIZE_FIELDS.index(name) for name in ("rows", "columns", "depth", "groups", "taps", "stride", "width")]
+    ops = ((kind.split("/")[0], size) for kind, size, *_ in kernels)
+    return {(op, *(size[i] for i in fields)) for op, size in ops if OPS[op].family in ("conv", "matmul", "pool")}
 
-    def shapes(kernels):
-        weighted = (k for k in kernels if any(op in k[0].split("/")[0] for op in ("conv", "dense", "matmul")))
-        return {(kernel[0], *(kernel[1][i] for i in fields)) for kernel in weighted}
 
-    with open(f"{path}.journal") as file:
-        trained = shapes(k for line in list(file)[1:] for k in json.loads(line)["kernels"])
-    real = shapes(k for each in measured for k in lower(graph_of(each), predictor._rules).kernels)
-    return f"{len(real & trained)} of {len(real)}"
+def without_judged_shapes(path, predictor, measured):
+    """The build fitted again, less every probe in which chance put a layer with a judged model's shape."""
+    clean = path.with_suffix(".clean.predictor")
+    if not clean.exists():
+        judged_shapes = layer_shapes(k for each in measured for k in lower(graph_of(each), predictor._rules).kernels)
+        with Journal(journal_path(path)) as journal:
+            kept = [sample for sample in journal.samples if judged_shapes.isdisjoint(layer_shapes(sample.kernels))]
+        print(f"left out {len(journal.samples) - len(kept):,} of {len(journal.samples):,} probes")
+        write_stored(clean, fit(journal.header, kept, judged.FORMATS[predictor.setup.runtime]))
+    return edgemeter.Predictor.load(clean)
 
 
 def line(scores):
@@ -92,7 +101,7 @@ def main():
     for budget in options.budget:
         path, predictor = predictor_for(options, budget)
         first = first or measurements(options, "first", predictor)
-        found = edgemeter.evaluate(predictor, first)
+        found = edgemeter.evaluate(without_judged_shapes(path, predictor, first), first)
         print(f"\n{predictor.setup}; {budget} build, {predictor.seconds:.0f} s")
         for row in found.models:
             print(f"  {Path(row.model).name:46}{row.measured_ms:9.2f} ms {row.error:+7.1%}  drift {row.drift:.2f}")
@@ -101,7 +110,6 @@ def main():
         print("raw:          ", line(found.raw))
         print(f"own validation ({predictor.validation.count}):", line(predictor.validation))
         print("multiply-adds:", baseline(first))
-        print("layer shapes also in a probe:", shared_layers(path, predictor, first))
         if budget == "10m" and options.threads == 1:
             missed += [name for name, (low, high) in TARGETS.items() if not low <= getattr(found, name) <= high]
             missed += [failure.model for failure in found.failures]

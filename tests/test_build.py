@@ -15,10 +15,14 @@ from helpers import FIXTURES, built, conv
 import edgemeter
 from edgemeter.formats.writing import new_net
 from edgemeter.predictor.kernels import lower
+from edgemeter.runtimes.catalog import RUNTIMES
+from edgemeter.runtimes.session import choose_target
+from edgemeter.timing import protocol
 from edgemeter.training import fitting
+from edgemeter.training.anchoring import measure_anchors
 from edgemeter.training.denoising import Denoiser
 from edgemeter.training.journal import Header, Journal, Sample
-from edgemeter.training.probes import arms_for, runnable
+from edgemeter.training.probes import arms_for, draw_net, runnable
 from edgemeter.training.schedule import Schedule
 
 
@@ -56,7 +60,7 @@ def test_a_build_survives_ctrl_c_and_a_kill(cli, examples):
     assert "resuming" in result.err
     after = journal.read_bytes().splitlines()
     assert after[: len(lines)] == lines
-    probes = [(sample["arm"], sample["seed"]) for sample in map(json.loads, after[1:])]
+    probes = [(sample["arm"], sample["seed"], sample["use"]) for sample in map(json.loads, after[1:])]
     assert len(probes) == len(set(probes)) > len(lines)
     assert (record["predictor"], record["validation"]["count"] > 0) == ("here.predictor", True)
 
@@ -151,6 +155,24 @@ def test_noise_is_removed_as_each_arm_feels_it():
         ms, trust, _ = denoiser.steady(sample([], [(5 * 1.5**power, 0.15)], arm))
         assert ms == pytest.approx(5, rel=0.01)
         assert trust < 0.5
+
+
+def test_anchors_scale_every_probe_to_what_measure_reports():
+    probes = [sample([], [(10.0, 0.1)] * 2, seed=seed) for seed in range(30)]
+    anchors = [sample([], [(9.0 * 1.2, 0.12)], use="anchor", seed=seed) for seed in range(20)]  # after a drift
+    assert Denoiser(probes).steady(probes[-1]).ms == 10
+    assert Denoiser(probes + anchors).steady(probes[-1]).ms == pytest.approx(9, rel=0.01)
+
+
+def test_anchors_are_the_builds_own_networks_measured_in_full(monkeypatch):
+    monkeypatch.setattr(protocol, "noise_verdict", lambda *_: None)
+    (arm,) = [arm for arm in arms_for("tflite") if arm.name == "mobile_network/float32"]
+    graph, _ = runnable(draw_net(arm, "tflite", 0, 1), arm.name)
+    kernels = [kernel[:3] for kernel in lower(graph, frozenset()).kernels]
+    same, redrawn = (sample(kernels, [(5.0, 0.1)] * 2, arm.name, seed=seed) for seed in (0, 1))
+    (anchor,) = measure_anchors(choose_target(RUNTIMES["litert"]), [same, redrawn], frozenset(), 5, 0)
+    assert (anchor.use, anchor.seed) == ("anchor", 0)
+    assert anchor.bursts[0] != same.bursts[0]
 
 
 def test_time_goes_where_the_fit_is_worst(lawful_samples):

@@ -145,6 +145,6 @@ def _scored(predictor: Predictor, pairs: list[tuple[Prediction, Measurement]], f
     warnings = [f"the predictor was built on another setup ({'; '.join(differences)})"] if differences else []
     if found.drift and abs(found.drift - 1) > _NOTABLE_DRIFT:
         warnings.append("a drift this large slows some models more than others, so it is removed only roughly")
-    warnings += [f"{p.model}: {text}" for p, m in pairs for text in m.warnings if "too noisy" in text]
+    warnings += [f"{p.model}: its measurement was too noisy to trust" for p, m in pairs if m.noisy]
     warnings += [f"{p.model}: the prediction is a lower bound" for p, _ in pairs if p.lower_bound]
     return msgspec.structs.replace(found, failures=tuple(failures), warnings=tuple(warnings))

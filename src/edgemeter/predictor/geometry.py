@@ -225,7 +225,7 @@ def _copy(plan: Plan, step: Step) -> Sized:
     else:  # one run spans the trailing axes that are kept whole, and the innermost one that is not
         columns = 1
         for own, other in zip(shape[::-1], source[::-1] + (1,) * 32, strict=False):
-            columns *= own
+            columns *= min(own, other) if step.op == "tile" else own  # a tile copies its source's runs
             if own != other:
                 break
         if max(map(abs, attrs.get("steps") or (1,))) > 1:

@@ -56,6 +56,7 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
     date: str | None = None
     delegation: Delegation | None = None
     layers: tuple[Layer, ...] = ()
+    noisy: bool | None = None  # too noisy to trust; a warning says why
     warnings: tuple[str, ...] = ()
     warmup_ms: tuple[float, ...] = ()
     samples_ms: tuple[float, ...] = ()

@@ -135,7 +135,8 @@ class _Subject:
         memory = session.call(self.name, "memory")
         coverage = session.call(self.name, "delegation", key=0)
         delegation = Delegation(**coverage) if coverage else None
-        warnings = [*graph.notes, *self._warnings(latency_ms, noise_verdict(medians, quiet, latency_ms))]
+        noise = noise_verdict(medians, quiet, latency_ms)
+        warnings = [*graph.notes, *self._warnings(latency_ms, noise)]
         layers: tuple[Layer, ...] = ()
         if job.profile:
             try:
@@ -159,6 +160,7 @@ class _Subject:
             date=datetime.now(UTC).isoformat(timespec="seconds"),
             delegation=delegation,
             layers=layers,
+            noisy=noise is not None,
             warnings=tuple(warnings),
             warmup_ms=(*self.warmup_ms, *(ms for burst in self.bursts for ms in burst.warmup_ms)),
             burst_lengths=tuple(len(burst.samples_ms) for burst in self.bursts),

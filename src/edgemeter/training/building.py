@@ -13,6 +13,7 @@ from edgemeter.predictor.stored import Stored, write_stored
 from edgemeter.records.errors import EdgemeterError, RunError
 from edgemeter.runtimes.session import Target
 from edgemeter.timing.bursts import Burst
+from edgemeter.training.anchoring import measure_anchors
 from edgemeter.training.bench import Bench, Timed
 from edgemeter.training.discovery import Discovery
 from edgemeter.training.fitting import fit
@@ -24,6 +25,7 @@ _REFOCUS_AT = (0.25, 0.5, 0.75)
 _BATCH_S = 0.08  # of making probes, between sweeps
 _PROBE_TIMEOUT_S = 30.0
 _MIN_PROBES = 150
+_BUDGET_PER_ANCHOR_S, _MAX_ANCHORS = 20, 21
 _FULL_SIZE_BUDGET_S = 120.0  # shorter builds use smaller probes
 _FULL_SIZE_YARDSTICK_MS = 0.25  # so do slower devices
 
@@ -88,7 +90,8 @@ class _Prober:
         self.format, self.rules = bench.target.runtime.format, frozenset(header.rules)
         self.schedule = Schedule(arms_for(self.format), journal.samples)
         self.untimed: dict[Timed, Sample] = {}
-        bench.gate.note(reading for sample in journal.samples for burst in sample.bursts for reading in burst[1:])
+        probes = (sample for sample in journal.samples if sample.use != "anchor")
+        bench.gate.note(reading for sample in probes for burst in sample.bursts for reading in burst[1:])
 
     def run(self) -> None:
         bench, samples = self.bench, self.journal.samples
@@ -98,12 +101,22 @@ class _Prober:
             if marks and now > marks[0] and len(samples) >= _MIN_PROBES:
                 marks = [mark for mark in marks if mark > now]
                 self.schedule.refocus(samples)
+                self._anchor(1 - len(marks) / len(_REFOCUS_AT), now)
+                continue
             until = time.monotonic() + (_BATCH_S if bench.target.threads == 1 else 0)
             self._add_probe(now)
             while time.monotonic() < until:
                 self._add_probe(now)
             self._keep(bench.sweep(now), now)
         self._keep(bench.sweep(now, last=True), now)
+
+    def _anchor(self, share: float, now_s: float) -> None:
+        """A few at each refocus, so that no one spell of noise spoils them all."""
+        samples = self.journal.samples
+        wanted = int(share * min(self.budget_s / _BUDGET_PER_ANCHOR_S, _MAX_ANCHORS))
+        if (missing := wanted - sum(each.use == "anchor" for each in samples)) > 0:
+            self._keep(self.bench.sweep(now_s, last=True), now_s)
+            self.journal.add(measure_anchors(self.bench.target, samples, self.rules, missing, now_s))
 
     def _too_few(self) -> bool:
         """No budget is met by leaving an op without a probe."""

@@ -27,6 +27,8 @@ class Denoiser:
     """Noise that slows the yardstick by a factor f slows a probe by about f ** sensitivity."""
 
     def __init__(self, samples: Sequence[Sample]) -> None:
+        anchors = {(sample.arm, sample.seed): sample.bursts[0] for sample in samples if sample.use == "anchor"}
+        samples = [sample for sample in samples if sample.use != "anchor"]
         gate = Gate()
         gate.readings = sorted(reading for sample in samples for burst in sample.bursts for reading in burst[1:])
         self.reference_ms, self._quiet_ms = gate.level_ms(), gate.floor_ms * QUIET_MARGIN
@@ -49,6 +51,13 @@ class Denoiser:
                 groups = _groups(sample)
                 for depth in range(len(groups)):
                     self._pairs[groups[: depth + 1]].append(power)
+        offsets = [
+            math.log(anchor[0] * self.reference_ms / anchor[1] / self._unanchored(sample).ms)
+            for sample in samples
+            if (anchor := anchors.get((sample.arm, sample.seed)))
+        ]
+        # What `measure` would report, over the probes' own figures. A few anchors move it only part of the way.
+        self.factor = math.exp(median(offsets or [0]) * len(offsets) / (len(offsets) + 1))
 
     def _quiet(self, sample: Sample) -> list[float]:
         """With the clock's drift removed. One burst's own readings are too rough to show that."""
@@ -66,6 +75,10 @@ class Denoiser:
         return self._known[group]
 
     def steady(self, sample: Sample) -> Steady:
+        found = self._unanchored(sample)
+        return found._replace(ms=found.ms * self.factor)
+
+    def _unanchored(self, sample: Sample) -> Steady:
         fastest = min(burst[0] for burst in sample.bursts) * 1.03  # noise never makes a run faster
         if quiet := self._quiet(sample):
             # A run can be disturbed between two quiet readings. A second that agrees shows that it was not.

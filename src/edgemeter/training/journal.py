@@ -18,7 +18,7 @@ FORMAT_VERSION = 1
 _SYNC_EVERY_S = 5.0
 
 _Positive = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
-Use = Literal["train", "interval", "validate"]
+Use = Literal["train", "interval", "validate", "anchor"]
 
 
 class Header(msgspec.Struct, frozen=True, kw_only=True):

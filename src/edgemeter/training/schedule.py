@@ -26,7 +26,7 @@ class Schedule:
         self.seeds: Counter[str] = Counter()
         self.accepted: Counter[str] = Counter()
         self.networks = 0
-        for sample in done:
+        for sample in (each for each in done if each.use != "anchor"):
             self.spent[sample.arm] += sample.cost_s
             self.seeds[sample.arm] = max(self.seeds[sample.arm], sample.seed + 1)
             self.accepted[sample.arm] += 1

@@ -1,0 +1,63 @@
+"""Tying a build's quick timings to what `measure` reports.
+
+A probe gets a few runs in a crowded process, with caches that the others have emptied. `measure` gives a model a
+process of its own and dozens of bursts, and so finds a floor a few percent lower. Measuring some of the build's
+networks again, in full, shows by how much.
+"""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from edgemeter.formats.reading import read_model
+from edgemeter.formats.writing import write_net
+from edgemeter.predictor.kernels import lower
+from edgemeter.records.measurement import Measurement
+from edgemeter.runtimes.session import Target
+from edgemeter.timing.protocol import Job, measure_jobs
+from edgemeter.training.denoising import Denoiser
+from edgemeter.training.journal import Sample
+from edgemeter.training.probes import arms_for, draw_net
+
+_SECONDS_EACH = 0.3
+_SIZE_IN_YARDSTICKS = (10, 250)  # long enough to be a model, short enough for many bursts
+
+
+def measure_anchors(
+    target: Target, samples: Sequence[Sample], rules: frozenset[str], count: int, elapsed_s: float
+) -> list[Sample]:
+    """Up to `count` new samples whose use is "anchor". Those that were too noisy to trust are dropped."""
+    model_format, denoiser = target.runtime.format, Denoiser(samples)
+    arms = {arm.name: arm for arm in arms_for(model_format) if arm.recipe.whole}
+    taken = {(sample.arm, sample.seed) for sample in samples if sample.use == "anchor"}
+    low, high = (factor * denoiser.reference_ms for factor in _SIZE_IN_YARDSTICKS)
+    candidates = [
+        sample
+        for sample in reversed(samples)
+        if sample.arm in arms and sample.use != "validate" and (sample.arm, sample.seed) not in taken
+        if low <= denoiser.steady(sample).ms <= high
+    ]
+    candidates.sort(key=lambda sample: denoiser.steady(sample).noise is not None)
+    with tempfile.TemporaryDirectory(prefix="edgemeter-") as folder:
+        chosen = []
+        for index, sample in enumerate(candidates[:count]):
+            path = Path(folder, str(index))
+            path.write_bytes(write_net(draw_net(arms[sample.arm], model_format, sample.seed, sample.scale)))
+            graph = read_model(path)
+            # A journal from another release may hold a seed that now draws another network.
+            if [kernel[:3] for kernel in lower(graph, rules).kernels] == sample.kernels:
+                chosen.append((sample, Job(graph, target)))
+        results = measure_jobs([job for _, job in chosen], _SECONDS_EACH, denoiser.reference_ms)
+    return [
+        msgspec.structs.replace(
+            sample,
+            use="anchor",
+            bursts=[(found.latency_ms, found.yardstick_ms, found.yardstick_ms)],
+            cost_s=0,
+            elapsed_s=elapsed_s,
+        )
+        for (sample, _), found in zip(chosen, results, strict=True)
+        if isinstance(found, Measurement) and found.latency_ms and found.yardstick_ms and not found.noisy
+    ]

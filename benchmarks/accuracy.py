@@ -101,14 +101,15 @@ def main():
     for budget in options.budget:
         path, predictor = predictor_for(options, budget)
         first = first or measurements(options, "first", predictor)
-        found = edgemeter.evaluate(without_judged_shapes(path, predictor, first), first)
+        clean = without_judged_shapes(path, predictor, first)
+        found = edgemeter.evaluate(clean, first)
         print(f"\n{predictor.setup}; {budget} build, {predictor.seconds:.0f} s")
         for row in found.models:
             print(f"  {Path(row.model).name:46}{row.measured_ms:9.2f} ms {row.error:+7.1%}  drift {row.drift:.2f}")
         print(f"{found.count} models, {len(found.failures)} not predicted, drift {found.drift:.3f}")
         print("drift removed:", line(found))
         print("raw:          ", line(found.raw))
-        print(f"own validation ({predictor.validation.count}):", line(predictor.validation))
+        print(f"own validation ({clean.validation.count}):", line(clean.validation))
         print("multiply-adds:", baseline(first))
         if budget == "10m" and options.threads == 1:
             missed += [name for name, (low, high) in TARGETS.items() if not low <= getattr(found, name) <= high]

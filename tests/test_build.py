@@ -161,7 +161,16 @@ def test_anchors_scale_every_probe_to_what_measure_reports():
     probes = [sample([], [(10.0, 0.1)] * 2, seed=seed) for seed in range(30)]
     anchors = [sample([], [(9.0 * 1.2, 0.12)], use="anchor", seed=seed) for seed in range(20)]  # after a drift
     assert Denoiser(probes).steady(probes[-1]).ms == 10
-    assert Denoiser(probes + anchors).steady(probes[-1]).ms == pytest.approx(9, rel=0.01)
+    assert Denoiser(probes + anchors).steady(probes[-1]).ms == pytest.approx(9, rel=0.015)
+
+
+def test_the_anchors_offset_follows_a_networks_length():
+    sizes = np.geomspace(1, 30, 40).tolist()
+    probes = [sample([], [(ms, 0.1)] * 2, "a_network/float32", seed=i) for i, ms in enumerate(sizes)]
+    anchors = [sample([], [(0.85 * ms**1.04, 0.1)], "a_network/float32", "anchor", i) for i, ms in enumerate(sizes)]
+    denoiser, layer = Denoiser(probes + anchors), sample([], [(1.0, 0.1)] * 2)
+    found = [denoiser.steady(each).ms / each.bursts[0][0] for each in (probes[0], probes[-1], layer)]
+    assert found == pytest.approx([0.85, 0.974, 0.974], abs=0.01)
 
 
 def test_anchors_are_the_builds_own_networks_measured_in_full(monkeypatch):

@@ -18,7 +18,7 @@ class Dataset:
 
     def __init__(self, samples: Sequence[Sample], denoiser: Denoiser) -> None:
         self.ms, self.trust = np.array([denoiser.steady(sample)[:2] for sample in samples]).T
-        self.trust *= [_NETWORK_WEIGHT if "_network/" in sample.arm else 1 for sample in samples]
+        self.trust *= [_NETWORK_WEIGHT if sample.whole else 1 for sample in samples]
         kernels = [kernel for sample in samples for kernel in sample.kernels]
         self.probe = np.repeat(np.arange(len(samples)), [len(sample.kernels) for sample in samples])
         self.times = np.array([kernel[2] for kernel in kernels], np.float64)

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import combinations
 from statistics import fmean, median, stdev
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from edgemeter.timing.yardstick import QUIET_MARGIN
 from edgemeter.training.journal import Sample
 
 _PERIOD_S, _ENOUGH_READINGS = 20, 100
+_ANCHORS_FOR_SLOPE = 10
 _CLEARLY_SLOWER = 1.25
 _USUAL_SENSITIVITY = 0.75
 _PRIOR_PAIRS = 5  # a group with fewer pairs leans on the wider group
@@ -21,6 +23,27 @@ class Steady(NamedTuple):
     ms: float
     trust: float  # up to 1
     noise: float | None  # the spread of log(ms), where it comes from disturbed bursts
+
+
+class _Offset:
+    """What `measure` reports, over a probe's own figure.
+
+    Short networks read highest, since one warm-up run does not refill the caches for them. A single layer has
+    little to refill, and takes the offset of the longest networks.
+    """
+
+    def __init__(self, pairs: list[tuple[float, float]]) -> None:
+        """Each pair is a network's time as a probe, then as an anchor."""
+        points = sorted((math.log(probe), math.log(anchor / probe)) for probe, anchor in pairs) or [(0.0, 0.0)]
+        slopes = [(b[1] - a[1]) / (b[0] - a[0]) for a, b in combinations(points, 2) if b[0] > a[0]]
+        self.slope = median(slopes) if len(points) >= _ANCHORS_FOR_SLOPE and slopes else 0.0
+        self.intercept = median(offset - self.slope * size for size, offset in points)
+        self.low, self.high = points[0][0], points[-1][0]
+        self.trust = len(pairs) / (len(pairs) + 2)  # a few anchors move it only part of the way
+
+    def factor(self, ms: float) -> float:
+        size = min(max(math.log(ms), self.low), self.high)
+        return math.exp(self.trust * (self.intercept + self.slope * size))
 
 
 class Denoiser:
@@ -51,13 +74,13 @@ class Denoiser:
                 groups = _groups(sample)
                 for depth in range(len(groups)):
                     self._pairs[groups[: depth + 1]].append(power)
-        offsets = [
-            math.log(anchor[0] * self.reference_ms / anchor[1] / self._unanchored(sample).ms)
-            for sample in samples
-            if (anchor := anchors.get((sample.arm, sample.seed)))
-        ]
-        # What `measure` would report, over the probes' own figures. A few anchors move it only part of the way.
-        self.factor = math.exp(median(offsets or [0]) * len(offsets) / (len(offsets) + 1))
+        self._offset = _Offset(
+            [
+                (self._unanchored(sample).ms, anchor[0] * self.reference_ms / anchor[1])
+                for sample in samples
+                if (anchor := anchors.get((sample.arm, sample.seed)))
+            ]
+        )
 
     def _quiet(self, sample: Sample) -> list[float]:
         """With the clock's drift removed. One burst's own readings are too rough to show that."""
@@ -76,7 +99,7 @@ class Denoiser:
 
     def steady(self, sample: Sample) -> Steady:
         found = self._unanchored(sample)
-        return found._replace(ms=found.ms * self.factor)
+        return found._replace(ms=found.ms * self._offset.factor(found.ms if sample.whole else math.inf))
 
     def _unanchored(self, sample: Sample) -> Steady:
         fastest = min(burst[0] for burst in sample.bursts) * 1.03  # noise never makes a run faster

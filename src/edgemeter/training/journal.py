@@ -42,6 +42,11 @@ class Sample(msgspec.Struct, frozen=True, kw_only=True):
     cost_s: float  # of making, loading and timing it
     elapsed_s: float  # of the whole build, when it was done
 
+    @property
+    def whole(self) -> bool:
+        """Whether it is a whole network."""
+        return "_network/" in self.arm
+
 
 class Journal:
     """Holds a lock from opening to closing, so that two builds never share one."""

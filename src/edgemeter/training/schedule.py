@@ -30,7 +30,7 @@ class Schedule:
             self.spent[sample.arm] += sample.cost_s
             self.seeds[sample.arm] = max(self.seeds[sample.arm], sample.seed + 1)
             self.accepted[sample.arm] += 1
-            self.networks += sample.arm in self.arms and self.arms[sample.arm].recipe.whole
+            self.networks += sample.whole
 
     def next(self) -> tuple[Arm, int, Use]:
         def need(arm: Arm) -> tuple[int, float]:

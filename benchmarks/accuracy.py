@@ -120,7 +120,7 @@ def main():
         raw = [abs(math.log(b.latency_ms / a.latency_ms)) for a, b in pairs]
         removed = [abs(math.log(b.latency_ms / b.yardstick_ms / a.latency_ms * a.yardstick_ms)) for a, b in pairs]
         print(f"\nmeasured twice: median {np.median(removed):.1%}, worst {max(removed):.1%}; raw {np.median(raw):.1%}")
-        missed += ["repeatability"] * (np.median(removed) > MAX_DISAGREEMENT)
+        missed += ["repeatability"] if np.median(removed) > MAX_DISAGREEMENT else []
     if missed:
         sys.exit(f"missed: {', '.join(missed)}")
 

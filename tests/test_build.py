@@ -162,6 +162,8 @@ def test_anchors_scale_every_probe_to_what_measure_reports():
     anchors = [sample([], [(9.0 * 1.2, 0.12)], use="anchor", seed=seed) for seed in range(20)]  # after a drift
     assert Denoiser(probes).steady(probes[-1]).ms == 10
     assert Denoiser(probes + anchors).steady(probes[-1]).ms == pytest.approx(9, rel=0.015)
+    wild = [sample([], [(5.0, 0.1)], use="anchor", seed=seed) for seed in range(4)]
+    assert Denoiser(probes + wild).steady(probes[-1]).ms == 10
 
 
 def test_the_anchors_offset_follows_a_networks_length():

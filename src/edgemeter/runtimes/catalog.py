@@ -13,13 +13,14 @@ class Runtime:
     format: str
     package: str
     delegates: tuple[str, ...]  # the default comes first
+    settling_runs: int = 0  # after the caches are refilled, until a short model stops getting faster
 
 
 RUNTIMES = {
     runtime.name: runtime
     for runtime in (
         Runtime("litert", "tflite", "ai-edge-litert", ("xnnpack", "none")),
-        Runtime("onnxruntime", "onnx", "onnxruntime", ("none",)),
+        Runtime("onnxruntime", "onnx", "onnxruntime", ("none",), settling_runs=3),
     )
 }
 

@@ -33,10 +33,13 @@ class Plan:
     ms: float
     pace_ms: float = 0.0
     force: bool = False  # run even if the device is noisy
+    extra_warmups: int = 0
 
     @property
     def warmups(self) -> int:
-        return 0 if self.run_ms > _REWARM_BELOW_MS or self.pace_ms else 1 if self.run_ms > 0.3 else 2
+        if self.run_ms > _REWARM_BELOW_MS or self.pace_ms:
+            return 0
+        return self.extra_warmups + (1 if self.run_ms > 0.3 else 2)
 
 
 class Gate:

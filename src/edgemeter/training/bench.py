@@ -11,6 +11,7 @@ from edgemeter.timing.yardstick import open_session
 
 _SCRATCH_KEY = 0
 _BURST_MS = 0.6
+_SETTLES_BELOW_MS = 10.0
 _MAX_WAITING = 300
 _MAX_WAIT_S = 40.0  # so that a kill loses little
 _NOISY_BURSTS = 2  # a probe that met no quiet spell leaves with this many
@@ -95,7 +96,11 @@ class Bench:
         return finished
 
     def _time(self, probes: list[Timed], *, force: bool) -> None:
-        plans = [Plan(probe.key, probe.run_ms, _BURST_MS * self.target.threads, force=force) for probe in probes]
+        ms, settling = _BURST_MS * self.target.threads, self.target.runtime.settling_runs
+        plans = [
+            Plan(probe.key, probe.run_ms, ms, force=force, extra_warmups=settling * (probe.run_ms < _SETTLES_BELOW_MS))
+            for probe in probes
+        ]
         bursts = self.gate.run(self.session, "a probe", plans, 0) if plans else []
         for probe, burst in zip(probes, bursts, strict=False):
             probe.bursts.append(burst)

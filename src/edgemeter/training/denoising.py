@@ -13,6 +13,7 @@ from edgemeter.training.journal import Sample
 
 _PERIOD_S, _ENOUGH_READINGS = 20, 100
 _ANCHORS_FOR_SLOPE = 10
+_MAX_OFFSET = 0.2
 _CLEARLY_SLOWER = 1.25
 _USUAL_SENSITIVITY = 0.75
 _PRIOR_PAIRS = 5  # a group with fewer pairs leans on the wider group
@@ -34,6 +35,8 @@ class _Offset:
 
     def __init__(self, pairs: list[tuple[float, float]]) -> None:
         """Each pair is a network's time as a probe, then as an anchor."""
+        # A larger gap means that one of the two timings went wrong, as when two threads shared a core.
+        pairs = [(probe, anchor) for probe, anchor in pairs if abs(math.log(anchor / probe)) < _MAX_OFFSET]
         points = sorted((math.log(probe), math.log(anchor / probe)) for probe, anchor in pairs) or [(0.0, 0.0)]
         slopes = [(b[1] - a[1]) / (b[0] - a[0]) for a, b in combinations(points, 2) if b[0] > a[0]]
         self.slope = median(slopes) if len(points) >= _ANCHORS_FOR_SLOPE and slopes else 0.0

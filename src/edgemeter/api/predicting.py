@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from pathlib import Path
 
 from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.graph.model import Graph
@@ -55,7 +54,7 @@ def local_predictor(
     path = default_path(choose_target(runtime))
     if path.exists():
         predictor = Predictor.load(path)
-        if changes := _changes(predictor, runtime.package, path):
+        if changes := _changes(predictor, runtime.package):
             notify(f"{changes}; rebuild it with `edgemeter build --runtime {runtime.name}`")
         return predictor
     if all(node.op in ("custom", "unknown") for node in graph.nodes) and graph.nodes:
@@ -68,7 +67,7 @@ def local_predictor(
     return (builder or build)(runtime=runtime.name, budget=FIRST_USE_BUDGET)
 
 
-def _changes(predictor: Predictor, package: str, path: Path) -> str | None:
+def _changes(predictor: Predictor, package: str) -> str | None:
     import importlib.metadata
 
     import msgspec
@@ -80,4 +79,6 @@ def _changes(predictor: Predictor, package: str, path: Path) -> str | None:
     except importlib.metadata.PackageNotFoundError:
         version = None
     differences = predictor.setup.differences(msgspec.structs.replace(describe(None), runtime_version=version))
-    return f"this machine has changed since {path.stem} was built ({'; '.join(differences)})" if differences else None
+    return (
+        f"this machine has changed since {predictor.name} was built ({'; '.join(differences)})" if differences else None
+    )

@@ -91,7 +91,7 @@ class _Prober:
         self.schedule = Schedule(arms_for(self.format), journal.samples)
         self.untimed: dict[Timed, Sample] = {}
         probes = (sample for sample in journal.samples if sample.use != "anchor")
-        bench.gate.note(reading for sample in probes for burst in sample.bursts for reading in burst[1:])
+        bench.gate.note(reading for sample in probes for reading in sample.readings_ms)
 
     def run(self) -> None:
         bench, samples = self.bench, self.journal.samples

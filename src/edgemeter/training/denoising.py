@@ -56,12 +56,11 @@ class Denoiser:
         anchors = {(sample.arm, sample.seed): sample.bursts[0] for sample in samples if sample.use == "anchor"}
         samples = [sample for sample in samples if sample.use != "anchor"]
         gate = Gate()
-        gate.readings = sorted(reading for sample in samples for burst in sample.bursts for reading in burst[1:])
+        gate.readings = sorted(reading for sample in samples for reading in sample.readings_ms)
         self.reference_ms, self._quiet_ms = gate.level_ms(), gate.floor_ms * QUIET_MARGIN
         by_period: defaultdict[float, list[float]] = defaultdict(list)
         for sample in samples:
-            readings = (reading for burst in sample.bursts for reading in burst[1:])
-            by_period[sample.elapsed_s // _PERIOD_S] += [each for each in readings if each <= self._quiet_ms]
+            by_period[sample.elapsed_s // _PERIOD_S] += [each for each in sample.readings_ms if each <= self._quiet_ms]
         self._drift = {
             period: sorted(readings)[len(readings) // 10] / self.reference_ms
             for period, readings in by_period.items()

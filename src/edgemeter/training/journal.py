@@ -43,6 +43,11 @@ class Sample(msgspec.Struct, frozen=True, kw_only=True):
     elapsed_s: float  # of the whole build, when it was done
 
     @property
+    def readings_ms(self) -> list[float]:
+        """The yardstick's, from every burst."""
+        return [reading for burst in self.bursts for reading in burst[1:]]
+
+    @property
     def whole(self) -> bool:
         """Whether it is a whole network."""
         return "_network/" in self.arm

@@ -8,8 +8,6 @@ from edgemeter.graph.model import Quantization, Tensor
 from edgemeter.training import blocks
 from edgemeter.training.drawing import FLOAT, STATIC, Draw, Recipe
 
-Build = Callable[[Net, Draw], object]
-
 _TFLITE, _ONNX = ("tflite",), ("onnx",)
 _BOTH = _TFLITE + _ONNX
 _BYTES = ("float32", "int8")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from edgemeter.records.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from edgemeter import graphdef
     from edgemeter.api.building import build
     from edgemeter.api.devices import check_device, list_devices
     from edgemeter.api.evaluating import evaluate
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from edgemeter.api.measuring import measure
     from edgemeter.api.models import example, inspect, load
     from edgemeter.api.predicting import predict, predictors
+    from edgemeter.api.preparing import convert, freeze, quantize, weights
     from edgemeter.api.reporting import report
     from edgemeter.graph.model import Graph
     from edgemeter.predictor.prediction import Prediction
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from edgemeter.records.explanation import Explanation
     from edgemeter.records.inspection import Inspection
     from edgemeter.records.measurement import Measurement
+    from edgemeter.records.preparation import Preparation
     from edgemeter.records.setup import Setup
 
 __all__ = [
@@ -37,15 +40,19 @@ __all__ = [
     "Measurement",
     "Prediction",
     "Predictor",
+    "Preparation",
     "Setup",
     "__version__",
     "build",
     "calibrate",
     "check_device",
+    "convert",
     "evaluate",
     "example",
     "explain",
     "fit",
+    "freeze",
+    "graphdef",
     "import_logs",
     "inspect",
     "list_devices",
@@ -53,7 +60,9 @@ __all__ = [
     "measure",
     "predict",
     "predictors",
+    "quantize",
     "report",
+    "weights",
 ]
 
 # Imported on first use, so that each command pays only for what it needs.
@@ -67,6 +76,7 @@ _HOMES = {
     "Measurement": "records.measurement",
     "Prediction": "predictor.prediction",
     "Predictor": "predictor.predictor",
+    "Preparation": "records.preparation",
     "Setup": "records.setup",
     "build": "api.building",
     "calibrate": "api.fitting",
@@ -83,11 +93,14 @@ _HOMES = {
     "predict": "api.predicting",
     "predictors": "api.predicting",
     "report": "api.reporting",
+    **dict.fromkeys(("convert", "freeze", "quantize", "weights"), "api.preparing"),
 }
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name == "graphdef":
+            return import_module("edgemeter.graphdef")
         if name not in _HOMES:
             raise AttributeError(f"module 'edgemeter' has no attribute {name!r}")
         return getattr(import_module(f"edgemeter.{_HOMES[name]}"), name)

@@ -60,11 +60,11 @@ def run_experiment(
 
 def _model(sides: Sequence[Result], request: Request, given: StrPath | None) -> Graph:
     """The file that was measured, at the shapes that it was measured at."""
-    path = given or next((side.model for side in sides if os.path.isfile(side.model)), None)
+    path = given or next((side.model for side in sides if os.path.exists(side.model)), None)
     if path is None:
         raise UsageError("--device", f"the model {sides[0].model} is not on this machine", "Name its file with --model")
     known = next((side for side in sides if isinstance(side, Measurement) and side.sha256), None)
-    if known and sha256(path) == known.sha256:
+    if known and (os.path.isdir(path) or sha256(path) == known.sha256):
         request = replace(request, input_shapes=request.input_shapes or known.input_shapes, signature=known.signature)
     elif known and not given:
         raise EdgemeterError(path, "the file has changed since it was measured", "Name the right one with --model")

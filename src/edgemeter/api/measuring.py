@@ -3,10 +3,14 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
+from edgemeter.api.compiling import measure_compiled
 from edgemeter.devices.device import Device
-from edgemeter.formats.input_shapes import InputShapes
+from edgemeter.formats.input_shapes import InputShapes, SharedShapes
 from edgemeter.graph.model import Graph
+from edgemeter.prepare.converting import CONVERTIBLE, runnable
+from edgemeter.prepare.sources import open_source
 from edgemeter.records.durations import seconds
 from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.files import StrPath, check_output
@@ -39,6 +43,7 @@ class Request:
     seed: int = 0
     pace_ms: float = 0.0
     profile: bool = False
+    tune_trials: int = 0
     duration: str | float = DEFAULT_DURATION_S
     timeout: str | float = DEFAULT_TIMEOUT_S
 
@@ -48,12 +53,27 @@ class Request:
             raise UsageError("--pace-ms", f"{self.pace_ms} is out of range", "Use 0 to 60000")
         if self.seed < 0:
             raise UsageError("--seed", f"{self.seed} is negative", "Use 0 or more")
-        if self.runtime is not None:
-            runtime_named(self.runtime)
-        graph = load_graph(model, self.input_shapes, self.signature)
+        if self.tune_trials and (self.tune_trials < 0 or (self.runtime or "").lower() != "tvm"):
+            raise UsageError("--tune-trials", "only TVM is tuned", "Give a positive number, with --runtime tvm")
+        formats = ("tflite", "onnx") if self.runtime is None else runtime_named(self.runtime).formats
+        if isinstance(model, Graph) and (
+            model.format == "nn-meter-ir" or (model.format in ("tflite", "onnx") and model.path)
+        ):
+            graph = model
+        elif (source := open_source(model)).kind == "IR" or (
+            source.kind not in CONVERTIBLE and source.path in source.files
+        ):
+            graph = load_graph(
+                model if os.path.isdir(source.name) or not source.path else source.path,
+                self.input_shapes,
+                self.signature,
+            )
+        elif isinstance(model, Graph):
+            shapes = SharedShapes({tensor.name: tensor.dims for tensor in model.inputs})
+            graph = runnable(source, shapes, model.signature, formats)
+        else:
+            graph = runnable(source, self.input_shapes or {}, self.signature, formats)
         runtime_for(graph.name, graph.format, self.runtime)
-        if graph.path is None:
-            raise EdgemeterError(graph.name, "the model has no file of its own to run", "Unpack or save it first")
         return graph
 
     def target(self, device: Device, model_format: str) -> Target:
@@ -94,6 +114,7 @@ def measure(
     seed: int = 0,
     pace_ms: float = 0.0,
     profile: bool = False,
+    tune_trials: int = 0,
     duration: str | float = DEFAULT_DURATION_S,
     timeout: str | float = DEFAULT_TIMEOUT_S,
     output: StrPath | None = None,
@@ -113,6 +134,7 @@ def measure(
         seed=seed,
         pace_ms=pace_ms,
         profile=profile,
+        tune_trials=tune_trials,
         duration=duration,
         timeout=timeout,
     )
@@ -143,7 +165,7 @@ def measure_many(
     readable = [graph for graph in graphs if isinstance(graph, Graph)]
     if output is not None:
         unread = [error.subject for error in graphs if isinstance(error, EdgemeterError)]
-        files = [path for graph in readable for path in graph.files()]
+        files = [path for graph in readable for path in graph.source_files()]
         check_output(output, [*unread, *request.inputs.values(), *files, *filter(None, [request.binary])])
     found: list[Measurement | EdgemeterError] = []
     try:
@@ -153,7 +175,14 @@ def measure_many(
                 settings = request.inputs, request.seed, request.pace_ms, request.profile
                 jobs = [Job(graph, targets[graph.format], *settings) for graph in readable]
                 jobs[0].target.occupy()
-                found = measure_on_device(jobs, duration_s, expected_yardstick_ms, on_progress)
+                time = partial(
+                    measure_on_device,
+                    seconds=duration_s,
+                    expected_yardstick_ms=expected_yardstick_ms,
+                    on_progress=on_progress,
+                )
+                compiles = jobs[0].target.runtime.name == "tvm"
+                found = measure_compiled(jobs, request.tune_trials, time) if compiles else time(jobs)
     except UsageError:
         raise
     except EdgemeterError as error:

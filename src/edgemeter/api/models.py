@@ -36,15 +36,15 @@ def inspect(model: Model, *, input_shapes: InputShapes | None = None, signature:
         op_types=dict(Counter(node.source_op for node in nodes).most_common()),
         macs=multiply_adds(graph),
         parameters=parameters(graph),
-        inputs=tuple(map(_port, graph.inputs)),
-        outputs=tuple(map(_port, graph.outputs)),
+        inputs=tuple(map(port_of, graph.inputs)),
+        outputs=tuple(map(port_of, graph.outputs)),
         signature=graph.signature,
         signatures=graph.signatures,
         warnings=tuple(warnings),
     )
 
 
-def _port(tensor: Tensor) -> Port:
+def port_of(tensor: Tensor) -> Port:
     if given := tensor.quantization:
         return Port(tensor.name, tensor.shape, tensor.dtype, given.scale, given.zero_point)
     return Port(tensor.name, tensor.shape, tensor.dtype)

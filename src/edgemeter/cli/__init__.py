@@ -7,7 +7,19 @@ from typing import NoReturn
 
 import click
 
-from edgemeter.cli import devices, explaining, fitting, logs, measuring, models, nn_meter, predicting, training
+from edgemeter.cli import (
+    devices,
+    explaining,
+    fitting,
+    graphs,
+    logs,
+    measuring,
+    models,
+    nn_meter,
+    predicting,
+    preparing,
+    training,
+)
 from edgemeter.cli.output import say
 from edgemeter.records.errors import EdgemeterError, UsageError, brief
 from edgemeter.records.version import VERSION
@@ -33,6 +45,11 @@ from edgemeter.records.version import VERSION
         nn_meter.get_ir,
         *nn_meter.BUILDER_COMMANDS,
         predicting.predictors,
+        preparing.freeze,
+        preparing.convert,
+        preparing.quantize,
+        preparing.weights,
+        graphs.graph,
     ],
 )
 @click.version_option(VERSION, "--version", prog_name="edgemeter")

@@ -21,6 +21,7 @@ from edgemeter.reports import terminal
 @click.option("--seed", type=click.IntRange(0), help="For the generated inputs.  [default: 0]")
 @click.option("--pace-ms", type=float, help="Sleep this long before each run.")
 @click.option("--profile", is_flag=True, help="Also time each op, in a separate pass.")
+@click.option("--tune-trials", type=click.IntRange(0), metavar="N", help="Tune TVM, up to N trials in all.")
 @options.top
 @options.max_ms
 @options.percentile

@@ -39,6 +39,14 @@ def _files(context: click.Context, _: click.Parameter, values: tuple[str, ...]) 
     return dict((name, path) if equals else ("", name) for name, equals, path in parts)
 
 
+def named_values(context: click.Context, _: click.Parameter, values: tuple[str, ...]) -> dict[str, Any]:
+    """A name that is repeated gives a list."""
+    found: dict[str, list[str]] = {}
+    for name, equals, text in (value.partition("=") for value in values):
+        found.setdefault(name if equals else "", []).append(text if equals else name)
+    return {name: texts if len(texts) > 1 else texts[0] for name, texts in found.items()}
+
+
 def _costs(context: click.Context, _: click.Parameter, values: tuple[str, ...]) -> dict[str, float]:
     costs = {}
     for value in values:
@@ -103,21 +111,21 @@ op_costs = click.option(
     callback=_costs,
     help="The cost of each op of a type or name.",
 )
+input_shapes = click.option(
+    "--input-shape",
+    "input_shapes",
+    multiple=True,
+    metavar="NAME=1,224,224,3",
+    callback=_shapes,
+    help="Fix an input's shape.",
+)
 reading = together(
-    click.option(
-        "--input-shape",
-        "input_shapes",
-        multiple=True,
-        metavar="NAME=1,224,224,3",
-        callback=_shapes,
-        help="Fix an input's shape.",
-    ),
-    click.option("--signature", metavar="NAME", help="Which of a model's signatures to use."),
+    input_shapes, click.option("--signature", metavar="NAME", help="Which of a model's signatures to use.")
 )
 binary = click.option("--binary", metavar="PATH", help="benchmark_model or ExecuteNetwork, here or on the device.")
 running = together(
     click.option("--device", metavar="DEVICE", help="local, ssh://HOST, adb://SERIAL or a name.  [default: local]"),
-    click.option("--runtime", metavar="NAME", help="litert, onnxruntime, benchmark_model, armnn or openvino."),
+    click.option("--runtime", metavar="NAME", help="litert, onnxruntime, benchmark_model, armnn, openvino or tvm."),
     click.option("--delegate", metavar="NAME", help="Such as xnnpack, none, gpu, nnapi or CpuAcc,CpuRef."),
     binary,
     click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="The runtime's threads.  [default: 1]"),

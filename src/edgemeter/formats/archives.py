@@ -1,15 +1,22 @@
-"""Finding the model in a tarball or a zip file. Members are read in memory; nothing is unpacked to disk."""
+"""Finding the model in a tarball or a zip file. Only `unpack` writes to disk."""
 
+import errno
 import lzma
+import os
+import shutil
 import tarfile
+import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import PurePosixPath
+from typing import Any
 
 from edgemeter.formats.recognising import PYTORCH_EXPORT
 from edgemeter.records.errors import EdgemeterError, brief, some
+from edgemeter.records.files import write_error
 
 MAX_MEMBERS = 10_000
 MAX_MEMBER_BYTES = 2 << 30
@@ -35,19 +42,50 @@ def model_among(subject: str, names: Sequence[str]) -> str:
 
 def tar_member(path: str) -> tuple[str, bytes]:
     """The model's name in the tarball, and its bytes."""
+    with _members(path) as members:
+        chosen = model_among(path, list(members))
+        _check_member(path, chosen, members[chosen][0])
+        return chosen, members[chosen][1]().read()
+
+
+def unpack(path: str, folder: str, member: str | None = None) -> tuple[str, str]:
+    """Write the model and the regular files around it. Returns its name in the archive, and its path."""
+    with _members(path) as members:
+        named = [name for name in members if member and f"/{name}".endswith(f"/{member.removeprefix('./')}")]
+        if member and len(named) != 1:
+            raise EdgemeterError(path, f"no one member is called {member!r}", f"Use one of: {some(list(members), 10)}")
+        chosen = named[0] if member else model_among(path, list(members))
+        _check_member(path, chosen, members[chosen][0])
+        home = PurePosixPath(chosen).parent
+        for name, (_, open_member) in members.items():
+            if PurePosixPath(name).is_relative_to(home):
+                parts = PurePosixPath(name).relative_to(home).parts
+                if parts and not any(part in ("..", "/") or "\\" in part or ":" in part for part in parts):
+                    os.makedirs(os.path.join(folder, *parts[:-1]), exist_ok=True)
+                    with open(os.path.join(folder, *parts), "wb") as file:
+                        shutil.copyfileobj(open_member(), file)
+    return chosen, os.path.join(folder, PurePosixPath(chosen).name)
+
+
+@contextmanager
+def _members(path: str) -> Iterator[dict[str, tuple[int, Callable[[], Any]]]]:
+    """Each regular file's size, and a function that opens it."""
     if not tarfile.is_tarfile(path):
-        raise EdgemeterError(path, "this is a compressed file, but not a whole tarball", "Unpack it first")
+        if not zipfile.is_zipfile(path):
+            raise EdgemeterError(path, "this is a compressed file, but not a whole tarball", "Unpack it first")
+        names = [name for name in zip_names(path) if not name.endswith("/")]
+        with _reading(path), zipfile.ZipFile(path) as zipped:
+            yield {name: (zipped.getinfo(name).file_size, partial(zipped.open, name)) for name in names}
+        return
     with _reading(path), tarfile.open(path) as archive:
-        members, total = {}, 0
+        members: dict[str, tuple[int, Callable[[], Any]]] = {}
+        total = 0
         for count, member in enumerate(archive, 1):
             total += member.size
             _check(path, count, total)
             if member.isfile() and not member.issparse():
-                members[member.name] = member
-        chosen = members[model_among(path, list(members))]
-        _check_member(path, chosen.name, chosen.size)
-        file = archive.extractfile(chosen)
-        return chosen.name, file.read() if file else b""
+                members[member.name] = member.size, partial(archive.extractfile, member)
+        yield members
 
 
 def zip_names(path: str) -> list[str]:
@@ -78,5 +116,7 @@ def _reading(path: str) -> Iterator[None]:
     try:
         yield
     except _DAMAGE as error:
+        if getattr(error, "errno", None) == errno.ENOSPC:
+            raise write_error(tempfile.gettempdir(), OSError(errno.ENOSPC, "no space left")) from error
         cause = f"the archive is cut short or damaged ({brief(error, 80)})"
         raise EdgemeterError(path, cause, "Download it again") from error

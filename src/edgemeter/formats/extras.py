@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import logging
 import os
 import sys
 import warnings
@@ -10,7 +11,12 @@ from typing import Any
 
 from edgemeter.records.errors import EdgemeterError, brief
 
-_EXTRAS = {"tensorflow": "tensorflow", "keras": "tensorflow", "torch": "torch", "torchvision": "torch"}
+_EXTRAS = {
+    **dict.fromkeys(("tensorflow", "keras", "tf2onnx"), "tensorflow"),
+    **dict.fromkeys(("torch", "torchvision", "onnxscript"), "torch"),
+    **dict.fromkeys(("litert_quantizer", "sympy"), "quantize"),
+    "ray": "ray",
+}
 
 
 def need(module: str, subject: str) -> Any:
@@ -20,6 +26,7 @@ def need(module: str, subject: str) -> Any:
         return sys.modules[module]
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("KERAS_BACKEND", "tensorflow")
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     try:
         with quietly():
             return importlib.import_module(module)
@@ -27,7 +34,7 @@ def need(module: str, subject: str) -> Any:
         absent = isinstance(error, ModuleNotFoundError) and (error.name or "").partition(".")[0] in _EXTRAS
         state = "is not installed" if absent else f"does not load ({brief(error, 120)})"
         fix = f'Run `pip install ".[{_EXTRAS[package]}]"` in edgemeter\'s folder, or `pip install {package}`'
-        raise EdgemeterError(subject, f"reading it needs {package}, which {state}", fix) from error
+        raise EdgemeterError(subject, f"this needs {package}, which {state}", fix) from error
 
 
 @contextlib.contextmanager
@@ -41,4 +48,6 @@ def quietly() -> Iterator[None]:
             stack.callback(os.dup2, saved, 2)
             os.dup2(sink.fileno(), 2)
         stack.enter_context(contextlib.redirect_stdout(sink))
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable()
         yield

@@ -13,6 +13,16 @@ class SharedShapes(dict[str, Sequence[int]]):
     """Shapes given for several models at once: each takes the names that it has, and notes the rest."""
 
 
+def declared_dims(dims: Sequence[int | None] | None) -> Declared:
+    """From sizes that are None or negative where they are free, and have no names."""
+    sizes: list[int | str] = ["" if size is None or size < 0 else size for size in dims or ()]
+    if sizes == [""]:
+        return ["batch"]
+    if sizes[:2] == ["", ""] and sizes[2:] in ([1], [3], [4]):  # one image, with no batch
+        return ["height", "width", sizes[2]]
+    return None if dims is None else sizes
+
+
 def resolve_inputs(
     path: str, declared: Mapping[str, Declared], given: InputShapes, notes: list[str], *, resizable: bool
 ) -> dict[str, Shape]:

@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+import zipfile
 from typing import Any
 
 from edgemeter.formats.extras import need, quietly
@@ -16,12 +17,12 @@ _SAFE_FROM = (3, 12)  # earlier releases run code from a file in spite of safe m
 _EXPORT = "Pass the model in Python, or give the SavedModel that `model.export` writes"
 
 
-def read_keras(path: str, shapes: InputShapes, *, zipped: bool) -> Graph:
+def load_keras(path: str) -> Any:
     need("tensorflow", path)
     keras = need("keras", path)
     if tuple(map(int, keras.__version__.split(".")[:2])) < _SAFE_FROM:
         raise EdgemeterError(path, f"Keras {keras.__version__} can run code from a file", "Run `pip install -U keras`")
-    suffix = ".keras" if zipped else ".h5"
+    suffix = ".keras" if zipfile.is_zipfile(path) else ".h5"
     with quietly(), tempfile.TemporaryDirectory() as folder:
         source = os.path.abspath(path)
         if not path.endswith(suffix):  # Keras goes by the name
@@ -34,20 +35,35 @@ def read_keras(path: str, shapes: InputShapes, *, zipped: bool) -> Graph:
                 "it holds Python code, which is never run" if unsafe else f"Keras cannot load it ({brief(error, 160)})"
             )
             raise EdgemeterError(path, cause, _EXPORT) from error
-    return read_keras_model(path, model, shapes)
+    return model
 
 
 def read_keras_model(name: str, model: Any, shapes: InputShapes) -> Graph:
+    notes: list[str] = []
+    traced, ends = trace(name, model, shapes, notes)
+    variables = {id(variable.handle): variable for variable in traced.variables}
+    constants = {}
+    for outer, inner in traced.graph.captures:
+        held = variables.get(id(outer), outer)
+        constants[inner.op.name] = Tensor(inner.op.name, tuple(held.shape), held.dtype.name, constant=True)
+    with quietly():
+        graph = read_graph_def(need("tensorflow", name), name, traced.graph.as_graph_def(), ends, {}, constants)
+    graph.format = "keras"
+    graph.notes += notes
+    return graph
+
+
+def trace(name: str, model: Any, shapes: InputShapes, notes: list[str]) -> tuple[Any, Ends]:
+    """The concrete function of one call."""
     tf, keras = need("tensorflow", name), need("keras", name)
     if (backend := keras.backend.backend()) != "tensorflow":
         raise EdgemeterError(name, f"Keras is running on {backend}", "Set KERAS_BACKEND=tensorflow")
     ports = getattr(model, "inputs", None)
     declared: dict[str, Declared] = {port.name: [size or "" for size in port.shape] for port in ports or ()}
     declared = declared or {key or "input": None for key in shapes or [""]}  # a subclass states no inputs
-    notes: list[str] = []
     sizes = resolve_inputs(name, declared, shapes, notes, resizable=False)
     dtypes = {port.name: port.dtype for port in ports or ()}
-    specs = {key: tf.TensorSpec(sizes[key], dtypes.get(key, "float32")) for key in declared}
+    specs = {key: tf.TensorSpec(sizes[key], dtypes.get(key, "float32"), key) for key in declared}
 
     def call(*inputs: Any) -> Any:
         structure = getattr(model, "input", None) if len(inputs) > 1 else None
@@ -59,16 +75,7 @@ def read_keras_model(name: str, model: Any, shapes: InputShapes) -> Graph:
             traced = tf.function(call, autograph=False).get_concrete_function(*specs.values())
         except Exception as error:
             raise EdgemeterError(name, f"it cannot be traced ({brief(error, 160)})", "Check --input-shape") from error
-        variables = {id(variable.handle): variable for variable in traced.variables}
-        constants = {}
-        for outer, inner in traced.graph.captures:
-            held = variables.get(id(outer), outer)
-            constants[inner.op.name] = Tensor(inner.op.name, tuple(held.shape), held.dtype.name, constant=True)
-        inputs = {key: tensor.name for key, tensor in zip(specs, traced.inputs, strict=False)}
-        names = getattr(model, "output_names", None) or ()
-        keys = names if len(names) == len(traced.outputs) else [f"output_{i}" for i in range(len(traced.outputs))]
-        ends = Ends(inputs, {key: tensor.name for key, tensor in zip(keys, traced.outputs, strict=True)})
-        graph = read_graph_def(tf, name, traced.graph.as_graph_def(), ends, {}, constants)
-    graph.format = "keras"
-    graph.notes += notes
-    return graph
+    inputs = {key: tensor.name for key, tensor in zip(specs, traced.inputs, strict=False)}
+    names = getattr(model, "output_names", None) or ()
+    keys = names if len(names) == len(traced.outputs) else [f"output_{i}" for i in range(len(traced.outputs))]
+    return traced, Ends(inputs, {key: tensor.name for key, tensor in zip(keys, traced.outputs, strict=True)})

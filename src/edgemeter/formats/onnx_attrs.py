@@ -57,6 +57,7 @@ def describe(node: Node, slots: Slots, raw: dict[str, Any], opset: int) -> None:
         attrs["steps"] = operand(4)
     elif op == "pad":
         value = raw.get("value") or (operand(2) or (0,))[0]
+        attrs["amounts"] = raw.get("pads")
         constant = raw.get("mode", "constant") == "constant"
         attrs["mode"] = ("constant" if value else "zeros") if constant else "mirror"
     elif op == "resize":
@@ -67,7 +68,9 @@ def describe(node: Node, slots: Slots, raw: dict[str, Any], opset: int) -> None:
     elif op == "lrn":
         attrs.update(size=raw["size"], channels_last=False)
     elif op == "batch_norm":
-        attrs["channels_last"] = False
+        attrs.update(channels_last=False, epsilon=raw.get("epsilon", 1e-5))
+    elif op == "clip" and "min" in raw and "max" in raw:
+        attrs["bounds"] = raw["min"], raw["max"]
 
 
 def _activation(raw: dict[str, Any]) -> str | None:

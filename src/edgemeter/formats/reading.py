@@ -49,7 +49,7 @@ def read_bytes(
     known: Known | None = None,
 ) -> Graph:
     kind, shapes = recognise(name, data[:HEAD_BYTES]), input_shapes or {}
-    with _reading(name, kind, signature):
+    with reading(name, kind, signature):
         if kind == "TFLite":
             from edgemeter.formats.tflite_reader import read_tflite
 
@@ -92,33 +92,42 @@ def read_ir_named(name: str, ir: Mapping[str, Any], shapes: InputShapes, signatu
 
     if not is_ir(ir):
         raise EdgemeterError(name, "this is not nn-Meter's IR", "Give an object of nodes, each with its `attr`")
-    with _reading(name, "IR", signature):
+    with reading(name, "IR", signature):
         return read_ir(name, ir, shapes)
 
 
 def read_object(model: Any, input_shapes: InputShapes, signature: str | None) -> Graph:
-    """An IR dict, or a framework's own object, known by its classes so that no framework is imported to ask."""
+    """An IR dict, or a framework's own object."""
     if isinstance(model, Mapping):
         if isinstance(inner := model.get("graph"), Mapping) and "inbounds" not in inner:  # a line of JSON Lines
             return read_ir_named(str(model.get("id", "(IR)")), inner, input_shapes, signature)
         return read_ir_named("(IR)", model, input_shapes, signature)
-    name = type(model).__name__
-    classes = {(each.__module__.partition(".")[0], each.__name__) for each in type(model).__mro__}
-    if ("keras", "Model") in classes:
+    name, kind = type(model).__name__, kind_of_object(model)
+    if kind == "Keras":
         from edgemeter.formats.keras_reader import read_keras_model
 
-        with _reading(name, "Keras", signature):
+        with reading(name, "Keras", signature):
             return read_keras_model(model.name, model, input_shapes)
-    if classes & {("torch", "Module"), ("torch", "ExportedProgram")}:
+    if kind == "PyTorch":
         from edgemeter.formats.torch_export import read_module
 
-        with _reading(name, "PyTorch", signature):
+        with reading(name, "PyTorch", signature):
             return read_module(name, model, input_shapes)
+    return _without_file(read_bytes(name, model.SerializeToString(), input_shapes, signature))
+
+
+def kind_of_object(model: Any) -> str:
+    """By its classes, so that no framework is imported to ask."""
+    classes = {(each.__module__.partition(".")[0], each.__name__) for each in type(model).__mro__}
+    name = type(model).__name__
+    if ("keras", "Model") in classes:
+        return "Keras"
+    if classes & {("torch", "Module"), ("torch", "ExportedProgram")}:
+        return "PyTorch"
     if name in ("ModelProto", "GraphDef", "MetaGraphDef"):
-        return _without_file(read_bytes(name, model.SerializeToString(), input_shapes, signature))
-    raise EdgemeterError(
-        name, "this object is not a model", "Give a path, nn-Meter's IR, a Keras model or an nn.Module"
-    )
+        return "ONNX" if name == "ModelProto" else "TensorFlow"
+    fix = "Give a path, nn-Meter's IR, a Keras model or an nn.Module"
+    raise EdgemeterError(name, "this object is not a model", fix)
 
 
 def _read_container(path: str, kind: str, shapes: InputShapes, signature: str | None) -> Graph:
@@ -126,14 +135,14 @@ def _read_container(path: str, kind: str, shapes: InputShapes, signature: str | 
 
     names = archives.zip_names(path) if kind == "zip" else []
     if kind == "Keras" or "config.json" in names:
-        from edgemeter.formats.keras_reader import read_keras
+        from edgemeter.formats.keras_reader import load_keras, read_keras_model
 
-        with _reading(path, "Keras", signature):
-            graph = read_keras(path, shapes, zipped=kind == "zip")
+        with reading(path, "Keras", signature):
+            graph = read_keras_model(path, load_keras(path), shapes)
     elif programs := [name for name in names if name.endswith(".json") and "models/" in name]:
         from edgemeter.formats.torch_reader import choose_program, read_program
 
-        with _reading(path, "PyTorch", None):
+        with reading(path, "PyTorch", None):
             document = archives.zip_member(path, choose_program(path, programs, signature), MAX_TEXT_BYTES)
             graph = read_program(path, document, shapes)
     else:
@@ -155,7 +164,8 @@ def _without_file(graph: Graph) -> Graph:
 
 
 @contextmanager
-def _reading(name: str, kind: str, signature: str | None) -> Iterator[None]:
+def reading(name: str, kind: str, signature: str | None = None) -> Iterator[None]:
+    """Turns a reader's failure on a damaged file into our error."""
     if signature is not None and kind not in ("TFLite", "TensorFlow"):
         raise EdgemeterError(name, f"{kind} models have no signatures", "Leave out --signature")
     try:

@@ -17,7 +17,7 @@ _OTHER_FILES = (
     ((b'{"format":"edgemeter.',), "a file of edgemeter's results, not a model", "Name a model"),
 )
 _TEXT_PROTO = re.compile(
-    r"(\s|#[^\n]*\n)*(node|versions|library|meta_info_def|graph_def|meta_graphs|saved_model_schema_version)\s*[:{<]"
+    r"(\s|#[^\n]*\n)*(node|versions|library|meta_info_def|graph_def|graph|meta_graphs|saved_model_schema_version)\s*[:{<]"
 )
 _SUFFIXES = ".tflite .onnx .pb .pbtxt .meta .pt .pth .pt2 .keras .h5 .xz .gz .tgz .tar .json .jsonl"
 

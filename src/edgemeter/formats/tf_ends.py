@@ -1,7 +1,7 @@
 """Finding a GraphDef's inputs and outputs from its edges and op types alone."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from edgemeter.graph.order import running_order
@@ -11,8 +11,9 @@ VARIABLES = frozenset(("Variable", "VariableV2", "VarHandleOp"))
 
 _FEEDS = re.compile(r"Placeholder(V2)?|IteratorGetNext(Sync)?|QueueDequeue\w*")
 _OPTIMIZERS = re.compile(r"(Resource)?(Sparse)?Apply\w+")
+_UPDATES = re.compile(r"(Resource)?(Assign|Scatter(?!Nd$))\w*")
 _SIDE_EFFECTS = re.compile(
-    r"(Resource)?(Assign|Scatter(?!Nd$))\w*|NoOp|Save\w*|Restore\w*|MergeV2Checkpoints|ShardedFilename|\w*Summary\w*"
+    r"NoOp|Save\w*|Restore\w*|MergeV2Checkpoints|ShardedFilename|\w*Summary\w*"
     r"|Assert|Print\w*|InitializeTable\w*|LookupTable(Import|Insert|Export)\w*|Queue(Enqueue|Close)\w*|ControlTrigger"
 )
 _SHAPE_ONLY = frozenset(("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"))
@@ -59,12 +60,15 @@ def dependencies(nodes: Mapping[str, Any]) -> Callable[[str], list[str]]:
     return needs
 
 
-def deduce_ends(name: str, graph_def: Any) -> Ends:
-    """Outputs are what depends on an input and feeds nothing. Labels, losses, savers and summaries are left out."""
+def deduce_ends(name: str, graph_def: Any, stored: Collection[str] = ()) -> Ends:
+    """Outputs are what depends on an input and feeds nothing. Labels, losses, savers and summaries are left out.
+
+    The placeholders in `stored` stand for weights.
+    """
     nodes = {node.name: node for node in graph_def.node}
     needs = dependencies(nodes)
     order = running_order(nodes, needs)
-    feeds = [each for each in order if _FEEDS.fullmatch(nodes[each].op)]
+    feeds = [each for each in order if _FEEDS.fullmatch(nodes[each].op) and each not in stored]
     feeds += [each for each in order if nodes[each].op == "PlaceholderWithDefault" and _rank(nodes[each]) > 1]
     fed = set(feeds)
     sources: dict[str, frozenset[str]] = {}  # the feeds whose values reach each node
@@ -77,15 +81,16 @@ def deduce_ends(name: str, graph_def: Any) -> Ends:
         sources[each] = frozenset((each,)) if each in fed else frozenset() if op in _SHAPE_ONLY else reached
         if op in VARIABLES or (op in ("Identity", "ReadVariableOp") and before and before[0] in weights):
             weights[each] = weights[before[0]] if before else each
-        if each not in fed and (
-            _SIDE_EFFECTS.fullmatch(op) or _OPTIMIZERS.fullmatch(op) or dropped.intersection(before)
-        ):
+        if each not in fed and (_SIDE_EFFECTS.fullmatch(op) or changes_variable(op) or dropped.intersection(before)):
             dropped.add(each)
         elif reached:
             for other in filter(weights.__contains__, before):
                 uses.setdefault(weights[other], []).append(reached)
 
-    if any(_OPTIMIZERS.fullmatch(node.op) for node in graph_def.node):
+    if not any(_OPTIMIZERS.fullmatch(node.op) for node in graph_def.node):
+        for each in order:  # a result may follow from an input's shape alone, as a batch of class names does
+            sources[each] = sources[each] or next(filter(None, map(sources.get, needs(each))), frozenset())
+    else:
         # A weight's forward use meets fewer feeds than its gradient, which also meets the labels.
         labels = fed.difference(*(min(met, key=len) for met in uses.values()))
         if not any(labels & sources[each] for each in order if each not in fed and each not in dropped) or not uses:
@@ -99,7 +104,7 @@ def deduce_ends(name: str, graph_def: Any) -> Ends:
 
     def is_plumbing(each: str) -> bool:
         op = nodes[each].op
-        return op in _PLUMBING or (op == "Identity" and nodes[needs(each)[0]].op in _PLUMBING)
+        return op in _PLUMBING or op in _SHAPE_ONLY or (op == "Identity" and nodes[needs(each)[0]].op in _PLUMBING)
 
     ends = [each for each in kept if each not in consumed and each not in fed and not is_plumbing(each)]
     # A loop's unused results are its counters and spare state, unless there is nothing else.
@@ -108,6 +113,10 @@ def deduce_ends(name: str, graph_def: Any) -> Ends:
             name, "no op in the graph depends on an input", "Export it with a placeholder or signature"
         )
     return Ends({each: each for each in feeds if nodes[each].op.startswith("Placeholder")}, {o: o for o in outputs})
+
+
+def changes_variable(op: str) -> bool:
+    return bool(_OPTIMIZERS.fullmatch(op) or _UPDATES.fullmatch(op))
 
 
 def is_feed(op: str) -> bool:

@@ -106,7 +106,7 @@ def describe(node: Node, raw: Mapping[str, Any]) -> None:
         attrs["depth"] = node.inputs[0].dims[-2 if raw.get("transpose_a") or raw.get("adj_x") else -1]
         attrs["transposed"] = bool(raw.get("transpose_b") or raw.get("adj_y"))
     elif op == "batch_norm":
-        attrs["channels_last"] = last
+        attrs.update(channels_last=last, epsilon=raw.get("epsilon", 1e-4))
     elif family == "reduce":
         attrs["axes"] = raw.get("axes") or operand(1)
     elif op in ("concat", "split"):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from edgemeter.formats import tf_ops
-from edgemeter.formats.input_shapes import Declared, InputShapes, resolve_inputs
+from edgemeter.formats.input_shapes import Declared, InputShapes, declared_dims, resolve_inputs
 from edgemeter.formats.tf_ends import VARIABLES, Ends, data_inputs, dependencies, is_feed, producer
 from edgemeter.formats.tf_frames import Frames
 from edgemeter.formats.tf_loops import count_trips, list_op
@@ -80,13 +80,11 @@ class _Reader:
         for key in ("output_types", "component_types", "dtype", "T"):
             code = code or (key in attr and (attr[key].type or attr[key].list.type[port]))
         dtype = self.inference.dtype(code or 1)
-        if dims == [-1] or (dims is None and dtype == "string" and not self.legacy):
+        if dims is None and dtype == "string" and not self.legacy:
             return ["batch"], dtype
         if dims is None and dtype in ("bool", "string"):
             return [], dtype
-        if dims and dims[:2] == [-1, -1] and dims[2:] in ([1], [3], [4]):  # one image, with no batch
-            return ["height", "width", dims[2]], dtype
-        return dims and [size if size >= 0 else "" for size in dims], dtype
+        return declared_dims(dims), dtype
 
     def walk(
         self,

@@ -18,7 +18,7 @@ _VISION_OPS = ("torchvision::nms", "torchvision::qnms")
 def read_module(name: str, module: Any, shapes: InputShapes) -> Graph:
     """`module` may also be an exported program. A module is left in the mode that it came in."""
     torch = need("torch", name)
-    program = module if isinstance(module, torch.export.ExportedProgram) else _export(torch, name, module, shapes)
+    program = export_module(name, module, shapes)
     saved = io.BytesIO()
     with quietly():
         torch.export.save(program, saved)
@@ -27,7 +27,10 @@ def read_module(name: str, module: Any, shapes: InputShapes) -> Graph:
         return read_program(name, archive.read(member), shapes if program is module else {})
 
 
-def _export(torch: Any, name: str, module: Any, shapes: InputShapes) -> Any:
+def export_module(name: str, module: Any, shapes: InputShapes) -> Any:
+    torch = need("torch", name)
+    if isinstance(module, torch.export.ExportedProgram):
+        return module
     parameters = inspect.signature(module.forward).parameters.values()
     names = [
         each.name

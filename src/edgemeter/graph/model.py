@@ -81,6 +81,7 @@ class Graph:
     signatures: tuple[str, ...] = ()
     external_files: tuple[str, ...] = ()
     notes: list[str] = field(default_factory=list)
+    origin: Any = None  # for a converted or unpacked model: what keeps its file alive, with the user's own as `files`
     settled: bool = True  # False: some shapes are open or stale until the runtime has been asked
 
     def walk(self) -> Iterator[Node]:
@@ -95,6 +96,10 @@ class Graph:
         if self.path is None:
             return []
         return [self.path, *(os.path.join(os.path.dirname(self.path), name) for name in self.external_files)]
+
+    def source_files(self) -> list[str]:
+        """The files that the user knows the model by."""
+        return list(self.origin.files) if self.origin and self.origin.files else self.files()
 
     def missing_files(self) -> list[str]:
         return [path for path in self.files()[1:] if not os.path.isfile(path)]

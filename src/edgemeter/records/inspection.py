@@ -6,10 +6,10 @@ import msgspec
 
 
 class Port(msgspec.Struct, frozen=True):
-    """An input or an output. The shape is None when only a run can tell."""
+    """An input or an output. The shape, or a size in it, is None when only a run can tell."""
 
     name: str
-    shape: tuple[int, ...] | None
+    shape: tuple[int | None, ...] | None
     dtype: str
     scale: float | None = None
     zero_point: int | None = None

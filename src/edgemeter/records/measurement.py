@@ -41,6 +41,18 @@ class Delegation(msgspec.Struct, frozen=True):
     fallback_ops: int | None = None
 
 
+class Compilation(msgspec.Struct, frozen=True, kw_only=True):
+    """How TVM's outputs compare with those of the format's own runtime, and what tuning did."""
+
+    max_difference: float | None
+    trials: int = 0  # in the records, of which `new_trials` were made for this measurement
+    new_trials: int = 0
+    kernels: int | None = None
+    tuned_kernels: int = 0
+    records: str | None = None
+    untuned_ms: float | None = None
+
+
 class Measurement(msgspec.Struct, frozen=True, kw_only=True):
     """What was measured. A figure that the source did not give is None."""
 
@@ -73,6 +85,7 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
     seed: int | None = None
     date: str | None = None
     delegation: Delegation | None = None
+    compilation: Compilation | None = None
     layers: tuple[Layer, ...] = ()
     noisy: bool | None = None  # too noisy to trust; a warning says why
     warnings: tuple[str, ...] = ()

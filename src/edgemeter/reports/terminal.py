@@ -92,6 +92,17 @@ def measurement(found: "Measurement", top: int) -> list[str]:
         rows.append(("pacing", f"{ms(found.pace_ms)} before each run"))
     if found.delegation:
         rows.append(("delegate", _coverage(found.delegation)))
+    if built := found.compilation:
+        difference = built.max_difference
+        rows.append(("outputs", "not checked" if difference is None else f"largest difference {difference:.3g}"))
+        if built.untuned_ms and found.latency_ms:
+            trials = (
+                f"{built.trials} trials, {built.new_trials} new, on {built.tuned_kernels} of {built.kernels} kernels"
+            )
+            rows.append(
+                ("tuning", f"{found.latency_ms / built.untuned_ms:.2f} of the untuned {ms(built.untuned_ms)}; {trials}")
+            )
+            rows.append(("records", str(built.records)))
     if found.temperature_c is not None:
         rows.append(("heat", f"{found.temperature_c:.0f} °C at the end" + ", throttled" * bool(found.throttled)))
     head = printable(f"{found.model}: {ms(found.latency_ms)}" + f" ({found.statistic})" * bool(found.statistic))

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from edgemeter.records.errors import EdgemeterError, UsageError
 
+TUNED = "metaschedule"  # TVM's delegate when it uses tuning records
+
 
 @dataclass(frozen=True, slots=True)
 class Runtime:
@@ -52,6 +54,7 @@ RUNTIMES = {
         ),
         Runtime("armnn", ("tflite",), ("GpuAcc", "CpuAcc", "CpuRef"), None, "pyarmnn", "pyarmnn", "ExecuteNetwork"),
         Runtime("openvino", ("onnx", "tflite"), ("cpu", "gpu", "npu"), "cpu", "openvino", "openvino"),
+        Runtime("tvm", ("onnx", "tflite"), ("none", TUNED), "none", "apache-tvm", "tvm"),
     )
 }
 

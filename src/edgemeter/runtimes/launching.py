@@ -14,6 +14,7 @@ from edgemeter.runtimes.survey import survey
 from edgemeter.runtimes.target import Target
 
 _OWN_DEPENDENCIES = ("litert", "onnxruntime")
+_EXTRAS = ("openvino", "tvm")
 
 
 def start_worker(target: Target, stderr: IO[bytes]) -> "subprocess.Popen[bytes]":
@@ -25,6 +26,8 @@ def start_worker(target: Target, stderr: IO[bytes]) -> "subprocess.Popen[bytes]"
     if not (found := survey(device).packages.get(runtime.name)):
         python = device.spec.python or "python3"
         fix = f"Run `{python} -m pip install {runtime.package}` there, or name another with {device.name}?python=PATH"
+        if device.is_local and not device.spec.python and runtime.name in _EXTRAS:
+            fix = f'Run `pip install ".[{runtime.name}]"` in edgemeter\'s folder'
         raise EdgemeterError(device.name, f"its {python} has no {runtime.package}", fix)
     folder = device.put({"worker.zip": _worker_zip()}, "worker")
     # The shell stays, so that a signal comes back as a status and not as ssh's own failure.

@@ -19,7 +19,9 @@ from edgemeter.devices.facts import abi_name
 from edgemeter.devices.transport import stop
 from edgemeter.graph.model import Graph
 from edgemeter.records.errors import EdgemeterError, RunError, brief
+from edgemeter.records.files import home, sha256
 from edgemeter.records.setup import Setup
+from edgemeter.runtimes.catalog import TUNED
 from edgemeter.runtimes.child.worker import REPLY
 from edgemeter.runtimes.inputs import InputFiles, describe_inputs
 from edgemeter.runtimes.launching import start_worker
@@ -86,11 +88,28 @@ class Session:
         """Load `data`, or else the Graph's file, and give it inputs. Returns the load time in ms."""
         options, source = self._options(graph, files or {}, seed, threads), ""
         if not data:
-            check_files(graph)
-            source = self._reachable(graph.files()[0], f"model.{graph.format}", graph.external_files)
+            source, options["records"] = self._model_file(graph), self._records(graph)
         for spec in options["inputs"]:
             spec.update({"file": self._reachable(spec["file"], "input.npy")} if "file" in spec else {})
         return float(self.call(graph.name, "load", data, key=key, source=source, options=options))
+
+    def tune(self, graph: Graph, trials: int) -> dict[str, Any]:
+        """Fields of a Compilation."""
+        source, options = self._model_file(graph), self._options(graph, {}, 0) | {"records": self._records(graph)}
+        timeout_s = self.target.timeout_s * (5 + trials)
+        return dict(self.call(graph.name, "tune", b"", timeout_s, source=source, options=options, trials=trials))
+
+    def _model_file(self, graph: Graph) -> str:
+        check_files(graph)
+        return self._reachable(graph.files()[0], f"model.{graph.format}", graph.external_files)
+
+    def _records(self, graph: Graph) -> str | None:
+        """The folder on the device for a model's tuning records, at these shapes and threads."""
+        if self.delegate != TUNED:
+            return None
+        sizes = zlib.crc32(repr([graph.format, graph.signature, *(tensor.shape for tensor in graph.inputs)]).encode())
+        root = home().resolve() if self.target.device.is_local else "~/.local/share/edgemeter"
+        return f"{root}/tvm/{sha256(graph.source_files()[0])[:16]}-{sizes:08x}-{self.target.threads}"
 
     def try_out(self, probes: Sequence[tuple[int, Graph, bytes]]) -> list[tuple[float | None, float]]:
         """Load models and run each once, in one call. For each: its ms, or None if it failed, and seconds spent."""
@@ -190,6 +209,6 @@ def _refusal(subject: str, runtime: str, command: str, message: str) -> RunError
         cause = f"{runtime} has no kernel for the custom op {custom[1]}"
         return RunError(subject, cause, "Measure it with a runtime that has the op, or use predict with --op-cost")
     message = brief(re.sub(r"\[ONNXRuntimeError\] : \d+ : |\S*/(?=\w+\.(cc|h):\d)", "", message))
-    if command in ("start", "load"):
+    if command in ("start", "load", "tune"):
         return RunError(subject, f"{runtime} cannot load it: {message}", "Export it again, or upgrade the runtime")
     return RunError(subject, f"{runtime} cannot run it: {message}", "Check --input-shape, or give inputs with --input")

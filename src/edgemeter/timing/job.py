@@ -26,7 +26,7 @@ class Job:
         graph = self.graph
         return {
             "model": graph.name,
-            "sha256": sha256(graph.files()[0]),
+            "sha256": sha256(graph.source_files()[0]),
             "model_bytes": sum(map(os.path.getsize, graph.files())),
             "macs": multiply_adds(graph),
             "parameters": parameters(graph),

@@ -1,7 +1,8 @@
-"""The seeded arrays that a model is fed."""
+"""The seeded arrays that a model is fed, and arrays as JSON."""
 
 from __future__ import annotations
 
+from base64 import b64decode, b64encode
 from typing import Any
 
 import numpy as np
@@ -17,3 +18,18 @@ def make_input(spec: dict[str, Any]) -> Any:
     if dtype == "bool" or "int" in dtype:
         return np.asarray(random.integers(low, high, shape, dtype, endpoint=True))
     return np.asarray(low + (high - low) * random.random(shape, np.float32), dtype)
+
+
+def encode_array(array: Any) -> dict[str, Any]:
+    array = np.asarray(array)
+    if array.dtype.kind in "OSU":
+        parts = [each.encode() if isinstance(each, str) else bytes(each) for each in array.flat]
+        return {"dtype": "string", "shape": array.shape, "data": [b64encode(part).decode() for part in parts]}
+    return {"dtype": array.dtype.str, "shape": array.shape, "data": b64encode(array.tobytes()).decode()}
+
+
+def decode_array(encoded: dict[str, Any]) -> Any:
+    """Strings come back as bytes."""
+    if encoded["dtype"] == "string":
+        return np.array([b64decode(part) for part in encoded["data"]], object).reshape(encoded["shape"])
+    return np.frombuffer(bytearray(b64decode(encoded["data"])), encoded["dtype"]).reshape(encoded["shape"])

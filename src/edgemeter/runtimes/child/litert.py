@@ -69,3 +69,15 @@ class Model:
     def shapes(self, names: list[str]) -> dict[str, tuple[list[int], str]]:
         self.run()
         return {name: (self.wrapper.TensorSize(int(name), self.subgraph).tolist(), "") for name in names}
+
+    def compute(self, arrays: list[Any]) -> list[Any]:
+        wrapper, slots = self.wrapper, [spec["slot"] for spec in self.options["inputs"]]
+        for slot, array in zip(slots, arrays):
+            if tuple(wrapper.TensorSize(slot, self.subgraph)) != array.shape:
+                wrapper.ResizeInputTensor(slot, np.array(array.shape, np.int32), False, self.subgraph)
+        wrapper.AllocateTensors(self.subgraph)
+        wrapper.ResetVariableTensors()
+        for slot, array in zip(slots, arrays):
+            wrapper.SetTensor(slot, array, self.subgraph)
+        self.run()
+        return [wrapper.GetTensor(slot, self.subgraph) for slot in self.options["outputs"]]

@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from .arrays import make_input
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -74,6 +76,12 @@ class Model:
             for name, value in zip(names, values)
             if hasattr(value, "shape")
         }
+
+    def compute(self, arrays: list[Any]) -> list[Any]:
+        texts = [
+            np.char.decode(each.astype(bytes), errors="replace") if each.dtype.kind == "O" else each for each in arrays
+        ]
+        return list(self.session.run(None, dict(zip(self.feeds, texts))))
 
 
 def _field(number: int, payload: bytes) -> bytes:

@@ -43,6 +43,9 @@ class LoadedModel(Protocol):
     def shapes(self, names: list[str]) -> dict[str, tuple[list[int], str]]:
         """The shape and dtype of at least these tensors. Only a format's own runtime is asked."""
 
+    def compute(self, arrays: list[Any]) -> list[Any]:
+        """The outputs for these inputs. Only a format's own runtime and a compiler are asked."""
+
 
 class Worker:
     def __init__(self, runtime: str) -> None:
@@ -85,6 +88,9 @@ class Worker:
             offset += probe["size"]
             results.append({"first_ms": first_ms, "seconds": perf_counter() - start})
         return results
+
+    def tune(self, source: str, options: dict[str, Any], trials: int) -> Any:
+        return self.module.tune(source, options, trials)
 
     def unload(self, keys: list[int]) -> None:
         for key in keys:
@@ -153,6 +159,11 @@ class Worker:
 
     def shapes(self, key: int, names: list[str]) -> Any:
         return self.models[key].shapes(names)
+
+    def compute(self, key: int, source: bytes) -> Any:
+        from .arrays import decode_array, encode_array
+
+        return list(map(encode_array, self.models[key].compute(list(map(decode_array, json.loads(source))))))
 
 
 def _waited_ms() -> float | None:

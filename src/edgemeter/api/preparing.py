@@ -1,0 +1,285 @@
+"""Freezing, converting and quantizing models, and exporting their weights."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from edgemeter.api.measuring import Request, measure_many
+from edgemeter.api.models import port_of
+from edgemeter.formats.input_shapes import InputShapes
+from edgemeter.graph.model import Graph
+from edgemeter.prepare import checking, converting, quantizers
+from edgemeter.prepare.checking import tolerance_or
+from edgemeter.prepare.converting import CONVERTIBLE, Choices
+from edgemeter.prepare.running import check_file, reference_of, slots_of
+from edgemeter.prepare.samples import Feeding, calibration_samples, gather
+from edgemeter.prepare.sources import Source, open_source
+from edgemeter.records.errors import EdgemeterError, UsageError
+from edgemeter.records.files import StrPath, check_output, write_atomic
+from edgemeter.records.inspection import Port
+from edgemeter.records.preparation import Check, Preparation
+from edgemeter.runtimes.loading import Model, load_graph
+from edgemeter.runtimes.target import DEFAULT_TIMEOUT_S
+
+_LATENCY_DURATION_S = 1.0
+
+
+def freeze(
+    model: Model,
+    output: StrPath,
+    *,
+    checkpoint: StrPath | None = None,
+    outputs: Sequence[str] = (),
+    constants: Mapping[str, Any] | None = None,
+    meta_graph: StrPath | None = None,
+    signature: str | None = None,
+    input_shapes: InputShapes | None = None,
+    inputs: Mapping[str, Any] | None = None,
+    data: StrPath | None = None,
+    pixels: str | None = None,
+    tolerance: float | None = None,
+) -> Preparation:
+    """Write a TensorFlow model as one graph that needs no checkpoint, vocabulary file or initializer."""
+    from edgemeter.prepare.tf.document import encode, kind_for
+    from edgemeter.prepare.tf.feeds import describe
+    from edgemeter.prepare.tf.verifying import check_graph
+
+    allowed, choices = (
+        tolerance_or(tolerance, checking.EXACT),
+        Choices(Feeding(data, inputs or {}, input_shapes or {}, pixels), signature, checkpoint, outputs),
+    )
+    source = open_for(model, choices.feeding, output, meta_graph)
+    frozen, reference = converting.frozen_tensorflow(source, choices, constants)
+    ends, kind = frozen.ends(), kind_for(frozen, output)
+    check = check_graph(reference, frozen, kind, ends, allowed, initialize=False)
+    files = {output: encode(frozen, kind, output)} | (
+        {meta_graph: encode(frozen, "MetaGraph", meta_graph)} if meta_graph else {}
+    )
+    ports = [describe(frozen, {edge: edge for edge in side.values()}) for side in ends]
+    return finish(source, files, kind, check, *ports, initializer=next(iter(frozen.initializers()), None))
+
+
+def convert(
+    model: Model,
+    output: StrPath,
+    *,
+    checkpoint: StrPath | None = None,
+    outputs: Sequence[str] = (),
+    signature: str | None = None,
+    input_shapes: InputShapes | None = None,
+    inputs: Mapping[str, Any] | None = None,
+    data: StrPath | None = None,
+    pixels: str | None = None,
+    tolerance: float | None = None,
+) -> Preparation:
+    """Write a model in the format that `output` ends in: .tflite, .onnx, or .json for nn-Meter's IR."""
+    allowed, target = tolerance_or(tolerance, checking.CONVERTED), _format_of(output, "tflite", "onnx", "json")
+    choices = Choices(Feeding(data, inputs or {}, input_shapes or {}, pixels), signature, checkpoint, outputs)
+    if target == "json":
+        return _to_ir(model, output, choices, allowed)
+    source = open_for(model, choices.feeding, output)
+    graph, check = converting.convert(source, target, choices, allowed)
+    return finish(source, {output: Path(graph.files()[0]).read_bytes()}, target, check, *_ports(graph))
+
+
+def _to_ir(model: Model, output: StrPath, choices: Choices, tolerance: float) -> Preparation:
+    from edgemeter.api.exporting import save_ir
+
+    source = None
+    if choices.outputs or (isinstance(model, str | os.PathLike) and not os.path.exists(model)):
+        source = open_for(model, choices.feeding, output)
+        model = converting.frozen_tensorflow(source, choices)[0].meta if choices.outputs else source.path
+    graph = load_graph(model, choices.feeding.shapes, None if choices.outputs else choices.signature)
+    warnings = save_ir(graph, output)
+    check = checking.unchecked("IR holds no weights, so nothing can run it", tolerance, warnings)
+    inputs, outputs = map(tuple, _ports(graph))
+    name, notes = source.name if source else graph.name, tuple(graph.notes)
+    return Preparation(
+        model=name,
+        output=os.fspath(output),
+        format="ir",
+        check=check,
+        inputs=inputs,
+        outputs=outputs,
+        bytes_after=os.path.getsize(output),
+        notes=notes,
+        warnings=tuple(warnings),
+    )
+
+
+def quantize(
+    model: Model,
+    output: StrPath,
+    *,
+    to: str = "int8",
+    data: StrPath | None = None,
+    pixels: str | None = None,
+    skip: Sequence[str] = (),
+    checkpoint: StrPath | None = None,
+    outputs: Sequence[str] = (),
+    signature: str | None = None,
+    input_shapes: InputShapes | None = None,
+    inputs: Mapping[str, Any] | None = None,
+    tolerance: float | None = None,
+    device: str = "local",
+    runtime: str | None = None,
+    delegate: str | None = None,
+    threads: int = 1,
+    cpus: str | Iterable[int] | None = None,
+    binary: StrPath | None = None,
+    frequency: str | int | None = None,
+    duration: str | float = _LATENCY_DURATION_S,
+    timeout: str | float = DEFAULT_TIMEOUT_S,
+    on_progress: Callable[[float], None] | None = None,
+) -> Preparation:
+    """Quantize to "int8", "fp16" or "dynamic", then time the model before and after on `device`."""
+    if to not in quantizers.KINDS:
+        raise UsageError("--to", f"{to!r} is not a kind of quantization", f"Use {', '.join(quantizers.KINDS)}")
+    feeding, target = Feeding(data, inputs or {}, input_shapes or {}, pixels), _format_of(output, "tflite", "onnx")
+    usual = checking.HALF_PRECISION if to == "fp16" else checking.eight_bits(to == "int8" and feeding.is_generated)
+    allowed, source = tolerance_or(tolerance, usual), open_for(model, feeding, output)
+    before = _float_model(source, target, Choices(feeding, signature, checkpoint, outputs))
+    skipped, slots = quantizers.skipped_nodes(before, [skip] if isinstance(skip, str) else skip), slots_of(before)
+    feeding = replace(feeding, shapes={})  # they are the Graph's by now
+    samples = (
+        calibration_samples(source, slots, feeding)
+        if to == "int8"
+        else gather(source.name, slots, feeding, source.notes)
+    )
+    reference = reference_of(before, samples)
+    written = quantizers.quantize(before, to, samples, skipped, source.scratch("quantized"))
+    shapes = {tensor.name: tensor.dims for tensor in before.inputs}
+    after = converting.read_result(source, target, written, shapes, before.signature)
+    check = check_file(reference, after, allowed, source.warnings)
+    source.notes += quantizers.remarks(before, after, to, skipped)
+    request = Request(device=device, runtime=runtime, delegate=delegate, threads=threads, cpus=cpus, binary=binary)
+    request = replace(request, frequency=frequency, duration=duration, timeout=timeout)
+    latencies = _latencies(source, before, after, request, on_progress) if reference.loads else {}
+    size = sum(map(os.path.getsize, before.files()))
+    return finish(source, {output: written}, target, check, *_ports(after), bytes_before=size, **latencies)
+
+
+def _float_model(source: Source, target: str, choices: Choices) -> Graph:
+    if source.kind in CONVERTIBLE:
+        graph, check = converting.convert(source, target, choices, checking.CONVERTED, static=target == "tflite")
+        source.notes.append(converting.note(source, target, check))
+        return graph
+    if source.kind.lower() != target:
+        fix = f"End the output in .{source.kind.lower()}" if source.kind != "IR" else "Give the model that it came from"
+        raise EdgemeterError(source.name, f"{source.kind} can't be quantized to .{target}", fix)
+    graph = replace(load_graph(source.path, choices.feeding.shapes, choices.signature), name=source.name)
+    source.files += graph.files()[1:] * (source.path in source.files)
+    if quantizers.is_quantized(graph):
+        raise EdgemeterError(source.name, "it is quantized already", "Start from the float model")
+    return graph
+
+
+def _latencies(
+    source: Source, before: Graph, after: Graph, request: Request, on_progress: Callable[[float], None] | None
+) -> dict[str, Any]:
+    old, new = measure_many([before, after], request, on_progress=on_progress)
+    if isinstance(old, EdgemeterError) or isinstance(new, EdgemeterError):
+        source.warnings += [f"no latency: {each.cause}" for each in (old, new) if isinstance(each, EdgemeterError)]
+        return {}
+    if old.noisy or new.noisy:
+        source.warnings.append("the latencies are too noisy to trust; stop other work, or raise --duration")
+    if old.latency_ms and new.latency_ms and new.latency_ms > 1.05 * old.latency_ms:
+        source.warnings.append(f"the result takes {new.latency_ms / old.latency_ms:.2f} times as long on this setup")
+    return {"latency_before_ms": old.latency_ms, "latency_after_ms": new.latency_ms, "setup": new.setup}
+
+
+def weights(
+    model: Model,
+    output: StrPath,
+    *,
+    target: str | None = None,
+    to: str | None = None,
+    data: StrPath | None = None,
+    pixels: str | None = None,
+    checkpoint: StrPath | None = None,
+    outputs: Sequence[str] = (),
+    signature: str | None = None,
+    input_shapes: InputShapes | None = None,
+    inputs: Mapping[str, Any] | None = None,
+    tolerance: float | None = None,
+) -> Preparation:
+    """Write a folder of .npy files with a manifest. `target` may be "compute-library", and `to` "qasymm8"."""
+    from edgemeter.prepare.weights import exporting
+    from edgemeter.prepare.weights.folder import check_folder, new_folder
+
+    if target not in (None, "compute-library") or to not in (None, "qasymm8"):
+        raise UsageError("weights", f"{to or target!r} is not a target", "Use --for compute-library, or --to qasymm8")
+    choices = Choices(Feeding(data, inputs or {}, input_shapes or {}, pixels), signature, checkpoint, outputs)
+    source = open_source(model)
+    check_folder(output, [*source.files, *choices.feeding.files()])
+    with new_folder(output) as folder:
+        if target or to:
+            check, size = exporting.export_for_compute_library(source, choices, folder, tolerance, quantized=bool(to))
+        else:
+            check, size = exporting.export_stored(source, choices, folder)
+        source.notes.insert(0, f"{len(folder.tensors):,} tensors, listed in manifest.json")
+    return _record(source, output, "npy", check, bytes_after=size)
+
+
+def _format_of(output: StrPath, *formats: str) -> str:
+    if (ending := os.path.splitext(output)[1].lower().lstrip(".")) not in formats:
+        raise UsageError(output, "the name gives no format", "End it in " + " or ".join(f".{each}" for each in formats))
+    return ending
+
+
+def _ports(graph: Graph) -> list[list[Port]]:
+    return [list(map(port_of, side)) for side in (graph.inputs, graph.outputs)]
+
+
+def open_for(model: Model, feeding: Feeding, *outputs: StrPath | None) -> Source:
+    """Refuses an output that can't be written before any long work starts."""
+    source, named = open_source(model), [os.path.abspath(path) for path in outputs if path is not None]
+    source.guarded += feeding.files()
+    for path in filter(None, outputs):
+        check_output(path, [*source.files, *source.guarded])
+        if named.count(os.path.abspath(path)) > 1:
+            raise UsageError(path, "two outputs have this name", "Give each its own")
+    return source
+
+
+def finish(
+    source: Source,
+    files: Mapping[StrPath, bytes],
+    kind: str,
+    check: Check,
+    inputs: Iterable[Port] = (),
+    outputs: Iterable[Port] = (),
+    **more: Any,
+) -> Preparation:
+    """Writes `files`, of which the first is the result."""
+    for path in files:
+        check_output(path, [*source.files, *source.guarded])  # by now with the checkpoint and the vocabularies
+    for path, data in reversed(list(files.items())):
+        write_atomic(path, data)
+    output = next(iter(files))
+    return _record(
+        source,
+        output,
+        kind,
+        check,
+        inputs=tuple(inputs),
+        outputs=tuple(outputs),
+        bytes_after=len(files[output]),
+        **more,
+    )
+
+
+def _record(source: Source, output: StrPath, kind: str, check: Check, **more: Any) -> Preparation:
+    more.setdefault("bytes_before", source.size())
+    notes, warnings = (tuple(dict.fromkeys(each)) for each in (source.notes, source.warnings))
+    return Preparation(
+        model=source.name,
+        output=os.fspath(output),
+        format=kind,
+        check=check,
+        notes=notes,
+        warnings=warnings,
+        **more,
+    )

@@ -1,0 +1,111 @@
+"""`freeze`, `convert`, `quantize` and `weights`."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from edgemeter.cli import options
+from edgemeter.cli.output import Output
+from edgemeter.cli.progress import progress
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from edgemeter.records.preparation import Preparation
+
+model = click.argument("model")
+output = click.option("-o", "output", required=True, metavar="FILE", help="The result.")
+checkpoint = click.option(
+    "--checkpoint", metavar="PREFIX", help="TensorFlow's variables, if they are not beside the model."
+)
+nodes = click.option(
+    "--output", "outputs", multiple=True, metavar="NODE", help="A TensorFlow output.  [default: found]"
+)
+values = click.option(
+    "--input", "inputs", multiple=True, metavar="NAME=FILE.npy|VALUE", callback=options.named_values, help="Feed this."
+)
+checking = options.together(
+    click.option("--data", metavar="DIR", help="Samples to run on: .npy or .npz files, images, or lines of text."),
+    click.option("--pixels", metavar="LOW,HIGH|imagenet", help="How images are scaled.  [default: -1,1]"),
+    values,
+    click.option("--tolerance", type=float, metavar="X", help="Write nothing if an output differs by more."),
+    options.as_json,
+)
+choosing = options.together(checkpoint, nodes, options.reading, checking)
+
+
+def show(name: str, as_json: bool, work: "Callable[[], Preparation]") -> int:
+    from edgemeter.reports.preparations import preparation
+
+    out = Output(as_json)
+    with out.guarding(name):
+        found = work()
+        out.result(found.to_dict(), partial(preparation, found))
+        out.warn(name, found.warnings)
+    return out.status
+
+
+@click.command(
+    epilog=options.example("freeze saved_model/ -o frozen.pb", "freeze graph.pbtxt --checkpoint train/ -o frozen.pb")
+)
+@model
+@output
+@click.option(
+    "--set", "constants", multiple=True, metavar="INPUT=VALUE", callback=options.named_values, help="Fix an input."
+)
+@click.option("--meta-graph", metavar="FILE", help="Also write a MetaGraph, with the initializer collection.")
+@choosing
+def freeze(model: str, output: str, as_json: bool, **settings: Any) -> int:
+    """Write a TensorFlow model as one graph that needs no checkpoint, vocabulary file or initializer."""
+    from edgemeter.api import preparing
+
+    return show(model, as_json, partial(preparing.freeze, model, output, **settings))
+
+
+@click.command(epilog=options.example("convert frozen.pb -o model.tflite", "convert model.pt2 -o model.onnx"))
+@model
+@output
+@choosing
+def convert(model: str, output: str, as_json: bool, **settings: Any) -> int:
+    """Convert TensorFlow to .tflite or .onnx, PyTorch to .onnx, or any model to nn-Meter's IR in .json."""
+    from edgemeter.api import preparing
+
+    return show(model, as_json, partial(preparing.convert, model, output, **settings))
+
+
+@click.command(epilog=options.example("quantize model.tflite --to int8 --data images/ -o int8.tflite"))
+@model
+@output
+@click.option("--to", type=click.Choice(["int8", "fp16", "dynamic"], case_sensitive=False), required=True)
+@click.option("--skip", multiple=True, metavar="OP", help="Leave in float: a name, a scope, a glob or a type.")
+@choosing
+@options.running
+@click.option("--duration", metavar="TIME", help="For each of the two latencies.  [default: 1s]")
+def quantize(model: str, output: str, as_json: bool, **settings: Any) -> int:
+    """Quantize a model, and report its size, error and latency before and after. It may well get slower."""
+    from edgemeter.api import preparing
+
+    def work() -> "Preparation":
+        with progress("quantizing") as report:
+            return preparing.quantize(model, output, on_progress=report, **options.given(settings))
+
+    return show(model, as_json, work)
+
+
+@click.command(
+    epilog=options.example(
+        "weights model.tflite -o weights",
+        "weights mobilenet_v2.tgz --for compute-library --to qasymm8 --data images/ -o data",
+    )
+)
+@model
+@click.option("-o", "output", required=True, metavar="DIR", help="A new or empty folder.")
+@click.option("--for", "target", type=click.Choice(["compute-library"]), help="With its examples' names and layouts.")
+@click.option("--to", type=click.Choice(["qasymm8"], case_sensitive=False), help="Per-tensor uint8, for that library.")
+@choosing
+def weights(model: str, output: str, as_json: bool, **settings: Any) -> int:
+    """Export a .npy file for each tensor, with a manifest of shapes, layouts, scales and zero points."""
+    from edgemeter.api import preparing
+
+    return show(model, as_json, partial(preparing.weights, model, output, **settings))

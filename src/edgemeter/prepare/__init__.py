@@ -1,0 +1,1 @@
+"""Rewriting models, with each result run beside its original."""

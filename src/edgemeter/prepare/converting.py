@@ -1,0 +1,147 @@
+"""Any model that has weights to a TFLite or ONNX file in a private folder, checked against the original."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from edgemeter.formats.input_shapes import InputShapes, declared_dims, resolve_inputs
+from edgemeter.graph.model import Graph
+from edgemeter.prepare.checking import CONVERTED, Reference
+from edgemeter.prepare.onnx_files import serialized
+from edgemeter.prepare.running import check_file, slots_of
+from edgemeter.prepare.samples import Feeding, gather
+from edgemeter.prepare.sources import Source
+from edgemeter.records.errors import EdgemeterError
+from edgemeter.records.files import StrPath
+from edgemeter.records.preparation import Check
+from edgemeter.runtimes.loading import load_graph
+
+if TYPE_CHECKING:
+    from edgemeter.prepare.tf.document import Document
+
+CONVERTIBLE = ("TensorFlow", "Keras", "PyTorch")
+
+
+@dataclass(frozen=True, slots=True)
+class Choices:
+    """Which part of a model is wanted, and what to feed it."""
+
+    feeding: Feeding = field(default_factory=Feeding)
+    signature: str | None = None
+    checkpoint: StrPath | None = None
+    outputs: Sequence[str] = ()
+
+
+class Converted(NamedTuple):
+    graph: Graph  # of the new file
+    check: Check
+
+
+def convert(source: Source, target: str, choices: Choices, tolerance: float, *, static: bool = False) -> Converted:
+    """`target` is "tflite" or "onnx". With `static`, or for TFLite, every free dimension is fixed."""
+    if source.kind == "PyTorch" and target == "onnx":
+        return _from_torch(source, choices, tolerance)
+    if source.kind in ("TensorFlow", "Keras"):
+        return _from_tensorflow(source, target, choices, tolerance, static or target == "tflite")
+    fix = "TensorFlow and Keras convert to .tflite or .onnx, PyTorch to .onnx, and all to .json"
+    raise EdgemeterError(source.name, f"there is no converter from {source.kind} to .{target}", fix)
+
+
+def read_result(
+    source: Source, target: str, data: bytes, shapes: dict[str, tuple[int, ...]], signature: str | None = None
+) -> Graph:
+    path = Path(source.scratch(f"{os.urandom(4).hex()}.{target}"))
+    path.write_bytes(data)
+    try:
+        graph = load_graph(path, shapes, signature)
+    except EdgemeterError as error:
+        raise EdgemeterError(source.name, error.cause, error.fix) from error
+    graph.name = source.name
+    return graph
+
+
+def runnable(source: Source, shapes: InputShapes, signature: str | None, formats: Sequence[str]) -> Graph:
+    """The model in a file that a runtime takes: in the first of `formats` that it converts to, if it needs that."""
+    if source.kind not in CONVERTIBLE:
+        graph = load_graph(source.path, shapes, signature)
+    else:
+        failures = []
+        for target in [each for each in formats if source.kind != "PyTorch" or each == "onnx"] or formats:
+            try:
+                graph, check = convert(
+                    source, target, Choices(Feeding(shapes=shapes), signature), CONVERTED, static=True
+                )
+                source.notes.append(note(source, target, check))
+                break
+            except EdgemeterError as error:
+                failures.append(error)
+        else:
+            raise failures[0]
+    graph.name, graph.origin = source.name, source
+    graph.notes += dict.fromkeys([*source.notes, *source.warnings])
+    return graph
+
+
+def note(source: Source, target: str, check: Check) -> str:
+    how = "unchecked" if check.obstacle else f"with a largest difference of {check.max_difference:.3g}"
+    return f"it was converted from {source.kind} to {'TFLite' if target == 'tflite' else 'ONNX'} first, {how}"
+
+
+def frozen_tensorflow(
+    source: Source, choices: Choices, constants: Mapping[str, Any] | None = None
+) -> tuple["Document", Reference]:
+    from edgemeter.prepare.tf.document import open_document
+    from edgemeter.prepare.tf.freezing import freeze
+
+    document = open_document(source, choices.checkpoint, choices.signature, choices.feeding.shapes)
+    document.choose_outputs(choices.outputs)
+    return freeze(document, choices.feeding, constants)
+
+
+def _from_tensorflow(source: Source, target: str, choices: Choices, tolerance: float, static: bool) -> Converted:
+    from edgemeter.prepare import from_tensorflow
+    from edgemeter.prepare.tf.feeds import describe
+
+    frozen, reference = frozen_tensorflow(source, choices)
+    ends = frozen.ends()
+    ports = describe(frozen, ends.inputs)
+    tried = dict(zip(ends.inputs, (each.shape for each in next(iter(reference.samples), ())), strict=False))
+    given = _by_key(ends.inputs, choices.feeding.shapes)
+    if static and (choices.feeding.data or choices.feeding.inputs):
+        given = tried | given
+    shapes: from_tensorflow.Shapes = {}
+    for port in ports:  # one that states no rank has the rank that it ran with
+        ran = None if port.name not in tried else (None,) * len(tried[port.name])
+        shapes[port.name] = given.get(port.name, ran if port.shape is None else port.shape)
+    if static:
+        declared = {key: declared_dims(dims) for key, dims in shapes.items()}
+        shapes = dict(resolve_inputs(source.name, declared, {}, source.notes, resizable=False))
+    if target == "tflite":
+        data = from_tensorflow.to_tflite(frozen, shapes)
+    else:
+        data = serialized(source.name, from_tensorflow.to_onnx(frozen, shapes))
+    sizes = {key: tuple(size or 1 for size in dims or ()) for key, dims in shapes.items()} | ({} if static else tried)
+    graph = read_result(source, target, data, {from_tensorflow.end_name(key): dims for key, dims in sizes.items()})
+    return Converted(graph, check_file(reference, graph, tolerance, source.warnings))
+
+
+def _by_key(inputs: dict[str, str], shapes: InputShapes) -> dict[str, tuple[int, ...]]:
+    """Under the signature's keys, whether they were given by those, by node, or with no name."""
+    names = {alias: key for key, edge in inputs.items() for alias in ("", edge, f"{edge}:0")} | {
+        key: key for key in inputs
+    }
+    return {names[name]: tuple(shape) for name, shape in shapes.items() if name in names}
+
+
+def _from_torch(source: Source, choices: Choices, tolerance: float) -> Converted:
+    from edgemeter.prepare import from_torch
+
+    program = from_torch.program_of(source, choices.feeding.shapes, choices.signature)
+    model = from_torch.to_onnx(source, program)
+    shapes = {key: tuple(shape) for key, shape in choices.feeding.shapes.items()}
+    graph = read_result(source, "onnx", serialized(source.name, model), shapes)
+    samples = gather(source.name, slots_of(graph), choices.feeding, source.notes)
+    reference = from_torch.reference_of(source, program, [tensor.name for tensor in graph.outputs], samples)
+    return Converted(graph, check_file(reference, graph, tolerance, source.warnings))

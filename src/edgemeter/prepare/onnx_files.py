@@ -1,0 +1,50 @@
+"""Whole ONNX models, weights included."""
+
+import os
+from typing import Any
+
+from edgemeter.graph.order import running_order
+from edgemeter.records.errors import EdgemeterError, brief
+
+_MAX_BYTES = (2 << 30) - 1
+
+
+def load_onnx(subject: str, path: str) -> Any:
+    """External data is read in, and weights that are listed as inputs too become plain constants."""
+    import onnx
+
+    try:
+        model = onnx.load_model(os.path.abspath(path), format="protobuf")
+    except Exception as error:  # protobuf's, and the checker's for a path outside the folder
+        raise EdgemeterError(subject, f"its weights cannot be read ({brief(error, 160)})", "Copy it again") from error
+    stored = {each.name for each in model.graph.initializer}
+    fed = [each for each in model.graph.input if each.name not in stored]
+    if len(fed) < len(model.graph.input):
+        model.ir_version = max(model.ir_version, 4)  # before that, every weight had to be an input
+        model.graph.ClearField("input")
+        model.graph.input.extend(fed)
+    return model
+
+
+def serialized(subject: str, model: Any) -> bytes:
+    """One file, with its nodes in running order, as the checker demands."""
+    from google.protobuf.message import EncodeError
+
+    nodes = {str(index): node for index, node in enumerate(model.graph.node)}
+    makers = {name: key for key, node in nodes.items() for name in node.output if name}
+    order = running_order(nodes, lambda key: [makers[name] for name in _reads(nodes[key]) if name in makers])
+    if order != list(nodes):
+        ordered = [type(nodes[key]).FromString(nodes[key].SerializeToString()) for key in order]
+        model.graph.ClearField("node")
+        model.graph.node.extend(ordered)
+    try:
+        if len(data := model.SerializeToString()) <= _MAX_BYTES:
+            return bytes(data)
+    except (EncodeError, ValueError):
+        pass
+    raise EdgemeterError(subject, "the result is past the limit of 2 GB for one ONNX file", "Split the model")
+
+
+def _reads(node: Any) -> list[str]:
+    inner = [each for attribute in node.attribute if attribute.HasField("g") for each in attribute.g.node]
+    return [*node.input, *(name for each in inner for name in _reads(each))]

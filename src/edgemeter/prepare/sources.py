@@ -1,0 +1,106 @@
+"""What the user named as a model: its format, its real file, and every file that must not be overwritten."""
+
+import os
+import re
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from edgemeter.formats import archives
+from edgemeter.formats.reading import kind_of_object
+from edgemeter.formats.recognising import HEAD_BYTES, recognise
+from edgemeter.graph.model import Graph
+from edgemeter.records.errors import EdgemeterError
+from edgemeter.records.files import StrPath, open_input, read_text
+
+MEMBER = re.compile(r"(.+\.(?:tgz|tar|gz|xz|bz2|zip)):(.+)", re.IGNORECASE)
+
+
+@dataclass(slots=True)
+class Source:
+    name: str
+    kind: str  # as `recognise` names it, or "PyTorch"
+    path: str = ""
+    held: Any = None  # a framework's own object, which has no path
+    files: list[str] = field(default_factory=list)
+    guarded: list[StrPath] = field(default_factory=list)  # other inputs of the command
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    _scratch: "tempfile.TemporaryDirectory[str] | None" = None
+
+    def scratch(self, name: str) -> str:
+        """A path in a private folder, which lasts as long as this object."""
+        self._scratch = self._scratch or tempfile.TemporaryDirectory(prefix="edgemeter-")
+        return os.path.join(self._scratch.name, name)
+
+    def size(self) -> int | None:
+        return sum(os.path.getsize(path) for path in set(self.files) if os.path.isfile(path)) or None
+
+
+def open_source(model: Any) -> Source:
+    """A member of an archive is named as `ARCHIVE:MEMBER`, and a checkpoint by its prefix too."""
+    if isinstance(model, Graph):
+        if model.path is None and not os.path.isfile(model.name):
+            raise EdgemeterError(model.name, "this Graph has no file of its own", "Pass the model itself, or its path")
+        model = model.name if model.path is None or os.path.isdir(model.name) else model.path
+    if not isinstance(model, str | os.PathLike):
+        return _of_object(model)
+    name = path = os.fspath(model)
+    member = None
+    if not os.path.exists(path) and (named := MEMBER.fullmatch(path)):
+        path, member = named.groups()
+    elif not os.path.exists(path) or re.search(r"\.(index|data-\d+-of-\d+)$", path):
+        path = meta if os.path.isfile(meta := checkpoint_prefix(path) + ".meta") else path
+    elif os.path.isdir(path):
+        path = _in_folder(path)
+    source = Source(name, _kind(path), path, files=[path])
+    names = archives.zip_names(path) if source.kind == "zip" else []
+    if "config.json" in names:
+        source.kind = "Keras"
+    elif any(each.endswith(".json") and "models/" in each for each in names):
+        source.kind = "PyTorch"
+    elif source.kind in ("zip", "tar"):
+        member, source.path = archives.unpack(path, source.scratch("unpacked"), member)
+        source.kind = _kind(source.path, f"{path}:{member}")
+        source.notes.append(f"its member {member} was read")
+        if source.kind in ("zip", "tar"):
+            raise EdgemeterError(name, "an archive inside another", "Unpack it first")
+    return source
+
+
+def _kind(path: str, name: str | None = None) -> str:
+    with open_input(path) as file:
+        return recognise(name or path, file.read(HEAD_BYTES))
+
+
+def _of_object(model: Any) -> Source:
+    kind = "IR" if isinstance(model, Mapping) else kind_of_object(model)
+    source = Source(type(model).__name__, kind, held=model)
+    if kind == "ONNX":
+        source.path = source.scratch("model.onnx")
+        Path(source.path).write_bytes(model.SerializeToString())
+    return source
+
+
+def _in_folder(folder: str) -> str:
+    names = os.listdir(folder)
+    latest = latest_checkpoint(folder)
+    older = {name for name in names if latest and name.endswith(".meta") and name != f"{Path(latest).name}.meta"}
+    return os.path.join(folder, archives.model_among(folder, [name for name in names if name not in older]))
+
+
+def checkpoint_prefix(path: str) -> str:
+    return re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", path)
+
+
+def latest_checkpoint(folder: str) -> str | None:
+    """The state file holds the path from training, of which only the last part still holds."""
+    state = os.path.join(folder, "checkpoint")
+    if os.path.isfile(state) and (found := re.search(r'(?m)^model_checkpoint_path:\s*"(.+)"', read_text(state))):
+        prefix = os.path.join(folder, re.split(r"[\\/]", found[1])[-1])
+        if os.path.isfile(prefix + ".index") or os.path.isfile(prefix):
+            return prefix
+    indexes = [name for name in os.listdir(folder) if name.endswith(".index")]
+    return os.path.join(folder, checkpoint_prefix(indexes[0])) if len(indexes) == 1 else None

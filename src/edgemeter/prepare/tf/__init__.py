@@ -1,0 +1,1 @@
+"""Freezing TensorFlow graphs, and surgery on them."""

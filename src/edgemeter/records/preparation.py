@@ -1,0 +1,44 @@
+"""What a rewrite of a model did, and how its result compares with the original."""
+
+from typing import Any
+
+import msgspec
+
+from edgemeter.records.inspection import Port
+from edgemeter.records.setup import Setup
+
+
+class Check(msgspec.Struct, frozen=True, kw_only=True):
+    """Two models side by side. Where they could not be run, `obstacle` says why and the figures are None."""
+
+    tolerance: float
+    obstacle: str | None = None
+    runtime: str | None = None  # that ran the result
+    samples: int = 0
+    max_difference: float | None = None
+    scaled_difference: float | None = None  # what the tolerance bounds
+    worst_output: str | None = None
+    same_top_class: float | None = None  # the share of samples, where the first output is a row of scores
+
+
+class Preparation(msgspec.Struct, frozen=True, kw_only=True):
+    """A file or folder that was written from a model."""
+
+    model: str
+    output: str
+    format: str
+    check: Check
+    inputs: tuple[Port, ...] = ()
+    outputs: tuple[Port, ...] = ()
+    initializer: str | None = None
+    bytes_before: int | None = None
+    bytes_after: int | None = None
+    latency_before_ms: float | None = None
+    latency_after_ms: float | None = None
+    setup: Setup | None = None  # of both latencies
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON object that the command prints with `--json`."""
+        return dict(msgspec.to_builtins(self))

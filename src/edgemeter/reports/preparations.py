@@ -1,0 +1,94 @@
+"""Rewrites and graphs as text."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from edgemeter.records.durations import ms
+from edgemeter.records.errors import printable, some
+from edgemeter.records.graph_listing import GraphListing
+from edgemeter.records.inspection import Port
+from edgemeter.records.preparation import Check, Preparation
+from edgemeter.reports.terminal import table
+
+
+def preparation(found: Preparation) -> list[str]:
+    sizes = " -> ".join(_size(each) for each in (found.bytes_before, found.bytes_after) if each is not None)
+    rows = [
+        *_ports("input", found.inputs),
+        *_ports("output", found.outputs),
+        ("size", sizes),
+        ("check", _check(found.check)),
+    ]
+    if found.latency_before_ms and found.latency_after_ms:
+        ratio = found.latency_after_ms / found.latency_before_ms
+        rows.append(
+            ("latency", f"{ms(found.latency_before_ms)} -> {ms(found.latency_after_ms)}, {ratio:.2f} times as long")
+        )
+        rows.append(("setup", str(found.setup)))
+    if found.initializer:
+        rows.append(("initializer", found.initializer))
+    return [printable(f"wrote {found.output}"), *table([*rows, *(("note", note) for note in found.notes)], "<<")]
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e6:.2f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
+
+
+def _ports(side: str, ports: Iterable[Port]) -> list[tuple[str, str]]:
+    def text(port: Port) -> str:
+        shape = (
+            "" if port.shape is None else f" [{', '.join('?' if size is None else str(size) for size in port.shape)}]"
+        )
+        return (
+            f"{port.name}  {port.dtype}{shape}"
+            + f", scale {port.scale or 0:g}, zero point {port.zero_point}" * bool(port.scale)
+        )
+
+    return [(side, text(port)) for port in ports]
+
+
+def _check(check: Check) -> str:
+    if check.obstacle:
+        return "not run"
+    said = f"largest difference {check.max_difference:.3g}"
+    said += f" in {check.worst_output}" * bool(check.worst_output)
+    said += f" ({check.scaled_difference:.3g} of its peak)" * (check.scaled_difference != check.max_difference)
+    said += f", tolerance {check.tolerance:g}, on {check.samples} sample{'s' * (check.samples > 1)} in {check.runtime}"
+    changed = check.same_top_class is not None and (check.scaled_difference or 0) > 1e-4
+    return said + (f"; the top class is the same on {check.same_top_class:.0%}" if changed else "")
+
+
+def listing(found: GraphListing) -> list[str]:
+    nodes = [(node.name, node.op, ", ".join(node.inputs)) for node in found.nodes]
+    rows = [*_ports("input", found.inputs), *_ports("output", found.outputs)]
+    rows += [("signature", f"{key} is {edge}") for key, edge in found.signature.items()]
+    rows += [("gradient", f"{key} of {target}") for key, target in found.gradients.items()]
+    for key in ("functions", "variables", "savers", "table_initializers", "quantized"):
+        rows += [(key.replace("_", " "), some(list(names), 8))] if (names := getattr(found, key)) else []
+    return [
+        printable(f"{found.model}: {found.format}, {len(nodes):,} nodes"),
+        *table(nodes, "<<<"),
+        "",
+        *table(rows, "<<"),
+    ]
+
+
+def arrays(results: Mapping[str, Any]) -> list[str]:
+    lines = []
+    for name, array in results.items():
+        lines.append(printable(f"{name}: {dtype_name(array)} {list(array.shape)}"))
+        lines += [f"  {printable(line)}" for line in np.array2string(readable(array), threshold=100).split("\n")]
+    return lines
+
+
+def dtype_name(array: Any) -> str:
+    return "string" if array.dtype.kind == "O" else str(array.dtype.name)
+
+
+def readable(array: Any) -> Any:
+    """Strings as text, and numbers in a type that JSON has."""
+    if array.dtype.kind == "O":
+        return np.array([each.decode(errors="backslashreplace") for each in array.flat], str).reshape(array.shape)
+    return array if array.dtype.kind in "biuf" else array.astype(str)

@@ -8,24 +8,12 @@ from pathlib import Path
 
 import pytest
 from helpers import PHONE, SHARED, kernels_of, needs_shared, weights
+from tf_models import graph_def, keras, saved, tf, v1
 
 import edgemeter
 from edgemeter.formats import archives
-from edgemeter.formats.extras import need
 
-tf, keras = need("tensorflow", "tests"), need("keras", "tests")
-v1, layers = tf.compat.v1, keras.layers
-
-
-def graph_def(build):
-    with tf.Graph().as_default() as graph:
-        build()
-    return graph.as_graph_def()
-
-
-def saved(build, path="model.pb"):
-    Path(path).write_bytes(graph_def(build).SerializeToString())
-    return path
+layers = keras.layers
 
 
 def cnn():

@@ -48,6 +48,7 @@ def quietly() -> Iterator[None]:
             stack.callback(os.dup2, saved, 2)
             os.dup2(sink.fileno(), 2)
         stack.enter_context(contextlib.redirect_stdout(sink))
+        stack.enter_context(contextlib.redirect_stderr(sink))
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable()
         yield

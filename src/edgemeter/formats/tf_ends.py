@@ -74,9 +74,11 @@ def deduce_ends(name: str, graph_def: Any, stored: Collection[str] = ()) -> Ends
     sources: dict[str, frozenset[str]] = {}  # the feeds whose values reach each node
     weights: dict[str, str] = {}  # the variable that a node reads out
     uses: dict[str, list[frozenset[str]]] = {}  # for each variable, the feeds that meet it at each use
+    loops: dict[str, int] = {}  # how many lie around each node
     dropped: set[str] = set()
     for each in order:
         op, before = nodes[each].op, needs(each)
+        loops[each] = max(map(loops.__getitem__, before), default=0) + (op in _ENTRIES) - (op in ("Exit", "RefExit"))
         reached = frozenset().union(*(sources[other] for other in before))
         sources[each] = frozenset((each,)) if each in fed else frozenset() if op in _SHAPE_ONLY else reached
         if op in VARIABLES or (op in ("Identity", "ReadVariableOp") and before and before[0] in weights):
@@ -106,9 +108,10 @@ def deduce_ends(name: str, graph_def: Any, stored: Collection[str] = ()) -> Ends
         op = nodes[each].op
         return op in _PLUMBING or op in _SHAPE_ONLY or (op == "Identity" and nodes[needs(each)[0]].op in _PLUMBING)
 
-    ends = [each for each in kept if each not in consumed and each not in fed and not is_plumbing(each)]
-    # A loop's unused results are its counters and spare state, unless there is nothing else.
-    if not (outputs := [each for each in ends if not nodes[each].op.endswith("Exit")] or ends):
+    ends = [each for each in kept if not (each in consumed or each in fed or loops[each] or is_plumbing(each))]
+    # A loop's unused results are its counters and spare state, and so is a variable's new value, unless they are all.
+    spare = {other for each in order if changes_variable(nodes[each].op) for other in needs(each)}
+    if not (outputs := [each for each in ends if not nodes[each].op.endswith("Exit") and each not in spare] or ends):
         raise EdgemeterError(
             name, "no op in the graph depends on an input", "Export it with a placeholder or signature"
         )

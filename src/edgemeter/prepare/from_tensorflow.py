@@ -141,7 +141,11 @@ def _unconverted(graph: Any) -> set[str]:
 def _take_tables(graph_def: Any) -> dict[bytes, tuple[Any, Any]]:
     """tf2onnx wants a table's contents by its shared name, and no import."""
     tf, nodes, found = tensorflow(), nodes_by_name(graph_def), {}
-    imports = {f"^{node.name}": node for node in graph_def.node if node.op.startswith("LookupTableImport")}
+    imports = {
+        f"^{node.name}": node
+        for node in graph_def.node
+        if node.op.startswith(("LookupTableImport", "LookupTableInsert"))
+    }
     for node in imports.values():
         table, *contents = (edges.origin(nodes, edge) for edge in data_inputs(node))
         table.attr["shared_name"].s = table.name.encode()

@@ -1,7 +1,7 @@
 """A GraphDef's edges, and the small edits that all the surgery shares."""
 
 import re
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 from edgemeter.formats.extras import need
@@ -92,17 +92,16 @@ def pruned(graph_def: Any, roots: Iterable[str]) -> Any:
                 pending.extend(functions[name].node_def)
     for name in filter(called.__contains__, functions):
         result.library.function.append(functions[name])
-    rename_colocations(result.node, lambda name: name if name in kept else None)
+    drop_lost_colocations(result)
     return result
 
 
-def rename_colocations(nodes: Iterable[Any], rename: Callable[[str], str | None]) -> None:
-    """Where `rename` gives None, the colocation goes."""
-    for node in nodes:
+def drop_lost_colocations(graph_def: Any) -> None:
+    names = {COLOCATED + node.name.encode() for node in graph_def.node}
+    for node in graph_def.node:
         if "_class" in node.attr:
             values = node.attr["_class"].list.s
-            names = [rename(value.removeprefix(COLOCATED).decode(errors="replace")) for value in values]
-            values[:] = [COLOCATED + name.encode() for name in names if name is not None]
+            values[:] = list(filter(names.__contains__, values))
             if not values:
                 del node.attr["_class"]
 

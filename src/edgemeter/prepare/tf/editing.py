@@ -179,7 +179,7 @@ class Editor:
             del nodes[index]
         for node in nodes:
             node.input[:] = [edge for edge in node.input if edge[0] != "^" or edge[1:] not in names]
-        edges.rename_colocations(nodes, lambda name: None if name in names else name)
+        edges.drop_lost_colocations(self.graph_def)
 
     def _node(self, name: Any) -> Any:
         nodes, name = nodes_by_name(self.graph_def), getattr(name, "name", name)

@@ -99,6 +99,8 @@ def reference_of(loaded: Loaded, feeding: Feeding) -> Reference:
             failures.append(reference.obstacle)
         if feeding.data is not None or "Timed out" in failures[-1]:
             break
+    if "No OpKernel" in failures[0]:  # a function's ops get their kernels only when it is called
+        return Reference(source.name, names, obstacle=failures[0], loads=False)
     return Reference(source.name, names, obstacle=f"{failures[0]}; --data, --input or --input-shape may help")
 
 

@@ -24,6 +24,8 @@ def inlined(graph_def: Any, kept: list[str]) -> Any:
         return graph_def
     for node in all_nodes(graph_def):
         node.attr.pop("_lower_using_switch_merge", None)
+        if node.op == "Placeholder" and "shape" not in node.attr:  # the optimizer does not know the default
+            node.attr["shape"].shape.unknown_rank = True
     for function in graph_def.library.function:
         for key in ("api_implements", "_noinline", "_XlaMustCompile"):
             function.attr.pop(key, None)

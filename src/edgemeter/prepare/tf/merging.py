@@ -22,6 +22,9 @@ _DEVICES = ("send_device", "recv_device")
 def merge(parts: Sequence[Document], *, keep_devices: bool) -> Document:
     whole = _joined(parts)
     graph_def = whole.graph_def
+    pacers = {node.name for node in graph_def.node if "_cloop" in node.name}  # they turn a loop on another device
+    for node in graph_def.node if pacers else ():
+        node.input[:] = [edge for edge in node.input if producer(edge) not in pacers]
     nodes = nodes_by_name(graph_def)
     sends: dict[Any, list[Any]] = {}
     for node in graph_def.node:
@@ -63,14 +66,13 @@ def merge(parts: Sequence[Document], *, keep_devices: bool) -> Document:
 
     result = new_meta(whole.name)
     for node in graph_def.node:
-        if node.name not in moved and node.name not in matched:
+        if node.name not in moved and node.name not in matched and node.name not in pacers:
             set_inputs(node, map(followed, node.input))
             node.device = node.device if keep_devices else ""
             result.graph_def.node.append(node)
     for field in filter(graph_def.HasField, ("library", "versions")):
         getattr(result.graph_def, field).CopyFrom(getattr(graph_def, field))
-    kept = nodes_by_name(result.graph_def)
-    edges.rename_colocations(result.graph_def.node, lambda name: name if name in kept else None)
+    edges.drop_lost_colocations(result.graph_def)
     stated = whole.stated and Ends(whole.stated.inputs, {key: followed(e) for key, e in whole.stated.outputs.items()})
     return replace(whole, meta=result, stated=stated)
 
@@ -145,6 +147,10 @@ def _open_ends(graph_def: Any) -> dict[str, str]:
                 fetched[name] = become(node, "Identity", node.input, T=_type(node, "T")).name = fresh_name(name, taken)
     for index in reversed(gone):
         del graph_def.node[index]
+    for node in graph_def.node:
+        if node.name.startswith("_"):  # which only TensorFlow's own passes may write
+            renamed[node.name] = fresh_name(node.name.lstrip("_") or "node", taken)
+            node.name = renamed[node.name]
     for node in graph_def.node if renamed else ():
         node.input[:] = [
             edge.replace(producer(edge), renamed.get(producer(edge), producer(edge)), 1) for edge in node.input

@@ -1,7 +1,7 @@
 """Renaming all that is internal to a graph, by its structure."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count
 from typing import Any
 
@@ -126,21 +126,23 @@ def _joined(tensors: str, names: Renamer) -> str:
 def _rename_nodes(nodes: Any, names: Renamer, *, inner: bool) -> None:
     rename = names.label if inner else names.node
     _rename_texts(nodes, names)
-    edges.rename_colocations(nodes, rename)
     for node in nodes:
         node.name = rename(node.name)
         node.input[:] = [names.edge(edge, inner=inner) for edge in node.input]
         node.op = names.label(node.op) if node.op in names.functions else node.op
         node.ClearField("experimental_debug_info")
-        _rename_attrs(node.attr, names)
+        _rename_attrs(node.attr, names, rename)
         for mention in edges.attr_functions(node.attr):
             mention.name = names.label(mention.name) if mention.name in names.functions else mention.name
 
 
-def _rename_attrs(attrs: Any, names: Renamer) -> None:
+def _rename_attrs(attrs: Any, names: Renamer, rename: Callable[[str], str]) -> None:
     for key in list(attrs):
         if key in _TRACES:
             del attrs[key]
+        elif key == "_class":
+            old = (each.removeprefix(edges.COLOCATED).decode(errors="replace") for each in attrs[key].list.s)
+            attrs[key].list.s[:] = [edges.COLOCATED + rename(name).encode() for name in old]
         elif key in _LABELS:
             attrs[key].s = names.label(attrs[key].s.decode(errors="replace")).encode()
         elif key in _REMARKS and attrs[key].s:
@@ -176,7 +178,7 @@ def _rename_function(function: Any, names: Renamer) -> None:
         results.update(renamed)
     _rename_nodes(function.node_def, names, inner=True)
     for attrs in (function.attr, *(each.attr for each in function.arg_attr.values())):
-        _rename_attrs(attrs, names)
+        _rename_attrs(attrs, names, names.label)
 
 
 def _rename_collections(result: Document, names: Renamer) -> None:

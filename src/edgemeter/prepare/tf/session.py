@@ -10,7 +10,7 @@ import numpy as np
 
 from edgemeter.formats.extras import quietly
 from edgemeter.formats.reading import reading
-from edgemeter.formats.tf_ends import VARIABLES, Ends, producer
+from edgemeter.formats.tf_ends import VARIABLES, Ends, data_inputs, producer
 from edgemeter.prepare.checking import Array, Sample
 from edgemeter.prepare.tf.codebooks import with_constants
 from edgemeter.prepare.tf.document import Document
@@ -168,8 +168,14 @@ class Loaded:
         export = raw.LookupTableExportV2 if handle.dtype.name == "resource" else raw.LookupTableExport
         with running(self.name), self.session.graph.as_default():
             both = export(table_handle=handle, Tkeys=attr["key_dtype"].type, Tvalues=attr["value_dtype"].type)
-            keys, values = as_arrays(self.session.run(list(both)))
-        return keys, values
+            marks = [self.tensor(edge) for edge in data_inputs(self.nodes[name])]
+            keys, values, *free = as_arrays(self.session.run([*both, *marks]))
+        if not free:
+            return keys, values
+        # A dense table gives all its buckets, flattened. Its inputs are the keys that mark the free ones.
+        used = np.all([(keys != mark.ravel()).any(1) for mark in free], 0)
+        value_shape = [dim.size for dim in attr["value_shape"].shape.dim] if "value_shape" in attr else []
+        return keys[used].reshape(-1, *free[0].shape), values[used].reshape(-1, *value_shape)
 
     def _restore(self, tables: list[str]) -> None:
         """With the graph's own saver, or else each variable by its name."""

@@ -38,7 +38,7 @@ def embed_tables(graph_def: Any, contents: Callable[[str], tuple[Array, Array]])
         )  # the same bytes each time
         fed = [become_constant(add(table, "keys"), keys[order], types["Tin"]).name]
         fed.append(become_constant(add(table, "values"), values[order], types["Tout"]).name)
-        if table.op.startswith("Mutable"):  # its import starts afresh each time, so only an empty one is filled
+        if table.op.startswith("Mutable"):  # only an empty one is filled, so that later calls cost nothing
             size = add(table, "size", f"LookupTableSize{version}", table.name).name
             empty = add(
                 table,
@@ -49,7 +49,7 @@ def embed_tables(graph_def: Any, contents: Callable[[str], tuple[Array, Array]])
                 T=tf.int64.as_datatype_enum,
             )
             gate = add(table, "gate", "Switch", fed[0], empty.name, T=types["Tin"]).name
-            fill = add(table, "import", f"LookupTableImport{version}", table.name, f"{gate}:1", fed[1], **types)
+            fill = add(table, "import", f"LookupTableInsert{version}", table.name, f"{gate}:1", fed[1], **types)
             after = add(table, "imported", "Identity", f"{gate}:1", f"^{fill.name}", T=types["Tin"])
             fill = add(table, "ready", "Merge", gate, after.name, T=types["Tin"])
             fill.attr["N"].i = 2

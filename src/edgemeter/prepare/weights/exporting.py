@@ -116,7 +116,9 @@ def export_for_compute_library(
             )
         ]
 
-    allowed = tolerance_or(tolerance, checking.eight_bits(choices.feeding.is_generated and not given) if quantized else checking.CONVERTED)
+    allowed = tolerance_or(
+        tolerance, checking.eight_bits(choices.feeding.is_generated and not given) if quantized else checking.CONVERTED
+    )
     check = compare(reference, run, "numpy", allowed, source.warnings)
     size = graph.inputs[0].dims[2:] if first else graph.inputs[0].dims[1:3]
     source.notes += (edits := compute_library.edits(layers, example, size, quantized=quantized))

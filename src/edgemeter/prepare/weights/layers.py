@@ -217,7 +217,7 @@ class _Reader:
             return len(data) == len(node.inputs) and bool(
                 node.attrs["axis"] % len(source.dims) == (1 if first else len(source.dims) - 1)
             )
-        return node.op in ("max_pool", "average_pool", "softmax") or (node.op == "add" and source.dims == data[-1].dims)
+        return node.op in ("max_pool", "average_pool", "softmax") or (node.op == "add" and source.size == data[-1].size)
 
 
 def _absorb(layer: Layer, node: Node, values: list[Array], data_first: bool) -> bool:

@@ -64,7 +64,9 @@ def _builder() -> Any:
 
     def one(job: Any) -> Any:
         try:
-            return BuilderResult(local_builder.default_export(local_builder.default_build(job.mod, job.target, None)), None)
+            return BuilderResult(
+                local_builder.default_export(local_builder.default_build(job.mod, job.target, None)), None
+            )
         except Exception as error:
             return BuilderResult(None, str(error))
 

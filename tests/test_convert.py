@@ -165,7 +165,7 @@ def test_each_kind_shrinks_and_skip_spares(ending, kind, share):
         tf.matmul(x, tf.constant(weights(100, 90)), name="head")
 
     found = edgemeter.quantize(saved(build), f"all.{ending}", to=kind, duration=0.02)
-    assert 0 < found.check.scaled_difference < 0.15
+    assert 0 < found.check.scaled_difference < 0.08
     assert found.bytes_after < share * found.bytes_before
     assert any("random data" in warning for warning in found.warnings) == (kind == "int8")
     part = edgemeter.quantize("model.pb", f"part.{ending}", to=kind, skip=["head"], duration=0.02)

@@ -3,12 +3,17 @@ from helpers import LITERT
 
 import edgemeter
 from edgemeter.cli import commands
+from edgemeter.cli.graphs import graph
 from edgemeter.records.durations import seconds
 
 
-@pytest.mark.parametrize("name", sorted(name for name, each in commands.commands.items() if not each.hidden))
+@pytest.mark.parametrize(
+    "name",
+    [name for name, each in commands.commands.items() if not each.hidden]
+    + [f"graph {name}" for name in graph.commands],
+)
 def test_help_has_an_example(cli, name):
-    result = cli(name, "--help")
+    result = cli(*name.split(), "--help")
     assert result.status == 0
     assert f"Example:\n    edgemeter {name}" in result.out
 

@@ -17,6 +17,7 @@ from edgemeter.prepare.tf.diffing import differences
 from edgemeter.prepare.tf.document import Document, as_message, check_structure, open_document
 from edgemeter.prepare.tf.feeds import describe, slots_of
 from edgemeter.prepare.tf.session import Loaded
+from edgemeter.records.collecting import collector_paused
 from edgemeter.records.errors import EdgemeterError, some
 from edgemeter.records.files import StrPath, check_output, write_atomic
 from edgemeter.records.graph_listing import GraphListing, ListedNode
@@ -151,6 +152,7 @@ def run(
         return function.run(inputs)
 
 
+@collector_paused()
 def diff(a: Model, b: Model, *, nan_equal: bool = False) -> list[str]:
     """A line for each difference, in whichever order nodes and functions stand. None means that they are equal."""
     first, second = (open_document(open_source(each)) for each in (a, b))

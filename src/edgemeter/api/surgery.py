@@ -18,6 +18,7 @@ from edgemeter.prepare.tf.document import Document, encode, kind_for, open_docum
 from edgemeter.prepare.tf.editing import Editor
 from edgemeter.prepare.tf.feeds import describe
 from edgemeter.prepare.tf.verifying import Subject, check_graph, take_subject
+from edgemeter.records.collecting import collector_paused
 from edgemeter.records.errors import EdgemeterError, UsageError, some
 from edgemeter.records.files import StrPath
 from edgemeter.records.preparation import Check, Preparation
@@ -45,6 +46,7 @@ def _write(
     return finish(result.source, files, kind, check, *ports, initializer=next(iter(result.initializers()), None))
 
 
+@collector_paused()
 def merge(
     parts: Sequence[Model],
     output: StrPath,
@@ -71,6 +73,7 @@ def merge(
     return _write(merged, ends, kind, output, check_graph(reference, merged, kind, ends, allowed))
 
 
+@collector_paused()
 def obfuscate(
     model: Model,
     output: StrPath,

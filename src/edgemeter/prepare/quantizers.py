@@ -6,6 +6,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from edgemeter.formats.extras import need, quietly
 from edgemeter.graph.model import Graph, Node
 from edgemeter.prepare.checking import Sample
@@ -97,8 +99,19 @@ def _tflite(graph: Graph, kind: str, samples: list[Sample], skipped: list[Node])
     ranges = None
     if kind == "int8":
         feeds = [dict(zip(keys, sample, strict=True)) for sample in samples]
-        ranges = quantizer.calibrate({graph.signature or _SIGNATURE: feeds}, num_threads=1)
+        # Its default, a slow moving average, keeps little more than the first sample's ranges.
+        calibrator = need("litert_quantizer.calibrator", graph.name).Calibrator(
+            data, num_threads=1, qsv_update_func=_widest
+        )
+        recipe = need("litert_quantizer.recipe_manager", graph.name).RecipeManager()
+        recipe.load_quantization_recipe(quantizer.get_quantization_recipe())
+        calibrator.calibrate({graph.signature or _SIGNATURE: feeds}, recipe)
+        ranges = calibrator.get_model_qsvs()
     return bytes(quantizer.quantize(ranges).quantized_model)
+
+
+def _widest(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    return new | {"min": np.minimum(old["min"], new["min"]), "max": np.maximum(old["max"], new["max"])} if old else new
 
 
 def _with_signature(data: bytes, graph: Graph) -> tuple[bytes, list[str]]:
@@ -138,14 +151,17 @@ def _onnx(graph: Graph, kind: str, samples: list[Sample], skipped: list[Node], s
         model.ir_version = max(model.ir_version, 7)
     model = _simplified(graph.name, model, scratch) if not kept else model
     library = need("onnxruntime.quantization", graph.name)
+    # Signed weights keep to 7 bits: with 8, the sums of x86 CPUs without VNNI saturate.
     if kind == "dynamic":  # its integer convolution takes only unsigned weights in older releases
         signed = not any(node.op_type == "Conv" for node in model.graph.node)
         weights = library.QuantType.QInt8 if signed else library.QuantType.QUInt8
-        library.quantize_dynamic(model, scratch, weight_type=weights, nodes_to_exclude=kept)
+        library.quantize_dynamic(
+            model, scratch, weight_type=weights, per_channel=signed, reduce_range=signed, nodes_to_exclude=kept
+        )
     else:
         feeds = (dict(zip((tensor.name for tensor in graph.inputs), sample, strict=True)) for sample in samples)
         reader: Any = type("Reader", (library.CalibrationDataReader,), {"get_next": lambda _: next(feeds, None)})
-        library.quantize_static(model, scratch, reader(), per_channel=True, nodes_to_exclude=kept)
+        library.quantize_static(model, scratch, reader(), per_channel=True, reduce_range=True, nodes_to_exclude=kept)
     return serialized(graph.name, onnx.load_model(scratch, format="protobuf"))
 
 

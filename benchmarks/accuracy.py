@@ -4,7 +4,9 @@ Each step keeps its result in --folder, and a later run uses what is there. Dele
 """
 
 import argparse
+import json
 import math
+import shutil
 import sys
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from edgemeter.api.measuring import Request, measure_many
 from edgemeter.graph.ops import OPS
 from edgemeter.predictor.kernels import SIZE_FIELDS, lower
 from edgemeter.predictor.stored import write_stored
+from edgemeter.records.durations import seconds
 from edgemeter.training.building import journal_path
 from edgemeter.training.fitting import fit
 from edgemeter.training.journal import Journal
@@ -28,11 +31,18 @@ TARGETS = {
     "median_half_width": (0, 0.15),
 }
 MAX_DISAGREEMENT = 0.03
+BUDGETS = ["30s", "1m", "2m", "5m", "10m"]
+CONTINUES = {"5m": "2m", "10m": "5m"}  # from two minutes on, probes have their full size
 
 
 def predictor_for(options, budget):
-    path = options.folder / f"{options.runtime}-{options.threads}t-{budget}.predictor"
+    def path_for(name):
+        return options.folder / f"{options.runtime}-{options.threads}t-{name}.predictor"
+
+    path, shorter = path_for(budget), journal_path(path_for(CONTINUES.get(budget)))
     if not path.exists():
+        if shorter.exists() and not journal_path(path).exists():
+            shutil.copy(shorter, journal_path(path))
         edgemeter.build(path, runtime=options.runtime, threads=options.threads, budget=budget, keep_journal=True)
     return path, edgemeter.Predictor.load(path)
 
@@ -89,7 +99,7 @@ def line(scores):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runtime", choices=judged.FORMATS, default="litert")
-    parser.add_argument("--budget", nargs="+", default=["10m", "1m"])
+    parser.add_argument("--budget", nargs="+", default=BUDGETS)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--duration", type=float, default=2.0, help="seconds for each model")
     parser.add_argument("--once", action="store_true", help="skip the second round of measurements")
@@ -103,6 +113,7 @@ def main():
         first = first or measurements(options, "first", predictor)
         clean = without_judged_shapes(path, predictor, first)
         found = edgemeter.evaluate(clean, first)
+        path.with_suffix(".scores.json").write_text(json.dumps(found.to_dict() | {"seconds": seconds(budget, "")}))
         print(f"\n{predictor.setup}; {budget} build, {predictor.seconds:.0f} s")
         for row in found.models:
             print(f"  {Path(row.model).name:46}{row.measured_ms:9.2f} ms {row.error:+7.1%}  drift {row.drift:.2f}")

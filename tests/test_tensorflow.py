@@ -191,7 +191,7 @@ def test_signatures_of_a_saved_model(cli):
     assert (first.signatures, first.macs, first.inputs[0].name) == (("once", "twice"), 64, "rows")
     assert edgemeter.inspect("saved", signature="twice").macs == 128
     assert "once, twice" in cli("inspect", "saved", "--signature", "thrice").error
-    assert "Export it to TFLite or ONNX" in cli("measure", "saved").error
+    assert edgemeter.measure("saved", signature="twice", duration=0.02).macs == 128
 
 
 def test_a_missing_extra_names_its_install_command(cli, monkeypatch):

@@ -14,9 +14,10 @@ import judged
 import numpy as np
 
 import edgemeter
-from edgemeter.api.measuring import Request, measure_many
+from edgemeter.api.measuring import Request, measure_request
 from edgemeter.graph.ops import OPS
 from edgemeter.predictor.kernels import SIZE_FIELDS, lower
+from edgemeter.predictor.predictor import stored_of
 from edgemeter.predictor.stored import write_stored
 from edgemeter.records.durations import seconds
 from edgemeter.training.building import journal_path
@@ -53,7 +54,7 @@ def measurements(options, name, predictor):
     if not path.exists():
         graphs = [judged.load(each) for each in judged.model_paths(options.runtime, options.folder)]
         request = Request(threads=options.threads, duration=options.duration)
-        for result in measure_many(graphs, request, path, predictor.yardstick_ms):
+        for result in measure_request(graphs, request, path, predictor.yardstick_ms):
             if isinstance(result, edgemeter.EdgemeterError):
                 print("does not run:", result, file=sys.stderr)
     return [each for each in edgemeter.Measurement.load(path) if each.latency_ms >= MIN_MS]
@@ -81,7 +82,9 @@ def without_judged_shapes(path, predictor, measured):
     """The build fitted again, less every probe in which chance put a layer with a judged model's shape."""
     clean = path.with_suffix(".clean.predictor")
     if not clean.exists():
-        judged_shapes = layer_shapes(k for each in measured for k in lower(graph_of(each), predictor._rules).kernels)
+        judged_shapes = layer_shapes(
+            k for each in measured for k in lower(graph_of(each), frozenset(stored_of(predictor).rules)).kernels
+        )
         with Journal(journal_path(path)) as journal:
             kept = [sample for sample in journal.samples if judged_shapes.isdisjoint(layer_shapes(sample.kernels))]
         print(f"left out {len(journal.samples) - len(kept):,} of {len(journal.samples):,} probes")

@@ -10,7 +10,7 @@ import msgspec
 import edgemeter
 from edgemeter.api.sources import graphs_in
 from edgemeter.formats.json_lines import read_entries
-from edgemeter.predictor.predictor import lower_for
+from edgemeter.predictor.engine import lower_for
 from edgemeter.predictor.stored import ANY_FORMAT
 from edgemeter.training.dataset import Kernels
 from edgemeter.training.holdout import Timed

@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper
 import edgemeter
 from edgemeter.formats.reading import read_bytes
 from edgemeter.formats.writing import new_net, write_net
-from edgemeter.predictor.predictor import lower_for
+from edgemeter.predictor.engine import lower_for
 from edgemeter.predictor.stored import ANY_FORMAT
 from edgemeter.training.table_fit import RULES
 
@@ -134,3 +134,29 @@ def need_part(obstacle):
         pytest.fail(obstacle)
     if obstacle:
         pytest.skip(obstacle)
+
+
+def random_candidate(seed, most=8):
+    """A network from the public builder, with every kind of layer."""
+    draw, net = random.Random(seed), edgemeter.Network(f"net_{seed}")
+    x = net.conv(net.input(draw.choice((32, 45)), 40), draw.randrange(8, 33), 3, activation="relu")
+    for _ in range(draw.randint(2, most)):
+        width, kernel, stride = draw.randrange(4, 97), draw.choice((1, 3, 5)), draw.choice((1, 1, 2))
+        activation = draw.choice((None, "relu", "relu6", "hard_swish", "hard_swish", "silu", "tanh"))
+        block = draw.randrange(7)
+        if block == 0:
+            x = net.conv(x, width, kernel, stride, activation=activation)
+        elif block == 1:
+            x = net.depthwise(net.conv(x, width, activation=activation), max(kernel, 3), stride, activation="relu6")
+        elif block == 2:
+            x = net.add(x, net.conv(x, x.channels, 3, dilation=stride), activation=activation)
+        elif block == 3:
+            x = net.activation(net.concat([x, net.conv(x, width)]), activation)
+        elif block == 4:
+            x = net.multiply(
+                x, net.conv(net.global_pool(x), x.channels, activation=draw.choice(("sigmoid", "hard_sigmoid")))
+            )
+        else:
+            x = (net.max_pool if block == 5 else net.average_pool)(x, 3, stride, padding="same")
+    net.softmax(net.dense(net.global_pool(x) if seed % 2 else x, 10))
+    return net

@@ -15,9 +15,11 @@ if TYPE_CHECKING:
     from edgemeter.api.importing import import_logs
     from edgemeter.api.measuring import measure
     from edgemeter.api.models import example, inspect, load
-    from edgemeter.api.predicting import predict, predictors
+    from edgemeter.api.predicting import predict, predict_many, predictors
     from edgemeter.api.preparing import convert, freeze, quantize, weights
     from edgemeter.api.reporting import report
+    from edgemeter.api.spreading import measure_many
+    from edgemeter.formats.network import Network
     from edgemeter.graph.model import Graph
     from edgemeter.predictor.prediction import Prediction
     from edgemeter.predictor.predictor import Predictor
@@ -38,6 +40,7 @@ __all__ = [
     "Graph",
     "Inspection",
     "Measurement",
+    "Network",
     "Prediction",
     "Predictor",
     "Preparation",
@@ -58,7 +61,9 @@ __all__ = [
     "list_devices",
     "load",
     "measure",
+    "measure_many",
     "predict",
+    "predict_many",
     "predictors",
     "quantize",
     "report",
@@ -74,6 +79,9 @@ _HOMES = {
     "Graph": "graph.model",
     "Inspection": "records.inspection",
     "Measurement": "records.measurement",
+    "Network": "formats.network",
+    "measure_many": "api.spreading",
+    "predict_many": "api.predicting",
     "Prediction": "predictor.prediction",
     "Predictor": "predictor.predictor",
     "Preparation": "records.preparation",

@@ -1,20 +1,21 @@
 """Building a predictor."""
 
-import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from edgemeter.api.farm import device_list
 from edgemeter.api.measuring import Request
+from edgemeter.api.store import default_path
 from edgemeter.devices.device import Device
 from edgemeter.predictor.predictor import Predictor
-from edgemeter.predictor.stored import SUFFIX, check_predictor_output, store_folder
+from edgemeter.predictor.stored import SUFFIX, check_predictor_output
 from edgemeter.records.durations import seconds
 from edgemeter.records.errors import UsageError
 from edgemeter.records.files import StrPath, write_error
 from edgemeter.runtimes.catalog import runtime_named
-from edgemeter.runtimes.target import DEFAULT_TIMEOUT_S, Target
+from edgemeter.runtimes.target import DEFAULT_TIMEOUT_S
 
 if TYPE_CHECKING:
     from edgemeter.training.building import Progress
@@ -25,7 +26,8 @@ MIN_BUDGET_S = 10.0
 def build(
     output: StrPath | None = None,
     *,
-    device: str = "local",
+    device: str | Sequence[str] = "local",
+    ray: str | None = None,
     runtime: str | None = None,
     delegate: str | None = None,
     threads: int = 1,
@@ -39,7 +41,7 @@ def build(
 ) -> Predictor:
     """Measure generated probes for `budget`, and fit a predictor. An interrupted build resumes.
 
-    With no `output`, the predictor is stored under the device's name.
+    With no `output`, the predictor is stored under the device's name. Several like devices pool their probes.
     """
     from edgemeter.training.building import build_predictor
 
@@ -50,8 +52,17 @@ def build(
     request = Request(
         runtime=runtime, delegate=delegate, threads=threads, cpus=cpus, binary=binary, frequency=frequency
     )
-    with Device(device).connected() as reached:
-        target = replace(request, timeout=timeout).target(reached, model_format)
+    request, devices, report = replace(request, timeout=timeout), device_list(device), on_progress or (lambda _: None)
+    if len(devices) > 1 or ray is not None:
+        from edgemeter.api.pooling import build_on_farm
+
+        if output is None:
+            raise UsageError("build", "a predictor of several devices has no name of its own", "Give -o FILE")
+        check_predictor_output(output)
+        stored = build_on_farm(devices, ray, request, model_format, budget_s, Path(output), report, keep_journal)
+        return Predictor(Path(output).name.removesuffix(SUFFIX), stored)
+    with Device(devices[0]).connected() as reached:
+        target = request.target(reached, model_format)
         if output is None:
             output = default_path(target)
             try:
@@ -59,19 +70,5 @@ def build(
             except OSError as error:
                 raise write_error(output.parent, error) from error
         check_predictor_output(output)
-        stored = build_predictor(target, budget_s, Path(output), on_progress or (lambda _: None), keep_journal)
+        stored = build_predictor(target, budget_s, Path(output), report, keep_journal)
     return Predictor(Path(output).name.removesuffix(SUFFIX), stored)
-
-
-def default_path(target: Target) -> Path:
-    """Where the predictor for `target` is stored."""
-    parts = [target.device.name, target.runtime.name]
-    if target.delegate != target.runtime.default_delegate:
-        parts.append(f"delegate_{target.delegate}")
-    if target.threads > 1:
-        parts.append(f"{target.threads}threads")
-    if target.cpus:
-        parts.append("cpus" + "_".join(map(str, target.cpus)))
-    if target.frequency:
-        parts.append(f"clock_{target.frequency}")
-    return store_folder() / (re.sub(r"[^\w-]+", "_", "-".join(parts)) + SUFFIX)

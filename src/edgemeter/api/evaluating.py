@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import msgspec
 
-from edgemeter.api.measuring import Request, measure_many, request_like
+from edgemeter.api.measuring import Request, measure_request, request_like
 from edgemeter.api.predicting import as_predictor
 from edgemeter.api.sources import Source, Tables, as_list
 from edgemeter.formats.input_shapes import InputShapes, SharedShapes
@@ -78,7 +78,7 @@ def evaluate(
     request = Request(device=device, runtime=runtime, delegate=delegate, cpus=cpus, binary=binary, frequency=frequency)
     request = replace(request, inputs=inputs or {}, duration=duration, timeout=timeout)
     request = request_like(chosen.setup, request, threads)
-    fresh = measure_many([graph for graph, _ in pending], request, None, chosen.yardstick_ms, on_progress)
+    fresh = measure_request([graph for graph, _ in pending], request, None, chosen.yardstick_ms, on_progress)
     for (_, prediction), result in zip(pending, fresh, strict=True):
         if isinstance(result, EdgemeterError):
             fail(result)

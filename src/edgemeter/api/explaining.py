@@ -7,7 +7,7 @@ import msgspec
 
 from edgemeter.api.predicting import as_predictor
 from edgemeter.api.results import Given, name_of, records_in
-from edgemeter.api.sources import graphs_in, holds_many
+from edgemeter.api.sources import graphs_in
 from edgemeter.diagnosis import single
 from edgemeter.diagnosis.layers import Result, layers_of
 from edgemeter.diagnosis.pair import explain_pair, model_key, side_of
@@ -15,6 +15,7 @@ from edgemeter.diagnosis.setups import unknown_fields
 from edgemeter.diagnosis.tables import explain_tables
 from edgemeter.formats.denormals import denormal_weights
 from edgemeter.formats.input_shapes import InputShapes
+from edgemeter.formats.json_lines import holds_many
 from edgemeter.formats.reading import read_model
 from edgemeter.graph.model import Graph
 from edgemeter.predictor.prediction import Prediction

@@ -9,13 +9,14 @@ from statistics import median
 
 import msgspec
 
-from edgemeter.api.measuring import DEFAULT_DURATION_S, Request, measure_many, request_like
+from edgemeter.api.measuring import DEFAULT_DURATION_S, Request, measure_request, request_like
 from edgemeter.api.predicting import as_predictor
 from edgemeter.api.sources import Reference, Source, Tables, as_list
 from edgemeter.formats.input_shapes import InputShapes, SharedShapes
 from edgemeter.graph.model import Graph
+from edgemeter.predictor.engine import lower_for
 from edgemeter.predictor.kernels import Lowered
-from edgemeter.predictor.predictor import Predictor, lower_for, stored_of
+from edgemeter.predictor.predictor import Predictor, stored_of
 from edgemeter.predictor.stored import ANY_FORMAT, SUFFIX, Stored, check_predictor_output, locate, write_stored
 from edgemeter.records.errors import EdgemeterError, UsageError, some
 from edgemeter.records.files import StrPath
@@ -114,7 +115,7 @@ def calibrate(
     request = Request(device=device, runtime=runtime, delegate=delegate, cpus=cpus, binary=binary, frequency=frequency)
     request = replace(request, inputs=inputs or {}, duration=duration, timeout=timeout)
     request = request_like(source.setup, request, threads)
-    for graph, result in zip(pending, measure_many(pending, request, on_progress=on_progress), strict=True):
+    for graph, result in zip(pending, measure_request(pending, request, on_progress=on_progress), strict=True):
         rows.add(result if isinstance(result, EdgemeterError) else Reference(graph, result))
     timed, yardstick_ms = rows.timed()
     return rows.finish(calibrate_stored(source.name, stored, timed, rows.setup(setup)), yardstick_ms, started)

@@ -138,13 +138,13 @@ def measure(
         duration=duration,
         timeout=timeout,
     )
-    (result,) = measure_many([model], request, output)
+    (result,) = measure_request([model], request, output)
     if isinstance(result, EdgemeterError):
         raise result
     return result
 
 
-def measure_many(
+def measure_request(
     models: Sequence[Model],
     request: Request,
     output: StrPath | None = None,

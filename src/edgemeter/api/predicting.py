@@ -1,13 +1,17 @@
 """Predicting, with a named predictor or with this machine's."""
 
+import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.graph.model import Graph
+from edgemeter.predictor.engine import Asking
 from edgemeter.predictor.prediction import Prediction
-from edgemeter.predictor.predictor import Predictor
+from edgemeter.predictor.predictor import Predictor, engine_of
 from edgemeter.predictor.stored import stored_paths
+from edgemeter.predictor.streaming import Answer, each_model, only, stream
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import StrPath
 from edgemeter.runtimes.catalog import RUNTIMES
@@ -25,9 +29,36 @@ def predict(
     op_costs: Mapping[str, float] | None = None,
 ) -> Prediction:
     """With no `predictor` this machine's is used, and is built first, in a minute, if there is none."""
+    if predictor is not None:
+        return as_predictor(predictor).predict(model, input_shapes=input_shapes, signature=signature, op_costs=op_costs)
     graph = load_graph(model, input_shapes, signature)
-    chosen = as_predictor(predictor) if predictor is not None else local_predictor(graph)
-    return chosen.predict(graph, op_costs=op_costs)
+    return local_predictor(graph).predict(graph, op_costs=op_costs)
+
+
+def predict_many(
+    models: Iterable[Model] | StrPath,
+    predictor: Predictor | StrPath,
+    *,
+    input_shapes: InputShapes | None = None,
+    signature: str | None = None,
+    op_costs: Mapping[str, float] | None = None,
+    workers: int | None = None,
+    ray: str | None = None,
+) -> Iterator[Prediction | EdgemeterError]:
+    """As `Predictor.predict_many`, but a bad model gives its error in its place, and `ray` may name a cluster."""
+    asking = Asking.of(input_shapes, signature, op_costs)
+    return map(only, answers(models, [as_predictor(predictor)], asking, workers, ray))
+
+
+def answers(
+    models: Any, named: Sequence[Predictor], asking: Asking, workers: int | None, ray: str | None
+) -> Iterator[Answer]:
+    engines = list(map(engine_of, named))
+    if ray is None:
+        return stream(engines, each_model(models), asking, workers)
+    from edgemeter.api.clusters import predict_on_ray
+
+    return predict_on_ray(ray, engines, [models] if isinstance(models, str | os.PathLike) else list(models), asking)
 
 
 def predictors() -> list[Predictor]:
@@ -44,26 +75,28 @@ def _to_stderr(message: str) -> None:
 
 
 def local_predictor(
-    graph: Graph, notify: Callable[[str], None] = _to_stderr, builder: Callable[..., Predictor] | None = None
+    graph: Graph | None, notify: Callable[[str], None] = _to_stderr, builder: Callable[..., Predictor] | None = None
 ) -> Predictor:
     """This machine's predictor for ONNX Runtime if the model is ONNX, else for LiteRT."""
-    from edgemeter.api.building import build, default_path
+    from edgemeter.api.store import default_path
     from edgemeter.runtimes.target import choose_target
 
-    runtime = RUNTIMES["onnxruntime" if graph.format == "onnx" else "litert"]
+    runtime = RUNTIMES["onnxruntime" if graph and graph.format == "onnx" else "litert"]
     path = default_path(choose_target(runtime))
     if path.exists():
         predictor = Predictor.load(path)
         if changes := _changes(predictor, runtime.package or runtime.name):
             notify(f"{changes}; rebuild it with `edgemeter build --runtime {runtime.name}`")
         return predictor
-    if all(node.op in ("custom", "unknown") for node in graph.nodes) and graph.nodes:
+    if graph and graph.nodes and all(node.op in ("custom", "unknown") for node in graph.nodes):
         cause = f"nothing could be priced: no cost model for {graph.nodes[0].source_op}"
         raise EdgemeterError(graph.name, cause, "Measure the model, or give --predictor and --op-cost OP=MS")
     notify(
         f"this machine has no {runtime.name} predictor yet, so one is being built, in a minute. "
         f"`edgemeter build --runtime {runtime.name}` makes a better one in ten."
     )
+    from edgemeter.api.building import build
+
     return (builder or build)(runtime=runtime.name, budget=FIRST_USE_BUDGET)
 
 

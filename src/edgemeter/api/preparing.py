@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from edgemeter.api.measuring import Request, measure_many
+from edgemeter.api.measuring import Request, measure_request
 from edgemeter.api.models import port_of
 from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.graph.model import Graph
@@ -179,7 +179,7 @@ def _float_model(source: Source, target: str, choices: Choices) -> Graph:
 def _latencies(
     source: Source, before: Graph, after: Graph, request: Request, on_progress: Callable[[float], None] | None
 ) -> dict[str, Any]:
-    old, new = measure_many([before, after], request, on_progress=on_progress)
+    old, new = measure_request([before, after], request, on_progress=on_progress)
     if isinstance(old, EdgemeterError) or isinstance(new, EdgemeterError):
         source.warnings += [f"no latency: {each.cause}" for each in (old, new) if isinstance(each, EdgemeterError)]
         return {}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from edgemeter.formats.input_shapes import InputShapes
-from edgemeter.formats.json_lines import Entry, is_json_lines, read_entries
+from edgemeter.formats.json_lines import Entry, holds_many, read_entries
 from edgemeter.formats.reading import read_ir_named
 from edgemeter.formats.recognising import is_model_file
 from edgemeter.formats.table import read_table
@@ -30,11 +30,6 @@ def as_list(sources: Any) -> list[Source]:
     """One model, or any number. A framework's container of layers is one model, though it can be iterated."""
     many = isinstance(sources, Iterable) and not isinstance(sources, str | Mapping) and not callable(sources)
     return list(sources) if many else [sources]
-
-
-def holds_many(model: object) -> bool:
-    """Whether this is a JSON Lines file of models."""
-    return isinstance(model, str | os.PathLike) and os.path.isfile(model) and is_json_lines(model)
 
 
 def graphs_in(

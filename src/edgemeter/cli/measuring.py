@@ -15,7 +15,7 @@ from edgemeter.reports import terminal
 
 @click.command(epilog=options.example("measure model.tflite --profile", "measure model.onnx --threads 2 --max-ms 20"))
 @options.models
-@options.running
+@options.running_on_many
 @options.reading
 @options.timing
 @click.option("--seed", type=click.IntRange(0), help="For the generated inputs.  [default: 0]")
@@ -37,15 +37,14 @@ def measure(
     **settings: Any,
 ) -> int:
     """Time models on a real runtime. By default that is the runtime of each model's format."""
-    from edgemeter.api.measuring import Request, measure_many
+    from edgemeter.api.spreading import measure_many
 
     if percentile is not None and max_ms is None:
         raise click.UsageError("--percentile needs --max-ms")
     percentile = 99 if percentile is None else percentile
     settings["input_shapes"] = options.shared_by(models, settings["input_shapes"])
     with progress("measuring") as show:
-        request = Request(**options.given(settings))
-        results = measure_many(models, request, output, on_progress=show)
+        results = measure_many(models, output=output, on_progress=show, **settings)
     out = Output(as_json)
     for model, result in zip(models, results, strict=True):
         if isinstance(result, EdgemeterError):

@@ -90,7 +90,7 @@ predict_flags = options.together(
 
 def named_models(
     flags: dict[str, str], more: tuple[str, ...], shapes: dict[str, tuple[int, ...]], signature: str | None
-) -> Iterator[tuple[str, "Graph | EdgemeterError"]]:
+) -> Iterator["Graph | EdgemeterError"]:
     """The models that one of nn-Meter's flags names, followed by `more` of the same kind."""
     from edgemeter.api.models import torchvision_model
     from edgemeter.api.sources import graphs_in
@@ -101,13 +101,15 @@ def named_models(
     for name in (first, *more):
         try:
             if flag == "torchvision":
-                yield name, torchvision_model(name, *list(shapes.values())[:1])
+                yield torchvision_model(name, *list(shapes.values())[:1])
                 continue
             paths = _files(name, _SUFFIXES[flag])
             for path in paths:
-                yield from graphs_in(path, options.shared_by((*paths, *more), shapes), signature)
+                yield from (
+                    graph for _, graph in graphs_in(path, options.shared_by((*paths, *more), shapes), signature)
+                )
         except EdgemeterError as error:
-            yield name, error
+            yield error
 
 
 def _files(path: str, suffix: str) -> list[str]:

@@ -123,8 +123,9 @@ reading = together(
     input_shapes, click.option("--signature", metavar="NAME", help="Which of a model's signatures to use.")
 )
 binary = click.option("--binary", metavar="PATH", help="benchmark_model or ExecuteNetwork, here or on the device.")
-running = together(
-    click.option("--device", metavar="DEVICE", help="local, ssh://HOST, adb://SERIAL or a name.  [default: local]"),
+ray = click.option("--ray", metavar="ADDRESS", help="Work on this Ray cluster: HOST:PORT, or auto.")
+_DEVICE = "local, ssh://HOST, adb://SERIAL or a name."
+_runtime = together(
     click.option("--runtime", metavar="NAME", help="litert, onnxruntime, benchmark_model, armnn, openvino or tvm."),
     click.option("--delegate", metavar="NAME", help="Such as xnnpack, none, gpu, nnapi or CpuAcc,CpuRef."),
     binary,
@@ -132,6 +133,12 @@ running = together(
     click.option("--cpus", metavar="4-6|0x70|big", help="Pin the runtime to these cores."),
     click.option("--frequency", metavar="1.8GHz|max|min", help="Pin those cores' clock. Needs root."),
     click.option("--timeout", metavar="TIME", help="For a load, a burst or a busy device.  [default: 2m]"),
+)
+running = together(click.option("--device", metavar="DEVICE", help=f"{_DEVICE}  [default: local]"), _runtime)
+running_on_many = together(
+    click.option("--device", multiple=True, metavar="DEVICE", help=f"{_DEVICE} Repeat it to share the work."),
+    ray,
+    _runtime,
 )
 timing = together(
     click.option("--input", "inputs", multiple=True, metavar="NAME=FILE.npy", callback=_files, help="Feed this array."),

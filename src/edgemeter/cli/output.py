@@ -1,11 +1,9 @@
 """What goes to standard output and standard error, and the exit status."""
 
-import json
-import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import click
@@ -29,9 +27,9 @@ class Output:
         self.spaced = spaced
         self.as_json, self.failed, self.over_budget, self._printed = as_json, False, False, False
 
-    def result(self, record: dict[str, Any], lines: Callable[[], list[str]]) -> None:
+    def result(self, record: Any, lines: Callable[[], list[str]]) -> None:
         if self.as_json:
-            click.echo(json.dumps(_finite(record)))
+            click.echo(_json(record))
         elif text := lines():
             text = styled(text) if self.spaced and _takes_colour() else text
             click.echo("\n" * self._printed + "\n".join(text))
@@ -65,10 +63,12 @@ class Output:
         return 1 if self.failed else 3 if self.over_budget else 0
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no NaN, and a model's scale can be one."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def _json(record: Any) -> str:
+    """In ASCII, which every console takes, and with null for NaN, which a model's scale can be."""
+    import msgspec
+
+    with suppress(UnicodeError):
+        return msgspec.json.format(msgspec.json.encode(record), indent=0).decode("ascii")
+    import json
+
+    return json.dumps(json.loads(json.dumps(msgspec.to_builtins(record)), parse_constant=lambda _: None))

@@ -1,6 +1,7 @@
 """`predict` and `predictors`."""
 
 import os
+from collections.abc import Iterable, Iterator
 from copy import copy
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -15,7 +16,9 @@ from edgemeter.records.errors import EdgemeterError
 from edgemeter.reports import terminal
 
 if TYPE_CHECKING:
+    from edgemeter.predictor.engine import Asking
     from edgemeter.predictor.prediction import Prediction
+    from edgemeter.predictor.predictor import Predictor
 
 
 @click.command(
@@ -37,6 +40,10 @@ if TYPE_CHECKING:
 @options.op_costs
 @options.top
 @options.max_ms
+@click.option(
+    "--workers", type=click.IntRange(1, 1024), metavar="N", help="Processes.  [default: all cores, for a long input]"
+)
+@options.ray
 @nn_meter.predict_flags
 @options.as_json
 def predict(
@@ -47,47 +54,67 @@ def predict(
     op_costs: dict[str, float],
     top: int,
     max_ms: float | None,
+    workers: int | None,
+    ray: str | None,
     as_json: bool,
     **flags: Any,
 ) -> int:
     """Predict the latency of models, without timing them. A JSON Lines file is many models."""
-    from edgemeter.api.predicting import local_predictor
-    from edgemeter.api.sources import graphs_in
+    from edgemeter.api.predicting import answers
+    from edgemeter.predictor.engine import Asking
     from edgemeter.predictor.predictor import Predictor
 
+    given: Iterable[Any] = models
     if flags := options.given(flags):
-        graphs = nn_meter.named_models(flags, models, input_shapes, signature)
-    elif models:
-        shapes = options.shared_by(models, input_shapes)
-        graphs = (each for path in models for each in graphs_in(path, shapes, signature))
-    else:
+        given = nn_meter.named_models(flags, models, input_shapes, signature)
+    elif not models:
         raise click.UsageError("Missing argument 'MODEL...'")
+    asking = Asking.of(options.shared_by(models, input_shapes), signature, op_costs)
     out, named = Output(as_json, spaced=not flags), [Predictor.load(name) for name in names]
     side_by_side = len(named) > 1 and not flags
     for predictor in named:
         out.warn(predictor.name, predictor.notes)
-    local: dict[bool, Predictor] = {}
     grid: list[tuple[str, list[Prediction | None]]] = []
-    for model, graph in graphs:
-        with out.guarding(model):
-            if isinstance(graph, EdgemeterError):
-                raise graph
-            if not named and (is_onnx := graph.format == "onnx") not in local:
-                local[is_onnx] = local_predictor(graph, partial(say, "note"), build_with_progress)
-            row: list[Prediction | None] = []
-            for predictor in named or [local[graph.format == "onnx"]]:
-                row.append(None)
-                with out.guarding(model, predictor=predictor.name):
-                    row[-1] = found = predictor.predict(graph, op_costs=op_costs)
-                    lines = partial(_result_line, found) if flags else partial(terminal.prediction, found, top)
-                    out.result(found.to_dict(), list if side_by_side else lines)
-                    subject = model if len(named) < 2 else f"{model} on {predictor.name}"
-                    out.warn(subject, found.warnings[len(predictor.notes) * bool(named) :])
-                    _gate(out, found, max_ms)
-            grid += [(model, row)] * (side_by_side and not as_json)
+    for predictors, share in (
+        [(named, given)] if named else _for_this_machine(given, asking, out, whole=ray is not None)
+    ):
+        for model, outcomes in answers(share, predictors, asking, workers, ray):
+            if isinstance(outcomes, EdgemeterError):
+                out.error(model, outcomes)
+                continue
+            for predictor, found in zip(predictors, outcomes, strict=True):
+                if isinstance(found, EdgemeterError):
+                    out.error(model, found, predictor=predictor.name)
+                    continue
+                lines = partial(_result_line, found) if flags else partial(terminal.prediction, found, top)
+                out.result(found, list if side_by_side else lines)
+                subject = model if len(named) < 2 else f"{model} on {predictor.name}"
+                out.warn(subject, found.warnings[len(predictor.notes) * bool(named) :])
+                _gate(out, found, max_ms)
+            if side_by_side and not as_json:
+                grid.append((model, [None if isinstance(each, EdgemeterError) else each for each in outcomes]))
     if grid:
         out.result({}, partial(terminal.side_by_side, named, grid))
     return out.status
+
+
+def _for_this_machine(
+    models: Iterable[Any], asking: "Asking", out: Output, *, whole: bool
+) -> Iterator[tuple[list["Predictor"], list[Any]]]:
+    """Each model, with the local predictor for its format. With `whole`, files are left unread."""
+    from edgemeter.api.predicting import local_predictor
+    from edgemeter.formats.json_lines import holds_many
+    from edgemeter.runtimes.loading import load_graph
+
+    local: dict[bool, Predictor] = {}
+    for model in models:
+        with out.guarding(model.subject if isinstance(model, EdgemeterError) else getattr(model, "name", model)):
+            if isinstance(model, EdgemeterError):
+                raise model
+            graph = None if whole or holds_many(model) else load_graph(model, asking.shapes, asking.signature)
+            if (is_onnx := graph is not None and graph.format == "onnx") not in local:
+                local[is_onnx] = local_predictor(graph, partial(say, "note"), build_with_progress)
+            yield [local[is_onnx]], [graph or model]
 
 
 lat_pred = copy(predict)

@@ -25,7 +25,7 @@ def build_with_progress(**settings: Any) -> "Predictor":
             show(
                 state.elapsed_s / state.budget_s,
                 state.stage,
-                f"{state.probes:,} probes, {minutes}:{seconds:02} left",
+                f"{state.probes or 0:,} probes, " * (state.probes is not None) + f"{minutes}:{seconds:02} left",
             )
 
         try:
@@ -43,7 +43,7 @@ def summary(predictor: "Predictor") -> dict[str, Any]:
 
 
 @click.command(epilog=options.example("build --runtime litert --budget 10m -o here.predictor"))
-@options.running
+@options.running_on_many
 @click.option("--budget", default="10m", metavar="TIME", show_default=True, help="How long the build may take.")
 @click.option("-o", "--output", metavar="FILE", help="Without it, the predictor is stored under the device's name.")
 @click.option("--keep-journal", is_flag=True, help="Keep the timings, so that a larger budget can add to them.")

@@ -19,6 +19,7 @@ from edgemeter.graph.order import running_order
 from edgemeter.records.errors import EdgemeterError
 
 IR = Mapping[str, Any]
+FORMAT = "nn-meter-ir"
 
 # Besides arithmetic, the ops whose constant operands are data, and so are nodes.
 TAKES_CONSTANTS = frozenset(
@@ -50,7 +51,7 @@ def read_ir(name: str, ir: IR, input_shapes: InputShapes) -> Graph:
         raise ValueError("it has no ops")
     used = {tensor for node in reader.nodes for tensor in node.inputs}
     outputs = [tensor for node in reader.nodes for tensor in node.outputs if tensor not in used]
-    return Graph(name, "nn-meter-ir", reader.nodes, list(reader.inputs.values()), outputs, notes=reader.notes)
+    return Graph(name, FORMAT, reader.nodes, list(reader.inputs.values()), outputs, notes=reader.notes)
 
 
 def _constant(name: str, shape: Sequence[int], dtype: str = "float32") -> Tensor:
@@ -142,10 +143,15 @@ class _TensorFlow(_Reader):
         self.nodes.append(node)
         if op != "unknown" and all(tensor.shape is not None for tensor in (*inputs, *outputs)):
             node.inputs += _left_out(node, raw, stated)
-            axes = next((raw[name] for name in _AXES if name in raw), -1 if op == "concat" else None)
-            tf_ops.describe(node, raw if axes is None else {**raw, "axes": tuple(np.ravel(axes).tolist())})
+            tf_ops.describe(node, with_axes(op, raw))
             if op == "transpose":
                 node.attrs["perm"] = tuple(node.attrs["perm"] or _guess_perm(inputs[0].dims, outputs[0].dims))
+
+
+def with_axes(op: str, raw: IR) -> IR:
+    """With the op's axes under one key, whichever it has them under."""
+    axes = next((raw[name] for name in _AXES if name in raw), -1 if op == "concat" else None)
+    return raw if axes is None else {**raw, "axes": tuple(np.ravel(axes).tolist())}
 
 
 def _left_out(node: Node, raw: IR, stated: Sequence[Sequence[int]]) -> tuple[Tensor, ...]:

@@ -1,6 +1,8 @@
 """JSON Lines of models, as in nn-Meter's benchmark: each line has an `id`, a `graph` in its IR, and latencies."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
@@ -77,19 +79,56 @@ def _is_node(raw: msgspec.Raw) -> bool:
 
 
 def _is_filler(line: str) -> bool:
-    return not line.strip(" \t\r\n\ufeff\x1a\0") or line.lstrip().startswith(COMMENT_MARKS)
+    return line[:1] != "{" and (not line.strip(" \t\r\n\ufeff\x1a\0") or line.lstrip().startswith(COMMENT_MARKS))
+
+
+class Line(NamedTuple):
+    """One line, not yet decoded."""
+
+    path: str
+    number: int
+    text: str
+
+    def entry(self) -> Entry:
+        try:
+            fields = decode_json(self.text.strip(" \t\r\n\ufeff\x1a\0"), _FIELDS)
+            name = msgspec.json.decode(fields["id"]) if "id" in fields else f"{self.path}:{self.number}"
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise _damaged(self.path, self.number, error) from error
+        return Entry(self.path, self.number, str(name), fields)
+
+    def named_ir(self) -> tuple[str, IR]:
+        with suppress(msgspec.DecodeError, RecursionError):  # most lines need only this one pass
+            whole = _WHOLE.decode(self.text)
+            return str(whole.id), whole.graph
+        entry = self.entry()
+        return entry.name, entry.ir()
+
+
+class _Whole(msgspec.Struct):
+    id: str | int
+    graph: dict[str, Any]
+
+
+_WHOLE = msgspec.json.Decoder(_Whole)
+
+
+def holds_many(model: object) -> bool:
+    """Whether this is a JSON Lines file of models."""
+    return isinstance(model, str | os.PathLike) and os.path.isfile(model) and is_json_lines(model)
+
+
+def lines_among(path: StrPath, numbered: Iterable[tuple[int, str]]) -> Iterator[Line]:
+    return (Line(os.fspath(path), number, text) for number, text in numbered if not _is_filler(text))
 
 
 def read_entries(path: StrPath) -> Iterator[Entry | EdgemeterError]:
     """Streams. A bad line gives its error in its place."""
-    for number, line in text_lines(path):
-        if not _is_filler(line):
-            try:
-                fields = decode_json(line.strip(" \t\r\n\ufeff\x1a\0"), _FIELDS)
-                name = msgspec.json.decode(fields["id"]) if "id" in fields else f"{path}:{number}"
-                yield Entry(path, number, str(name), fields)
-            except (msgspec.DecodeError, RecursionError) as error:
-                yield _damaged(path, number, error)
+    for line in lines_among(path, text_lines(path)):
+        try:
+            yield line.entry()
+        except EdgemeterError as error:
+            yield error
 
 
 def _damaged(path: StrPath, line: int, error: Exception) -> EdgemeterError:

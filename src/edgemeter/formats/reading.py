@@ -9,6 +9,7 @@ from typing import Any
 
 from edgemeter.formats.flatbuffer import Bytes
 from edgemeter.formats.input_shapes import InputShapes
+from edgemeter.formats.network import Network
 from edgemeter.formats.recognising import HEAD_BYTES, recognise
 from edgemeter.graph.model import Graph, Shape
 from edgemeter.records.errors import EdgemeterError, brief
@@ -96,12 +97,21 @@ def read_ir_named(name: str, ir: Mapping[str, Any], shapes: InputShapes, signatu
         return read_ir(name, ir, shapes)
 
 
+def named_ir(model: Any) -> tuple[str, Mapping[str, Any]] | None:
+    """The name and the IR of a dict, of a line of JSON Lines as a dict, or of a Network."""
+    if isinstance(model, Network):
+        return model.name, model.ir
+    if not isinstance(model, Mapping):
+        return None
+    if isinstance(inner := model.get("graph"), Mapping) and "inbounds" not in inner:
+        return str(model.get("id", "(IR)")), inner
+    return "(IR)", model
+
+
 def read_object(model: Any, input_shapes: InputShapes, signature: str | None) -> Graph:
     """An IR dict, or a framework's own object."""
-    if isinstance(model, Mapping):
-        if isinstance(inner := model.get("graph"), Mapping) and "inbounds" not in inner:  # a line of JSON Lines
-            return read_ir_named(str(model.get("id", "(IR)")), inner, input_shapes, signature)
-        return read_ir_named("(IR)", model, input_shapes, signature)
+    if named := named_ir(model):
+        return read_ir_named(*named, input_shapes, signature)
     name, kind = type(model).__name__, kind_of_object(model)
     if kind == "Keras":
         from edgemeter.formats.keras_reader import read_keras_model

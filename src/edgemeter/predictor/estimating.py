@@ -1,17 +1,17 @@
-"""The total of a model's kernels, and how sure it is."""
+"""The totals of models' kernels, and how sure they are. Any number of models is priced in one call."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from itertools import accumulate, chain, pairwise
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from edgemeter.predictor.features import Array, Features
-from edgemeter.predictor.kernels import SIZE_FIELDS
-from edgemeter.predictor.pricing import Match, Pricer
+from edgemeter.predictor.pricing import ROW, Pricer
 
 Z90 = 1.645
-WEIGHT_BYTES = SIZE_FIELDS.index("weight_bytes")
 
 # Spreads of a logarithm, for time that the cost models were not trained on.
 _OUTSIDE_SPREAD, _STAND_IN_SPREAD = 0.2, 0.5
@@ -19,38 +19,74 @@ _OUTSIDE_SPREAD, _STAND_IN_SPREAD = 0.2, 0.5
 Row = tuple[str, tuple[float, ...], int]  # a kernel's kind, its size, and how often it runs
 
 
-@dataclass(frozen=True, slots=True)
-class Estimate:
-    kernel_ms: Array
+class Estimate(NamedTuple):
     total_ms: float
     spread: float  # of the logarithm of the total, from the kernels alone
-    outside_ms: Array  # the same as `kernel_ms` for kernels outside the trained range, else 0
-    stand_in_ms: Array  # likewise, for kernels priced by another kind's cost model
+    outside_ms: float  # in kernels outside the trained range
+    stand_in_ms: float  # in kernels priced by another kind's cost model
+    mean_writes: float
+    mean_work: float
+    kernel_ms: list[float]
+    kinds: list[int]  # each kernel's, by the Pricer's numbers
+    outside: NDArray[np.bool_]
 
     def interval(self, spread: float) -> tuple[float, float]:
         factor = math.exp(Z90 * math.hypot(spread, self.spread))
         return self.total_ms / factor, self.total_ms * factor
 
 
-def estimate(pricer: Pricer, kernels: Sequence[Row], matches: Sequence[Match]) -> Estimate:
-    """Equal kernels are priced once, and share one error."""
-    distinct: dict[tuple[Match, tuple[float, ...]], int] = {}
-    which = np.array([distinct.setdefault((m, k[1]), len(distinct)) for k, m in zip(kernels, matches, strict=True)])
-    rows = np.array([match.row for match, _ in distinct])
-    sizes = np.array([size for _, size in distinct], np.float64)
-    features = Features(sizes, np.full(len(rows), sizes[which, WEIGHT_BYTES].sum()))
-    kernel_ms = pricer.price(rows, features)[which] * [kernel[2] for kernel in kernels]
-    total = float(kernel_ms.sum())
-    outside_ms = kernel_ms * pricer.outside(rows, features)[which]
-    stand_in_ms = kernel_ms * [not match.exact for match in matches]
-    own = np.bincount(which, kernel_ms) * pricer.spreads[rows]
-    error_ms = math.hypot(
-        math.sqrt(own @ own), outside_ms.sum() * _OUTSIDE_SPREAD, stand_in_ms.sum() * _STAND_IN_SPREAD
+def estimate_many(pricer: Pricer, models: Sequence[tuple[list[bytes], list[int] | None]]) -> list[Estimate]:
+    """Each model is its kernels' rows, and how often each runs. Equal kernels are priced once, and share one error.
+
+    Sums run in order, so that a model's figures are the same to the last bit in any batch.
+    """
+    distinct: list[bytes] = []
+    places: list[int] = []
+    widths = []
+    for rows, _ in models:
+        slots = dict.fromkeys(rows, 0)
+        slots = dict(zip(slots, range(len(distinct), len(distinct) + len(slots)), strict=True))
+        places += map(slots.__getitem__, rows)
+        distinct += slots
+        widths.append(len(slots))
+    table = np.frombuffer(b"".join(distinct)).reshape(len(distinct), -1)
+    which, owner = np.array(places), np.arange(len(models)).repeat(widths)
+    numbers, copies = table[:, 0].astype(np.intp), np.bincount(which)
+
+    def by_model(values: Array) -> Array:
+        return np.asarray(np.bincount(owner, values), np.float64)
+
+    features = Features(table[:, 1:], table[:, 0])
+    features["footprint"] = by_model(features["weight_bytes"] * copies)[owner]
+    cost_models = pricer.rows[numbers]
+    kernel_ms = pricer.price(cost_models, features)[which]
+    if any(times for _, times in models):
+        kernel_ms *= list(chain.from_iterable(times or [1] * len(rows) for rows, times in models))
+    own = np.asarray(np.bincount(which, kernel_ms), np.float64)
+    outside, counts = pricer.outside(cost_models, features), by_model(np.asarray(copies, np.float64))
+    sums = (
+        by_model(own),
+        by_model((own * pricer.spreads[cost_models]) ** 2),
+        by_model(own * outside),
+        by_model(own * pricer.stands_in[numbers]),
+        by_model(features["writes"] * copies) / counts,
+        by_model(features["macs"] * copies) / counts,
     )
-    return Estimate(kernel_ms, total, error_ms / total if total else 0.0, outside_ms, stand_in_ms)
+    each_ms, kinds, beyond = kernel_ms.tolist(), numbers[which].tolist(), outside[which]
+    bounds = pairwise(accumulate((len(rows) for rows, _ in models), initial=0))
+    found = []
+    for (total, squares, outside_ms, stand_in_ms, *means), (start, end) in zip(
+        np.array(sums).T.tolist(), bounds, strict=True
+    ):
+        error_ms = math.hypot(math.sqrt(squares), outside_ms * _OUTSIDE_SPREAD, stand_in_ms * _STAND_IN_SPREAD)
+        figures = total, error_ms / total if total else 0.0, outside_ms, stand_in_ms, means[0], means[1]
+        found.append(Estimate(*figures, each_ms[start:end], kinds[start:end], beyond[start:end]))
+    return found
 
 
 def estimate_known(pricer: Pricer, kernels: Sequence[Row]) -> Estimate:
     """Of the kernels that have a cost model."""
-    matched = [(kernel, match) for kernel in kernels if (match := pricer.match(kernel[0]))]
-    return estimate(pricer, [kernel for kernel, _ in matched], [match for _, match in matched])
+    known = [(number, *kernel[1:]) for kernel in kernels if (number := pricer.number(kernel[0])) is not None]
+    return estimate_many(
+        pricer, [([ROW.pack(number, *size) for number, size, _ in known], [each[2] for each in known])]
+    )[0]

@@ -1,7 +1,8 @@
 """How unlike its training networks a model is. This only ever widens an interval; it never moves a prediction."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Annotated
 
 import msgspec
@@ -27,15 +28,19 @@ class Familiar(msgspec.Struct, frozen=True, kw_only=True):
 
 def outline(kinds: Sequence[str], sizes: Array) -> dict[str, float]:
     """The share of each op among the kernels, and the logarithms of their count, size and arithmetic."""
-    writes, work = sizes[:, _WRITES].mean() + 1, sizes[:, _LOOPS].prod(axis=1).mean() + 1
+    return outline_of(Counter(kinds), sizes[:, _WRITES].mean(), sizes[:, _LOOPS].prod(axis=1).mean())
+
+
+def outline_of(kinds: Mapping[str, int], mean_writes: float, mean_work: float) -> dict[str, float]:
+    total = sum(kinds.values())
     found = {
-        "(count)": 0.25 * math.log(len(kinds)),
-        "(size)": 0.15 * math.log(writes),
-        "(intensity)": 0.1 * math.log(work / writes),
+        "(count)": 0.25 * math.log(total),
+        "(size)": 0.15 * math.log(mean_writes + 1),
+        "(intensity)": 0.1 * math.log((mean_work + 1) / (mean_writes + 1)),
     }
-    for kind in kinds:
+    for kind, count in kinds.items():
         op = kind[: kind.index("/")]
-        found[op] = found.get(op, 0.0) + 1.5 / len(kinds)
+        found[op] = found.get(op, 0.0) + 1.5 * count / total
     return found
 
 

@@ -73,7 +73,8 @@ def lower(graph: Graph, rules: Rules, skip: frozenset[str] = frozenset(), conver
             kernels += _attention(step)
         else:
             kernels.append(_kernel(plan, step))
-    kernels.append(_call(graph, len(kernels)))
+    size = call_size(len(kernels), len(graph.inputs), len(graph.outputs))
+    kernels.append(Kernel("run/any/", size, 1, Node("(call)", "run", "(overhead)", (), ()), ()))
     return Lowered(kernels, plan.free, plan.unpriced, plan.notes)
 
 
@@ -147,6 +148,6 @@ def _attention(step: Step) -> list[Kernel]:
     ]
 
 
-def _call(graph: Graph, kernels: int) -> Kernel:
-    size = (*Loops(max(kernels, 1), 1), len(graph.inputs), len(graph.outputs), 0, 0, 0, 0, 0, 0, 0)
-    return Kernel("run/any/", size, 1, Node("(call)", "run", "(overhead)", (), ()), ())
+def call_size(kernels: int, inputs: int, outputs: int) -> tuple[float, ...]:
+    """Of the call to the runtime itself."""
+    return (*Loops(max(kernels, 1), 1), inputs, outputs, 0, 0, 0, 0, 0, 0, 0)

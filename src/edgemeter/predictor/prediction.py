@@ -7,7 +7,7 @@ import msgspec
 from edgemeter.records.setup import Setup
 
 
-class KernelCost(msgspec.Struct, frozen=True):
+class KernelCost(msgspec.Struct, frozen=True, gc=False):
     """`name` and `op` are the model's own. `fused` names the other ops that the kernel covers."""
 
     name: str

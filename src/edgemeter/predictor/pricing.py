@@ -1,5 +1,7 @@
 """A predictor's cost models as arrays, so that any number of kernels is priced in one call."""
 
+from struct import Struct
+from threading import Lock
 from typing import NamedTuple
 
 import numpy as np
@@ -7,14 +9,18 @@ from numpy.typing import NDArray
 
 from edgemeter.graph.ops import OPS
 from edgemeter.predictor.features import Array, Features
+from edgemeter.predictor.kernels import SIZE_FIELDS
 from edgemeter.predictor.stored import TREE_NODE, Stored
+
+ROW = Struct(f"{1 + len(SIZE_FIELDS)}d")  # a kernel: the number of its kind, then its size
 
 _RANGE_SLACK = 2.0  # the additive part carries this far past the largest probe
 _MAX_CORRECTION = 3.0
-_CHUNK = 1024
+_CHUNK = 256  # kernels, whose places in the trees then stay in the cache
 _SLOW_PATHS = frozenset(("rescaled", "strided", "mirror", "blocked"))
 # Whose cost stands in for a precision that was not probed.
 _NEAREST_PRECISION = {"qdq": "int8", "uint8": "int8", "int16": "int8", "int4": "dynamic", "int64": "int32"}
+_NUMBERING = Lock()
 
 
 class Match(NamedTuple):
@@ -35,6 +41,10 @@ class Pricer:
             kind: Match(i, kind, model.samples > 0) for i, (kind, model) in enumerate(stored.kinds.items())
         }
         self._trained = {kind: model.samples for kind, model in stored.kinds.items()}
+        # Every kind that has been met has a number, the predictor's own first, and by it a cost model's row.
+        self.kinds, self.rows = list(stored.kinds), np.arange(len(models))
+        self.stands_in = np.array([not model.samples for model in models])
+        self._numbers: dict[str, int | None] = {kind: number for number, kind in enumerate(self.kinds)}
 
         nodes = np.frombuffer(stored.tree_nodes, TREE_NODE)
         nodes = np.append(nodes, np.array([(0, nodes.size, 0)], TREE_NODE))  # a leaf worth 0 pads short forests
@@ -46,6 +56,17 @@ class Pricer:
         self.roots = np.full((len(models), max(len(model.trees) for model in models)), nodes.size - 1, np.intp)
         for row, model in zip(self.roots, models, strict=True):
             row[: len(model.trees)] = model.trees
+        self._corrected = np.array([bool(model.trees) for model in models])
+
+    def number(self, kind: str) -> int | None:
+        """None for a kind that no cost model stands in for."""
+        if kind not in self._numbers:
+            with _NUMBERING:
+                if match := self.match(kind):
+                    self.rows, self.stands_in = np.append(self.rows, match.row), np.append(self.stands_in, True)
+                    self.kinds.append(kind)
+                self._numbers.setdefault(kind, len(self.kinds) - 1 if match else None)
+        return self._numbers[kind]
 
     def match(self, kind: str) -> Match | None:
         """The kind's own cost model, or else the nearest one: another variant, a like op, another precision."""
@@ -68,16 +89,16 @@ class Pricer:
 
     def price(self, rows: NDArray[np.intp], features: Features) -> Array:
         """Milliseconds for kernels whose cost models are in `rows`."""
-        ms: Array = np.einsum("kt,tk->k", self.coefficients[rows], features.matrix(self.terms))
+        ms: Array = (features.matrix(self.terms) * self.coefficients[rows].T).sum(axis=0)
         return ms * self.correction(rows, features)
 
     def correction(self, rows: NDArray[np.intp], features: Features) -> Array:
         """What the trees multiply each kernel's additive cost by."""
         factors = np.ones(len(rows))
-        if self.roots.size and self.traits:
+        if self.traits and len(corrected := np.flatnonzero(self._corrected[rows])):
             traits = features.matrix(self.traits).T.astype(np.float32, order="C")
-            for start in range(0, len(rows), _CHUNK):
-                part = slice(start, start + _CHUNK)
+            for start in range(0, len(corrected), _CHUNK):
+                part = corrected[start : start + _CHUNK]
                 factors[part] = self._walk(self.roots[rows[part]], traits[part])
         return factors
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from edgemeter.formats.input_shapes import InputShapes, declared_dims, resolve_inputs
+from edgemeter.formats.network import runnable_bytes
 from edgemeter.graph.model import Graph
 from edgemeter.prepare.checking import CONVERTED, Reference
 from edgemeter.prepare.onnx_files import serialized
@@ -21,7 +22,7 @@ from edgemeter.runtimes.loading import load_graph
 if TYPE_CHECKING:
     from edgemeter.prepare.tf.document import Document
 
-CONVERTIBLE = ("TensorFlow", "Keras", "PyTorch")
+CONVERTIBLE = ("TensorFlow", "Keras", "PyTorch", "Network")
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +42,9 @@ class Converted(NamedTuple):
 
 def convert(source: Source, target: str, choices: Choices, tolerance: float, *, static: bool = False) -> Converted:
     """`target` is "tflite" or "onnx". With `static`, or for TFLite, every free dimension is fixed."""
+    if source.kind == "Network":
+        graph = read_result(source, target, runnable_bytes(source.held, target), {})
+        return Converted(graph, Check(tolerance=tolerance, obstacle="its weights are made up"))
     if source.kind == "PyTorch" and target == "onnx":
         return _from_torch(source, choices, tolerance)
     if source.kind in ("TensorFlow", "Keras"):
@@ -85,6 +89,8 @@ def runnable(source: Source, shapes: InputShapes, signature: str | None, formats
 
 
 def note(source: Source, target: str, check: Check) -> str:
+    if source.kind == "Network":
+        return f"it was written as a .{target} file, with made-up weights"
     how = "unchecked" if check.obstacle else f"with a largest difference of {check.max_difference:.3g}"
     return f"it was converted from {source.kind} to {'TFLite' if target == 'tflite' else 'ONNX'} first, {how}"
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from edgemeter.formats import archives
+from edgemeter.formats.network import Network
 from edgemeter.formats.reading import kind_of_object
 from edgemeter.formats.recognising import HEAD_BYTES, recognise
 from edgemeter.graph.model import Graph
@@ -21,7 +22,7 @@ MEMBER = re.compile(r"(.+\.(?:tgz|tar|gz|xz|bz2|zip)):(.+)", re.IGNORECASE)
 @dataclass(slots=True)
 class Source:
     name: str
-    kind: str  # as `recognise` names it, or "PyTorch"
+    kind: str  # as `recognise` names it, or "PyTorch" or "Network"
     path: str = ""
     held: Any = None  # a framework's own object, which has no path
     files: list[str] = field(default_factory=list)
@@ -76,8 +77,8 @@ def _kind(path: str, name: str | None = None) -> str:
 
 
 def _of_object(model: Any) -> Source:
-    kind = "IR" if isinstance(model, Mapping) else kind_of_object(model)
-    source = Source(type(model).__name__, kind, held=model)
+    kind = "Network" if isinstance(model, Network) else "IR" if isinstance(model, Mapping) else kind_of_object(model)
+    source = Source(model.name if kind == "Network" else type(model).__name__, kind, held=model)
     if kind == "ONNX":
         source.path = source.scratch("model.onnx")
         Path(source.path).write_bytes(model.SerializeToString())

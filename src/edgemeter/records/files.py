@@ -63,10 +63,10 @@ def read_text(path: StrPath) -> str:
 
 
 def decode_text(data: bytes) -> str:
-    return data.decode(_encoding(data), "replace")
+    return data.decode(encoding_of(data), "replace")
 
 
-def _encoding(data: bytes) -> str:
+def encoding_of(data: bytes) -> str:
     """`data` may be the start of a file, cut anywhere."""
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
@@ -82,7 +82,7 @@ def _encoding(data: bytes) -> str:
 def text_lines(path: StrPath) -> Iterator[tuple[int, str]]:
     """The numbered lines of a text file of any size."""
     with open_input(path) as file:
-        encoding = _encoding(file.read(1 << 16))
+        encoding = encoding_of(file.read(1 << 16))
         file.seek(0)
         text = TextIOWrapper(file, encoding, "replace")
         for number, line in enumerate(iter(lambda: text.readline(MAX_TEXT_BYTES), ""), 1):

@@ -11,11 +11,11 @@ from edgemeter.records.errors import EdgemeterError, RunError
 from edgemeter.records.files import StrPath
 
 
-class Network(Protocol):
+class Framework(Protocol):
     """A framework's own model: a PyTorch module or exported program, a Keras model, an ONNX or GraphDef message."""
 
 
-Model = StrPath | Graph | Mapping[str, Any] | Network  # a Mapping is nn-Meter's IR
+Model = StrPath | Graph | Mapping[str, Any] | Framework  # a Mapping is nn-Meter's IR
 
 
 def load_graph(model: Model, input_shapes: InputShapes | None = None, signature: str | None = None) -> Graph:

@@ -41,7 +41,7 @@ class Progress:
     stage: str
     elapsed_s: float
     budget_s: float
-    probes: int
+    probes: int | None  # unknown while several devices are at work
 
 
 class _Drawn(NamedTuple):
@@ -62,29 +62,11 @@ def build_predictor(
     """Resumes from the journal beside `output`, if there is one."""
     started = time.monotonic()
     with Journal(journal_path(output)) as journal:
-        started -= max((sample.elapsed_s for sample in journal.samples), default=0.0)
-
-        def report(stage: str) -> float:
-            elapsed = time.monotonic() - started
-            on_progress(Progress(stage, elapsed, budget_s, len(journal.samples)))
-            return elapsed
-
-        report("resuming" if journal.samples else "finding fusions")
-        target.occupy()
-        climate = Climate(target)
-
-        def probe() -> Header:
-            climate.check()
-            hasty = replace(target, timeout_s=min(target.timeout_s, _PROBE_TIMEOUT_S))
-            with closing(_bench(hasty)) as bench:
-                header = _header(journal, bench)
-                _Prober(bench, journal, header, budget_s, report, climate).run()
-            return header
-
-        header = target.device.retrying(probe, lambda: len(journal.samples))
-        target.device.unlock()
-        report("fitting")
-        stored = fit(header, journal.samples, target.runtime.format, climate.warnings(header.setup))
+        started -= journal.elapsed_s
+        doubts = probe_into(journal, target, budget_s, on_progress)
+        on_progress(Progress("fitting", time.monotonic() - started, budget_s, len(journal.samples)))
+        assert journal.header
+        stored = fit(journal.header, journal.samples, target.runtime.format, doubts)
         stored = msgspec.structs.replace(stored, seconds=round(time.monotonic() - started, 1))
         write_stored(output, stored)
         if not keep_journal:
@@ -92,17 +74,58 @@ def build_predictor(
     return stored
 
 
+def probe_into(
+    journal: Journal,
+    target: Target,
+    budget_s: float,
+    on_progress: Callable[[Progress], None],
+    rules: tuple[str, ...] | None = None,
+    first_seed: int = 0,
+) -> list[str]:
+    """Returns warnings about the device. Devices that pool their probes share `rules`, and no seed."""
+    started = time.monotonic() - journal.elapsed_s
+
+    def report(stage: str) -> float:
+        elapsed = time.monotonic() - started
+        on_progress(Progress(stage, elapsed, budget_s, len(journal.samples)))
+        return elapsed
+
+    report("resuming" if journal.samples else "finding fusions")
+    target.occupy()
+    climate = Climate(target)
+
+    def probe() -> Header:
+        climate.check()
+        with closing(_bench(target)) as bench:
+            header = _header(journal, bench, rules)
+            if journal.header is None:
+                journal.begin(header)
+            _Prober(bench, journal, header, budget_s, report, climate, first_seed).run()
+        return header
+
+    header = target.device.retrying(probe, lambda: len(journal.samples))
+    target.device.unlock()
+    return climate.warnings(header.setup)
+
+
+def find_header(target: Target, path: Path) -> Header:
+    """What the journal at `path` has, or would begin with."""
+    target.occupy()
+    with Journal(path) as journal, closing(_bench(target)) as bench:
+        return _header(journal, bench, None)
+
+
 def _bench(target: Target) -> AnyBench:
     from edgemeter.training.program_bench import ProgramBench
 
+    target = replace(target, timeout_s=min(target.timeout_s, _PROBE_TIMEOUT_S))
     return ProgramBench(target) if target.uses_program else Bench(target)
 
 
-def _header(journal: Journal, bench: AnyBench) -> Header:
+def _header(journal: Journal, bench: AnyBench, rules: tuple[str, ...] | None) -> Header:
     setup = bench.setup
     if journal.header is None:
-        journal.begin(Header(setup=setup, rules=tuple(Discovery(bench).rules())))
-    assert journal.header
+        return Header(setup=setup, rules=tuple(Discovery(bench).rules()) if rules is None else rules)
     begun = journal.header.setup
     if begun.differences(setup) or (begun.cpus, begun.frequency_khz) != (setup.cpus, setup.frequency_khz):
         what = "; ".join(begun.differences(setup)) or "cores or clock"
@@ -120,11 +143,12 @@ class _Prober:
         budget_s: float,
         report: Callable[[str], float],
         climate: Climate,
+        first_seed: int,
     ) -> None:
         self.climate = climate
         self.bench, self.journal, self.budget_s, self.report = bench, journal, budget_s, report
         self.format, self.rules = bench.target.runtime.format, frozenset(header.rules)
-        self.schedule = Schedule(arms_for(self.format), journal.samples)
+        self.schedule = Schedule(arms_for(self.format), journal.samples, first_seed)
         self.untimed: dict[Timed, Sample] = {}
         probes = (sample for sample in journal.samples if sample.use != "anchor")
         bench.gate.note(reading for sample in probes for reading in sample.readings_ms)

@@ -7,6 +7,8 @@ from itertools import combinations
 from statistics import fmean, median, stdev
 from typing import NamedTuple
 
+import msgspec
+
 from edgemeter.timing.bursts import Gate
 from edgemeter.timing.yardstick import QUIET_MARGIN
 from edgemeter.training.journal import Sample
@@ -116,6 +118,19 @@ class Denoiser:
         doubt = 0.15 * fmean(slowdowns)  # probes of one recipe differ in sensitivity by about this much
         noise = math.hypot(doubt, stdev(logs) / len(logs) ** 0.5 if len(logs) > 1 else doubt)
         return Steady(min(math.exp(median(logs)), fastest), max(0.5 * math.exp(-2 * min(slowdowns)), 0.05), noise)
+
+
+def at_one_pace(devices: Sequence[Sequence[Sample]]) -> list[Sample]:
+    """The samples of like devices, scaled so that the yardstick reads on each what it reads on the median one."""
+    levels = [Denoiser(samples).reference_ms for samples in devices]
+    return [
+        msgspec.structs.replace(
+            sample, bursts=[(ms * factor, before * factor, after * factor) for ms, before, after in sample.bursts]
+        )
+        for samples, level in zip(devices, levels, strict=True)
+        for factor in [median(levels) / level]
+        for sample in samples
+    ]
 
 
 def _groups(sample: Sample) -> tuple[str, ...]:

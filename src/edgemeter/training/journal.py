@@ -71,6 +71,10 @@ class Journal:
             self._file.close()
             raise
 
+    @property
+    def elapsed_s(self) -> float:
+        return max((sample.elapsed_s for sample in self.samples), default=0.0)
+
     def __enter__(self) -> Self:
         return self
 

@@ -19,7 +19,8 @@ _USES: tuple[Use, ...] = ("train", "validate", "train", "interval", "train", "tr
 class Schedule:
     """Every arm gets its share of the time. The shares follow the fit's errors as the build goes."""
 
-    def __init__(self, arms: list[Arm], done: Sequence[Sample]) -> None:
+    def __init__(self, arms: list[Arm], done: Sequence[Sample], first_seed: int = 0) -> None:
+        self.first_seed = first_seed
         self.arms = {arm.name: arm for arm in arms}
         self.doubt = dict.fromkeys(self.arms, 1.0)
         self.spent: defaultdict[str, float] = defaultdict(float)
@@ -29,7 +30,7 @@ class Schedule:
         self.networks = 0
         for sample in (each for each in done if each.use != "anchor"):
             self.spent[sample.arm] += sample.cost_s
-            self.seeds[sample.arm] = max(self.seeds[sample.arm], sample.seed + 1)
+            self.seeds[sample.arm] = max(self.seeds[sample.arm], sample.seed + 1 - first_seed)
             self.accepted[sample.arm] += 1
             self.networks += sample.whole
 
@@ -44,7 +45,7 @@ class Schedule:
         self.networks += arm.recipe.whole
         return (
             arm,
-            self.seeds[arm.name] - 1,
+            self.first_seed + self.seeds[arm.name] - 1,
             _USES[self.networks % len(_USES)] if arm.recipe.whole else "train",
         )
 

@@ -51,8 +51,10 @@ def _open(source: Source, choices: Choices, *, as_layers: bool) -> _Opened:
         from edgemeter.prepare.from_torch import program_of
 
         return _Opened(stored.of_torch(program_of(source, shapes, choices.signature)), graph)
-    if source.kind == "IR":
-        raise EdgemeterError(source.name, "nn-Meter's IR holds no weights", "Give the model that it came from")
+    if source.kind in ("IR", "Network"):
+        raise EdgemeterError(
+            source.name, "it describes a network, and holds no weights", "Give the model that it came from"
+        )
     with reading(source.name, source.kind):
         if source.kind == "ONNX":
             return _Opened(stored.of_onnx(load_onnx(source.name, source.path)), graph)

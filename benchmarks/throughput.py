@@ -1,0 +1,250 @@
+"""The speed of predicting, beside nn-Meter's kernel detection, on one core; then on two, and on Ray."""
+
+import argparse
+import compileall
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+import venv
+from itertools import islice
+from pathlib import Path
+
+import bench_data
+import judged
+from ai_edge_litert.interpreter import Interpreter
+from optuna import create_study, logging, samplers
+
+import edgemeter
+
+sys.path += [str(bench_data.ROOT / "examples"), str(bench_data.ROOT / "tests")]
+
+ROUNDS, EVERY = 3, 100
+TARGETS = {"predict": 30, "predict_many": 60}
+_FUSED = "conv_bn conv_relu dwconv_bn dwconv_relu bn_relu add_relu fc_relu se_relu"
+
+# Each side is a new process that has seen none of the networks, and times only the work on dicts that it has loaded.
+_TIMED = """
+import json, sys, time
+nets = [json.loads(line)["graph"] for line in open(sys.argv[1])]
+{}
+start = time.perf_counter()
+{}
+print(time.perf_counter() - start)
+"""
+_OURS = f"import edgemeter; predictor = edgemeter.Predictor.load({bench_data.CPU!r})"
+_SIDES = {
+    "nn-Meter": (
+        "from nn_meter.kernel_detector import KernelDetector; detector = KernelDetector(sys.argv[2])",
+        "for ir in nets: detector.load_graph(ir); detector.get_kernels()",
+    ),
+    "predict": (_OURS, "for ir in nets: predictor.predict(ir)"),
+    "predict_many": (_OURS, "for _ in predictor.predict_many(nets, workers=1): pass"),
+}
+# The child reports its own peak, which would otherwise include this process's at the fork.
+_PEAK = """
+import atexit, re, sys
+from edgemeter.cli import main
+atexit.register(lambda: print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1], file=sys.stderr))
+main(sys.argv[1:])
+"""
+missed = []
+
+
+def check(name, value, good, target):
+    print(f"{name}: {value} (target: {target})", flush=True)
+    missed.extend([] if good else [name])
+
+
+def command(*arguments):
+    """Its seconds, and its peak in MB."""
+    start = time.perf_counter()
+    done = subprocess.run(
+        [sys.executable, "-c", _PEAK, *map(str, arguments)],
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        check=True,
+    )
+    return time.perf_counter() - start, int(done.stderr.split()[-1]) / 1024
+
+
+def in_turns(jobs, rounds):
+    """Each job's median."""
+    results = [[job() for job in jobs] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*results, strict=True)]
+
+
+def seconds(action):
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def beside_nn_meter(folder):
+    python, sample = (
+        folder / "nn-meter" / "bin" / "python",
+        bench_data.json_lines(folder, "sample", "--every", str(EVERY)),
+    )
+    if not python.exists():
+        venv.create(python.parents[1], with_pip=True)
+        subprocess.run([python, "-m", "pip", "install", "-q", "nn-meter==2.0", "setuptools<81"], check=True)
+    rules = folder / "rules.json"
+    rules.write_text(json.dumps({f"BF_{pair}": {"obey": True} for pair in _FUSED.split()} | {"MON": {"obey": 0}}))
+
+    def side(name):
+        program = [python if name == "nn-Meter" else sys.executable, "-c", _TIMED.format(*_SIDES[name]), sample, rules]
+        return lambda: float(
+            subprocess.run(
+                program, capture_output=True, check=True, env=os.environ | {"HOME": str(folder)}
+            ).stdout.split()[-1]
+        )
+
+    count = sample.read_bytes().count(b"\n")
+    theirs, *ours = in_turns(list(map(side, _SIDES)), ROUNDS)
+    print(f"nn-Meter finds the kernels of {count} networks in {1000 * theirs / count:.1f} ms each")
+    for (name, target), own in zip(TARGETS.items(), ours, strict=True):
+        check(
+            name, f"{1000 * own / count:.2f} ms each, {theirs / own:.0f} times faster", theirs / own >= target, target
+        )
+
+
+def candidates(folder, predictor):
+    from search import candidate
+
+    logging.set_verbosity(logging.WARNING)
+    study = create_study(sampler=samplers.RandomSampler(0))
+    trials = [study.ask() for _ in range(300)]
+    drawn = [Drawn(trial.number, (candidate(trial), trial.params)[1]) for trial in trials]
+    each_s = seconds(lambda: list(predictor.predict_many((candidate(trial)[0] for trial in drawn), workers=1))) / len(
+        drawn
+    )
+    runs = []
+    for trial in drawn[:20]:
+        runtime = Interpreter(edgemeter.convert(candidate(trial)[0], folder / "candidate.tflite").output, num_threads=1)
+        runtime.allocate_tensors()
+        runs.append(min(seconds(runtime.invoke) for _ in range(5)))
+    print(
+        f"builder: {1 / each_s:.0f} networks a second, described and predicted; {each_s / statistics.mean(runs):.2f} of one warm run"
+    )
+
+
+class Drawn:
+    """A trial's choices, without the cost of Optuna's bookkeeping."""
+
+    def __init__(self, number, choices):
+        self.number = number
+        self.suggest_int = self.suggest_float = self.suggest_categorical = lambda name, *_, **__: choices[name]
+
+
+def chain(length, channels=32):
+    net = edgemeter.Network()
+    x = net.input(8, 8, channels)
+    for index in range(length):
+        x = net.conv(x, channels, activation="relu") if index % 2 else net.depthwise(x, activation="relu6")
+    return net
+
+
+def start_and_scale(folder, predictor):
+    def predicting(path):
+        return command("predict", path, "--predictor", bench_data.CPU)
+
+    mobilenet = next(
+        path for path in judged.model_paths("litert", folder) if path.name == "mobilenetv2_224_a100.tflite"
+    )
+    program = [Path(sys.executable).with_name("edgemeter"), "predict", mobilenet, "--predictor", bench_data.CPU]
+    jobs = [
+        lambda each=each: seconds(lambda: subprocess.run(each, capture_output=True, check=True))
+        for each in (program, [sys.executable, "-c", "import numpy"])
+    ]
+    ours, bare = in_turns(jobs, 21)
+    check("the command", f"{1000 * ours:.0f} ms, {ours / bare:.2f} times importing NumPy", ours <= 3 * bare, 3)
+    for ending in ("tflite", "onnx"):
+        paths = [edgemeter.convert(chain(40, width), folder / f"wide{width}.{ending}").output for width in (250, 1120)]
+        small, large = (
+            [statistics.median(column) for column in zip(*runs, strict=True)]
+            for runs in zip(*([predicting(path) for path in paths] for _ in range(7)), strict=True)
+        )
+        sizes, ratios = (
+            [os.path.getsize(path) / 1e6 for path in paths],
+            [b / a for a, b in zip(small, large, strict=True)],
+        )
+        check(
+            f"{ending}, {sizes[1]:.0f} MB over {sizes[0]:.0f} MB",
+            f"time {ratios[0]:.2f}, memory {ratios[1]:.2f}",
+            max(ratios) <= 1.5,
+            1.5,
+        )
+    for ending in ("ir", "tflite", "onnx"):
+        nets = [chain(length) for length in (1000, 10_000)]
+        models = [
+            net.ir if ending == "ir" else edgemeter.convert(net, folder / f"long{i}.{ending}").output
+            for i, net in enumerate(nets)
+        ]
+        short, long = in_turns([lambda model=model: seconds(lambda: predictor.predict(model)) for model in models], 5)
+        check(f"{ending}, ten times the nodes", f"{long / short:.1f}", long <= 12 * short, 12)
+
+
+def whole_set(folder):
+    from ray_cluster import RayCluster
+
+    whole, tenth = bench_data.json_lines(folder, "all"), folder / "tenth.jsonl"
+    with open(whole, "rb") as lines, open(tenth, "wb") as file:
+        file.writelines(islice(lines, 0, None, 10))
+    arguments = "--predictor", bench_data.CPU, "--json"
+    (_, small_mb), (one_s, large_mb) = (
+        command("predict", path, *arguments, "--workers", "1") for path in (tenth, whole)
+    )
+    check(
+        "memory",
+        f"{small_mb:.0f} MB for a tenth of the set, {large_mb:.0f} MB for all",
+        large_mb <= 1.2 * small_mb,
+        "flat",
+    )
+    two_s, two_mb = command("predict", whole, *arguments)
+    print(
+        f"the whole set: {one_s:.0f} s in one process, {two_s:.0f} s on all cores ({one_s / two_s:.2f} times, {two_mb:.0f} MB)"
+    )
+    if obstacle := RayCluster.obstacle():
+        print(obstacle)
+        return
+    cluster = RayCluster()
+    try:
+        running = cluster.start(
+            "predict", whole, *arguments, "--ray", cluster.address, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
+        ray_s = seconds(running.wait)
+    finally:
+        cluster.stop()
+    check("Ray", f"{ray_s:.0f} s, {one_s / ray_s:.2f} times one process", running.returncode == 0, "it finishes")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"))
+    parser.add_argument("--parts", nargs="+", default=["nn-meter", "builder", "scale", "set"])
+    options = parser.parse_args()
+    options.folder.mkdir(parents=True, exist_ok=True)
+    folder, predictor, cores = (
+        options.folder.absolute(),
+        edgemeter.Predictor.load(bench_data.CPU),
+        os.sched_getaffinity(0),
+    )
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    compileall.compile_dir(Path(edgemeter.__file__).parent, quiet=1)
+    parts = {
+        "nn-meter": lambda: beside_nn_meter(folder),
+        "builder": lambda: candidates(folder, predictor),
+        "scale": lambda: start_and_scale(folder, predictor),
+        "set": lambda: whole_set(folder),
+    }
+    for name in options.parts:
+        os.sched_setaffinity(0, cores if name == "set" else [min(cores)])
+        parts[name]()
+    if missed:
+        sys.exit(f"missed: {', '.join(missed)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,158 @@
+"""Predicting many networks: the builder, the one-pass reader of IR, and streams."""
+
+import copy
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+from itertools import count, islice
+from pathlib import Path
+
+import pytest
+from helpers import LITERT, ONNXRUNTIME, PHONE, SHARED, kernels_of, needs_shared, random_candidate, random_net
+from servers import descendants
+
+import edgemeter
+from edgemeter import EdgemeterError, Network, Predictor
+from edgemeter.api.exporting import to_ir
+from edgemeter.predictor.predictor import engine_of
+
+
+def both_ways(predictor, ir):
+    """Whether the short way took it. It must give what the full reader gives, to the last bit, or nothing."""
+    try:
+        expected = predictor.predict(edgemeter.load(ir))
+    except EdgemeterError as error:
+        expected = str(error)
+    (found,) = edgemeter.predict_many([ir], predictor)
+    assert (str(found) if isinstance(found, EdgemeterError) else found) == expected
+    return engine_of(predictor)._one_pass.bill("", ir) is not None
+
+
+@pytest.mark.parametrize("name", [PHONE, LITERT])
+def test_the_one_pass_agrees_with_the_full_reader(name):
+    predictor = Predictor.load(name)
+    built = [random_candidate(seed).ir for seed in range(60)]
+    written = [to_ir(random_net(seed))[0] for seed in range(15)]
+    taken = [both_ways(predictor, ir) for ir in (*built, *written, *(dict(sorted(ir.items())) for ir in built[:10]))]
+    assert sum(taken) > 0.7 * len(taken)
+
+
+def scramble(ir, draw):
+    names = list(ir)
+    entry = ir[name := draw.choice(names[1:])]
+    given, change = entry["attr"], draw.randrange(9)
+    if change == 0:
+        given["type"] = draw.choice(("Relu", "Relu6", "Add", "Mul", "BiasAdd", "FusedBatchNorm", "Identity", "Reshape"))
+    elif change == 1:
+        entry["inbounds"] = entry["inbounds"][::-1]
+    elif change == 2:
+        entry["inbounds"] = [*entry["inbounds"][: draw.randrange(3)], draw.choice(names[: names.index(name)])]
+    elif change == 3 and given["output_shape"][0]:
+        given["output_shape"][0][draw.choice((0, -1))] = draw.choice((-1, 1, 7))
+    elif change == 4:
+        given["attr"].pop(draw.choice([*given["attr"], ""]), None)
+    elif change == 5:
+        given["attr"].update(
+            draw.choice(({"constant": [1.0]}, {"constant": []}, {"data_format": "NCHW"}, {"pads": [1] * 4}))
+        )
+    else:  # a new op after it, which takes over some or all of its readers
+        new, kind = f"{name}/after", draw.choice(("FusedBatchNormV3", "BiasAdd", "Identity", "Relu", "Mul", "Relu6"))
+        for other in ir.values():
+            other["inbounds"] = [new if each == name and draw.random() < 0.9 else each for each in other["inbounds"]]
+        shapes = {key: copy.deepcopy(given["output_shape"]) for key in ("input_shape", "output_shape")}
+        ir[new] = {"inbounds": [name], "attr": {"name": new, "type": kind, "attr": {}, **shapes}}
+
+
+def test_it_agrees_on_odd_and_broken_graphs_too():
+    predictor, draw, taken = Predictor.load(PHONE), random.Random(0), 0
+    for seed in range(int(os.environ.get("EDGEMETER_TRIALS", "500"))):
+        ir = json.loads(json.dumps(random_candidate(seed, 3).ir))
+        for _ in range(draw.randint(1, 5)):
+            scramble(ir, draw)
+        taken += both_ways(predictor, ir)
+    assert taken > 100
+
+
+@needs_shared
+def test_it_takes_every_family_of_the_benchmark():
+    script = SHARED.parent / "data/nn-meter-bench/to_jsonl.py"
+    lines = subprocess.run([sys.executable, script, "--all", "--ids", "_0$"], capture_output=True, check=True).stdout
+    graphs = [json.loads(line)["graph"] for line in lines.splitlines()]
+    graphs.append(json.loads((SHARED / "ir/mobilenetv3small_0.json").read_text()))
+    predictor = Predictor.load(PHONE)
+    assert [both_ways(predictor, ir) for ir in graphs] == [True] * len(graphs)
+
+
+@pytest.mark.parametrize("ending", ["tflite", "onnx"])
+@pytest.mark.parametrize("seed", range(8))
+def test_a_network_costs_what_its_file_costs(seed, ending):
+    net = random_candidate(seed)
+    found = edgemeter.convert(net, f"net.{ending}")
+    assert edgemeter.inspect(net).macs == edgemeter.inspect(found.output).macs
+    assert sorted(kernels_of(net)) == sorted(kernels_of(found.output))
+
+
+def test_shapes_are_worked_out_and_mistakes_are_named():
+    net = Network("mine")
+    x = net.conv(net.input(31, 20), 8, (3, 5), 2, padding="valid")
+    assert (x.shape, net.max_pool(x).shape, net.dense(x, 4).shape) == ((1, 15, 8, 8), (1, 7, 4, 8), (1, 4))
+    mistakes = {
+        "don't match": lambda: net.add(x, net.conv(x, 9)),
+        "larger than its image": lambda: net.max_pool(x, 9),
+        "won't do for channels": lambda: net.conv(x, 2.5),
+        "no activation is called": lambda: net.conv(x, 8, activation="swish"),
+        "another network's": lambda: Network("other").softmax(x),
+        "groups": lambda: net.conv(x, 9, groups=3),
+    }
+    for cause, mistake in mistakes.items():
+        with pytest.raises(EdgemeterError, match=cause):
+            mistake()
+
+
+def test_a_network_is_measured_on_either_runtime():
+    for runtime in ("litert", "onnxruntime"):
+        found = edgemeter.measure(net := random_candidate(3), runtime=runtime, duration=0.02)
+        assert (found.model, found.setup.runtime, found.macs) == (net.name, runtime, edgemeter.inspect(net).macs)
+
+
+@pytest.mark.parametrize("name", [PHONE, ONNXRUNTIME])
+def test_a_stream_gives_the_same_numbers_in_order_on_any_number_of_workers(name, examples):
+    predictor = Predictor.load(name)
+    models = [*map(random_candidate, range(70)), examples["tflite"], *map(random_candidate, range(40)), random_net(0)]
+    expected = list(map(predictor.predict, models))
+    for workers in (1, 2):
+        assert list(predictor.predict_many(iter(models), workers=workers)) == expected
+
+
+def test_an_endless_stream_is_read_lazily_and_outlives_its_helpers():
+    before = set(descendants(os.getpid()))
+    stream = Predictor.load(PHONE).predict_many(map(random_candidate, count()), workers=2)
+    names = [found.model for found in islice(stream, 40)]
+    os.kill(min(set(descendants(os.getpid())) - before), signal.SIGKILL)
+    names += [found.model for found in islice(stream, 260)]
+    stream.close()
+    assert names == [f"net_{seed}" for seed in range(300)]
+    assert set(descendants(os.getpid())) <= before
+
+
+def test_bad_lines_keep_their_places(cli):
+    lines = [json.dumps({"id": index, "graph": random_candidate(index).ir}) for index in range(50)]
+    lines[7], lines[40] = "{broken", json.dumps({"id": "empty", "graph": {}})
+    Path("nets.jsonl").write_text("\n".join(lines))
+    alone, spread = (cli("predict", "nets.jsonl", "--predictor", PHONE, "--json", "--workers", n) for n in (1, 2))
+    assert alone == spread
+    assert [index for index, record in enumerate(alone.records) if "error" in record] == [7, 40]
+    stream = Predictor.load(PHONE).predict_many("nets.jsonl")
+    assert len(list(islice(stream, 7))) == 7
+    with pytest.raises(EdgemeterError, match="line 8"):
+        next(stream)
+
+
+def test_the_example_searches_and_measures():
+    script = Path(__file__).parents[1] / "examples" / "search.py"
+    options = ["--predictor", LITERT, "--trials", "15", "--winners", "2", "--max-ms", "30", "--duration", "0.05"]
+    done = subprocess.run([sys.executable, script, *options], capture_output=True, text=True)
+    assert (done.stderr, done.stdout.count(", error ")) == ("", 2)

@@ -125,9 +125,7 @@ def candidates(folder, predictor):
         runtime = Interpreter(edgemeter.convert(candidate(trial)[0], folder / "candidate.tflite").output, num_threads=1)
         runtime.allocate_tensors()
         runs.append(min(seconds(runtime.invoke) for _ in range(5)))
-    print(
-        f"builder: {1 / each_s:.0f} networks a second, described and predicted; {each_s / statistics.mean(runs):.2f} of one warm run"
-    )
+    print(f"builder: {1 / each_s:.0f} networks a second, each in {each_s / statistics.mean(runs):.2f} of one warm run")
 
 
 class Drawn:
@@ -203,9 +201,7 @@ def whole_set(folder):
         "flat",
     )
     two_s, two_mb = command("predict", whole, *arguments)
-    print(
-        f"the whole set: {one_s:.0f} s in one process, {two_s:.0f} s on all cores ({one_s / two_s:.2f} times, {two_mb:.0f} MB)"
-    )
+    print(f"the whole set: {one_s:.0f} s in one process, {two_s:.0f} s on all cores, {two_mb:.0f} MB")
     if obstacle := RayCluster.obstacle():
         print(obstacle)
         return

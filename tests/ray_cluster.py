@@ -10,11 +10,15 @@ from pathlib import Path
 from servers import descendants, wait_for
 
 _UNSHARE = ("unshare", "--net", "--pid", "--mount-proc", "--fork", "--kill-child")
-_START = (
-    'ip link set lo up && [ "$(ip -o link show up | wc -l)" = 1 ] && "$0" -m ray.scripts.scripts start --head --port 6399 '
-    '--node-ip-address 127.0.0.1 --num-cpus 2 --object-store-memory 500000000 --include-dashboard false --temp-dir "$1" '
-    '--disable-usage-stats && touch "$1/ready" && while :; do sleep 1; done'
-)
+_START = """
+set -e
+ip link set lo up
+[ "$(ip -o link show up | wc -l)" = 1 ]
+"$0" -m ray.scripts.scripts start --head --port 6399 --node-ip-address 127.0.0.1 --num-cpus 2 --temp-dir "$1" \\
+    --object-store-memory 500000000 --include-dashboard false --disable-usage-stats
+touch "$1/ready"
+while :; do sleep 1; done
+"""
 
 
 class RayCluster:
@@ -30,6 +34,7 @@ class RayCluster:
     def __init__(self):
         self.folder = tempfile.mkdtemp(prefix="ray")  # short, for the sockets in it
         self.settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        self.settings["RAY_AUTH_TOKEN"] = os.urandom(32).hex()  # thrown away with the cluster
         command = [*_UNSHARE, "sh", "-c", _START, sys.executable, self.folder]
         with open(f"{self.folder}/log", "wb") as log:
             self.process = subprocess.Popen(command, env=os.environ | self.settings, stdout=log, stderr=log)

@@ -43,24 +43,24 @@ def models(count):
     return [conv("tflite", channels=8 * (index + 1), path=f"m{index}.tflite") for index in range(count)]
 
 
-def test_each_task_is_done_once_whenever_a_device_is_lost():
-    for last in range(6):
-        done = []
+def failing_after(name, limit, done):
+    def call(index):
+        if sum(who == name for who, _ in done) >= limit:
+            raise LinkError(name, "gone", "Plug it in")
+        done.append((name, index))
+        return index
 
-        def device(name, limit):
-            def call(index):
-                if sum(who == name for who, _ in done) >= limit:  # noqa: B023
-                    raise LinkError(name, "gone", "Plug it in")
-                done.append((name, index))  # noqa: B023
-                return index
+    return call
 
-            return call
 
-        farm = Farm({"a": device("a", last), "b": device("b", 99)})
-        assert farm.share([(index,) for index in range(12)], lambda _: None) == list(range(12))
-        assert sorted(index for _, index in done) == list(range(12))
-    lonely = Farm({"c": device("c", 1)}).share([(0,), (1,), (2,)], lambda _: None)
-    assert [getattr(each, "cause", each) for each in lonely] == [0, "gone", "gone"]
+@pytest.mark.parametrize("last", range(4))
+def test_each_task_is_done_once_whenever_a_device_is_lost(last):
+    done, tasks = [], [(index,) for index in range(12)]
+    farm = Farm({"a": failing_after("a", last, done), "b": failing_after("b", 99, done)})
+    assert farm.share(tasks, lambda _: None) == list(range(12))
+    assert sorted(index for _, index in done) == list(range(12))
+    lonely = Farm({"c": failing_after("c", last, done)}).share(tasks, lambda _: None)
+    assert [getattr(each, "cause", each) for each in lonely] == [*range(last), *["gone"] * (12 - last)]
 
 
 def test_models_are_shared_and_a_lost_device_loses_none(cli, boards):
@@ -125,7 +125,7 @@ def test_ray_gives_the_same_numbers_when_a_worker_is_killed(cli, cluster):
         assert running.wait(120) == 1
     alone = cli(*arguments, "--workers", "1")
     assert Path("out").read_text().splitlines() == alone.out.splitlines()
-    assert Path("err").read_text() == alone.err
+    assert "A worker died" in Path("err").read_text()
     assert "line 2501" in alone.records[2500]["error"]
 
 

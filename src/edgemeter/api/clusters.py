@@ -12,7 +12,7 @@ from typing import Any
 
 from edgemeter.formats.extras import need, quietly
 from edgemeter.formats.json_lines import holds_many, lines_among
-from edgemeter.predictor import streaming
+from edgemeter.predictor import helpers, streaming
 from edgemeter.predictor.engine import Asking, Engine
 from edgemeter.predictor.streaming import BATCH, Answer
 from edgemeter.records.errors import EdgemeterError, UsageError, brief
@@ -78,10 +78,10 @@ def predict_on_ray(
         data.DataContext.get_current().execution_options.preserve_order = True
         cores = int(ray.cluster_resources().get("CPU", 1))
         pieces = [piece for path in paths for piece in _pieces(path, cores)]
-        work = partial(_predict_piece, streaming.pack_order(engines, asking))
+        work = partial(_predict_piece, helpers.pack_order(engines, asking))
         try:
             for row in data.from_items(pieces, override_num_blocks=len(pieces)).map(work).iter_rows():
-                yield from streaming.unpack_answers(row["answers"])
+                yield from helpers.unpack_answers(row["answers"])
         except ray.exceptions.RayError as error:
             cause = getattr(error, "cause", None) or error
             fix = "Install the same edgemeter on every node, with the file at the same path"
@@ -104,7 +104,7 @@ def _pieces(path: StrPath, cores: int) -> Iterator[dict[str, Any]]:
             line += piece.count(b"\n") + (b"\r" in piece and piece.count(b"\r") - piece.count(b"\r\n"))
 
 
-_unpacked = lru_cache(maxsize=1)(streaming.unpack_order)
+_unpacked = lru_cache(maxsize=1)(helpers.unpack_order)
 
 
 def _predict_piece(order: bytes, piece: dict[str, Any]) -> dict[str, bytes]:
@@ -119,4 +119,4 @@ def _predict_piece(order: bytes, piece: dict[str, Any]) -> dict[str, bytes]:
     )
     batches = iter(lambda: list(islice(lines, BATCH)), [])
     found = [each for batch in batches for each in streaming.answer(engines, batch, asking)]
-    return {"answers": streaming.pack_answers(found)}
+    return {"answers": helpers.pack_answers(found)}

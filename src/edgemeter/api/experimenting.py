@@ -7,6 +7,7 @@ from dataclasses import replace
 import msgspec
 
 from edgemeter.api.measuring import Request
+from edgemeter.api.sources import was_measured
 from edgemeter.devices.device import Device
 from edgemeter.diagnosis.experiment import Settings, factors_between, prove, remedies, settings_of
 from edgemeter.diagnosis.layers import Result
@@ -14,7 +15,7 @@ from edgemeter.graph.model import Graph
 from edgemeter.records.durations import seconds
 from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.explanation import Explanation
-from edgemeter.records.files import StrPath, sha256
+from edgemeter.records.files import StrPath
 from edgemeter.records.measurement import Measurement
 from edgemeter.runtimes.catalog import RUNTIMES, runtime_for
 from edgemeter.runtimes.survey import survey
@@ -64,7 +65,7 @@ def _model(sides: Sequence[Result], request: Request, given: StrPath | None) -> 
     if path is None:
         raise UsageError("--device", f"the model {sides[0].model} is not on this machine", "Name its file with --model")
     known = next((side for side in sides if isinstance(side, Measurement) and side.sha256), None)
-    if known and (os.path.isdir(path) or sha256(path) == known.sha256):
+    if known and was_measured(path, known):
         request = replace(request, input_shapes=request.input_shapes or known.input_shapes, signature=known.signature)
     elif known and not given:
         raise EdgemeterError(path, "the file has changed since it was measured", "Name the right one with --model")

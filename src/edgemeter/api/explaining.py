@@ -7,7 +7,7 @@ import msgspec
 
 from edgemeter.api.predicting import as_predictor
 from edgemeter.api.results import Given, name_of, records_in
-from edgemeter.api.sources import graphs_in
+from edgemeter.api.sources import graphs_in, was_measured
 from edgemeter.diagnosis import single
 from edgemeter.diagnosis.layers import Result, layers_of
 from edgemeter.diagnosis.pair import explain_pair, model_key, side_of
@@ -22,9 +22,11 @@ from edgemeter.predictor.prediction import Prediction
 from edgemeter.predictor.predictor import Predictor
 from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.explanation import Explanation, Side, ranked
-from edgemeter.records.files import StrPath, sha256
+from edgemeter.records.files import StrPath
 from edgemeter.records.measurement import Measurement
 from edgemeter.runtimes.loading import Model, load_graph
+from edgemeter.runtimes.target import DEFAULT_TIMEOUT_S
+from edgemeter.timing.job import DEFAULT_DURATION_S
 
 _WEIGHS_OPS = "cortexA76cpu_tflite21_arm64"  # any predictor would do, to say which ops a model spends its time in
 
@@ -40,8 +42,8 @@ def explain(
     binaries: Sequence[StrPath] = (),
     input_shapes: InputShapes | None = None,
     signature: str | None = None,
-    duration: str | float = 3.0,
-    timeout: str | float = 120.0,
+    duration: str | float = DEFAULT_DURATION_S,
+    timeout: str | float = DEFAULT_TIMEOUT_S,
     on_progress: Callable[[float], None] | None = None,
 ) -> Explanation:
     """Why a result is what it is, or why B differs from A.
@@ -50,7 +52,7 @@ def explain(
     there, one suspected factor at a time; `model` is its file, if the results name none that is here.
     """
     warnings: list[str] = []
-    sources = [name_of(a, "A"), name_of(b, "B")] if b is not None else [name_of(a, "A")]  # type: ignore[arg-type]
+    sources = [name_of(a, "A"), name_of(b, "B")] if b is not None else [name_of(a, "A")]
     second = _results(b, warnings) if b is not None else []
     if predictor is None:
         first = _results(a, warnings)  # type: ignore[arg-type]
@@ -101,9 +103,7 @@ def _predictions(
 ) -> list[Result]:
     """A model is predicted at the shapes that it was measured at. Of JSON Lines, those that were measured are."""
     if not holds_many(model):
-        known = measured[0] if isinstance(measured[0], Measurement) and len(measured) == 1 else None
-        same = known and known.sha256 and isinstance(model, str | os.PathLike) and os.path.isfile(model)
-        if known and same and sha256(model) == known.sha256:  # type: ignore[arg-type]
+        if len(measured) == 1 and isinstance(known := measured[0], Measurement) and was_measured(model, known):
             shapes, signature = shapes or known.input_shapes, signature or known.signature
         return [predictor.predict(load_graph(model, shapes, signature))]
     wanted, found = {model_key(each.model) for each in measured}, []
@@ -112,7 +112,7 @@ def _predictions(
             raise graph
         found += [predictor.predict(graph)] if model_key(name) in wanted else []
     if not found:
-        raise EdgemeterError(name_of(model, "models"), "none of its ids was measured", "Give both the same ids")  # type: ignore[arg-type]
+        raise EdgemeterError(name_of(model, "models"), "none of its ids was measured", "Give both the same ids")
     return list(found)
 
 
@@ -147,7 +147,7 @@ def _alone(source: str, results: list[Result]) -> Explanation:
 def _denormals(result: Result) -> list[str] | None:
     """None unless the very file that was measured is here."""
     try:
-        if isinstance(result, Measurement) and result.sha256 and sha256(result.model) == result.sha256:
+        if isinstance(result, Measurement) and was_measured(result.model, result):
             return denormal_weights(read_model(result.model, result.input_shapes, result.signature))
     except EdgemeterError:
         pass

@@ -9,6 +9,7 @@ from typing import Any
 
 from edgemeter.devices.device import Device
 from edgemeter.records.errors import EdgemeterError, LinkError, UsageError, brief, notify
+from edgemeter.records.measurement import Interrupted
 
 Task = tuple[Any, ...]  # a function, then what it takes after the device's address
 
@@ -31,10 +32,15 @@ class Farm:
     def share(self, tasks: Sequence[Task], tick: Callable[[int], None]) -> list[Any]:
         """Do each task once, on whichever device is free. If all are lost, the rest give the last one's error."""
         waiting, done = list(range(len(tasks)))[::-1], dict[int, Any]()
-        for index, result in self._run(
-            lambda _: (waiting[-1], tasks[waiting.pop()]) if waiting else None, waiting.append, lambda: tick(len(done))
-        ):
-            done[index] = result
+
+        def take(_: str) -> tuple[int, Task] | None:
+            return (waiting[-1], tasks[waiting.pop()]) if waiting else None
+
+        try:
+            for index, result in self._run(take, waiting.append, lambda: tick(len(done))):
+                done[index] = result
+        except KeyboardInterrupt:
+            raise Interrupted(done.values()) from None
         return [done[index] if index in done else [*self.lost.values()][-1] for index in range(len(tasks))]
 
     def _run(

@@ -9,7 +9,7 @@ from statistics import median
 
 import msgspec
 
-from edgemeter.api.measuring import DEFAULT_DURATION_S, Request, measure_request, request_like
+from edgemeter.api.measuring import Request, measure_request, request_like
 from edgemeter.api.predicting import as_predictor
 from edgemeter.api.sources import Reference, Source, Tables, as_list
 from edgemeter.formats.input_shapes import InputShapes, SharedShapes
@@ -24,6 +24,7 @@ from edgemeter.records.measurement import Measurement
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.inputs import InputFiles
 from edgemeter.runtimes.target import DEFAULT_TIMEOUT_S
+from edgemeter.timing.job import DEFAULT_DURATION_S
 from edgemeter.training.dataset import Kernels
 from edgemeter.training.holdout import Timed
 

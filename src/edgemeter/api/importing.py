@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 
 from edgemeter.records.errors import EdgemeterError
-from edgemeter.records.files import MAX_TEXT_BYTES, StrPath, check_output, decode_text, open_input
+from edgemeter.records.files import MAX_TEXT_BYTES, StrPath, check_output, decode_text, open_input, refuse_stand_in
 from edgemeter.records.measurement import Measurement, is_measurement_text, parse_measurements, save_measurements
 from edgemeter.runtimes.logs.reading import read_log
 
@@ -34,8 +34,7 @@ def import_logs(
             on_error(result)
         else:
             raise result
-    if output is not None and found:
-        save_measurements(output, found)
+    save_measurements(output, found)
     return found
 
 
@@ -54,6 +53,7 @@ def read_bytes(path: StrPath) -> tuple[str, bytes]:
         data = file.read(MAX_TEXT_BYTES + 1)
     if len(data) > MAX_TEXT_BYTES:
         raise EdgemeterError(name, f"larger than the limit of {MAX_TEXT_BYTES >> 20} MB", "Split the log")
+    refuse_stand_in(name, data)
     return name, data
 
 

@@ -7,23 +7,20 @@ from functools import partial
 
 from edgemeter.api.compiling import measure_compiled
 from edgemeter.devices.device import Device
-from edgemeter.formats.input_shapes import InputShapes, SharedShapes
+from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.graph.model import Graph
-from edgemeter.prepare.converting import CONVERTIBLE, runnable
-from edgemeter.prepare.sources import open_source
+from edgemeter.prepare.converting import runnable
 from edgemeter.records.durations import seconds
 from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.files import StrPath, check_output
-from edgemeter.records.measurement import Measurement, save_measurements
+from edgemeter.records.measurement import Measurement, salvaging, save_measurements
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.catalog import RUNTIMES, runtime_for, runtime_named
 from edgemeter.runtimes.inputs import InputFiles
-from edgemeter.runtimes.loading import Model, load_graph
+from edgemeter.runtimes.loading import Model
 from edgemeter.runtimes.target import DEFAULT_TIMEOUT_S, Target, choose_target, implied_runtime
-from edgemeter.timing.job import Job
+from edgemeter.timing.job import DEFAULT_DURATION_S, Job
 from edgemeter.timing.on_device import measure_on_device
-
-DEFAULT_DURATION_S = 3.0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -56,25 +53,26 @@ class Request:
         if self.tune_trials and (self.tune_trials < 0 or (self.runtime or "").lower() != "tvm"):
             raise UsageError("--tune-trials", "only TVM is tuned", "Give a positive number, with --runtime tvm")
         formats = ("tflite", "onnx") if self.runtime is None else runtime_named(self.runtime).formats
-        if isinstance(model, Graph) and (
-            model.format == "nn-meter-ir" or (model.format in ("tflite", "onnx") and model.path)
-        ):
-            graph = model
-        elif (source := open_source(model)).kind == "IR" or (
-            source.kind not in CONVERTIBLE and source.path in source.files
-        ):
-            graph = load_graph(
-                model if os.path.isdir(source.name) or not source.path else source.path,
-                self.input_shapes,
-                self.signature,
-            )
-        elif isinstance(model, Graph):
-            shapes = SharedShapes({tensor.name: tensor.dims for tensor in model.inputs})
-            graph = runnable(source, shapes, model.signature, formats)
-        else:
-            graph = runnable(source, self.input_shapes or {}, self.signature, formats)
+        graph = runnable(model, self.input_shapes or {}, self.signature, formats)
         runtime_for(graph.name, graph.format, self.runtime)
         return graph
+
+    def graphs(self, models: Sequence[Model], output: StrPath | None) -> list[Graph | EdgemeterError]:
+        """A bad model gives its error in its place. `output` is checked against all that was read."""
+        found: list[Graph | EdgemeterError] = []
+        for model in models:
+            try:
+                found.append(self.graph(model))
+            except UsageError:
+                raise
+            except EdgemeterError as error:
+                found.append(error)
+        if output is not None:
+            read = [
+                path for each in found for path in (each.source_files() if isinstance(each, Graph) else [each.subject])
+            ]
+            check_output(output, [*read, *self.inputs.values(), *filter(None, [self.binary])])
+        return found
 
     def target(self, device: Device, model_format: str) -> Target:
         binary = None if self.binary is None else os.fspath(self.binary)
@@ -154,23 +152,12 @@ def measure_request(
     """The models take turns, so that all see the same device. A bad one gives its error in its place."""
     duration_s = seconds(request.duration, "--duration")
     device = Device(request.device)
-    graphs: list[Graph | EdgemeterError] = []
-    for model in models:
-        try:
-            graphs.append(request.graph(model))
-        except UsageError:
-            raise
-        except EdgemeterError as error:
-            graphs.append(error)
+    graphs = request.graphs(models, output)
     readable = [graph for graph in graphs if isinstance(graph, Graph)]
-    if output is not None:
-        unread = [error.subject for error in graphs if isinstance(error, EdgemeterError)]
-        files = [path for graph in readable for path in graph.source_files()]
-        check_output(output, [*unread, *request.inputs.values(), *files, *filter(None, [request.binary])])
     found: list[Measurement | EdgemeterError] = []
     try:
         if readable:
-            with device.connected():
+            with salvaging(output), device.connected():
                 targets = {form: request.target(device, form) for form in {graph.format for graph in readable}}
                 settings = request.inputs, request.seed, request.pace_ms, request.profile
                 jobs = [Job(graph, targets[graph.format], *settings) for graph in readable]
@@ -189,6 +176,5 @@ def measure_request(
         found = [error] * len(readable)
     measured = iter(found)
     results = [next(measured) if isinstance(graph, Graph) else graph for graph in graphs]
-    if output is not None and (good := [result for result in results if isinstance(result, Measurement)]):
-        save_measurements(output, good)
+    save_measurements(output, results)
     return results

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from edgemeter.api.explaining import explain
-from edgemeter.api.importing import STDIN
-from edgemeter.api.results import Record, name_of, records_in
+from edgemeter.api.results import Named, Record, name_of, records_in
 from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.errors import EdgemeterError, UsageError, notify
 from edgemeter.records.files import StrPath, check_output, write_atomic, write_error
@@ -39,11 +38,7 @@ def report(results: StrPath | Record | Iterable[StrPath | Record], output: StrPa
     check_output(output, [*inputs, *(each.model for each in records if isinstance(each, Measurement | Prediction))])
     sides = [[each for each in group if isinstance(each, Measurement | Prediction)] for group in groups]
     if len(sides) == 2 and all(sides):
-        named = (
-            source if source in inputs and source != STDIN else side
-            for source, side in zip(sources, sides, strict=True)
-        )
-        records = [explain(*named)]
+        records = [explain(*(Named(name_of(sources[i], "AB"[i]), sides[i]) for i in (0, 1)))]
     if format == "csv":
         write_atomic(output, to_csv(_sheet(subject, records)))
     elif len(records) > MAX_ARTICLES:

@@ -25,8 +25,18 @@ Given = StrPath | Record | Iterable[Measurement | Prediction]
 _TOLD_BY: dict[str, type[Record]] = {"findings": Explanation, "within_10": Evaluation, "kernels": Prediction}
 
 
-def name_of(given: Given, default: str) -> str:
-    return os.fspath(given) if isinstance(given, str | os.PathLike) else default
+class Named(list[Measurement | Prediction]):
+    """Results that have been read, with the name of their file."""
+
+    def __init__(self, name: str, results: Iterable[Measurement | Prediction]) -> None:
+        super().__init__(results)
+        self.name = name
+
+
+def name_of(given: object, default: str) -> str:
+    if isinstance(given, str | os.PathLike):
+        return os.fspath(given)
+    return given.name if isinstance(given, Named) else default
 
 
 def records_in(given: Given, warnings: list[str]) -> list[Record]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.formats.json_lines import Entry, holds_many, read_entries
-from edgemeter.formats.reading import read_ir_named
+from edgemeter.formats.reading import model_file, read_ir_named
 from edgemeter.formats.recognising import is_model_file
 from edgemeter.formats.table import read_table
 from edgemeter.graph.model import Graph
@@ -30,6 +30,13 @@ def as_list(sources: Any) -> list[Source]:
     """One model, or any number. A framework's container of layers is one model, though it can be iterated."""
     many = isinstance(sources, Iterable) and not isinstance(sources, str | Mapping) and not callable(sources)
     return list(sources) if many else [sources]
+
+
+def was_measured(model: object, known: Measurement) -> bool:
+    """Whether this is the very file, or folder, that `known` is of."""
+    if not (known.sha256 and isinstance(model, str | os.PathLike) and os.path.exists(model)):
+        return False
+    return sha256(model_file(os.fspath(model))) == known.sha256
 
 
 def graphs_in(
@@ -136,7 +143,13 @@ class Tables:
                 return Reference(read_ir_named(model.name, model.ir(), self.shapes or {}), known)
             if known and not (known.latency_ms and known.latency_ms > 0):
                 raise EdgemeterError(known.model, "its measurement has no latency", "Measure it again")
-            if known and known.sha256 and isinstance(model, str | os.PathLike) and sha256(model) != known.sha256:
+            if (
+                known
+                and known.sha256
+                and isinstance(model, str | os.PathLike)
+                and os.path.exists(model)
+                and not was_measured(model, known)
+            ):
                 raise EdgemeterError(model, "the file has changed since it was measured", "Measure it again")
             own = known and known.input_shapes
             graph = load_graph(model, own or self.shapes, known.signature if known and own else self.signature)

@@ -10,12 +10,11 @@ from edgemeter.api.farm import device_list, is_about, open_farm
 from edgemeter.api.measuring import Request, measure_request
 from edgemeter.api.sources import as_list
 from edgemeter.graph.model import Graph
-from edgemeter.records.errors import EdgemeterError, UsageError
-from edgemeter.records.files import StrPath, check_output
-from edgemeter.records.measurement import Measurement, save_measurements
+from edgemeter.records.errors import EdgemeterError
+from edgemeter.records.files import StrPath
+from edgemeter.records.measurement import Measurement, salvaging, save_measurements
 from edgemeter.runtimes.loading import Model
-
-Result = Measurement | EdgemeterError
+from edgemeter.timing.on_device import Result
 
 
 def measure_many(
@@ -35,33 +34,18 @@ def measure_many(
     request = Request(device=devices[0], **{key: value for key, value in options.items() if value is not None})
     if len(devices) == 1 and ray is None:
         return measure_request(listed, request, output, on_progress=on_progress)
-    graphs = [_graph(request, model) for model in listed]
-    if output is not None:
-        names = [
-            path for each in graphs for path in (each.source_files() if isinstance(each, Graph) else [each.subject])
-        ]
-        check_output(output, [*names, *request.inputs.values(), *filter(None, [request.binary])])
+    graphs = request.graphs(listed, output)
     # Another node can't see this one's converted files, so it is given the model as the user named it.
     sent = [
         model if ray and isinstance(graph, Graph) and graph.origin else graph
         for model, graph in zip(listed, graphs, strict=True)
     ]
     tasks = [(_measure_one, model, request) for model in sent if not isinstance(model, EdgemeterError)]
-    with open_farm(devices, ray) as farm:
+    with salvaging(output), open_farm(devices, ray) as farm:
         measured = iter(farm.share(tasks, lambda done: on_progress(done / len(tasks)) if on_progress else None))
     results = _with_doubts([each if isinstance(each, EdgemeterError) else next(measured) for each in sent])
-    if output is not None and (good := [result for result in results if isinstance(result, Measurement)]):
-        save_measurements(output, good)
+    save_measurements(output, results)
     return results
-
-
-def _graph(request: Request, model: Model) -> Graph | EdgemeterError:
-    try:
-        return request.graph(model)
-    except UsageError:
-        raise
-    except EdgemeterError as error:
-        return error
 
 
 def _measure_one(device: str, model: Model, request: Request) -> Result:

@@ -16,6 +16,7 @@ from edgemeter.cli import (
     measuring,
     models,
     nn_meter,
+    options,
     predicting,
     preparing,
     training,
@@ -56,6 +57,9 @@ from edgemeter.records.version import VERSION
 @nn_meter.global_flags
 def commands() -> None:
     """Measure and predict how fast a neural network runs on a device."""
+
+
+options.complete_files(commands)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

@@ -38,20 +38,30 @@ def measure(
 ) -> int:
     """Time models on a real runtime. By default that is the runtime of each model's format."""
     from edgemeter.api.spreading import measure_many
+    from edgemeter.records.measurement import Interrupted, Measurement, Unsaved
 
     if percentile is not None and max_ms is None:
         raise click.UsageError("--percentile needs --max-ms")
     percentile = 99 if percentile is None else percentile
     settings["input_shapes"] = options.shared_by(models, settings["input_shapes"])
-    with progress("measuring") as show:
-        results = measure_many(models, output=output, on_progress=show, **settings)
     out = Output(as_json)
+
+    def show(found: Measurement) -> None:
+        out.result(found.to_dict(), partial(terminal.measurement, found, top))
+        out.warn(found.model, found.warnings)
+
+    try:
+        with progress("measuring") as report:
+            results = measure_many(models, output=output, on_progress=report, **settings)
+    except (Interrupted, Unsaved) as stop:
+        for found in stop.measurements:
+            show(found)
+        raise
     for model, result in zip(models, results, strict=True):
         if isinstance(result, EdgemeterError):
             out.error(model, result)
             continue
-        out.result(result.to_dict(), partial(terminal.measurement, result, top))
-        out.warn(model, result.warnings)
+        show(result)
         if max_ms is not None and (time := result.percentile(percentile)) > max_ms:
             out.miss_budget(f"{model}: p{percentile:g} is {ms(time)}, over {max_ms:g} ms")
     return out.status

@@ -88,6 +88,27 @@ def shared_by(models: tuple[str, ...], shapes: dict[str, tuple[int, ...]]) -> An
     return SharedShapes(shapes) if len(models) > 1 else shapes
 
 
+def predictor_names(context: click.Context, _: click.Parameter, typed: str) -> list[Any]:
+    """For completion: the stored predictors that fit, or else files."""
+    from click.shell_completion import CompletionItem
+
+    from edgemeter.predictor.stored import stored_paths
+
+    return [path.stem for path in stored_paths() if path.stem.startswith(typed)] or [CompletionItem(typed, "file")]
+
+
+def complete_files(group: click.Group) -> None:
+    """Have the shell offer files for every argument and option that names one."""
+    for command in group.commands.values():
+        if isinstance(command, click.Group):
+            complete_files(command)
+        for each in command.params:
+            if isinstance(each, click.Argument) or each.metavar in ("FILE", "DIR", "PATH", "PREFIX", "FILE.py"):
+                each.type = click.Path(readable=False)  # it checks nothing, so the errors stay ours
+            elif each.metavar == "NAME|FILE":
+                each._custom_shell_complete = predictor_names
+
+
 models = click.argument("models", nargs=-1, required=True, metavar="MODEL...")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object per line.")
 top = click.option("--top", type=click.IntRange(0), default=10, show_default=True, help="Rows in the kernel table.")

@@ -3,8 +3,8 @@
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import contextmanager, redirect_stdout, suppress
+from typing import Any, TextIO
 
 import click
 
@@ -16,23 +16,25 @@ def say(kind: str, message: str) -> None:
     click.echo(printable(f"{kind}: {message}"), err=True)
 
 
-def _takes_colour() -> bool:
+def _takes_colour(stream: TextIO) -> bool:
     plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
-    return sys.stdout.isatty() and not plain and "utf" in (sys.stdout.encoding or "").lower()
+    return stream.isatty() and not plain and "utf" in (stream.encoding or "").lower()
 
 
 class Output:
     def __init__(self, as_json: bool, *, spaced: bool = True) -> None:
         """`spaced` puts an empty line between results."""
-        self.spaced = spaced
+        self.spaced, self._stream = spaced, sys.stdout
+        if context := click.get_current_context(silent=True):  # what a library prints, as Ray does, is no result
+            context.with_resource(redirect_stdout(sys.stderr))
         self.as_json, self.failed, self.over_budget, self._printed = as_json, False, False, False
 
     def result(self, record: Any, lines: Callable[[], list[str]]) -> None:
         if self.as_json:
-            click.echo(_json(record))
+            click.echo(_json(record), self._stream)
         elif text := lines():
-            text = styled(text) if self.spaced and _takes_colour() else text
-            click.echo("\n" * self._printed + "\n".join(text))
+            text = styled(text) if self.spaced and _takes_colour(self._stream) else text
+            click.echo("\n" * self._printed + "\n".join(text), self._stream)
             self._printed = self.spaced
 
     def warn(self, subject: str, warnings: Iterable[str]) -> None:

@@ -50,13 +50,13 @@ def summary(predictor: "Predictor") -> dict[str, Any]:
 @options.as_json
 def build(as_json: bool, **settings: Any) -> None:
     """Build a predictor from generated probes, by default for LiteRT. An interrupted build resumes."""
+    out = Output(as_json)
     predictor = build_with_progress(**options.given(settings))
     record = {
         "predictor": settings["output"] or predictor.name,
         "seconds": predictor.seconds,
         **summary(predictor),
     }
-    out = Output(as_json)
     out.result(record, lambda: [*terminal.predictor_summary(predictor), f"  built in {predictor.seconds:.0f} s"])
     out.warn("", predictor.validation.warnings if predictor.validation else ())
 

@@ -10,7 +10,7 @@ from typing import Any
 from edgemeter.formats.flatbuffer import Bytes
 from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.formats.network import Network
-from edgemeter.formats.recognising import HEAD_BYTES, recognise
+from edgemeter.formats.recognising import HEAD_BYTES, check_size, recognise
 from edgemeter.graph.model import Graph, Shape
 from edgemeter.records.errors import EdgemeterError, brief
 from edgemeter.records.files import MAX_TEXT_BYTES, StrPath, decode_json, decode_text, open_input
@@ -20,17 +20,25 @@ Known = Mapping[str, tuple[Shape, str]]  # shapes and types that a runtime repor
 _DAMAGE = (ValueError, LookupError, struct.error, ArithmeticError, TypeError, AttributeError, RuntimeError)
 
 
+def model_file(path: str) -> str:
+    """The path itself, or a folder's model. Of several checkpoints, that is the latest."""
+    if not os.path.isdir(path):
+        return path
+    from edgemeter.formats.archives import model_among
+    from edgemeter.formats.checkpoints import latest_checkpoint
+
+    latest = os.path.basename(latest_checkpoint(path) or "")
+    names = [name for name in os.listdir(path) if not (latest and name.endswith(".meta")) or name == f"{latest}.meta"]
+    return os.path.join(path, model_among(path, names))
+
+
 def read_model(
     path: StrPath,
     input_shapes: InputShapes | None = None,
     signature: str | None = None,
     known: Known | None = None,
 ) -> Graph:
-    name = source = os.fspath(path)
-    if os.path.isdir(name):
-        from edgemeter.formats.archives import model_among
-
-        source = os.path.join(name, model_among(name, os.listdir(name)))
+    source = model_file(name := os.fspath(path))
     with open_input(source) as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         if hasattr(mmap, "MADV_RANDOM"):
             data.madvise(mmap.MADV_RANDOM)  # read-ahead would pull in the weights
@@ -50,6 +58,7 @@ def read_bytes(
     known: Known | None = None,
 ) -> Graph:
     kind, shapes = recognise(name, data[:HEAD_BYTES]), input_shapes or {}
+    check_size(name, kind, len(data))
     with reading(name, kind, signature):
         if kind == "TFLite":
             from edgemeter.formats.tflite_reader import read_tflite

@@ -4,15 +4,14 @@ import os
 import re
 
 from edgemeter.records.errors import EdgemeterError
-from edgemeter.records.files import StrPath, decode_text, open_input
+from edgemeter.records.files import StrPath, decode_text, open_input, refuse_stand_in
 
 HEAD_BYTES = 4096
+MAX_PROTOBUF_BYTES = (2 << 30) - 1
 
 _EXPORT = "Give a TFLite, ONNX, TensorFlow, Keras, PyTorch .pt2 or nn-Meter IR model"
 PYTORCH_EXPORT = "Save the model with torch.export.save, or pass the nn.Module in Python"
 _OTHER_FILES = (
-    ((b"version https://git-lfs",), "a Git LFS pointer", "Run `git lfs pull`"),
-    ((b"<!doctype", b"<html", b"<?xml"), "a web page", "Download the raw file"),
     ((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"), "a Python pickle, which is never loaded", PYTORCH_EXPORT),
     ((b'{"format":"edgemeter.',), "a file of edgemeter's results, not a model", "Name a model"),
 )
@@ -35,6 +34,7 @@ def recognise(name: str, head: bytes) -> str:
         return "tar"
     if head.startswith(b"\x89HDF"):
         return "Keras"
+    refuse_stand_in(name, head)
     start = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     for prefixes, what, fix in _OTHER_FILES:
         if start.startswith(prefixes):
@@ -50,6 +50,11 @@ def recognise(name: str, head: bytes) -> str:
     if is_text_proto(head) or (binary and head.startswith((b"\x08\x01\x12", b"\n", b"\x12", b'"'))):
         return "TensorFlow"
     raise EdgemeterError(name, "not a model in a known format", _EXPORT)
+
+
+def check_size(name: str, kind: str, size: int) -> None:
+    if kind in ("ONNX", "TensorFlow") and size > MAX_PROTOBUF_BYTES:
+        raise EdgemeterError(name, "larger than protobuf's limit of 2 GB", "Export it with its weights in other files")
 
 
 def is_text_proto(head: bytes) -> bool:

@@ -110,6 +110,11 @@ _DERIVED: dict[str, Callable[[Features], Array]] = {
     "weights_past_1mb": lambda f: f["weight_bytes"] * f["past_1mb"],
     "weights_past_16mb": lambda f: f["weight_bytes"] * _ramp(f["footprint"], 4, 16),
     "weights_past_48mb": lambda f: f["weight_bytes"] * _ramp(f["footprint"], 16, 48),
+    # With many rows, the next weights arrive while the last are still in use.
+    "waited_weights": lambda f: f["weight_bytes"] / (1 + f["rows"] / 32),
+    "waited_weights_past_1mb": lambda f: f["waited_weights"] * f["past_1mb"],
+    "waited_weights_past_16mb": lambda f: f["waited_weights"] * _ramp(f["footprint"], 4, 16),
+    "waited_weights_past_48mb": lambda f: f["waited_weights"] * _ramp(f["footprint"], 16, 48),
     "runs_past_1mb": lambda f: f["runs"] * f["past_1mb"],
     "reduction": lambda f: f["depth"] * f["taps"],
     "columns_alignment": lambda f: _alignment(f["columns"]),

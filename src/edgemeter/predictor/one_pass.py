@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from math import prod
-from struct import Struct
+from struct import Struct, pack
 from struct import error as StructError
 from typing import Any
 
@@ -60,6 +60,7 @@ _OTHER_RULES = ("pad+", "integer_pad+", "transpose+", "qdq:")  # they bear only 
 
 # A row, without its last four fields and with them: reuses_input, clamp, curve and residual.
 _HEAD = Struct(f"{ROW.size // 8 - 4}d").pack
+_WINDOW_HEAD = Struct("16s2d64s5d").pack  # the same, with what a window shares packed already
 _TAILS = [[Struct("4d").pack(reuses, clamp, 0, 0) for clamp in (0, 1)] for reuses in (0, 1)]
 _OUTPUT = 1 << 30  # so many users mark a tensor that leaves the model
 _REMEMBERED = 20_000  # shapes and heads, after which they are forgotten
@@ -100,7 +101,7 @@ class OnePass:
     def __init__(self, pricer: Pricer) -> None:
         self._pricer = pricer
         self._shapes: dict[Any, tuple[Shape, int]] = {}
-        self._windows: dict[Any, tuple[int, Loops]] = {}
+        self._windows: dict[Any, tuple[bytes, bytes]] = {}
         self._heads: dict[Any, bytes] = {}
 
     def bill(self, name: str, ir: IR) -> Bill | None:
@@ -134,13 +135,13 @@ class OnePass:
             op = _OPS[kind]
             data = made_by(inbounds[0]) if len(inbounds) == 1 else None
             if data is None or data.op == "constant":
-                if op in ("constant", "input"):
+                if op in ("constant", "input") and not inbounds:
                     made[name] = flow = self._source(op, stated, given.get("attr") or {}, users)
                     fed += [flow] * (op == "input")
                     continue
                 inputs = _operands(ir, made, ports, inbounds, given)
-                data = next((each for each in inputs if each.op != "constant"), None)
-                if data is None:
+                data, *more = (each for each in inputs if each.op != "constant")
+                if more and op not in ("add", "mul", "concat"):
                     raise _Declined
             else:
                 inputs = [data]
@@ -165,7 +166,8 @@ class OnePass:
                 made[name] = self._binary(flow, inputs, kernels)
                 continue
             if op == "batch_norm":  # a product and a sum, in TFLite
-                if shape != data.shape or not _channels_last(given):
+                absorbed = data.op in _WEIGHTED and data.users == 1 and not data.fused
+                if absorbed or shape != data.shape or not _channels_last(given):
                     raise _Declined
                 constant = _Flow("constant", shape[-1:], shape[-1], 0, stated=0.0)
                 first = self._binary(
@@ -176,8 +178,6 @@ class OnePass:
                 continue
             if op == "concat":
                 flow.head = self._concat(flow, inputs, given["attr"])
-            elif len(inputs) > 1 and sum(each.op != "constant" for each in inputs) > 1:
-                raise _Declined
             elif op in ("conv", "depthwise_conv", "max_pool", "average_pool"):
                 flow.head = self._window(flow, data, given["attr"])
             elif op in ("relu", "relu6", "sigmoid", "tanh"):
@@ -199,6 +199,8 @@ class OnePass:
                     flow.op = "view"
                 free[kind] = free.get(kind, 0) + 1
                 continue
+            elif op in ("constant", "input"):
+                raise _Declined
             else:
                 flow.head = self._other(flow, data, given.get("attr") or {})
                 if len(stated) > 1:
@@ -298,7 +300,11 @@ class OnePass:
             elif stage and stage != data.swish:
                 data.op, source.users = "view", source.users - 1
                 first.op, first.clamp, first.swish, first.users, first.data = "hard_swish", False, 0, flow.users, source
-                first.head, first.fused = self._stream(first.op, "", size, size), (*first.fused, data.name, flow.name)
+                first.head, first.fused = (
+                    self._stream(first.op, "", source.size, size),
+                    (*first.fused, data.name, flow.name),
+                )
+                first.shape, first.size = flow.shape, size
                 return first
         small = a if a.size <= b.size else b
         if small.size != 1 and small.size != size and not small.size == small.shape[-1] == flow.shape[-1]:
@@ -358,12 +364,11 @@ class OnePass:
         if (known := self._windows.get(key)) is None:
             if get("data_format", "NHWC") != "NHWC" or "explicit_paddings" in raw:
                 raise _Declined
-            known = self._windows[key] = self._sized(flow, data, raw, [kernel] if weights else [])
-        number, loops = known
+            number, loops = self._sized(flow, data, raw, [kernel] if weights else [])
+            known = self._windows[key] = pack("2d", number, loops[0]), pack("8d", *loops[3:])
+        start, middle = known
         flow.op = "conv" if weights else op
-        return _HEAD(
-            number, loops[0], channels, depth if op == "conv" else 1, *loops[3:], data.size, flow.size, 4, weights, 1
-        )
+        return _WINDOW_HEAD(start, channels, depth if op == "conv" else 1, middle, data.size, flow.size, 4, weights, 1)
 
     def _other(self, flow: _Flow, data: _Flow, raw: IR) -> bytes:
         key = (flow.op, data.shape, flow.shape, repr(raw), len(flow.stated) > 1 and repr(flow.stated))

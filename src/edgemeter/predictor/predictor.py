@@ -1,6 +1,6 @@
 """The Predictor."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from edgemeter.formats.input_shapes import InputShapes
@@ -122,7 +122,7 @@ def op_shares(predictor: Predictor, graph: Graph) -> dict[str, float]:
     engine = predictor._engine
     kernels = lower_for(graph, engine.rules, engine.stored.model_format).kernels
     kernels = [kernel for kernel in kernels if engine.pricer.match(kernel.kind)]
-    found, shares = estimate_known(engine.pricer, [kernel[:3] for kernel in kernels]), Counter[str]()
+    found, shares = estimate_known(engine.pricer, [kernel[:3] for kernel in kernels]), defaultdict[str, float](float)
     for kernel, ms in zip(kernels, found.kernel_ms, strict=True):
         shares[kernel.kind.partition("/")[0]] += ms / found.total_ms
     return dict(shares)

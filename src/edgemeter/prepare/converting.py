@@ -6,18 +6,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from edgemeter.formats.input_shapes import InputShapes, declared_dims, resolve_inputs
+from edgemeter.formats.input_shapes import InputShapes, SharedShapes, declared_dims, resolve_inputs
+from edgemeter.formats.ir_reader import FORMAT
 from edgemeter.formats.network import runnable_bytes
 from edgemeter.graph.model import Graph
 from edgemeter.prepare.checking import CONVERTED, Reference
 from edgemeter.prepare.onnx_files import serialized
 from edgemeter.prepare.running import check_file, slots_of
 from edgemeter.prepare.samples import Feeding, gather
-from edgemeter.prepare.sources import Source
+from edgemeter.prepare.sources import Source, open_source
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import StrPath
 from edgemeter.records.preparation import Check
-from edgemeter.runtimes.loading import load_graph
+from edgemeter.runtimes.loading import Model, load_graph
 
 if TYPE_CHECKING:
     from edgemeter.prepare.tf.document import Document
@@ -66,26 +67,35 @@ def read_result(
     return graph
 
 
-def runnable(source: Source, shapes: InputShapes, signature: str | None, formats: Sequence[str]) -> Graph:
-    """The model in a file that a runtime takes: in the first of `formats` that it converts to, if it needs that."""
-    if source.kind not in CONVERTIBLE:
-        graph = load_graph(source.path, shapes, signature)
+def runnable(model: Model, shapes: InputShapes, signature: str | None, formats: Sequence[str]) -> Graph:
+    """The model with a file that a runtime takes: unpacked, or converted to the first of `formats` that it can be."""
+    if isinstance(model, Graph):
+        if model.format == FORMAT or (model.path and model.format in ("tflite", "onnx")):
+            return model
+        shapes, signature = SharedShapes({tensor.name: tensor.dims for tensor in model.inputs}), model.signature
+    source = open_source(model)
+    if source.kind == "IR" or (source.kind not in CONVERTIBLE and source.path in source.files):
+        return load_graph(model, shapes, signature)
+    if source.kind in CONVERTIBLE:
+        graph = _first_that_converts(source, Choices(Feeding(shapes=shapes), signature), formats)
     else:
-        failures = []
-        for target in [each for each in formats if source.kind != "PyTorch" or each == "onnx"] or formats:
-            try:
-                graph, check = convert(
-                    source, target, Choices(Feeding(shapes=shapes), signature), CONVERTED, static=True
-                )
-                source.notes.append(note(source, target, check))
-                break
-            except EdgemeterError as error:
-                failures.append(error)
-        else:
-            raise failures[0]
+        graph = load_graph(source.path, shapes, signature)
     graph.name, graph.origin = source.name, source
     graph.notes += dict.fromkeys([*source.notes, *source.warnings])
     return graph
+
+
+def _first_that_converts(source: Source, choices: Choices, formats: Sequence[str]) -> Graph:
+    failures = []
+    for target in [each for each in formats if source.kind != "PyTorch" or each == "onnx"] or formats:
+        try:
+            graph, check = convert(source, target, choices, CONVERTED, static=True)
+        except EdgemeterError as error:
+            failures.append(error)
+        else:
+            source.notes.append(note(source, target, check))
+            return graph
+    raise failures[0]
 
 
 def note(source: Source, target: str, check: Check) -> str:

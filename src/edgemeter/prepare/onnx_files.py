@@ -3,10 +3,9 @@
 import os
 from typing import Any
 
+from edgemeter.formats.recognising import MAX_PROTOBUF_BYTES
 from edgemeter.graph.order import running_order
 from edgemeter.records.errors import EdgemeterError, brief
-
-_MAX_BYTES = (2 << 30) - 1
 
 
 def load_onnx(subject: str, path: str) -> Any:
@@ -38,7 +37,7 @@ def serialized(subject: str, model: Any) -> bytes:
         model.graph.ClearField("node")
         model.graph.node.extend(ordered)
     try:
-        if len(data := model.SerializeToString()) <= _MAX_BYTES:
+        if len(data := model.SerializeToString()) <= MAX_PROTOBUF_BYTES:
             return bytes(data)
     except (EncodeError, ValueError):
         pass

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from edgemeter.formats import archives
+from edgemeter.formats.checkpoints import checkpoint_prefix
 from edgemeter.formats.network import Network
-from edgemeter.formats.reading import kind_of_object
-from edgemeter.formats.recognising import HEAD_BYTES, recognise
+from edgemeter.formats.reading import kind_of_object, model_file
+from edgemeter.formats.recognising import HEAD_BYTES, check_size, recognise
 from edgemeter.graph.model import Graph
 from edgemeter.records.errors import EdgemeterError
-from edgemeter.records.files import StrPath, open_input, read_text
+from edgemeter.records.files import StrPath, open_input
 
 MEMBER = re.compile(r"(.+\.(?:tgz|tar|gz|xz|bz2|zip)):(.+)", re.IGNORECASE)
 
@@ -55,7 +56,7 @@ def open_source(model: Any) -> Source:
     elif not os.path.exists(path) or re.search(r"\.(index|data-\d+-of-\d+)$", path):
         path = meta if os.path.isfile(meta := checkpoint_prefix(path) + ".meta") else path
     elif os.path.isdir(path):
-        path = _in_folder(path)
+        path = model_file(path)
     source = Source(name, _kind(path), path, files=[path])
     names = archives.zip_names(path) if source.kind == "zip" else []
     if "config.json" in names:
@@ -73,7 +74,9 @@ def open_source(model: Any) -> Source:
 
 def _kind(path: str, name: str | None = None) -> str:
     with open_input(path) as file:
-        return recognise(name or path, file.read(HEAD_BYTES))
+        kind = recognise(name or path, file.read(HEAD_BYTES))
+    check_size(name or path, kind, os.path.getsize(path))
+    return kind
 
 
 def _of_object(model: Any) -> Source:
@@ -83,25 +86,3 @@ def _of_object(model: Any) -> Source:
         source.path = source.scratch("model.onnx")
         Path(source.path).write_bytes(model.SerializeToString())
     return source
-
-
-def _in_folder(folder: str) -> str:
-    names = os.listdir(folder)
-    latest = latest_checkpoint(folder)
-    older = {name for name in names if latest and name.endswith(".meta") and name != f"{Path(latest).name}.meta"}
-    return os.path.join(folder, archives.model_among(folder, [name for name in names if name not in older]))
-
-
-def checkpoint_prefix(path: str) -> str:
-    return re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", path)
-
-
-def latest_checkpoint(folder: str) -> str | None:
-    """The state file holds the path from training, of which only the last part still holds."""
-    state = os.path.join(folder, "checkpoint")
-    if os.path.isfile(state) and (found := re.search(r'(?m)^model_checkpoint_path:\s*"(.+)"', read_text(state))):
-        prefix = os.path.join(folder, re.split(r"[\\/]", found[1])[-1])
-        if os.path.isfile(prefix + ".index") or os.path.isfile(prefix):
-            return prefix
-    indexes = [name for name in os.listdir(folder) if name.endswith(".index")]
-    return os.path.join(folder, checkpoint_prefix(indexes[0])) if len(indexes) == 1 else None

@@ -20,6 +20,12 @@ T = TypeVar("T")
 MAX_TEXT_BYTES = 256 << 20
 COMMENT_MARKS = ("#", "//", "```")
 
+_BLANK_BYTES = 4096
+_STAND_INS = (
+    (("version https://git-lfs",), "a Git LFS pointer", "Run `git lfs pull`"),
+    (("<!doctype", "<html", "<head", "<?xml"), "a web page", "Download the raw file"),
+)
+
 
 def home() -> Path:
     """The folder of stored predictors."""
@@ -47,6 +53,18 @@ def open_input(path: StrPath) -> BufferedReader:
         raise EdgemeterError(path, f"cannot be read ({_reason(error)})", "Check the path") from error
 
 
+def refuse_stand_in(path: StrPath, head: bytes) -> None:
+    """For what a download or a checkout leaves in place of a file."""
+    start = decode_text(head[:512]).lstrip().lower()
+    for prefixes, what, fix in _STAND_INS:
+        if start.startswith(prefixes):
+            raise EdgemeterError(path, f"this is {what}", fix)
+    if len(head) >= 64 and not head[:_BLANK_BYTES].strip(b"\0"):
+        raise EdgemeterError(
+            path, "it begins with nothing but zeros, as an unfinished download does", "Download it again"
+        )
+
+
 def sha256(path: StrPath) -> str:
     import hashlib
 
@@ -59,7 +77,8 @@ def read_text(path: StrPath) -> str:
     with open_input(path) as file:
         if os.fstat(file.fileno()).st_size > MAX_TEXT_BYTES:
             raise EdgemeterError(path, f"larger than the limit of {MAX_TEXT_BYTES >> 20} MB", "Check the path")
-        return decode_text(file.read())
+        refuse_stand_in(path, data := file.read())
+        return decode_text(data)
 
 
 def decode_text(data: bytes) -> str:

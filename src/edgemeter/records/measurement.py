@@ -1,14 +1,17 @@
 """A model's timings on one Setup, and the file that keeps them."""
 
 import math
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
+from itertools import count
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from edgemeter.records.errors import EdgemeterError
+from edgemeter.records.errors import EdgemeterError, notify
 from edgemeter.records.files import StrPath, decode_stored, read_text, without_comments, write_atomic
 from edgemeter.records.setup import Setup
 
@@ -122,6 +125,19 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
         return parse_measurements(path, read_text(path))
 
 
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, with what had been measured by then."""
+
+    def __init__(self, results: Iterable[object]) -> None:
+        self.measurements = [each for each in results if isinstance(each, Measurement)]
+
+
+class Unsaved(EdgemeterError):
+    """Measurements whose file could not be written."""
+
+    measurements: list[Measurement]
+
+
 def is_measurement_text(text: str) -> bool:
     return '"edgemeter.measurement"' in text and without_comments(text).lstrip().startswith("{")
 
@@ -156,5 +172,25 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
-def save_measurements(path: StrPath, measurements: Iterable[Measurement]) -> None:
-    write_atomic(path, b"".join(msgspec.json.encode(each.to_dict()) + b"\n" for each in measurements))
+def save_measurements(path: StrPath | None, results: Iterable[object]) -> None:
+    """Those of `results` that are measurements, if there is a path and there are any."""
+    good = [each for each in results if isinstance(each, Measurement)]
+    try:
+        if path is not None and good:
+            write_atomic(path, b"".join(msgspec.json.encode(each.to_dict()) + b"\n" for each in good))
+    except EdgemeterError as error:
+        (unsaved := Unsaved(*error.args)).measurements = good
+        raise unsaved from error
+
+
+@contextmanager
+def salvaging(path: StrPath | None) -> Iterator[None]:
+    """After Ctrl-C, what was measured is saved, but never over an earlier file."""
+    try:
+        yield
+    except Interrupted as stop:
+        if path is not None and stop.measurements:
+            names = (f"{os.fspath(path)}{f'.partial{number}' * bool(number)}" for number in count())
+            save_measurements(free := next(name for name in names if not os.path.exists(name)), stop.measurements)
+            notify(f"what was measured so far is in {free}")
+        raise

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from edgemeter.graph.model import ITEM_BYTES, Graph, Node, Tensor
 from edgemeter.graph.ops import OPS
 from edgemeter.records.errors import EdgemeterError, brief, some
-from edgemeter.records.files import StrPath, open_input
+from edgemeter.records.files import StrPath, open_input, refuse_stand_in
 
 MAX_TENSOR_BYTES = 2 << 30
 InputFiles = Mapping[str, StrPath]
@@ -20,7 +20,8 @@ _PASSES_INDICES = frozenset(("reshape", "identity", "cast", "slice", "select", "
 
 def read_array(path: StrPath) -> NDArray[Any]:
     with open_input(path) as file:
-        if file.read(6) != b"\x93NUMPY":
+        if not (head := file.read(512)).startswith(b"\x93NUMPY"):
+            refuse_stand_in(path, head)
             raise EdgemeterError(path, "not a .npy file", "Save the input with numpy.save")
     try:
         return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))

@@ -11,6 +11,8 @@ from edgemeter.records.measurement import now
 from edgemeter.runtimes.inputs import InputFiles
 from edgemeter.runtimes.target import Target
 
+DEFAULT_DURATION_S = 3.0
+
 
 @dataclass(frozen=True, slots=True)
 class Job:
@@ -40,4 +42,10 @@ class Job:
         target = self.target
         cores = len(target.cpus or target.device.facts.allowed_cpus)
         shared = f"{target.threads} threads share {cores} core{'s' * (cores > 1)}"
-        return [*self.graph.notes, *[shared] * (target.threads > cores)]
+        device, system = target.device, target.device.facts.system
+        blind = f"on {system or 'this system'}, clocks, heat, memory and waits for a core are not read"
+        return [
+            *self.graph.notes,
+            *[shared] * (target.threads > cores),
+            *[blind] * (system != "Linux" and not device.is_android),
+        ]

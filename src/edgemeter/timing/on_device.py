@@ -9,7 +9,7 @@ import msgspec
 from edgemeter.devices.cooling import cool_down
 from edgemeter.devices.facts import abi_warning
 from edgemeter.records.errors import EdgemeterError, LinkError, UsageError
-from edgemeter.records.measurement import Measurement
+from edgemeter.records.measurement import Interrupted, Measurement
 from edgemeter.timing.job import Job
 from edgemeter.timing.protocol import AT_ONCE_REMOTELY, measure_jobs
 
@@ -38,6 +38,8 @@ def measure_on_device(
             work = partial(_group, group, seconds, expected_yardstick_ms, partial(report, len(group)))
             try:
                 results += device.retrying(work)
+            except KeyboardInterrupt as stop:
+                raise Interrupted([*results, *getattr(stop, "measurements", ())]) from None
             except UsageError:
                 raise
             except EdgemeterError as error:  # the device is lost; what was measured is kept

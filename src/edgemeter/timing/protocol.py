@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from edgemeter.records.errors import EdgemeterError, LinkError, RunError
-from edgemeter.records.measurement import Delegation, Layer, Measurement, summary
+from edgemeter.records.measurement import Delegation, Interrupted, Layer, Measurement, summary
 from edgemeter.runtimes.session import Session
 from edgemeter.timing.bursts import Burst, Gate, Plan
 from edgemeter.timing.job import Job
@@ -39,10 +39,14 @@ def measure_jobs(
             subjects = [_Subject(job, gates[job.target], seconds) for job in jobs[start : start + at_once]]
             for subject in subjects:
                 subject.attempt(subject.start, stack)
-            for share in _take_turns(subjects, seconds):
-                if on_progress:
-                    on_progress((start + share * len(subjects)) / len(jobs))
-            results += [subject.result() for subject in subjects]
+            try:
+                for share in _take_turns(subjects, seconds):
+                    if on_progress:
+                        on_progress((start + share * len(subjects)) / len(jobs))
+                results += [subject.result() for subject in subjects]
+            except KeyboardInterrupt:
+                enough = (each for each in subjects if len(each.bursts) >= _MIN_BURSTS and not each.error)
+                raise Interrupted([*results, *(each.measurement(cut_short=True) for each in enough)]) from None
     return results
 
 
@@ -113,19 +117,20 @@ class _Subject:
 
     def result(self) -> Measurement | EdgemeterError:
         try:
-            return self.error or self._measurement()
+            return self.error or self.measurement()
         except LinkError:
             raise
         except EdgemeterError as error:
             return error
 
-    def _measurement(self) -> Measurement:
+    def measurement(self, *, cut_short: bool = False) -> Measurement:
+        """When `cut_short`, the session may be in the middle of a call, and is asked nothing more."""
         job, session = self.job, self.session
         samples = [sample for burst in self.bursts for sample in burst.samples_ms]
         medians, quiet = [burst.median_ms for burst in self.bursts], self.gate.quiet(self.bursts)
         latency_ms = steady_state(medians, quiet)
-        memory = session.call(self.name, "memory")
-        coverage = session.call(self.name, "delegation", key=0)
+        memory = None if cut_short else session.call(self.name, "memory")
+        coverage = None if cut_short else session.call(self.name, "delegation", key=0)
         delegation = None
         if coverage:
             totals: dict[str, Any] = {f"{key}_ops": sum(coverage[key].values()) for key in ("delegated", "fallback")}
@@ -133,7 +138,9 @@ class _Subject:
         noise = noise_verdict(medians, quiet, latency_ms)
         warnings = [*job.warnings(), *self._warnings(latency_ms, noise)]
         layers: tuple[Layer, ...] = ()
-        if job.profile:
+        if cut_short:
+            warnings.append(f"it was interrupted after {len(self.bursts)} bursts")
+        elif job.profile:
             try:
                 layers = self._layers(latency_ms)
             except RunError as error:

@@ -1,25 +1,25 @@
 """A TensorFlow model in any of its forms, held as a MetaGraph, and written back."""
 
-import glob
 import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from edgemeter.formats.checkpoints import checkpoint_files, checkpoint_prefix, latest_checkpoint
 from edgemeter.formats.extras import need, quietly
 from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.formats.reading import reading
+from edgemeter.formats.recognising import MAX_PROTOBUF_BYTES
 from edgemeter.formats.tf_ends import Ends, deduce_ends, is_feed, producer
 from edgemeter.formats.tf_files import Parsed, choose_signature, new_meta, parse, signature_ends
 from edgemeter.formats.tf_messages import SAVERS, TABLE_INITIALIZERS, VARIABLES, message_type, wrap_graph_item
-from edgemeter.prepare.sources import Source, checkpoint_prefix, latest_checkpoint
+from edgemeter.prepare.sources import Source
 from edgemeter.prepare.tf.edges import INITIALIZER, nodes_by_name, output_types, plain, port_of, upstream
 from edgemeter.records.errors import EdgemeterError, some
 from edgemeter.records.files import StrPath, open_input
 
 _TEXT_ENDINGS = (".pbtxt", ".txt", ".prototxt", ".textproto")
-_MAX_MESSAGE_BYTES = (2 << 30) - 1
 
 
 @dataclass(slots=True)
@@ -152,7 +152,7 @@ def open_document(
         whole = os.path.isfile(f"{prefix}.index") or (prefix != source.path and os.path.isfile(prefix))
         document.checkpoint = prefix if whole else None
     if document.checkpoint and (checkpoint is not None or source.path in source.files):
-        source.files += [document.checkpoint, *glob.glob(f"{glob.escape(document.checkpoint)}.[id][na][dt][ea]*")]
+        source.files += checkpoint_files(document.checkpoint)
     return document
 
 
@@ -232,6 +232,6 @@ def encode(document: Document, kind: str, path: StrPath = "") -> bytes:
         data = bytes(message.SerializeToString(deterministic=True))
     except EncodeError:
         data = None
-    if data is None or len(data) > _MAX_MESSAGE_BYTES:
+    if data is None or len(data) > MAX_PROTOBUF_BYTES:
         raise EdgemeterError(document.name, "the result is past protobuf's limit of 2 GB", "Keep it as a SavedModel")
     return str(text_format.MessageToString(message)).encode() if str(path).lower().endswith(_TEXT_ENDINGS) else data

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from edgemeter.formats.checkpoints import checkpoint_files
 from edgemeter.formats.extras import quietly
 from edgemeter.formats.reading import reading
 from edgemeter.formats.tf_ends import VARIABLES, Ends, data_inputs, producer
@@ -25,6 +26,7 @@ from edgemeter.prepare.tf.edges import (
     upstream,
 )
 from edgemeter.records.errors import EdgemeterError, RunError, brief, some
+from edgemeter.records.files import open_input, refuse_stand_in
 
 TIMEOUT_S = 120
 
@@ -194,6 +196,9 @@ class Loaded:
             with running(self.name):
                 self._restore_by_name(tensorflow().train.load_checkpoint(checkpoint), tables)
         except RunError as error:
+            for path in filter(os.path.getsize, checkpoint_files(checkpoint)):
+                with open_input(path) as file:
+                    refuse_stand_in(path, file.read(512))
             cause = f"the checkpoint cannot be restored ({error.cause})"
             raise EdgemeterError(checkpoint, cause, "Copy all of its files again, or name the right one") from error
 

@@ -1,0 +1,91 @@
+"""Coverage-guided fuzzing of the readers that we wrote, with atheris.
+
+python fuzz/readers.py tflite -max_total_time=600
+"""
+
+import contextlib
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import atheris
+
+with atheris.instrument_imports(include=["edgemeter"]):
+    import edgemeter
+    from edgemeter.formats import onnx_reader, tflite_reader  # noqa: F401
+    from edgemeter.formats.reading import read_bytes
+    from edgemeter.formats.table import read_table
+    from edgemeter.predictor.predictor import Predictor
+    from edgemeter.runtimes.logs.reading import read_log
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+PHONE = Predictor.load("cortexA76cpu_tflite21")
+
+
+def model(data):
+    PHONE.predict(read_bytes("model", data))
+
+
+def ir(data):
+    with contextlib.suppress(ValueError, RecursionError):
+        document = json.loads(data)
+        return PHONE.predict(document)
+
+
+def table(data):
+    Path("table.csv").write_bytes(data)
+    read_table("table.csv")
+
+
+def tiny(ending):
+    net = edgemeter.Network()
+    x = net.conv(net.input(6, 6, 2), 2, 3, activation="hard_swish")
+    net.softmax(net.dense(net.global_pool(net.concat([net.add(x, net.depthwise(x)), net.max_pool(x, 1)])), 2))
+    return [
+        json.dumps(net.ir).encode()
+        if ending == "json"
+        else Path(edgemeter.convert(net, f"tiny.{ending}").output).read_bytes()
+    ]
+
+
+def real(pattern):
+    return [path.read_bytes()[:20_000] for path in SHARED.glob(pattern)]
+
+
+# Each one's reader, and its first inputs.
+TARGETS = {
+    "tflite": (model, lambda: tiny("tflite") + real("models/tflite/nested_while.tflite")),
+    "onnx": (model, lambda: tiny("onnx")),
+    "ir": (ir, lambda: tiny("json")),
+    "table": (table, lambda: real("cases/*/*.csv")),
+    "log": (
+        lambda data: read_log("log", data),
+        lambda: real("logs/*/*") + real("cases/*/*.log") + real("cases/*/*.json"),
+    ),
+}
+
+
+def main():
+    reader, seeds = TARGETS[sys.argv[1]]
+    findings = Path("build/fuzz").absolute()
+    findings.mkdir(parents=True, exist_ok=True)
+
+    def one(data):
+        with contextlib.suppress(edgemeter.EdgemeterError):
+            reader(data)
+
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        os.mkdir("corpus")
+        for index, data in enumerate(seeds()):
+            Path("corpus", str(index)).write_bytes(data)
+        atheris.Setup(
+            [sys.argv[0], "corpus", f"-artifact_prefix={findings}/{sys.argv[1]}-", "-timeout=20", *sys.argv[2:]], one
+        )
+        atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main()

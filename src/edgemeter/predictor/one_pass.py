@@ -55,6 +55,8 @@ _OPS = {
     ]
 } | {"Const": "constant", "Placeholder": "input"}
 _WEIGHTED = ("conv", "dense")
+_MERGING = frozenset(("relu", "relu6", "batch_norm"))
+_WINDOWED = frozenset(("conv", "depthwise_conv", "max_pool", "average_pool"))
 _CLAMPING = frozenset((*_WEIGHTED, "add", "mul", "max_pool", "average_pool"))
 _OTHER_RULES = ("pad+", "integer_pad+", "transpose+", "qdq:")  # they bear only on ops that are declined here
 
@@ -64,6 +66,7 @@ _WINDOW_HEAD = Struct("16s2d64s5d").pack  # the same, with what a window shares 
 _TAILS = [[Struct("4d").pack(reuses, clamp, 0, 0) for clamp in (0, 1)] for reuses in (0, 1)]
 _OUTPUT = 1 << 30  # so many users mark a tensor that leaves the model
 _REMEMBERED = 20_000  # shapes and heads, after which they are forgotten
+_SPELLINGS = 7  # sets of attributes that are kept for windows of one size
 _SWISH_ADDED, _SWISH_CLAMPED, _SWISH_GATED, _SWISH_SCALED = range(1, 5)
 
 
@@ -101,7 +104,7 @@ class OnePass:
     def __init__(self, pricer: Pricer) -> None:
         self._pricer = pricer
         self._shapes: dict[Any, tuple[Shape, int]] = {}
-        self._windows: dict[Any, tuple[bytes, bytes]] = {}
+        self._windows: dict[Any, Sequence[tuple[dict[str, Any], bytes, bytes]]] = {}
         self._heads: dict[Any, bytes] = {}
 
     def bill(self, name: str, ir: IR) -> Bill | None:
@@ -127,39 +130,53 @@ class OnePass:
         kernels: list[_Flow] = []
         fed: list[_Flow] = []
         free: dict[str, int] = {}
-        shapes, made_by, outputs = self._shapes, made.get, 0
+        known_shape, made_by, window, outputs = self._shapes.get, made.get, self._window, 0
 
         for name, entry in entries:
             given, inbounds = entry["attr"], entry["inbounds"]
-            kind, stated, users = given["type"], given["output_shape"], counts(name, 0)
-            op = _OPS[kind]
+            kind, stated = given["type"], given["output_shape"]
+            op, users = _OPS[kind], counts(name, 0)
             data = made_by(inbounds[0]) if len(inbounds) == 1 else None
             if data is None or data.op == "constant":
                 if op in ("constant", "input") and not inbounds:
                     made[name] = flow = self._source(op, stated, given.get("attr") or {}, users)
                     fed += [flow] * (op == "input")
                     continue
-                inputs = _operands(ir, made, ports, inbounds, given)
-                data, *more = (each for each in inputs if each.op != "constant")
-                if more and op not in ("add", "mul", "concat"):
-                    raise _Declined
+                try:
+                    inputs = [made[each] for each in inbounds]
+                except KeyError:
+                    inputs = _operands(ir, made, ports, inbounds, given)
+                data = inputs[0]
+                if data.op == "constant" or op not in ("add", "mul", "concat"):
+                    data, *more = [each for each in inputs if each.op != "constant"]
+                    if more and op not in ("add", "mul", "concat"):
+                        raise _Declined
             else:
                 inputs = [data]
-            outputs += not users
+            if not users:
+                outputs += 1
 
             # Most nodes are merged into the kernel before them.
-            if data.users == 1 and not data.clamp and stated == data.stated and data.op in _CLAMPING:
-                clamps = op == "relu" or op == "relu6"
-                if clamps or (op == "batch_norm" and data.op in _WEIGHTED and not data.fused and _channels_last(given)):
-                    data.clamp, data.users, data.fused = clamps, users, (*data.fused, name)
-                    data.swish = _SWISH_CLAMPED if data.swish == _SWISH_ADDED and op == "relu6" else 0
-                    made[name] = data
+            if op in _MERGING and data.users == 1 and not data.clamp and stated == data.stated:
+                if op != "batch_norm":
+                    if data.op in _CLAMPING:
+                        data.clamp, data.users, made[name] = True, users, data
+                        data.fused += (name,)
+                        if data.swish:
+                            data.swish = _SWISH_CLAMPED if data.swish == _SWISH_ADDED and op == "relu6" else 0
+                        continue
+                elif data.op in _WEIGHTED and not data.fused and _channels_last(given):
+                    data.users, data.fused, made[name] = users, (name,), data
                     continue
 
-            shape, size = shapes.get(tuple(stated[0])) or self._shape(stated[0], data.size * (op == "reshape"), fed)
+            shape, size = known_shape(tuple(stated[0])) or self._shape(stated[0], data.size * (op == "reshape"), fed)
             if len(stated) > 1 and op != "split":
                 raise _Declined
             flow = made[name] = _Flow(op, shape, size, users, name, kind, data, stated)
+            if op in _WINDOWED:
+                flow.head = window(flow, data, given["attr"])
+                kernels.append(flow)
+                continue
             if op == "add" or op == "mul":
                 if len(inputs) == 1:
                     inputs.append(_implied(data, shape, given))
@@ -178,8 +195,6 @@ class OnePass:
                 continue
             if op == "concat":
                 flow.head = self._concat(flow, inputs, given["attr"])
-            elif op in ("conv", "depthwise_conv", "max_pool", "average_pool"):
-                flow.head = self._window(flow, data, given["attr"])
             elif op in ("relu", "relu6", "sigmoid", "tanh"):
                 if shape != data.shape or (
                     data.users == 1 and not data.clamp and data.op in _CLAMPING and "relu" in op
@@ -331,43 +346,29 @@ class OnePass:
 
     def _window(self, flow: _Flow, data: _Flow, raw: IR) -> bytes:
         """A window's geometry is worked out once, for all counts of channels."""
-        (batch, height, width, depth), (_, rows, columns, channels) = data.shape, flow.shape
-        op, get, weights = flow.op, raw.get, 0
+        (batch, height, width, depth), (images, rows, columns, channels) = data.shape, flow.shape
+        op, kernel, weights = flow.op, raw.get("weight_shape"), 0
         if op == "conv" or op == "depthwise_conv":
-            kernel = get("weight_shape") or [*raw["kernel_shape"], depth, channels if op == "conv" else 1]
-            weights, window = 4 * prod(kernel), kernel[:2]
-            if depth < 2 or len(kernel) != 4 or (kernel[2] != depth if op == "conv" else channels != depth):
+            dims = kernel or [*raw["kernel_shape"], depth, channels if op == "conv" else 1]
+            tall, wide, reads, writes = dims
+            if depth < 2 or (reads if op == "conv" else channels) != depth:
                 raise _Declined
+            flow.op, weights = "conv", 4 * tall * wide * reads * writes
         else:
-            window = raw["ksize"]
-        key = (
-            op,
-            batch,
-            flow.shape[0],
-            height,
-            width,
-            rows,
-            columns,
-            depth < 8,
-            get("padding"),
-            get("data_format"),
-            *window,
-            0,
-        )
-        key += (
-            *(get("strides") or ()),
-            0,
-            *(get("dilations") or ()),
-            0,
-            *(get("pads") or get("explicit_paddings") or ()),
-        )
-        if (known := self._windows.get(key)) is None:
-            if get("data_format", "NHWC") != "NHWC" or "explicit_paddings" in raw:
+            tall, wide = raw["ksize"][-2:]
+        key = op, batch, images, height, width, rows, columns, depth < 8, tall, wide
+        for attributes, start, middle in self._windows.get(key, ()):  # noqa: B007
+            if kernel:
+                attributes["weight_shape"] = kernel
+            if attributes == raw:
+                break
+        else:
+            if raw.get("data_format", "NHWC") != "NHWC" or "explicit_paddings" in raw:
                 raise _Declined
-            number, loops = self._sized(flow, data, raw, [kernel] if weights else [])
-            known = self._windows[key] = pack("2d", number, loops[0]), pack("8d", *loops[3:])
-        start, middle = known
-        flow.op = "conv" if weights else op
+            number, loops = self._sized(op, flow, data, raw, [dims] if weights else [])
+            start, middle = pack("2d", number, loops[0]), pack("8d", *loops[3:])
+            attributes = {name: value[:] if type(value) is list else value for name, value in raw.items()}
+            self._windows[key] = [(attributes, start, middle), *self._windows.get(key, ())[:_SPELLINGS]]
         return _WINDOW_HEAD(start, channels, depth if op == "conv" else 1, middle, data.size, flow.size, 4, weights, 1)
 
     def _other(self, flow: _Flow, data: _Flow, raw: IR) -> bytes:
@@ -376,27 +377,28 @@ class OnePass:
             if flow.op == "transpose" and not raw.get("perm"):
                 raise _Declined
             weights = [(data.shape[-1], flow.shape[-1])] * (flow.op == "dense")
-            number, loops = self._sized(flow, data, with_axes(flow.op, raw), weights)
+            number, loops = self._sized(flow.op, flow, data, with_axes(flow.op, raw), weights)
             writes = flow.size + sum(map(prod, flow.stated[1:]))
             head = self._heads[key] = _HEAD(number, *loops, data.size, writes, 4, 4 * sum(map(prod, weights)), 1)
         return head
 
-    def _sized(self, flow: _Flow, data: _Flow, raw: IR, weights: Sequence[Sequence[int]]) -> tuple[int, Loops]:
+    def _sized(self, op: str, flow: _Flow, data: _Flow, raw: IR, weights: Sequence[Sequence[int]]) -> tuple[int, Loops]:
         """By the code that sizes every other model's kernels."""
         inputs = tuple(Tensor("", checked_shape(dims), "float32") for dims in (data.shape, *weights))
         results = tuple(Tensor("", checked_shape(dims), "float32") for dims in (flow.shape, *flow.stated[1:]))
-        tf_ops.describe(node := Node("", flow.op, flow.source_op, inputs, results), raw)
+        tf_ops.describe(node := Node("", op, flow.source_op, inputs, results), raw)
         sizer: Callable[[Any, Step], tuple[str, Loops]] = SIZERS[(step := Step(node)).family]
         variant, loops = sizer(None, step)
         if min(loops[:9]) <= 0 or (
-            flow.op == "dense" and raw.keys() & {"transpose_a", "transpose_b"} and any(raw.values())
+            op == "dense" and raw.keys() & {"transpose_a", "transpose_b"} and any(raw.values())
         ):
             raise _Declined
         return self._number(f"{node.op}/float32/{variant}"), loops
 
 
 def _channels_last(given: IR) -> bool:
-    return bool((given.get("attr") or {}).get("data_format", "NHWC") == "NHWC")
+    raw = given.get("attr")
+    return not raw or "data_format" not in raw or raw["data_format"] == "NHWC"
 
 
 def _is_near(constant: _Flow, value: float) -> bool:

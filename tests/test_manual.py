@@ -119,7 +119,7 @@ def test_commands(cli, page, workspace, tmp_path, tmp_path_factory, monkeypatch,
         need_part(None if SSHD else "sshd is missing")
         request.addfinalizer((sshd := Sshd(tmp_path_factory.mktemp("sshd"))).kill)
         monkeypatch.setenv("PATH", sshd.path)
-        stand_ins[r"ssh://\S+"] = lambda found: f"{sshd.device}-{found[0][-1]}"
+        stand_ins[r"ssh://\S+"] = lambda found: shlex.quote(f"{sshd.device}-{found[0][-1]}")
     for line in commands_in(page):
         for written, used in stand_ins.items():
             line = re.sub(written, used, line)

@@ -4,10 +4,19 @@ The generated TFLite schema takes longer to import than a whole prediction takes
 """
 
 import mmap
+from collections.abc import Iterator
 from struct import calcsize, unpack_from
 from typing import Any
 
 Bytes = bytes | mmap.mmap
+
+_LARGE_BYTES = 1 << 18
+
+
+def step_over(data: Bytes, size: int) -> None:
+    """Let go of the pages read so far, after so many bytes of weights. Linux maps up to 2 MB for each byte read."""
+    if size > _LARGE_BYTES and isinstance(data, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+        data.madvise(mmap.MADV_DONTNEED)
 
 
 class Table:
@@ -58,8 +67,11 @@ class Table:
         return self._data[start : start + min(count, 1 << 16)].decode("utf-8", "replace")
 
     def tables(self, slot: int) -> list["Table"]:
+        return list(self.each_table(slot))
+
+    def each_table(self, slot: int) -> Iterator["Table"]:
         start, _ = self.span(slot, 4)
-        return [Table(self._data, start + 4 * i + step) for i, step in enumerate(self.vector(slot, "I"))]
+        return (Table(self._data, start + 4 * i + step) for i, step in enumerate(self.vector(slot, "I")))
 
 
 def root(data: Bytes) -> Table:

@@ -5,7 +5,7 @@ Protobuf parsers read a message whole, so the large fields are cut out at the wi
 
 from collections.abc import Iterator
 
-from edgemeter.formats.flatbuffer import Bytes
+from edgemeter.formats.flatbuffer import Bytes, step_over
 from edgemeter.graph.model import MAX_NESTING
 
 SMALL_BYTES = 2048
@@ -42,6 +42,7 @@ def _message(data: Bytes, start: int, end: int, kind: str, depth: int) -> bytes:
         if kind == "tensor":
             if number in _TENSOR_DATA:
                 offset = payload if offset is None else offset
+                step_over(data, stop - payload)
             else:
                 parts.append(data[begin:stop])
         elif stop - payload > SMALL_BYTES and number in _CHILDREN[kind]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from edgemeter.formats.flatbuffer import Bytes, Table, root
+from edgemeter.formats.flatbuffer import Bytes, Table, root, step_over
 from edgemeter.formats.input_shapes import Declared, InputShapes, SharedShapes, resolve_inputs
 from edgemeter.formats.tflite_attrs import arrange_inputs, read_attrs, shape_detections
 from edgemeter.formats.tflite_ops import BUILTINS, DTYPES, TO_OP
@@ -95,7 +95,7 @@ class _Reader:
         self.path, self.data, self.nodes_left = path, data, MAX_NODES
         self.subgraphs = model.tables(2)
         self.codes = [self._code(table) for table in model.tables(1)]
-        self.buffers = [self._buffer(table) for table in model.tables(4)]
+        self.buffers = [self._buffer(table) for table in model.each_table(4)]
 
     @staticmethod
     def _code(table: Table) -> tuple[str, str]:
@@ -109,9 +109,10 @@ class _Reader:
     def _buffer(self, table: Table) -> tuple[int, int]:
         offset, size = table.scalar(1, "Q"), table.scalar(2, "Q")
         if offset <= 1:
-            return table.span(0)
-        if offset + size > len(self.data):
+            offset, size = table.span(0)
+        elif offset + size > len(self.data):
             raise ValueError("weights run past the end of the file")
+        step_over(self.data, size)
         return offset, size
 
     def tensors(self, tables: list[Table]) -> list[Tensor]:
@@ -130,6 +131,7 @@ class _Reader:
             tensor.offset = offset
             if size <= _SMALL_BYTES and dtype in _READABLE and size == prod(shape) * np.dtype(dtype).itemsize:
                 tensor.value = np.frombuffer(self.data[offset : offset + size], dtype).reshape(shape)
+            step_over(self.data, size)
         if quantization := table.table(4):
             if scale := quantization.vector(2, "f", 1):
                 zero_point = (*quantization.vector(3, "q", 1), 0)[0]

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from edgemeter.formats.input_shapes import InputShapes
@@ -70,6 +71,7 @@ class Engine:
         self.rules, self.pricer = frozenset(stored.rules), Pricer(stored)
         self._trained = {kind.partition("/")[0] for kind, model in stored.kinds.items() if model.samples}
         self._strangeness = stored.familiar and Strangeness(stored.familiar)
+        self._out_of_scope = lru_cache(1024)(self._judge_scope)
         as_tflite = stored.model_format in (ANY_FORMAT, "tflite") and suits(self.rules)
         self._one_pass = OnePass(self.pricer) if as_tflite else None
 
@@ -99,6 +101,11 @@ class Engine:
             asking.costs,
         )
 
+    def _judge_scope(self, numbers: frozenset[int]) -> tuple[str | None, set[int]]:
+        """How a model of these kinds is unlike a float CNN, and the kinds whose op was never trained on."""
+        kinds = {self.pricer.kinds[number]: number for number in numbers}
+        return unlike_float_cnn(kinds), {kinds[kind] for kind in kinds if kind.partition("/")[0] not in self._trained}
+
     def _prediction(self, bill: Bill, found: Estimate) -> Outcome:
         if not 0 <= found.total_ms < math.inf:
             return EdgemeterError(
@@ -115,8 +122,10 @@ class Engine:
         low_ms, high_ms = found.interval(math.hypot(stored.spread, _CONVERSION_SPREAD * foreign, strange))
         warnings = [*stored.notes, *bill.notes, *kernel_doubts(found, bill, self.pricer)]
         if stored.scope:
-            unseen = {number for number in counts if self.pricer.kinds[number].partition("/")[0] not in self._trained}
-            if unlike := unlike_float_cnn(kinds) or ((unseen or bill.unsupported) and unseen_ops(found, bill, unseen)):
+            unlike, unseen = self._out_of_scope(frozenset(counts))
+            if not unlike and (unseen or bill.unsupported):
+                unlike = unseen_ops(found, bill, unseen)
+            if unlike:
                 warnings.append(f"this model {unlike}, but the predictor saw only {stored.scope}; calibrate or measure")
         if strange >= _STRANGE:
             warnings.append("the model is unlike the networks that the predictor was fitted to; the interval is wider")

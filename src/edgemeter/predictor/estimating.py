@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, chain, count, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -44,8 +44,7 @@ def estimate_many(pricer: Pricer, models: Sequence[tuple[list[bytes], list[int] 
     places: list[int] = []
     widths = []
     for rows, _ in models:
-        slots = dict.fromkeys(rows, 0)
-        slots = dict(zip(slots, range(len(distinct), len(distinct) + len(slots)), strict=True))
+        slots = dict(zip(dict.fromkeys(rows), count(len(distinct))))
         places += map(slots.__getitem__, rows)
         distinct += slots
         widths.append(len(slots))

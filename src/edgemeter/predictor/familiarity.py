@@ -55,11 +55,11 @@ class Strangeness:
     def __init__(self, familiar: Familiar) -> None:
         self.familiar = familiar
         self.names, self.centres = outline_matrix(familiar.centres)
+        self._squares, self._doubled = (self.centres**2).sum(axis=1), 2 * self.centres
 
     def distance(self, found: dict[str, float]) -> float:
-        point = np.array([found.get(name, 0.0) for name in self.names])
-        elsewhere = sum(value**2 for value in found.values()) - point @ point
-        return math.sqrt(max(((self.centres - point) ** 2).sum(axis=1).min() + elsewhere, 0))
+        nearest = min((self._squares - self._doubled.dot([found.get(name, 0.0) for name in self.names])).tolist())
+        return math.sqrt(max(nearest + math.hypot(*found.values()) ** 2, 0))
 
     def spread(self, found: dict[str, float]) -> float:
         """Of the logarithm of the model's time."""

@@ -127,11 +127,12 @@ KNOWN = frozenset((*SIZE_FIELDS, "footprint", *_DERIVED))
 _STREAM = "calls reads writes runs tiles_n16 traffic_past_1mb traffic_past_32mb"
 _WINDOW = f"{_STREAM} macs macs_n8 macs_n16 macs_n32 macs_inside macs_at_edge macs_per_line taps_visited lines"
 _WEIGHTS = "matrix_elements weights_past_1mb weights_past_16mb weights_past_48mb"
+_WAITS = "waited_weights_past_1mb waited_weights_past_16mb waited_weights_past_48mb"
 _PRODUCT = f"{_STREAM} {_WEIGHTS} groups window_reads macs macs_n8 macs_n16 macs_n32 macs_n8_k8 macs_n16_k4"
 _TILES = "macs_n16_m5 macs_n16_m6 tiles_n8 clamped curved summed"
 _TERMS = {
-    "conv": f"{_PRODUCT} {_TILES} {_WINDOW} tap_tiles",
-    "matmul": f"{_PRODUCT} {_TILES}",
+    "conv": f"{_PRODUCT} {_TILES} {_WINDOW} tap_tiles {_WAITS}",
+    "matmul": f"{_PRODUCT} {_TILES} {_WAITS}",
     "recurrent": f"calls writes runs groups macs {_WEIGHTS}",
     "pool": _WINDOW,
     "binary": f"{_STREAM} clamped",

@@ -389,9 +389,7 @@ class OnePass:
         tf_ops.describe(node := Node("", op, flow.source_op, inputs, results), raw)
         sizer: Callable[[Any, Step], tuple[str, Loops]] = SIZERS[(step := Step(node)).family]
         variant, loops = sizer(None, step)
-        if min(loops[:9]) <= 0 or (
-            op == "dense" and raw.keys() & {"transpose_a", "transpose_b"} and any(raw.values())
-        ):
+        if min(loops[:9]) <= 0 or (op == "dense" and raw.keys() & {"transpose_a", "transpose_b"} and any(raw.values())):
             raise _Declined
         return self._number(f"{node.op}/float32/{variant}"), loops
 

@@ -21,7 +21,7 @@ JOBS = {
             "edgemeter evaluate --predictor local-litert example.tflite",
         ],
     ),
-    "test": ("[test]", ["pytest"]),
+    "test": ("[test]", ["pytest --numprocesses 2 --dist loadfile"]),
     "lint": ("[lint]", ["ruff check .", "ruff format --check .", "mypy", "lint-imports"]),
 }
 
@@ -51,7 +51,7 @@ def main():
     extras, commands = JOBS[sys.argv[1]]
     install(sys.argv[1], extras)
     for command in commands:
-        run(*command.split(), *(sys.argv[2:] if command == "pytest" else ()))
+        run(*command.split(), *(sys.argv[2:] if command.startswith("pytest") else ()))
 
 
 if __name__ == "__main__":

@@ -17,7 +17,9 @@ from servers import descendants
 import edgemeter
 from edgemeter import EdgemeterError, Network, Predictor
 from edgemeter.api.exporting import to_ir
+from edgemeter.predictor.kernels import SIZE_FIELDS, lower
 from edgemeter.predictor.predictor import engine_of
+from edgemeter.records.collecting import collector_paused
 
 
 def both_ways(predictor, ir):
@@ -138,6 +140,32 @@ def test_an_endless_stream_is_read_lazily_and_outlives_its_helpers():
     assert set(descendants(os.getpid())) <= before
 
 
+def test_a_prediction_leaves_nothing_behind():
+    net, predictor = Network(), Predictor.load(PHONE)
+    x = net.input(8, 8)
+    for _ in range(200):
+        x = net.conv(x, 8, activation="hard_swish")
+    predictor.predict(net)
+    with collector_paused():
+        before = sys.getallocatedblocks()
+        for _ in range(20):
+            predictor.predict(net)
+        assert sys.getallocatedblocks() - before < 2000
+
+
+def test_a_very_long_chain_is_freed_on_a_small_stack():
+    program = f"""
+import edgemeter, threading
+net, predictor = edgemeter.Network(), edgemeter.Predictor.load({PHONE!r})
+x = net.input(2, 2)
+for _ in range(30_000):
+    x = net.conv(x, 8)
+threading.stack_size(1 << 19)
+threading.Thread(target=lambda: print(len(predictor.predict(net).kernels))).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "30001\n"
+
+
 def test_bad_lines_keep_their_places(cli):
     lines = [json.dumps({"id": index, "graph": random_candidate(index).ir}) for index in range(50)]
     lines[7], lines[40] = "{broken", json.dumps({"id": "empty", "graph": {}})
@@ -156,3 +184,13 @@ def test_the_example_searches_and_measures():
     options = ["--predictor", LITERT, "--trials", "15", "--winners", "2", "--max-ms", "30", "--duration", "0.05"]
     done = subprocess.run([sys.executable, script, *options], capture_output=True, text=True)
     assert (done.stderr, done.stdout.count(", error ")) == ("", 2)
+
+
+@pytest.mark.parametrize(("activation", "clamp"), [(None, 0), ("relu", 1), ("relu6", 2)])
+def test_a_blocked_convolution_holds_only_a_relu(activation, clamp):
+    net = Network()
+    net.conv(net.input(8, 8, 32), 32, activation=activation)
+    for ending, predictor, expected in (("onnx", ONNXRUNTIME, clamp), ("tflite", LITERT, min(clamp, 1))):
+        graph = edgemeter.load(edgemeter.convert(net, f"net.{ending}").output)
+        kernels = lower(graph, engine_of(Predictor.load(predictor)).rules).kernels
+        assert [each.size[SIZE_FIELDS.index("clamp")] for each in kernels if each.kind.startswith("conv")] == [expected]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import SHARED, built, need_part, needs_shared, node, onnx_file, weights
+from helpers import FIXTURES, SHARED, built, need_part, needs_shared, node, onnx_file, weights
 from numpy.lib.stride_tricks import sliding_window_view
 from tf_models import BLOCKS, keras, mobilenet_v2, noise, plain_run, saved
 
@@ -178,6 +178,17 @@ def test_names_stay_inside_the_folder_and_other_files_are_safe(cli):
     Path("out/notes.txt").write_text("mine")
     assert "already holds other files" in cli("weights", "model.onnx", "-o", "out").error
     assert sorted(os.listdir()) == ["model.onnx", "out"]
+
+
+def test_a_stored_export_is_replaced_by_one_with_all_its_keys():
+    os.mkdir("out")
+    shutil.copy(FIXTURES / "weights_v1.json", "out/manifest.json")
+    stored = manifest()
+    edgemeter.weights(
+        onnx_file([node("MatMul", ["x", "w"], ["y"])], {"x": [1, 4]}, constants={"w": weights(4, 2)}), "out"
+    )
+    assert os.path.exists("out/w.npy")
+    assert manifest().items() >= stored.items()
 
 
 @needs_shared

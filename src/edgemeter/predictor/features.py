@@ -100,7 +100,8 @@ _DERIVED: dict[str, Callable[[Features], Array]] = {
     "sliding_macs": lambda f: f["macs"] * (f["width"] > 1),
     "pooled_reads": lambda f: f["reads"] * (f["width"] == 1),
     "pooled_taps": lambda f: f["taps"] * (f["width"] == 1),
-    "clamped": lambda f: f["writes"] * f["clamp"],
+    "clamped": lambda f: f["writes"] * (f["clamp"] > 0),
+    "clamped_apart": lambda f: f["writes"] * (f["clamp"] > 1),
     "curved": lambda f: f["writes"] * f["curve"],
     "summed": lambda f: f["writes"] * f["residual"],
     "traffic": lambda f: (f["reads"] + f["writes"]) * f["item_bytes"],
@@ -131,7 +132,7 @@ _WAITS = "waited_weights_past_1mb waited_weights_past_16mb waited_weights_past_4
 _PRODUCT = f"{_STREAM} {_WEIGHTS} groups window_reads macs macs_n8 macs_n16 macs_n32 macs_n8_k8 macs_n16_k4"
 _TILES = "macs_n16_m5 macs_n16_m6 tiles_n8 clamped curved summed"
 _TERMS = {
-    "conv": f"{_PRODUCT} {_TILES} {_WINDOW} tap_tiles {_WAITS}",
+    "conv": f"{_PRODUCT} {_TILES} {_WINDOW} tap_tiles clamped_apart {_WAITS}",
     "matmul": f"{_PRODUCT} {_TILES} {_WAITS}",
     "recurrent": f"calls writes runs groups macs {_WEIGHTS}",
     "pool": _WINDOW,
@@ -155,4 +156,7 @@ RANGED = ("macs", "traffic", "weight_bytes", "taps")  # what the trained range i
 
 def terms_for(kind: str) -> list[str]:
     """The features that a kind's time is a sum of, each with a coefficient of zero or more."""
-    return list(dict.fromkeys(_TERMS.get(OPS[kind.split("/")[0]].family, _STREAM).split()))
+    op = kind.split("/")[0]
+    terms = dict.fromkeys(_TERMS.get(OPS[op].family, _STREAM).split())
+    # Its weights are too few for a probe to show what fetching them costs, so such a term would only fit noise.
+    return [term for term in terms if op != "depthwise_conv" or "weights_past" not in term]

@@ -20,7 +20,7 @@ SIZE_FIELDS = (
     "weight_bytes",
     "operands",
     "reuses_input",  # 1 when nothing else needs the input, so that the result may overwrite it
-    "clamp",  # the three kinds of merged work
+    "clamp",  # the three kinds of merged work; a clamp is 2 where it takes a pass of its own
     "curve",
     "residual",
 )
@@ -120,7 +120,7 @@ def _kernel(plan: Plan, step: Step) -> Kernel:
         weight_bytes,
         operands,
         reuses,
-        clamp,
+        clamp + (clamp and variant.startswith("blocked") and "relu" not in post),  # those kernels hold only a ReLU
         int(len(post) > clamp + residual),
         residual,
     )

@@ -78,7 +78,7 @@ class _OutOfOrder(Exception):
     pass
 
 
-class _Flow(msgspec.Struct, gc=False, eq=False):
+class _Flow(msgspec.Struct, eq=False):  # with gc=False, freeing a long chain overflows the stack
     """A tensor, and the kernel that writes it. An op that is merged into that kernel shares its _Flow."""
 
     op: str  # "input" and "constant" are no kernels, and a "view" is one that costs nothing
@@ -93,7 +93,7 @@ class _Flow(msgspec.Struct, gc=False, eq=False):
     clamp: bool = False
     fused: tuple[str, ...] = ()
     swish: int = 0  # how much of x * relu6(x + 3) / 6 this is
-    start: "tuple[_Flow, _Flow] | None" = None  # that sum, and x
+    start: "tuple[_Flow | None, _Flow] | None" = None  # that sum, unless it is this one, and x
 
 
 def suits(rules: Rules) -> bool:
@@ -304,14 +304,14 @@ class OnePass:
             data.users, data.fused = flow.users, (*data.fused, flow.name)
             return data
         if op == "add" and fixed == 1 and _is_near(other, 3):
-            flow.swish, flow.start = _SWISH_ADDED, (flow, data)
+            flow.swish, flow.start = _SWISH_ADDED, (None, data)
         elif op == "mul" and data.swish > _SWISH_ADDED and data.users == 1 and data.start:
-            (first, source), sixth = data.start, fixed == 1 and _is_near(other, 1 / 6)
+            first, source, sixth = data.start[0] or data, data.start[1], fixed == 1 and _is_near(other, 1 / 6)
             stage = _SWISH_GATED if other is source else _SWISH_SCALED if sixth else 0
             if not stage and (other.op == "mul" or other.swish):
                 raise _Declined
             if data.swish == _SWISH_CLAMPED:
-                flow.swish, flow.start = stage, data.start
+                flow.swish, flow.start = stage, (first, source)
             elif stage and stage != data.swish:
                 data.op, source.users = "view", source.users - 1
                 first.op, first.clamp, first.swish, first.users, first.data = "hard_swish", False, 0, flow.users, source

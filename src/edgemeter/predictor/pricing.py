@@ -107,7 +107,7 @@ class Pricer:
         for _ in range(self.depth):
             at = self.child.take(at) + (traits.take(self.feature.take(at) + offsets) > self.threshold.take(at))
         total: Array = self.value.take(at).sum(axis=1)
-        return np.exp(np.clip(total, -_MAX_CORRECTION, _MAX_CORRECTION))
+        return np.exp(np.minimum(np.maximum(total, -_MAX_CORRECTION), _MAX_CORRECTION))
 
     def outside(self, rows: NDArray[np.intp], features: Features) -> NDArray[np.bool_]:
         """Which kernels are well past what their cost model was trained on."""

@@ -19,7 +19,7 @@ from edgemeter.training.denoising import Denoiser, Steady
 from edgemeter.training.holdout import UNKNOWN_SPREAD
 from edgemeter.training.journal import Header, Sample
 
-_MIN_SPREAD = 0.045  # real models differ from generated ones in ways that no generated one shows
+_MIN_SPREAD = 0.06  # real models differ from generated ones in ways that no generated one shows
 _NETWORK_WEIGHT = 4.0  # whole networks are what users predict, and their timings average more noise out
 _MIN_CALL_MS = 2e-5  # a kernel that runs at all costs a function call
 _PROOF_OF_NO_COST = 30

@@ -136,3 +136,15 @@ def test_one_network_costs_about_the_same_from_either_format(examples, predictor
     for predictor in predictors.values():
         first, second = (predictor.predict(path).latency_ms for path in examples.values())
         assert first == pytest.approx(second, rel=0.05)
+
+
+def test_several_models_end_in_a_ranking_against_the_budget(cli):
+    for name, size in (("large", 400), ("small", 8)):
+        net = edgemeter.Network()
+        net.conv(net.input(size, size, 64), 64, 3)
+        edgemeter.convert(net, f"{name}.tflite")
+    result = cli("predict", "large.tflite", "small.tflite", "--predictor", LITERT, "--max-ms", 10)
+    title, first, second = result.out.splitlines()[-3:]
+    assert (result.status, title) == (3, "Fastest first")
+    assert (first.split()[0], first.split()[-1]) == ("small.tflite", "fits")
+    assert second.endswith("over 10 ms")

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from edgemeter.predictor.prediction import Prediction
     from edgemeter.predictor.predictor import Predictor
 
+_MAX_RANKED = 100
+
 
 @click.command(
     epilog=options.example(
@@ -75,6 +77,7 @@ def predict(
     for predictor in named:
         out.warn(predictor.name, predictor.notes)
     grid: list[tuple[str, list[Prediction | None]]] = []
+    ranked: list[Prediction] = []
     for predictors, share in (
         [(named, given)] if named else _for_this_machine(given, asking, out, whole=ray is not None)
     ):
@@ -91,10 +94,13 @@ def predict(
                 subject = model if len(named) < 2 else f"{model} on {predictor.name}"
                 out.warn(subject, found.warnings[len(predictor.notes) * bool(named) :])
                 _gate(out, found, max_ms)
+                ranked += [found] * (len(ranked) <= _MAX_RANKED)
             if side_by_side and not as_json:
                 grid.append((model, [None if isinstance(each, EdgemeterError) else each for each in outcomes]))
     if grid:
         out.result({}, partial(terminal.side_by_side, named, grid))
+    elif 1 < len(ranked) <= _MAX_RANKED and not as_json and not flags:
+        out.result({}, partial(terminal.ranking, ranked, max_ms))
     return out.status
 
 

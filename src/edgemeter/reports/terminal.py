@@ -169,6 +169,21 @@ def side_by_side(
     return [*grid, "", *table([(each.name, str(each.setup)) for each in predictors], "<<")]
 
 
+def ranking(predictions: Sequence["Prediction"], max_ms: float | None) -> list[str]:
+    def verdict(found: "Prediction") -> str:
+        if max_ms is None:
+            return ""
+        if found.latency_ms > max_ms:
+            return f"over {max_ms:g} ms"
+        return "unproven" if found.lower_bound else "too close to call" if found.high_ms > max_ms else "fits"
+
+    rows = [
+        (short(each.model), _total(each), f"{ms(each.low_ms)} to {ms(each.high_ms)}", verdict(each))
+        for each in sorted(predictions, key=lambda each: each.latency_ms)
+    ]
+    return ["Fastest first", *table(rows, "<>><")]
+
+
 def scores(found: "Scores") -> str:
     return (
         f"{found.within_10:.0%} within 10%, {found.within_5:.0%} within 5%, median error {found.median_error:.1%}, "

@@ -124,3 +124,22 @@ def test_a_failed_write_keeps_the_old_file(monkeypatch):
     with pytest.raises(edgemeter.EdgemeterError, match="No space left"):
         write_atomic("out", b"new")
     assert [(path.name, path.read_bytes()) for path in Path().iterdir()] == [("out", b"old")]
+
+
+@pytest.mark.parametrize("size", [1.0, "1"])
+def test_ir_with_sizes_that_are_no_integers_is_called_that(size):
+    net = edgemeter.Network()
+    net.ir[net.conv(net.input(8, 8), 8).name]["attr"]["attr"] |= {
+        "strides": [size] * 2,
+        "weight_shape": [size, size, 3, 8],
+    }
+    with pytest.raises(edgemeter.EdgemeterError, match="whole numbers"):
+        edgemeter.load(net.ir)
+
+
+def test_a_text_graph_with_old_line_ends_or_colours(cli):
+    text = '# a comment\rnode { name: "x" op: "Placeholder" attr { key: "dtype" value { type: DT_FLOAT } } }\r'
+    Path("g.pbtxt").write_text(text, newline="")
+    assert "Placeholder" in cli("graph", "list", "g.pbtxt").out
+    Path("g.pbtxt").write_text(f"\x1b[32m{text}")
+    assert "colour codes" in cli("graph", "list", "g.pbtxt").error

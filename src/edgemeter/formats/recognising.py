@@ -4,7 +4,7 @@ import os
 import re
 
 from edgemeter.records.errors import EdgemeterError
-from edgemeter.records.files import StrPath, decode_text, open_input, refuse_stand_in
+from edgemeter.records.files import StrPath, decode_text, open_input, plain_lines, refuse_stand_in
 
 HEAD_BYTES = 4096
 MAX_PROTOBUF_BYTES = (2 << 30) - 1
@@ -47,6 +47,8 @@ def recognise(name: str, head: bytes) -> str:
         raise EdgemeterError(name, "this is a JSON array", "Write one model on each line, as JSON Lines")
     if not binary and re.match(r"\s*(```|//|/\*)", text):
         raise EdgemeterError(name, "the file opens with a comment or a Markdown fence", "Remove that")
+    if text.startswith("\x1b["):
+        raise EdgemeterError(name, "the file holds a terminal's colour codes", "Save it without them")
     if is_text_proto(head) or (binary and head.startswith((b"\x08\x01\x12", b"\n", b"\x12", b'"'))):
         return "TensorFlow"
     raise EdgemeterError(name, "not a model in a known format", _EXPORT)
@@ -59,7 +61,7 @@ def check_size(name: str, kind: str, size: int) -> None:
 
 def is_text_proto(head: bytes) -> bool:
     """A head of nothing but comments is taken for a licence before one."""
-    text = decode_text(head[:HEAD_BYTES])
+    text = plain_lines(decode_text(head[:HEAD_BYTES]))
     only_comments = len(head) >= HEAD_BYTES and all(line.startswith("#") for line in text.split("\n") if line.strip())
     return only_comments or bool(_TEXT_PROTO.match(text))
 

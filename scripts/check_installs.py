@@ -80,7 +80,10 @@ def main():
     options, failed = parser.parse_args(), False
     with tempfile.TemporaryDirectory() as folder:
         run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, ROOT)
-        sources = {"wheel": next(Path(folder).glob("*.whl")).as_uri(), "git": f"git+{ROOT.as_uri()}"}
+        sources = {
+            "wheel": next(Path(folder).glob("*.whl")).as_uri(),
+            "git": "git+" + ROOT.as_uri().replace("://", "://localhost"),
+        }
         for python, extra, source in ((p, e, s) for p in options.pythons for e in options.extras for s in sources):
             try:
                 outcome = f"predicts {check(python, sources[source], extra, options.installer):.3f} ms"

@@ -111,6 +111,6 @@ class Graph:
 def checked_shape(dims: Any) -> Shape:
     """`dims` as a shape, unless no real tensor could have it."""
     shape = tuple(dims)
-    if len(shape) > MAX_RANK or min(shape, default=0) < 0 or prod(shape) > MAX_ELEMENTS:
+    if len(shape) > MAX_RANK or (shape and min(shape) < 0) or prod(shape) > MAX_ELEMENTS:
         raise ValueError(f"impossible tensor shape {list(shape[:8])}")
     return shape

@@ -6,7 +6,6 @@ runtimes that fuse as TFLite does. It gives what they give, which a test holds i
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import chain
 from math import prod
 from struct import Struct, pack
 from struct import error as StructError
@@ -57,6 +56,7 @@ _OPS = {
 _WEIGHTED = ("conv", "dense")
 _MERGING = frozenset(("relu", "relu6", "batch_norm"))
 _WINDOWED = frozenset(("conv", "depthwise_conv", "max_pool", "average_pool"))
+_CONCAT_ATTRIBUTES = frozenset(("axis", "N"))
 _CLAMPING = frozenset((*_WEIGHTED, "add", "mul", "max_pool", "average_pool"))
 _OTHER_RULES = ("pad+", "integer_pad+", "transpose+", "qdq:")  # they bear only on ops that are declined here
 
@@ -124,7 +124,10 @@ class OnePass:
     def _bill(self, model: str, ir: IR, entries: Iterable[tuple[str, Any]]) -> Bill:
         if len(ir) > MAX_NODES or "" in ir:
             raise _Declined
-        counts = Counter(chain.from_iterable([entry["inbounds"] for entry in ir.values()])).get
+        edges: list[str] = []
+        for entry in ir.values():
+            edges += entry["inbounds"]
+        counts = Counter(edges).get
         made: dict[str, _Flow] = {}
         ports: dict[str, list[_Flow]] = {}
         kernels: list[_Flow] = []
@@ -225,14 +228,14 @@ class OnePass:
             kernels.append(flow)
 
         outputs += sum(not port.users for each in ports.values() for port in each)
-        return self._finish(model, [flow for flow in kernels if flow.op != "view"], len(fed), outputs, free)
+        return self._finish(model, kernels, len(fed), outputs, free)
 
     def _finish(self, model: str, kernels: list[_Flow], inputs: int, outputs: int, free: dict[str, int]) -> Bill:
         """Who else reads a tensor is known only now."""
-        if not kernels:
-            raise _Declined
-        rows = []
+        rows, names, ops, fused = [], [], [], []
         for flow in kernels:
+            if flow.op == "view":
+                continue
             data: Any = flow.data
             reuses = data.users == 1 and data.op != "input" and data.op != "constant"
             if not flow.head:
@@ -245,11 +248,13 @@ class OnePass:
                 )
                 flow.head = self._stream("reshape", variant, data.size, flow.size)
             rows.append(flow.head + _TAILS[reuses][flow.clamp])
-        rows.append(ROW.pack(self._number("run/any/"), *call_size(len(kernels), inputs, outputs)))
-        names, ops = [flow.name for flow in kernels], [flow.source_op for flow in kernels]
-        return Bill(
-            rows, [*names, "(call)"], [*ops, "(overhead)"], [*[f.fused for f in kernels], ()], None, model, FORMAT, free
-        )
+            names.append(flow.name)
+            ops.append(flow.source_op)
+            fused.append(flow.fused)
+        if not rows:
+            raise _Declined
+        rows.append(ROW.pack(self._number("run/any/"), *call_size(len(rows), inputs, outputs)))
+        return Bill(rows, [*names, "(call)"], [*ops, "(overhead)"], [*fused, ()], None, model, FORMAT, free)
 
     def _number(self, kind: str) -> int:
         if (number := self._pricer.number(kind)) is None:
@@ -257,8 +262,9 @@ class OnePass:
         return number
 
     def _shape(self, dims: Sequence[int], elements: int, fed: list[_Flow]) -> tuple[Shape, int]:
-        if min(dims, default=1) > 0:
-            found = self._shapes[tuple(dims)] = (shape := checked_shape(map(int, dims))), prod(shape)
+        if not dims or min(dims) > 0:
+            shape = checked_shape(map(int, dims))
+            found = self._shapes[shape] = shape, prod(shape)
             return found
         if min(dims[1:], default=1) < 1 or len(fed) != 1:
             raise _Declined
@@ -335,14 +341,17 @@ class OnePass:
         return flow
 
     def _concat(self, flow: _Flow, inputs: list[_Flow], raw: IR) -> bytes:
-        sizes = [each.size for each in inputs if each.op != "constant"]
-        if raw.keys() - {"axis", "N"} or sum(each.shape != () for each in inputs) != len(sizes):
+        reads = operands = 0
+        for each in inputs:
+            if (each.op == "constant") != (not each.shape):  # only its axis may be a constant
+                raise _Declined
+            if each.shape:
+                reads, operands = reads + each.size, operands + 1
+        if not _CONCAT_ATTRIBUTES.issuperset(raw):
             raise _Declined
-        axis = raw.get("axis", -1)
-        columns = max(
-            prod(flow.shape[(axis[0] if isinstance(axis, list) else axis) % len(flow.shape) :]) // len(sizes), 1
-        )
-        return self._stream("concat", "", sum(sizes), flow.size, columns, len(sizes), 0, flow.shape[-1])
+        axis, shape = raw.get("axis", -1), flow.shape
+        columns = prod(shape[(axis[0] if isinstance(axis, list) else axis) % len(shape) :]) // operands or 1
+        return self._stream("concat", "", reads, flow.size, columns, operands, 0, shape[-1])
 
     def _window(self, flow: _Flow, data: _Flow, raw: IR) -> bytes:
         """A window's geometry is worked out once, for all counts of channels."""

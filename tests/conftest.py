@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 from typing import NamedTuple
 
 import pytest
@@ -10,6 +11,8 @@ import edgemeter
 from edgemeter.cli import main
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# A background job inherits an ignored Ctrl-C, and would pass that on to the commands under test.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import edgemeter
 from edgemeter.predictor.kernels import SIZE_FIELDS, lower
+from edgemeter.predictor.predictor import engine_of
 from edgemeter.records.errors import RunError
 from edgemeter.runtimes.catalog import RUNTIMES
 from edgemeter.runtimes.target import choose_target
@@ -81,7 +82,7 @@ def test_kernels_and_reorders_are_the_ones_that_run(bench, recipe):
 @given(data=st.data(), model_format=st.sampled_from(["tflite", "onnx"]), seed=st.integers(0, 999))
 def test_every_op_is_accounted_for_once_under_any_rules(predictors, data, model_format, seed):
     arm = data.draw(st.sampled_from([arm for arm in arms_for(model_format) if arm.recipe.whole]))
-    every_rule = predictors[model_format]._rules
+    every_rule = engine_of(predictors[model_format]).rules
     rules = every_rule - data.draw(st.sets(st.sampled_from(sorted(every_rule)), max_size=8))
     graph, _ = runnable(draw_net(arm, model_format, seed, 0.05), arm.name)
     before = [(node.op, node.inputs, node.outputs, dict(node.attrs)) for node in graph.nodes]

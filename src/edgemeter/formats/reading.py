@@ -192,7 +192,8 @@ def reading(name: str, kind: str, signature: str | None = None) -> Iterator[None
     except _DAMAGE as error:
         if kind == "IR" and isinstance(error, TypeError | struct.error):
             fix = 'Write sizes as whole numbers, such as 8 and not 8.0 or "8"'
-            raise EdgemeterError(name, f"a value in the IR has the wrong type ({brief(error, 80)})", fix) from error
+            cause = f"the IR model is damaged, with a value of the wrong type ({brief(error, 80)})"
+            raise EdgemeterError(name, cause, fix) from error
         plain = isinstance(error, ValueError) and not isinstance(error, UnicodeError)
         reason = brief(error, 120) if plain else "its structure is incomplete"
         cause = f"the {kind} model is cut short or damaged ({reason})"

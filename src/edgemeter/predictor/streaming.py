@@ -3,10 +3,11 @@
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
-from edgemeter.formats.json_lines import holds_many, lines_among
+from edgemeter.formats.json_lines import Line, holds_many, lines_among
 from edgemeter.predictor.engine import Asking, Engine, Opened, Outcome
 from edgemeter.records.collecting import collector_paused
 from edgemeter.records.errors import EdgemeterError, UsageError
@@ -44,6 +45,9 @@ def answer(engines: Sequence[Engine], models: Sequence[Any], asking: Asking) -> 
 
 
 def _name(model: Any, error: EdgemeterError) -> str:
+    if isinstance(model, Line):
+        with suppress(EdgemeterError):
+            return model.entry().name
     return os.fspath(model) if isinstance(model, str | os.PathLike) else error.subject
 
 

@@ -2,25 +2,17 @@
 
 import argparse
 import statistics
-import subprocess
 import sys
 import time
 from pathlib import Path
 
 import judged
 from ai_edge_litert.interpreter import Interpreter
+from footprint import command
 
 import edgemeter
 
 MAX_TIME_RATIO = 0.2
-
-# The child reports its own peak, which would otherwise include this process's at the fork.
-_PEAK = """
-import atexit, re, sys
-from edgemeter.cli import main
-atexit.register(lambda: print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]))
-main(sys.argv[1:])
-"""
 
 
 def seconds(action):
@@ -49,8 +41,7 @@ def main():
     print(f"MobileNetV2: predicting takes {ratio:.3f} of running ({ours:.2f} ms against {theirs:.2f} ms)")
 
     resnet = paths["resnet50_160.tflite"]
-    command = [sys.executable, "-c", _PEAK, "predict", resnet, "--predictor", name]
-    peak = 1024 * int(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[-1])
+    peak = command("predict", resnet, "--predictor", name)[1] * (1 << 20)
     print(f"ResNet-50: the command peaks at {peak / 1e6:.0f} MB; the file is {resnet.stat().st_size / 1e6:.0f} MB")
     if ratio > MAX_TIME_RATIO or peak >= resnet.stat().st_size:
         sys.exit("missed a target")

@@ -15,6 +15,7 @@ from pathlib import Path
 import bench_data
 import judged
 from ai_edge_litert.interpreter import Interpreter
+from footprint import command
 from optuna import create_study, logging, samplers
 
 import edgemeter
@@ -43,31 +44,12 @@ _SIDES = {
     "predict": (_OURS, "for ir in nets: predictor.predict(ir)"),
     "predict_many": (_OURS, "for _ in predictor.predict_many(nets, workers=1): pass"),
 }
-# The child reports its own peak, which would otherwise include this process's at the fork.
-_PEAK = """
-import atexit, re, sys
-from edgemeter.cli import main
-atexit.register(lambda: print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1], file=sys.stderr))
-main(sys.argv[1:])
-"""
 missed = []
 
 
 def check(name, value, good, target):
     print(f"{name}: {value} (target: {target})", flush=True)
     missed.extend([] if good else [name])
-
-
-def command(*arguments):
-    """Its seconds, and its peak in MB."""
-    start = time.perf_counter()
-    done = subprocess.run(
-        [sys.executable, "-c", _PEAK, *map(str, arguments)],
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        check=True,
-    )
-    return time.perf_counter() - start, int(done.stderr.split()[-1]) / 1024
 
 
 def in_turns(jobs, rounds):

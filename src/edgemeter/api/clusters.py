@@ -7,14 +7,13 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
-from itertools import islice
 from typing import Any
 
 from edgemeter.formats.extras import need, quietly
 from edgemeter.formats.json_lines import holds_many, lines_among
 from edgemeter.predictor import helpers, streaming
 from edgemeter.predictor.engine import Asking, Engine
-from edgemeter.predictor.streaming import BATCH, Answer
+from edgemeter.predictor.streaming import Answer
 from edgemeter.records.errors import EdgemeterError, UsageError, brief
 from edgemeter.records.files import MAX_TEXT_BYTES, StrPath, encoding_of, open_input
 
@@ -117,6 +116,5 @@ def _predict_piece(order: bytes, piece: dict[str, Any]) -> dict[str, bytes]:
     lines = lines_among(
         piece["name"], enumerate(io.TextIOWrapper(io.BytesIO(data), piece["encoding"], "replace"), int(piece["line"]))
     )
-    batches = iter(lambda: list(islice(lines, BATCH)), [])
-    found = [each for batch in batches for each in streaming.answer(engines, batch, asking)]
+    found = [each for batch in streaming.batches(lines) for each in streaming.answer(engines, batch, asking)]
     return {"answers": helpers.pack_answers(found)}

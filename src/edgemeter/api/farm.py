@@ -8,6 +8,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from edgemeter.devices.device import Device
+from edgemeter.devices.spec import name_of
 from edgemeter.records.errors import EdgemeterError, LinkError, UsageError, brief, notify
 from edgemeter.records.measurement import Interrupted
 
@@ -83,10 +84,6 @@ class Farm:
                     give_back(key)
             else:
                 raise error
-
-
-def name_of(device: str) -> str:
-    return device.partition("?")[0]
 
 
 def is_about(error: EdgemeterError, device: str) -> bool:

@@ -15,7 +15,7 @@ from edgemeter.prepare.samples import Feeding, by_slot, value_for
 from edgemeter.prepare.sources import open_source
 from edgemeter.prepare.tf.diffing import differences
 from edgemeter.prepare.tf.document import Document, as_message, check_structure, open_document
-from edgemeter.prepare.tf.feeds import describe, slots_of
+from edgemeter.prepare.tf.feeds import describe_ends, slots_of
 from edgemeter.prepare.tf.session import Loaded
 from edgemeter.records.collecting import collector_paused
 from edgemeter.records.errors import EdgemeterError, some
@@ -33,7 +33,7 @@ def list_nodes(model: Model, *, signature: str | None = None, input_shapes: Inpu
     except EdgemeterError as error:
         ends = Ends({}, {})
         warnings.append(f"no inputs or outputs were found: {error.cause}")
-    inputs, outputs = (tuple(describe(document, {edge: edge for edge in side.values()})) for side in ends)
+    inputs, outputs = map(tuple, describe_ends(document, ends))
     return GraphListing(
         model=document.name,
         format=document.kind,

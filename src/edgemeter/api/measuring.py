@@ -7,6 +7,7 @@ from functools import partial
 
 from edgemeter.api.compiling import measure_compiled
 from edgemeter.devices.device import Device
+from edgemeter.devices.spec import name_of
 from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.graph.model import Graph
 from edgemeter.prepare.converting import runnable
@@ -83,7 +84,7 @@ class Request:
 
 def request_like(setup: Setup, request: Request, threads: int | None) -> Request:
     """What `request` leaves open follows `setup`. Its cores and its benchmark program hold only on its own device."""
-    same_device, known = setup.device == request.device.partition("?")[0], RUNTIMES.get(setup.runtime or "")
+    same_device, known = setup.device == name_of(request.device), RUNTIMES.get(setup.runtime or "")
     measured_by_us = setup.device == "local" or setup.device_abi  # and not stated for a table
     like = setup if known and measured_by_us and (same_device or not known.program) else Setup()
     runtime = request.runtime or (None if request.binary else like.runtime)

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import msgspec
 
-from edgemeter.api.farm import Farm, Task, name_of, open_farm
+from edgemeter.api.farm import Farm, Task, open_farm
 from edgemeter.api.measuring import Request
 from edgemeter.devices.device import Device
+from edgemeter.devices.spec import name_of
 from edgemeter.predictor.stored import Stored, write_stored
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.training.building import Progress, find_header, probe_into

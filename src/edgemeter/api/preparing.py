@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from edgemeter.api.measuring import Request, measure_request
 from edgemeter.api.models import port_of
@@ -22,6 +22,10 @@ from edgemeter.records.inspection import Port
 from edgemeter.records.preparation import Check, Preparation
 from edgemeter.runtimes.loading import Model, load_graph
 from edgemeter.runtimes.target import DEFAULT_TIMEOUT_S
+
+if TYPE_CHECKING:
+    from edgemeter.formats.tf_ends import Ends
+    from edgemeter.prepare.tf.document import Document
 
 _LATENCY_DURATION_S = 1.0
 
@@ -43,7 +47,6 @@ def freeze(
 ) -> Preparation:
     """Write a TensorFlow model as one graph that needs no checkpoint, vocabulary file or initializer."""
     from edgemeter.prepare.tf.document import encode, kind_for
-    from edgemeter.prepare.tf.feeds import describe
     from edgemeter.prepare.tf.verifying import check_graph
 
     allowed, choices = (
@@ -54,11 +57,8 @@ def freeze(
     frozen, reference = converting.frozen_tensorflow(source, choices, constants)
     ends, kind = frozen.ends(), kind_for(frozen, output)
     check = check_graph(reference, frozen, kind, ends, allowed, initialize=False)
-    files = {output: encode(frozen, kind, output)} | (
-        {meta_graph: encode(frozen, "MetaGraph", meta_graph)} if meta_graph else {}
-    )
-    ports = [describe(frozen, {edge: edge for edge in side.values()}) for side in ends]
-    return finish(source, files, kind, check, *ports, initializer=next(iter(frozen.initializers()), None))
+    more = {meta_graph: encode(frozen, "MetaGraph", meta_graph)} if meta_graph else {}
+    return write_graph(frozen, ends, kind, output, check, more)
 
 
 def convert(
@@ -81,7 +81,7 @@ def convert(
         return _to_ir(model, output, choices, allowed)
     source = open_for(model, choices.feeding, output)
     graph, check = converting.convert(source, target, choices, allowed)
-    return finish(source, {output: Path(graph.files()[0]).read_bytes()}, target, check, *_ports(graph))
+    return _finish(source, {output: Path(graph.files()[0]).read_bytes()}, target, check, *_ports(graph))
 
 
 def _to_ir(model: Model, output: StrPath, choices: Choices, tolerance: float) -> Preparation:
@@ -158,7 +158,7 @@ def quantize(
     request = replace(request, frequency=frequency, duration=duration, timeout=timeout)
     latencies = _latencies(source, before, after, request, on_progress) if reference.loads else {}
     size = sum(map(os.path.getsize, before.files()))
-    return finish(source, {output: written}, target, check, *_ports(after), bytes_before=size, **latencies)
+    return _finish(source, {output: written}, target, check, *_ports(after), bytes_before=size, **latencies)
 
 
 def _float_model(source: Source, target: str, choices: Choices) -> Graph:
@@ -244,7 +244,22 @@ def open_for(model: Model, feeding: Feeding, *outputs: StrPath | None) -> Source
     return source
 
 
-def finish(
+def write_graph(
+    result: "Document",
+    ends: "Ends",
+    kind: str,
+    output: StrPath,
+    check: Check,
+    more: Mapping[StrPath, bytes] | None = None,
+) -> Preparation:
+    from edgemeter.prepare.tf.document import encode
+    from edgemeter.prepare.tf.feeds import describe_ends
+
+    files, initializer = {output: encode(result, kind, output), **(more or {})}, next(iter(result.initializers()), None)
+    return _finish(result.source, files, kind, check, *describe_ends(result, ends), initializer=initializer)
+
+
+def _finish(
     source: Source,
     files: Mapping[StrPath, bytes],
     kind: str,

@@ -5,23 +5,21 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from edgemeter.api.preparing import finish, open_for
+from edgemeter.api.preparing import open_for, write_graph
 from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.formats.reading import reading
-from edgemeter.formats.tf_ends import Ends
 from edgemeter.prepare import checking
 from edgemeter.prepare.checking import tolerance_or
 from edgemeter.prepare.quantizers import matcher
 from edgemeter.prepare.samples import Feeding
 from edgemeter.prepare.tf import codebooks, merging, obfuscating, rewriting
-from edgemeter.prepare.tf.document import Document, encode, kind_for, open_document
+from edgemeter.prepare.tf.document import encode, kind_for, open_document
 from edgemeter.prepare.tf.editing import Editor
-from edgemeter.prepare.tf.feeds import describe
 from edgemeter.prepare.tf.verifying import Subject, check_graph, take_subject
 from edgemeter.records.collecting import collector_paused
 from edgemeter.records.errors import EdgemeterError, UsageError, some
 from edgemeter.records.files import StrPath
-from edgemeter.records.preparation import Check, Preparation
+from edgemeter.records.preparation import Preparation
 from edgemeter.runtimes.loading import Model
 
 
@@ -36,14 +34,6 @@ def _subject(
     document = open_document(open_for(model, feeding, *paths), checkpoint, signature, feeding.shapes)
     document.choose_outputs(outputs)
     return take_subject(document, feeding, keep_variables=kind_for(document, paths[0] or "") == "MetaGraph")
-
-
-def _write(
-    result: Document, ends: Ends, kind: str, output: StrPath, check: Check, more: Mapping[StrPath, bytes] | None = None
-) -> Preparation:
-    ports = [describe(result, {edge: edge for edge in side.values()}) for side in ends]
-    files = {output: encode(result, kind, output), **(more or {})}
-    return finish(result.source, files, kind, check, *ports, initializer=next(iter(result.initializers()), None))
 
 
 @collector_paused()
@@ -70,7 +60,7 @@ def merge(
     if not reference.obstacle:  # so far the merged graph has only shown which inputs it takes
         reference = merging.reference_from_parts(documents, ends, reference.samples)
     kind = kind_for(merged, output)
-    return _write(merged, ends, kind, output, check_graph(reference, merged, kind, ends, allowed))
+    return write_graph(merged, ends, kind, output, check_graph(reference, merged, kind, ends, allowed))
 
 
 @collector_paused()
@@ -109,7 +99,7 @@ def obfuscate(
         reference, result, kind, result.stated, allowed, {names.node(k): v for k, v in variables.items()}
     )
     lines = "".join(f"{old}:{new}\n" for old, new in names.mapping().items())
-    return _write(result, result.stated, kind, output, check, {mapping: lines.encode()})
+    return write_graph(result, result.stated, kind, output, check, {mapping: lines.encode()})
 
 
 def rewrite(
@@ -149,7 +139,7 @@ def rewrite(
     more = {} if text is None else {text: encode(result, kind, ".pbtxt")}
     if tensorboard is not None:
         more |= rewriting.event_file(result, tensorboard)
-    return _write(result, ends, kind, output, check, more)
+    return write_graph(result, ends, kind, output, check, more)
 
 
 def quantize(
@@ -183,7 +173,7 @@ def quantize(
     with reading(document.name, "TensorFlow"):
         result.items = codebooks.take_items(result.graph_def, lambda name: bool(meets(name)))
     document.source.notes.append(codebooks.summary(result.items))
-    return _write(
+    return write_graph(
         result,
         ends,
         "QuantizedGraph",
@@ -214,7 +204,7 @@ def dequantize(
     if outputs:
         Editor(result).prune()
     kind = kind_for(result, output)
-    return _write(result, ends, kind, output, check_graph(reference, result, kind, ends, allowed, variables))
+    return write_graph(result, ends, kind, output, check_graph(reference, result, kind, ends, allowed, variables))
 
 
 def fake_quantize(
@@ -243,4 +233,4 @@ def fake_quantize(
     document, ends, reference, variables = _subject(model, feeding, [output], checkpoint, signature, outputs)
     result = fake_quantized(document, bits)
     kind = kind_for(result, output)
-    return _write(result, ends, kind, output, check_graph(reference, result, kind, ends, allowed, variables))
+    return write_graph(result, ends, kind, output, check_graph(reference, result, kind, ends, allowed, variables))

@@ -15,7 +15,7 @@ from edgemeter.devices.cpus import choose_cpus
 from edgemeter.devices.facts import Facts, read_facts
 from edgemeter.devices.guard import RESTORE, RUN, Busy, Guard
 from edgemeter.devices.local import Local
-from edgemeter.devices.spec import DeviceSpec, find_device
+from edgemeter.devices.spec import DeviceSpec, find_device, name_of
 from edgemeter.devices.state import State, read_state
 from edgemeter.devices.transport import Files, Transport, last_line
 from edgemeter.records.errors import EdgemeterError, LinkError, UsageError, notify
@@ -44,7 +44,7 @@ class Device:
     """This machine can be read, and can run a worker, without being reserved."""
 
     def __init__(self, name: str = "local", spec: DeviceSpec | None = None) -> None:
-        self.name, self.spec = name.partition("?")[0], spec or find_device(name)
+        self.name, self.spec = name_of(name), spec or find_device(name)
         self.transport = _transport(self.name, self.spec)
         self.is_local = isinstance(self.transport, Local)
         self.warnings: list[str] = []

@@ -44,6 +44,11 @@ def devices_file() -> Path:
     return home() / "devices.toml"
 
 
+def name_of(device: str) -> str:
+    """Without the query that gives its settings."""
+    return device.partition("?")[0]
+
+
 def named_devices() -> dict[str, DeviceSpec]:
     path = devices_file()
     if not path.exists() or not path.stat().st_size:

@@ -40,6 +40,15 @@ def model_among(subject: str, names: Sequence[str]) -> str:
     raise EdgemeterError(subject, "it holds no model", "Name a model's file, or a SavedModel's folder")
 
 
+def is_keras(names: Sequence[str]) -> bool:
+    return "config.json" in names
+
+
+def torch_programs(names: Sequence[str]) -> list[str]:
+    """The members of a .pt2 file that are graphs."""
+    return [name for name in names if name.endswith(".json") and "models/" in name]
+
+
 def tar_member(path: str) -> tuple[str, bytes]:
     """The model's name in the tarball, and its bytes."""
     with _members(path) as members:

@@ -153,12 +153,12 @@ def _read_container(path: str, kind: str, shapes: InputShapes, signature: str | 
     from edgemeter.formats import archives
 
     names = archives.zip_names(path) if kind == "zip" else []
-    if kind == "Keras" or "config.json" in names:
+    if kind == "Keras" or archives.is_keras(names):
         from edgemeter.formats.keras_reader import load_keras, read_keras_model
 
         with reading(path, "Keras", signature):
             graph = read_keras_model(path, load_keras(path), shapes)
-    elif programs := [name for name in names if name.endswith(".json") and "models/" in name]:
+    elif programs := archives.torch_programs(names):
         from edgemeter.formats.torch_reader import choose_program, read_program
 
         with reading(path, "PyTorch", None):

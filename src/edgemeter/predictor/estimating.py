@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgemeter.predictor.features import Array, Features
+from edgemeter.predictor.kernels import WEIGHT_BYTES
 from edgemeter.predictor.pricing import ROW, Pricer
 
 Z90 = 1.645
@@ -55,8 +56,8 @@ def estimate_many(pricer: Pricer, models: Sequence[tuple[list[bytes], list[int] 
     def by_model(values: Array) -> Array:
         return np.asarray(np.bincount(owner, values), np.float64)
 
-    features = Features(table[:, 1:], table[:, 0])
-    features["footprint"] = by_model(features["weight_bytes"] * copies)[owner]
+    sizes = table[:, 1:]
+    features = Features(sizes, by_model(sizes[:, WEIGHT_BYTES] * copies)[owner])
     cost_models = pricer.rows[numbers]
     kernel_ms = pricer.price(cost_models, features)[which]
     if any(times for _, times in models):

@@ -24,6 +24,7 @@ SIZE_FIELDS = (
     "curve",
     "residual",
 )
+WEIGHT_BYTES = SIZE_FIELDS.index("weight_bytes")
 _CLAMPS = frozenset(("relu", "relu6", "clip"))
 _WEIGHTED = frozenset(("conv", "matmul", "recurrent"))
 _SAMPLES_INPUT = frozenset(("gather", "gather_nd", "gather_elements", "slice", "shape"))

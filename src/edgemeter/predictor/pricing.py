@@ -26,7 +26,6 @@ _NUMBERING = Lock()
 class Match(NamedTuple):
     row: int
     kind: str
-    exact: bool  # False: the cost model is another kind's, or a prior that no timing has touched
 
 
 class Pricer:
@@ -37,9 +36,7 @@ class Pricer:
         self.coefficients = np.array([[model.coefficients.get(t, 0.0) for t in self.terms] for model in models])
         self.limits = np.array([[model.limits.get(name, np.inf) for name in self.ranged] for model in models])
         self.spreads = np.array([model.spread for model in models])
-        self._matches: dict[str, Match | None] = {
-            kind: Match(i, kind, model.samples > 0) for i, (kind, model) in enumerate(stored.kinds.items())
-        }
+        self._matches: dict[str, Match | None] = {kind: Match(row, kind) for row, kind in enumerate(stored.kinds)}
         self._trained = {kind: model.samples for kind, model in stored.kinds.items()}
         # Every kind that has been met has a number, the predictor's own first, and by it a cost model's row.
         self.kinds, self.rows = list(stored.kinds), np.arange(len(models))
@@ -84,7 +81,7 @@ class Pricer:
         for prefix in (f"{each}/{level}/" for level in precisions for each in ops):
             if found := [kind for kind in self._trained if kind.startswith(prefix)]:
                 best = max(found, key=lambda kind: (_likeness(kind.split("/")[2], variant), self._trained[kind]))
-                return Match(list(self._trained).index(best), best, False)
+                return Match(list(self._trained).index(best), best)
         return None
 
     def price(self, rows: NDArray[np.intp], features: Features) -> Array:

@@ -29,6 +29,10 @@ def each_model(models: Any) -> Iterator[Any]:
             yield error
 
 
+def batches(models: Iterator[Any]) -> Iterator[list[Any]]:
+    return iter(lambda: list(islice(models, BATCH)), [])
+
+
 @collector_paused()
 def answer(engines: Sequence[Engine], models: Sequence[Any], asking: Asking) -> list[Answer]:
     opened: list[Any] = []
@@ -61,7 +65,7 @@ def stream(engines: Sequence[Engine], models: Iterator[Any], asking: Asking, wor
         if count > 1 and (workers or spent > _ALONE_S):
             from edgemeter.predictor.helpers import spread
 
-            yield from spread(engines, chain([batch], iter(lambda: list(islice(models, BATCH)), [])), asking, count)
+            yield from spread(engines, chain([batch], batches(models)), asking, count)
             return
         start = time.perf_counter()
         found = answer(engines, batch, asking)

@@ -53,6 +53,10 @@ def take_reference(model: str, outputs: list[str], samples: Sequence[Sample], ru
         return Reference(model, outputs, obstacle=f"the original did not run ({error.cause})")
 
 
+def unloadable(model: str, outputs: list[str], error: RunError) -> Reference:
+    return Reference(model, outputs, obstacle=f"the original did not load ({error.cause})", loads=False)
+
+
 def compare(reference: Reference, run: Run, runtime: str, tolerance: float, warnings: list[str]) -> Check:
     """Raises unless the result runs and stays within the tolerance."""
     if reference.obstacle:

@@ -1,13 +1,14 @@
 """A frozen graph to TFLite, with TensorFlow's converter, or to ONNX, with tf2onnx."""
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from edgemeter.formats.extras import need, quietly
-from edgemeter.formats.tf_ends import Ends, data_inputs, producer
+from edgemeter.formats.tf_ends import Ends, data_inputs
 from edgemeter.prepare.tf import edges
 from edgemeter.prepare.tf.document import Document
 from edgemeter.prepare.tf.edges import become, nodes_by_name, tensor_name, tensorflow
@@ -38,9 +39,7 @@ def _named(frozen: Document, shapes: Shapes) -> tuple[Any, Ends]:
         if name in wanted.values() and name not in names
     }
 
-    def renamed(edge: str) -> str:
-        return edge.replace(producer(edge), names.get(producer(edge), producer(edge)), 1)
-
+    renamed = partial(edges.renamed, names=names)
     for node in graph_def.node:
         if node.name in ends.inputs.values():
             key = next(key for key, edge in ends.inputs.items() if edge == node.name)

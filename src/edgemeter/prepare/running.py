@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from edgemeter.graph.model import Graph, Tensor
-from edgemeter.prepare.checking import Array, Reference, Sample, broken, compare, take_reference
+from edgemeter.prepare.checking import Array, Reference, Sample, broken, compare, take_reference, unloadable
 from edgemeter.prepare.samples import Slot
 from edgemeter.records.errors import RunError
 from edgemeter.records.preparation import Check
@@ -51,7 +51,7 @@ def reference_of(graph: Graph, samples: list[Sample]) -> Reference:
         try:
             run.load()
         except RunError as error:
-            return Reference(graph.name, names, obstacle=f"the original did not load ({error.cause})", loads=False)
+            return unloadable(graph.name, names, error)
         return take_reference(graph.name, names, samples, run)
 
 

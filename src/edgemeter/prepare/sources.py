@@ -59,9 +59,9 @@ def open_source(model: Any) -> Source:
         path = model_file(path)
     source = Source(name, _kind(path), path, files=[path])
     names = archives.zip_names(path) if source.kind == "zip" else []
-    if "config.json" in names:
+    if archives.is_keras(names):
         source.kind = "Keras"
-    elif any(each.endswith(".json") and "models/" in each for each in names):
+    elif archives.torch_programs(names):
         source.kind = "PyTorch"
     elif source.kind in ("zip", "tar"):
         member, source.path = archives.unpack(path, source.scratch("unpacked"), member)

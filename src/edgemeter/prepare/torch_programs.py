@@ -34,7 +34,7 @@ _FIX = "Pass the model to edgemeter in Python"
 
 def load_program(path: str, signature: str | None) -> Any:
     names = archives.zip_names(path)
-    member = choose_program(path, [name for name in names if name.endswith(".json") and "models/" in name], signature)
+    member = choose_program(path, archives.torch_programs(names), signature)
     with reading(path, "PyTorch"):
         document = _cleaned(path, "", json.loads(archives.zip_member(path, member, MAX_TEXT_BYTES)))
         _flatten_calls(document["graph_module"])

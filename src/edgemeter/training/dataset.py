@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from edgemeter.predictor.estimating import Row
 from edgemeter.predictor.features import Array, Features
-from edgemeter.predictor.kernels import SIZE_FIELDS
+from edgemeter.predictor.kernels import WEIGHT_BYTES
 
 
 class Kernels(NamedTuple):
@@ -37,9 +37,7 @@ class Dataset:
         self.probe = np.repeat(np.arange(len(models)), [len(model.kinds) for model in models])
         self.times = np.concatenate([model.times for model in models]).astype(np.float64)
         self._sizes = np.concatenate([model.sizes for model in models])
-        self._footprint = np.bincount(self.probe, self._sizes[:, SIZE_FIELDS.index("weight_bytes")]).astype(np.float64)[
-            self.probe
-        ]
+        self._footprint = np.bincount(self.probe, self._sizes[:, WEIGHT_BYTES]).astype(np.float64)[self.probe]
         codes = {kind: i for i, kind in enumerate(sorted({kind for model in models for kind in model.kinds}))}
         coded = np.array([codes[kind] for model in models for kind in model.kinds])
         self.kinds: dict[str, NDArray[np.intp]] = {kind: np.flatnonzero(coded == i) for kind, i in codes.items()}

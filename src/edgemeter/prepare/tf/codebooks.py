@@ -8,7 +8,7 @@ import numpy as np
 from edgemeter.formats.tf_messages import RAW, SIMPLE, TABLE, message_type
 from edgemeter.graph.model import checked_shape
 from edgemeter.prepare.checking import Array
-from edgemeter.prepare.tf.edges import become_constant, become_placeholder, nodes_by_name, tensorflow
+from edgemeter.prepare.tf.edges import become_constant, become_placeholder, copied, nodes_by_name, tensorflow
 
 MIN_ELEMENTS = 4096
 
@@ -102,8 +102,7 @@ def with_constants(graph_def: Any, items: Sequence[Any]) -> Any:
     """A copy with each item back in its place, or `graph_def` itself if there are none."""
     if not items:
         return graph_def
-    copy = type(graph_def)()
-    copy.CopyFrom(graph_def)
+    copy = copied(graph_def)
     nodes = nodes_by_name(copy)
     for item in items:
         if item.name not in nodes:

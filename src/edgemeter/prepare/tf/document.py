@@ -15,7 +15,7 @@ from edgemeter.formats.tf_ends import Ends, deduce_ends, is_feed, producer
 from edgemeter.formats.tf_files import Parsed, choose_signature, new_meta, parse, signature_ends
 from edgemeter.formats.tf_messages import SAVERS, TABLE_INITIALIZERS, VARIABLES, message_type, wrap_graph_item
 from edgemeter.prepare.sources import Source
-from edgemeter.prepare.tf.edges import INITIALIZER, nodes_by_name, output_types, plain, port_of, upstream
+from edgemeter.prepare.tf.edges import INITIALIZER, copied, nodes_by_name, output_types, plain, port_of, upstream
 from edgemeter.records.errors import EdgemeterError, some
 from edgemeter.records.files import StrPath, open_input
 
@@ -41,15 +41,8 @@ class Document:
         return self.meta.graph_def
 
     def copy(self) -> "Document":
-        meta = new_meta(self.name)
-        meta.CopyFrom(self.meta)
         stated = self.stated and Ends(*map(dict, self.stated))
-        return replace(
-            self,
-            meta=meta,
-            stated=stated,
-            items=[type(item).FromString(item.SerializeToString()) for item in self.items],
-        )
+        return replace(self, meta=copied(self.meta), stated=stated, items=list(map(copied, self.items)))
 
     def ends(self) -> Ends:
         """The outputs, and those inputs that they need."""

@@ -34,6 +34,23 @@ def tensor_name(edge: str) -> str:
     return edge if ":" in edge else f"{edge}:0"
 
 
+def renamed(edge: str, names: Mapping[str, str]) -> str:
+    """With its node's new name, if it has one."""
+    return edge.replace(producer(edge), names.get(producer(edge), producer(edge)), 1)
+
+
+def copied(message: Any) -> Any:
+    copy = type(message)()
+    copy.CopyFrom(message)
+    return copy
+
+
+def delete_nodes(graph_def: Any, names: Container[str]) -> None:
+    """Edges from them are left as they are."""
+    for index in reversed([index for index, node in enumerate(graph_def.node) if node.name in names]):
+        del graph_def.node[index]
+
+
 def nodes_by_name(graph_def: Any) -> dict[str, Any]:
     return {node.name: node for node in graph_def.node}
 

@@ -174,10 +174,8 @@ class Editor:
         return node
 
     def _delete(self, names: set[str]) -> None:
-        nodes = self.graph_def.node
-        for index in reversed([index for index, node in enumerate(nodes) if node.name in names]):
-            del nodes[index]
-        for node in nodes:
+        edges.delete_nodes(self.graph_def, names)
+        for node in self.graph_def.node:
             node.input[:] = [edge for edge in node.input if edge[0] != "^" or edge[1:] not in names]
         edges.drop_lost_colocations(self.graph_def)
 

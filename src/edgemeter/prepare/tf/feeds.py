@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from edgemeter.formats.tf_ends import data_inputs, producer
+from edgemeter.formats.tf_ends import Ends, data_inputs, producer
 from edgemeter.formats.tf_shapes import stated_dims
-from edgemeter.prepare.checking import MAX_CHECKED, Array, Reference, take_reference
+from edgemeter.prepare.checking import MAX_CHECKED, Array, Reference, take_reference, unloadable
 from edgemeter.prepare.samples import Dims, Draw, Feeding, Guess, Slot, gather
 from edgemeter.prepare.tf.document import Document
 from edgemeter.prepare.tf.edges import all_nodes, nodes_by_name, output_types, plain, port_of, pruned, tensorflow
@@ -46,6 +46,11 @@ def describe(document: Document, edges: dict[str, str], loaded: Loaded | None = 
         sizes = None if dims is None else tuple(None if size is None or size < 0 else size for size in dims)
         found.append(Port(key, sizes, _dtype(tf, code[0]) if code else "unknown"))
     return found
+
+
+def describe_ends(document: Document, ends: Ends) -> list[list[Port]]:
+    """The inputs, then the outputs, named as tensors and not by a signature's keys."""
+    return [describe(document, {edge: edge for edge in side.values()}) for side in ends]
 
 
 def _dtype(tf: Any, code: int) -> str:
@@ -83,9 +88,7 @@ def slots_of(loaded: Loaded) -> list[Slot]:
 def reference_of(loaded: Loaded, feeding: Feeding) -> Reference:
     source, names = loaded.document.source, list(loaded.ends.outputs)
     if loaded.obstacle:
-        return Reference(
-            source.name, names, obstacle=f"the original did not load ({loaded.obstacle.cause})", loads=False
-        )
+        return unloadable(source.name, names, loaded.obstacle)
     slots, failures, tried = slots_of(loaded), [], set()
     if odd := [slot for slot in slots if slot.dtype != "string" and slot.dtype not in np.sctypeDict]:
         return Reference(source.name, names, obstacle=f"input {odd[0].name} is a {odd[0].dtype}, which can't be made")

@@ -72,8 +72,7 @@ def _uses_batch(node: Any) -> bool:
 
 def resolved(graph_def: Any, values: Mapping[str, Any], outputs: list[str]) -> Any:
     """A copy in which the nodes in `values` are constants, and branches that can't be taken are gone."""
-    copy = type(graph_def)()
-    copy.CopyFrom(graph_def)
+    copy = edges.copied(graph_def)
     nodes = nodes_by_name(copy)
     for node in copy.node:
         if node.op == "ReadVariableOp" and origin(nodes, node.name).name in values:
@@ -130,8 +129,7 @@ def _fold(graph_def: Any) -> bool:
             del node.input[0]
         elif data and data[0] in known and (kind in ("Identity", "Squeeze", "LogicalNot") or _is_invariant(node)):
             known[name] = known[data[0]] != (kind == "LogicalNot")
-    for index in reversed([i for i, node in enumerate(graph_def.node) if node.name in dead]):
-        del graph_def.node[index]
+    edges.delete_nodes(graph_def, dead)
     return called
 
 

@@ -152,9 +152,7 @@ def _open_ends(graph_def: Any) -> dict[str, str]:
             renamed[node.name] = fresh_name(node.name.lstrip("_") or "node", taken)
             node.name = renamed[node.name]
     for node in graph_def.node if renamed else ():
-        node.input[:] = [
-            edge.replace(producer(edge), renamed.get(producer(edge), producer(edge)), 1) for edge in node.input
-        ]
+        node.input[:] = [edges.renamed(edge, renamed) for edge in node.input]
     return {key: renamed.get(edge, edge) for key, edge in fetched.items()}
 
 

@@ -20,19 +20,14 @@ def plugin_port(edge: str) -> str:
 
 def stand_in_for_plugins(graph_def: Any, outputs: Iterable[str] = ()) -> list[Any]:
     """Takes the plugins out, puts a placeholder for each of their results that is used, and returns them."""
-    plugins = {
-        node.name: type(node).FromString(node.SerializeToString())
-        for node in graph_def.node
-        if is_plugin(graph_def, node)
-    }
+    plugins = {node.name: edges.copied(node) for node in graph_def.node if is_plugin(graph_def, node)}
     if not plugins:
         return []
     used = {plain(edge) for edge in (*outputs, *(e for node in graph_def.node for e in data_inputs(node)))}
     used.update(
         f"{name}:{port}" for name, node in plugins.items() for port in range(len(edges.output_types(node) or [1]))
     )
-    for index in reversed([index for index, node in enumerate(graph_def.node) if node.name in plugins]):
-        del graph_def.node[index]
+    edges.delete_nodes(graph_def, plugins)
     for node in (*graph_def.node, *plugins.values()):
         kept = (edge for edge in node.input if edge[0] != "^" or edge[1:] not in plugins)
         node.input[:] = [plugin_port(edge) if producer(edge) in plugins else edge for edge in kept]

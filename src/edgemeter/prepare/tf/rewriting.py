@@ -7,13 +7,14 @@ import runpy
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
 from edgemeter.formats.extras import quietly
 from edgemeter.formats.tf_ends import Ends, producer
 from edgemeter.formats.tf_messages import SAVERS, VARIABLES
-from edgemeter.prepare.checking import Reference, unchecked
+from edgemeter.prepare.checking import EXACT, Reference, unchecked
 from edgemeter.prepare.samples import Feeding
 from edgemeter.prepare.tf import edges
 from edgemeter.prepare.tf.document import Document, check_structure
@@ -69,9 +70,9 @@ def _from_file(path: str) -> Edit:
 
     def guarded(work: Callable[[], Any]) -> Any:
         sys.path.insert(0, folder := os.path.dirname(os.path.abspath(path)))
-        stdout, sys.stdout = sys.stdout, sys.stderr  # standard output is kept for results
         try:
-            return work()
+            with redirect_stdout(sys.stderr):  # standard output is kept for results
+                return work()
         except EdgemeterError:
             raise
         except Exception as error:
@@ -82,7 +83,6 @@ def _from_file(path: str) -> Edit:
                 path, cause, "Port it as docs/graphs.md shows" if ported else "Mend that line"
             ) from error
         finally:
-            sys.stdout = stdout
             sys.path.remove(folder)
 
     open_input(path).close()
@@ -99,7 +99,7 @@ def editable(document: Document, feeding: Feeding, outputs: Sequence[str], *, ke
     known = edges.nodes_by_name(document.graph_def)
     document.choose_outputs(outputs if all(producer(name) in known for name in outputs) else ())
     frozen, ends, reference, _ = take_subject(document, feeding)
-    check_graph(reference, frozen, "GraphDef", ends, 1e-5)
+    check_graph(reference, frozen, "GraphDef", ends, EXACT)
     return frozen
 
 

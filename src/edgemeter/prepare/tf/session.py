@@ -17,6 +17,7 @@ from edgemeter.prepare.tf.codebooks import with_constants
 from edgemeter.prepare.tf.document import Document
 from edgemeter.prepare.tf.edges import (
     all_nodes,
+    copied,
     nodes_by_name,
     op_def,
     origin,
@@ -271,8 +272,7 @@ def _cut(graph_def: Any, inputs: Iterable[str]) -> Any:
     piped = {name for name in map(producer, inputs) if nodes[name].op.startswith(("IteratorGetNext", "QueueDequeue"))}
     if not piped:
         return graph_def
-    copy = type(graph_def)()
-    copy.CopyFrom(graph_def)
+    copy = copied(graph_def)
     for node in [node for node in copy.node if node.name in piped]:
         if op_def(node.op).input_arg[0].type == (resource := tensorflow().resource.as_datatype_enum):
             node.input[0] = copy.node.add(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from edgemeter.formats.tf_ends import Ends
 from edgemeter.formats.tf_files import parse
-from edgemeter.prepare.checking import Array, Reference, broken, compare, unchecked
+from edgemeter.prepare.checking import Array, Reference, broken, compare, unchecked, unloadable
 from edgemeter.prepare.samples import Feeding
 from edgemeter.prepare.tf.document import Document, check_structure, encode
 from edgemeter.prepare.tf.feeds import reference_of
@@ -40,8 +40,7 @@ def take_subject(document: Document, feeding: Feeding, *, keep_variables: bool =
             variables = loaded.read(loaded.variables)
             return Subject(document, ends, reference_of(loaded, feeding), variables)
     except RunError as error:
-        obstacle = f"the original did not load ({error.cause})"
-        return Subject(document, ends, Reference(document.name, list(ends.outputs), obstacle=obstacle, loads=False), {})
+        return Subject(document, ends, unloadable(document.name, list(ends.outputs), error), {})
 
 
 def check_graph(

@@ -160,3 +160,17 @@ def random_candidate(seed, most=8):
             x = (net.max_pool if block == 5 else net.average_pool)(x, 3, stride, padding="same")
     net.softmax(net.dense(net.global_pool(x) if seed % 2 else x, 10))
     return net
+
+
+def users_folder(folder):
+    """Fills it with files under names that edgemeter also uses. Returns a check that none was changed or run."""
+    script = f"touch '{folder.absolute()}/ran'\n"
+    for name in ("run/results.csv", "run/pids", "lock", "restore", "clock", "made-by-me"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(script)
+
+    def contents():
+        return {path: path.is_file() and path.read_text() for path in folder.rglob("*")}
+
+    before = contents()
+    return lambda: contents() == before

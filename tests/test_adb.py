@@ -1,13 +1,14 @@
 import json
 import os
+import shutil
 import sys
 import tempfile
 from pathlib import Path
 
 import pytest
-from helpers import conv, need_part
+from helpers import conv, need_part, users_folder
 from replays import benchmark_model, sized_benchmark_model, sysfs
-from servers import Adbd
+from servers import NOBODY, Adbd
 
 DEVICE = "phone"
 
@@ -41,6 +42,16 @@ def test_a_model_with_any_name_is_measured(adbd, run):
     assert not [
         path for folder in (Path(), adbd.work) for path in folder.rglob("*") if path.name in ("x", "run", "lock")
     ]
+
+
+def test_the_users_files_in_the_folder_are_left_alone(adbd, run):
+    untouched, device = users_folder(theirs := adbd.work / "theirs"), f"{DEVICE}?folder={adbd.work}/theirs"
+    for path in (theirs, *theirs.rglob("*")):
+        os.chown(path, NOBODY, NOBODY)
+    assert run("devices", device).returncode == 0
+    assert run("measure", conv("tflite"), "--device", device, "--binary", benchmark_model()).returncode == 0
+    assert untouched()
+    shutil.rmtree(theirs)
 
 
 def test_listing_and_checking(run):

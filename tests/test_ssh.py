@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import built, conv, loop_model, need_part, node, onnx_file, weights
+from helpers import built, conv, loop_model, need_part, node, onnx_file, users_folder, weights
 from replays import benchmark_model, sysfs
 from servers import SSHD, Sshd, descendants, wait_for
 
@@ -79,6 +79,13 @@ def test_the_board_needs_only_the_runtime(sshd):
         edgemeter.measure(conv("tflite"), device=device)
 
 
+def test_the_users_files_in_the_folder_are_left_alone(cli, sshd):
+    untouched = users_folder(sshd.work)
+    assert cli("devices", sshd.device).status == 0
+    assert cli("measure", conv("tflite"), "--device", sshd.device, *QUICK).status == 0
+    assert untouched()
+
+
 def test_a_binary_is_pushed_and_run(sshd):
     found = edgemeter.measure(conv("tflite", path=HOSTILE), device=sshd.device, binary=benchmark_model("my tool"))
     assert (found.latency_ms, len(found.setup.binary_sha256)) == (24.2505, 64)
@@ -102,7 +109,7 @@ def test_a_model_that_hangs_is_ended_on_the_board(cli, sshd):
 
     def workers():
         lines = subprocess.run(
-            ["grep", "-lsF", f"{sshd.work}/run/worker", *Path("/proc").glob("[0-9]*/cmdline")], capture_output=True
+            ["grep", "-lsF", f"{sshd.work}/edgemeter-work-{os.getuid()}/run/worker", *Path("/proc").glob("[0-9]*/cmdline")], capture_output=True
         )
         return lines.stdout
 
@@ -147,7 +154,7 @@ def pinned_run(sshd, root):
     return process
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_the_clock_is_restored_however_the_run_ends(sshd, ending):
     process = pinned_run(sshd, root := sysfs())
     process.send_signal(ending)
@@ -172,7 +179,7 @@ def test_the_clock_is_restored_at_the_next_contact(cli, sshd):
 def test_retries_are_bounded(cli, sshd, monkeypatch):
     monkeypatch.setattr(device_module, "RECONNECT_PAUSES_S", (0.05, 0.05))
     killer = threading.Thread(
-        target=lambda: (wait_for(lambda: list(sshd.work.glob("run/*/model.tflite"))), sshd.kill())
+        target=lambda: (wait_for(lambda: list(sshd.work.glob("*/run/*/model.tflite"))), sshd.kill())
     )
     killer.start()
     result = cli("measure", conv("tflite"), "--device", sshd.device, "--duration", "20s")

@@ -1,9 +1,10 @@
 """Measure and predict the latency of neural networks on real devices."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING
 
 from edgemeter.records.version import VERSION as __version__
+
+TYPE_CHECKING = False  # importing `typing` takes 10 ms, in which the program could not yet answer Ctrl-C
 
 if TYPE_CHECKING:
     from edgemeter import graphdef

@@ -72,7 +72,7 @@ def _sheet(subject: str, records: Sequence[Record]) -> Sheet:
 
 def _vlab(subject: str, records: Sequence[Record], target: Path, inputs: Sequence[StrPath]) -> list[Path]:
     """Several results each get a folder."""
-    from edgemeter.reports.vlab import FILES, vlab_files
+    from edgemeter.reports.vlab import FILES, holds_other_logs, vlab_files
 
     found = [record for record in records if isinstance(record, Measurement)]
     if len(found) < len(records):
@@ -91,6 +91,8 @@ def _vlab(subject: str, records: Sequence[Record], target: Path, inputs: Sequenc
         except OSError as error:
             raise write_error(path.parent, error) from error
         check_output(path, inputs)
+    for folder in (path.parent for path in reports if holds_other_logs(path.parent)):
+        raise UsageError(folder, "it holds a user.log or an error.log that edgemeter did not write", "Name a new folder")
     for each, place in zip(found, places, strict=True):
         for name, data in vlab_files(each).items():
             write_atomic(place[name], data)

@@ -1,8 +1,8 @@
 """The command line: parse arguments, call one function, print."""
 
-import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NoReturn
 
 import click
@@ -21,12 +21,14 @@ from edgemeter.cli import (
     preparing,
     training,
 )
-from edgemeter.cli.output import say
+from edgemeter.cli.output import drop_unwritable_output, open_streams, say
 from edgemeter.records.errors import EdgemeterError, UsageError, brief
+from edgemeter.records.signals import stoppable
 from edgemeter.records.version import VERSION
 
 
 @click.group(
+    cls=options.Group,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="\b\nExample:\n  edgemeter example model.tflite\n  edgemeter predict model.tflite",
     commands=[
@@ -63,31 +65,39 @@ options.complete_files(commands)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace")
+    open_streams()
+    with stoppable() as stop:
+        try:
+            status, message = _run(arguments)
+        except (click.Abort, KeyboardInterrupt):
+            status, message = stop.status, "interrupted"
+        except Exception:
+            if stop.number is None:
+                raise
+        if stop.number:  # a library that was being imported may have raised an error of its own instead
+            status, message = stop.status, "interrupted"
+        with suppress(OSError):
+            if message:
+                say("error", message)
+        drop_unwritable_output()
+    sys.exit(status)
+
+
+def _run(arguments: Sequence[str] | None) -> tuple[int, str | None]:
+    """The exit status, and the error to print."""
     try:
-        status = commands.main(arguments, "edgemeter", standalone_mode=False)
+        return commands.main(arguments, "edgemeter", standalone_mode=False) or 0, None
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
-        status = 2
+        return 2, None
     except click.UsageError as error:
         where = error.ctx.command_path if error.ctx else "edgemeter"
-        say("error", f"{brief(error.format_message())}. See `{where} --help`.")
-        status = 2
+        return 2, f"{brief(error.format_message())}. See `{where} --help`."
     except EdgemeterError as error:
-        say("error", str(error))
-        status = 2 if isinstance(error, UsageError) else 1
-    except (click.Abort, KeyboardInterrupt):
-        say("error", "interrupted")
-        status = 130
+        return 2 if isinstance(error, UsageError) else 1, str(error)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 1
+        return 1, None
+    except MemoryError:
+        return 1, "system: out of memory. Close other programs, or use a machine with more memory."
     except OSError as error:
-        say(
-            "error",
-            f"{error.filename or 'system'}: {brief(error.strerror or error)}. Mend that and run it again.",
-        )
-        status = 1
-    sys.exit(status or 0)
+        return 1, f"{error.filename or 'system'}: {brief(error.strerror or error)}. Mend that and run it again."

@@ -19,7 +19,7 @@ _STEPS = {
 }
 
 
-@click.group(epilog=options.example("graph list frozen.pb"))
+@click.group(cls=options.Group, epilog=options.example("graph list frozen.pb"))
 def graph() -> None:
     """Look into TensorFlow graphs, and rewrite them."""
 

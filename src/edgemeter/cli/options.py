@@ -10,6 +10,34 @@ import click
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+class Group(click.Group):
+    """Refuses an option that takes one value and is given two. click would use the last, and say nothing."""
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if command and not isinstance(command, click.Group) and not ctx.resilient_parsing:
+            for flag, values in _single_values(command, rest).items():
+                if len(set(values)) > 1:
+                    message = f"{flag} takes one value, and is given {' and '.join(dict.fromkeys(values))}"
+                    raise click.UsageError(message, click.Context(command, ctx, name))
+        return name, command, rest
+
+
+def _single_values(command: click.Command, arguments: list[str]) -> dict[str, tuple[str, ...]]:
+    """All that is given for each option of `command` that takes one value."""
+    own = {f"option{i}": each for i, each in enumerate(command.params) if isinstance(each, click.Option)}
+    lenient: list[click.Parameter] = [
+        click.Option([*each.opts, key], is_flag=each.is_flag, multiple=not each.is_flag) for key, each in own.items()
+    ]
+    parsed = click.Command(None, params=lenient).make_context(None, list(arguments), resilient_parsing=True).params
+    return {each.opts[-1]: parsed[key] or () for key, each in own.items() if not (each.multiple or each.is_flag)}
+
+
+def _put_once(found: dict[str, Any], name: str, value: Any) -> None:
+    if found.setdefault(name, value) != value:
+        raise click.BadParameter(f"it is given twice{f' for {name}' if name else ''}, with different values")
+
+
 def example(*lines: str) -> str:
     return "\b\nExample:\n" + "\n".join(f"  edgemeter {line}" for line in lines)
 
@@ -24,19 +52,21 @@ def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
 
 
 def _shapes(context: click.Context, _: click.Parameter, values: tuple[str, ...]) -> dict[str, tuple[int, ...]]:
-    shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for value in values:
         name, _equals, sizes = value.rpartition("=")
         sizes = sizes.replace(" ", "").strip("[]()").rstrip(",")
         if not re.fullmatch(r"([0-9]{1,10}([,x][0-9]{1,10})*)?", sizes):
             raise click.BadParameter(f"{value!r} is not NAME=1,224,224,3")
-        shapes[name] = tuple(int(size) for size in re.findall("[0-9]+", sizes))
+        _put_once(shapes, name, tuple(int(size) for size in re.findall("[0-9]+", sizes)))
     return shapes
 
 
 def _files(context: click.Context, _: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
-    parts = (value.partition("=") for value in values)
-    return dict((name, path) if equals else ("", name) for name, equals, path in parts)
+    files: dict[str, str] = {}
+    for name, equals, path in (value.partition("=") for value in values):
+        _put_once(files, name if equals else "", path if equals else name)
+    return files
 
 
 def named_values(context: click.Context, _: click.Parameter, values: tuple[str, ...]) -> dict[str, Any]:
@@ -48,12 +78,12 @@ def named_values(context: click.Context, _: click.Parameter, values: tuple[str, 
 
 
 def _costs(context: click.Context, _: click.Parameter, values: tuple[str, ...]) -> dict[str, float]:
-    costs = {}
+    costs: dict[str, float] = {}
     for value in values:
         name, _equals, cost = value.rpartition("=")
         if not name or not re.fullmatch(r"([0-9]+\.?[0-9]*|\.[0-9]+)(e-?[0-9])?(ms)?", cost.strip()):
             raise click.BadParameter(f"{value!r} is not OP=MS, such as MyOp=0.4")
-        costs[name] = float(cost.strip().removesuffix("ms"))
+        _put_once(costs, name.lower(), float(cost.strip().removesuffix("ms")))
     return costs
 
 
@@ -68,7 +98,7 @@ def _setup(context: click.Context, _: click.Parameter, values: tuple[str, ...]) 
         name, equals, text = value.partition("=")
         if not equals or name not in keys:
             raise click.BadParameter(f"{value!r} is not KEY=VALUE with one of {', '.join(keys)}")
-        fields[name] = text.split(",") if name == "cpus" else text
+        _put_once(fields, name, text.split(",") if name == "cpus" else text)
     try:
         return msgspec.convert(fields, Setup, strict=False)
     except msgspec.ValidationError as error:

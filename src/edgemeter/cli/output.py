@@ -12,6 +12,26 @@ from edgemeter.records.errors import EdgemeterError, UsageError, printable
 from edgemeter.reports.terminal import styled
 
 
+def open_streams() -> None:
+    """A closed standard stream becomes the null device, so that no file that is opened later takes its number."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+            os.set_inheritable(getattr(sys, name).fileno(), True)
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def drop_unwritable_output() -> None:
+    """Python would try it again as it exits, and print a traceback."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 def say(kind: str, message: str) -> None:
     click.echo(printable(f"{kind}: {message}"), err=True)
 
@@ -69,8 +89,8 @@ def _json(record: Any) -> str:
     """In ASCII, which every console takes, and with null for NaN, which a model's scale can be."""
     import msgspec
 
+    from edgemeter.records.files import ascii_json
+
     with suppress(UnicodeError):
         return msgspec.json.format(msgspec.json.encode(record), indent=0).decode("ascii")
-    import json
-
-    return json.dumps(json.loads(json.dumps(msgspec.to_builtins(record)), parse_constant=lambda _: None))
+    return ascii_json(record)

@@ -8,6 +8,8 @@ from edgemeter.devices.state import Policy
 from edgemeter.devices.transport import Transport
 from edgemeter.records.errors import EdgemeterError, UsageError, some
 
+Settings = list[tuple[str, str]]  # sysfs files and their values, in the order to write them
+
 _KHZ = {"ghz": 1e6, "mhz": 1e3, "khz": 1.0}
 _AS_ROOT = ("sudo -n sh -c", "su 0 sh -c", "su -c")  # Linux, AOSP, Magisk
 
@@ -52,8 +54,12 @@ def root_prefix(transport: Transport, *, android: bool) -> str | None:
     return None
 
 
-def _writes(sysfs: str, policy: Policy, values: Sequence[tuple[str, object]]) -> list[str]:
-    return [f"echo {quote(str(v))} > {quote(f'{sysfs}/{policy.path}/{name}')}" for name, v in values if v is not None]
+def _write(path: str, value: object) -> str:
+    return f"echo {quote(str(value))} > {quote(path)}"
+
+
+def _settings(sysfs: str, policy: Policy, values: Sequence[tuple[str, object]]) -> Settings:
+    return [(f"{sysfs}/{policy.path}/{name}", str(value)) for name, value in values if value is not None]
 
 
 def pin_script(sysfs: str, policy: Policy, khz: int) -> str:
@@ -64,13 +70,28 @@ def pin_script(sysfs: str, policy: Policy, khz: int) -> str:
         ("scaling_governor", "userspace"),
         ("scaling_setspeed", khz),
     )
-    return " && ".join(_writes(sysfs, policy, values))
+    return " && ".join(_write(*each) for each in _settings(sysfs, policy, values))
 
 
-def restore_script(sysfs: str, policy: Policy) -> str:
-    """Every write is tried. The status is that of the governor's."""
+def settings_of(sysfs: str, policy: Policy) -> Settings:
+    """What to write to bring the policy back to its present state."""
     speed = policy.khz("scaling_setspeed") if policy.governor == "userspace" else None
     limits = [(name, policy.khz(name)) for name in ("scaling_max_freq", "scaling_min_freq")]
-    return "; ".join(
-        _writes(sysfs, policy, [*limits, ("scaling_setspeed", speed), ("scaling_governor", policy.governor)])
-    )
+    return _settings(sysfs, policy, [*limits, ("scaling_setspeed", speed), ("scaling_governor", policy.governor)])
+
+
+def restore_script(settings: Settings) -> str:
+    """Every write is tried. It fails if a governor could not be written."""
+    steps = (_write(path, value) + (" || s=1" if path.endswith("governor") else "") for path, value in settings)
+    return f"s=0; {'; '.join(steps)}; exit $s"
+
+
+def format_settings(settings: Settings) -> str:
+    return "\n".join(f"{path} {value}" for path, value in settings)
+
+
+def parse_settings(sysfs: str, text: str) -> Settings:
+    """Empty unless every line gives a plain word for one of the cpufreq files that pinning changes."""
+    path = rf"{re.escape(sysfs)}/devices/system/cpu/cpufreq/policy[0-9]+/scaling_(?:m(?:ax|in)_freq|setspeed|governor)"
+    matches = [re.fullmatch(rf"({path}) ([\w-]+)", line, re.ASCII) for line in text.strip().split("\n")]
+    return [(match[1], match[2]) for match in matches if match] if all(matches) else []

@@ -6,18 +6,17 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from pathlib import Path, PurePosixPath
 from shlex import quote
 from typing import TypeVar
 
 from edgemeter.devices import clock
 from edgemeter.devices.cpus import choose_cpus
 from edgemeter.devices.facts import Facts, read_facts
-from edgemeter.devices.guard import RESTORE, RUN, Busy, Guard
+from edgemeter.devices.guard import CLOCK, RUN, Busy, Guard
 from edgemeter.devices.local import Local
 from edgemeter.devices.spec import DeviceSpec, find_device, name_of
 from edgemeter.devices.state import State, read_state
-from edgemeter.devices.transport import Files, Transport, last_line
+from edgemeter.devices.transport import Files, Transport, files_of, last_line
 from edgemeter.records.errors import EdgemeterError, LinkError, UsageError, notify
 from edgemeter.records.files import home, sha256
 from edgemeter.records.setup import Setup
@@ -63,12 +62,11 @@ class Device:
 
     @cached_property
     def folder(self) -> str:
-        if self.spec.folder:
-            return self.spec.folder.rstrip("/")
-        if self.is_local:  # one lock for each store of predictors, and nothing written to that store
-            store = hashlib.sha256(os.fsencode(home().absolute())).hexdigest()[:8]
-            return f"{self.facts.temporary_folder}/edgemeter-{self.facts.uid}-{store}"
-        return f"{self.facts.temporary_folder}/edgemeter-{self.facts.uid}"
+        """edgemeter's own, for the lock and the pushed files. It is never the folder that the user named."""
+        name = f"edgemeter-work-{self.facts.uid}"
+        if self.is_local and not self.spec.folder:  # one lock for each store of predictors
+            name += "-" + hashlib.sha256(os.fsencode(home().resolve())).hexdigest()[:8]
+        return f"{(self.spec.folder or self.facts.temporary_folder).rstrip('/')}/{name}"
 
     def state(self) -> State:
         return read_state(self.transport, self.spec.sysfs, android=self.is_android)
@@ -117,12 +115,13 @@ class Device:
         """Wait up to `wait_s` for other runs to end. This also undoes what an earlier run left behind."""
         if self.is_local and os.name != "posix":
             return
-        self._guard, self._wait_s = self._guard or Guard(self.transport, self.folder), wait_s
+        around = (self.spec.folder or "").rstrip("/")
+        self._guard, self._wait_s = self._guard or Guard(self.transport, self.folder, around), wait_s
         self._pushed.clear()
         deadline, told = time.monotonic() + wait_s, False
         while True:
             try:
-                left = self._guard.acquire()
+                left_pinned = self._guard.acquire()
                 break
             except Busy as busy:
                 if time.monotonic() + 0.5 > deadline:
@@ -131,17 +130,28 @@ class Device:
                     notify(f"{self.name}: {busy.cause}; waiting up to {wait_s:g} s")
                 told = True
                 time.sleep(0.5)
-        if left == "restored" and not self._pinned:
+        if left_pinned and not self._restore_clock():
+            self.warnings.append(
+                "an earlier run left the clock pinned, and it could not be restored; "
+                f"reboot the device, then delete {self.folder}/{CLOCK} on it"
+            )
+        elif left_pinned and not self._pinned:
             notify(f"{self.name}: an earlier run had left the clock pinned, and it is now restored")
-        elif left == "stuck":
-            self.warnings.append(f"an earlier run left the clock pinned; run {self.folder}/{RESTORE} on the device")
+
+    def _restore_clock(self) -> bool:
+        """From the settings that an earlier run stored on the device."""
+        path = quote(f"{self.folder}/{CLOCK}")
+        settings = clock.parse_settings(self.spec.sysfs, self.transport.run(f"cat {path}").output)
+        if not settings or not (prefix := self._prefix_to_write(settings[0][0])):
+            return False
+        return self.transport.run(f"{prefix} {quote(clock.restore_script(settings))} && rm -f {path}").status == 0
+
+    def _prefix_to_write(self, path: str) -> str | None:
+        return "sh -c" if self.transport.run(f"[ -w {quote(path)} ]").status == 0 else self.root_prefix
 
     def unlock(self) -> None:
         if self._guard:
             self._guard.release()
-            if self.is_local:
-                with contextlib.suppress(OSError):
-                    os.rmdir(self.folder)
 
     def check_link(self) -> None:
         """Raises LinkError unless the device answers and is still ours."""
@@ -182,13 +192,10 @@ class Device:
         if not policies:
             raise EdgemeterError(self.name, "it has no cpufreq, so its clock cannot be set", "Leave out --frequency")
         wanted = {policy.path: clock.choose_khz(self.name, policy, frequency) for policy in policies}
-        writable = self.transport.run(f"[ -w {quote(f'{sysfs}/{policies[0].path}/scaling_governor')} ]").status == 0
-        if not (prefix := "sh -c" if writable else self.root_prefix):
+        if not (prefix := self._prefix_to_write(f"{sysfs}/{policies[0].path}/scaling_governor")):
             fix = "Run `adb root` on a rooted phone" if self.spec.scheme == "adb" else "Allow sudo without a password"
             raise EdgemeterError(self.name, "setting the clock needs root", f"{fix}, or leave out --frequency")
-        back = " && ".join(f"{{ {clock.restore_script(sysfs, policy)}; }}" for policy in policies)
-        path = quote(f"{self.folder}/{RESTORE}")
-        self.transport.check(f"[ -f {path} ] || echo {quote(f'{prefix} {quote(back)}')} > {path}", "store the clock")
+        self._store_clock(prefix, [each for policy in policies for each in clock.settings_of(sysfs, policy)])
         self._pinned = cpus, frequency
         forth = " && ".join(clock.pin_script(sysfs, policy, wanted[policy.path]) for policy in policies)
         output = self.transport.run(f"{prefix} {quote(forth)}").output
@@ -197,6 +204,17 @@ class Device:
                 got = f"{policy.fixed_khz / 1000:g} MHz" if policy.fixed_khz else f"the {policy.governor} governor"
                 cause = f"core {policy.cpus[0]} stayed at {got} ({last_line(output) or 'something else sets it'})"
                 raise EdgemeterError(self.name, cause, "Let it cool, or stop its thermal or performance service")
+
+    def _store_clock(self, prefix: str, settings: clock.Settings) -> None:
+        """The lock's shell restores them when the run ends. The file is for the next run, if that shell is killed."""
+        assert self._guard
+        path = quote(f"{self.folder}/{CLOCK}")
+        undo = f"{prefix} {quote(clock.restore_script(settings))}"
+        if self.transport.run(f"[ -f {path} ]").status:  # else it holds older settings, which are still to be restored
+            self._guard.on_release(f"{undo} && rm -f {CLOCK}")
+            self.transport.check(f"echo {quote(clock.format_settings(settings))} > {path}", "store the clock")
+        elif not self._pinned:
+            self._guard.on_release(undo)
 
     def put(self, files: Files, key: str) -> str:
         """Push `files` unless those with this `key` are there already. Returns their folder, which goes at the end."""
@@ -209,11 +227,7 @@ class Device:
 
     def put_file(self, path: str, name: str, beside: Sequence[str] = ()) -> str:
         """Where the device finds a local file, and those `beside` it. `name` replaces a name that is not ours."""
-        files = {name: Path(path)}
-        for each in beside:
-            if PurePosixPath(each).is_absolute() or ".." in PurePosixPath(each).parts or each == name:
-                raise EdgemeterError(path, f"it names the file {each}, outside its folder", "Put its weights beside it")
-            files[each] = Path(path).parent / each
+        files = files_of(path, name, beside)
         digests = "".join(key + sha256(source) for key, source in files.items())
         return f"{self.put(files, hashlib.sha256(digests.encode()).hexdigest()[:20])}/{name}"
 

@@ -75,7 +75,7 @@ def _ask_here() -> dict[str, str]:
         "uid": str(os.getuid()) if hasattr(os, "getuid") else "",
         "cpus": f"0-{(os.cpu_count() or 1) - 1}",
         "ro.board.platform": platform.processor() if sys.platform != "linux" else "",
-        "tmp": tempfile.gettempdir(),
+        "tmp": "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir(),  # one lock, whatever TMPDIR says
         "storage": f"- {shutil.disk_usage(tempfile.gettempdir()).total // 1024}",
     }
 

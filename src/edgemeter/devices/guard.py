@@ -1,7 +1,10 @@
 """The lock on a device, held by a shell on the device itself.
 
 That shell waits on its input. However the run ends, even by `kill -9` or a closed link, the input ends too, and the
-shell puts the clock back, removes the pushed files and unlocks. If the shell dies first, the next one does that.
+shell puts the clock back, removes the pushed files and unlocks. If the shell dies first, the next run does that.
+
+The shell works only in a folder that edgemeter made, which it knows by the file `MARK`. It runs no file's content:
+the command that puts the clock back comes from the caller, on its input.
 """
 
 import contextlib
@@ -14,34 +17,46 @@ from shlex import quote
 from edgemeter.devices.transport import SHORT_S, Transport, first_reply, last_line, stop
 from edgemeter.records.errors import EdgemeterError, LinkError
 
-RUN, PIDS, RESTORE = "run", "run/pids", "restore"  # inside the device's folder
+RUN, PIDS, CLOCK, MARK = "run", "run/pids", "clock", "made-by-edgemeter"  # inside edgemeter's folder
 
-# The folder must be the user's own, since `restore` is run from it.
-_SCRIPT = """
-say() { echo; echo "edgemeter-$*"; }
-mkdir -p -m 700 "$d" && [ -O "$d" ] && [ ! -L "$d" ] && cd "$d" || { say folder; exit; }
-ours() { kill -0 "$1" 2>/dev/null && { [ ! -d /proc/self ] || grep -qF "$2" "/proc/$1/cmdline"; }; }
-take() { (set -C; echo "$$ $token $owner" > lock) 2>/dev/null; }
-tidy() {
- for p in $(cat run/pids 2>/dev/null); do grep -qF "$d/run" /proc/$p/cmdline 2>/dev/null && kill $p; done
- [ -f restore ] && sh restore && rm -f restore
- rm -rf run
-}
+# The mark is made after the lock and removed before it, so a folder of ours without the mark holds a lock at most.
+_SCRIPT = f"""
+say() {{ echo; echo "edgemeter-$*"; }}
+own() {{ mkdir -p -m 700 "$1" && [ -O "$1" ] && [ ! -L "$1" ] && [ -w "$1" ] || {{ say "folder $1"; exit; }}; }}
+[ -z "$around" ] || own "$around"
+own "$d"; cd "$d" || {{ say "busy - another run"; exit; }}
+case $(ls -A) in
+ ""|*{MARK}*) ;;
+ lock) [ ! -s lock ] || grep -q "^[0-9]* [0-9a-f]* process " lock || {{ say foreign; exit; }};;
+ *) say foreign; exit;;
+esac
+alive() {{ kill -0 "$1" 2>/dev/null && {{ [ ! -d /proc/self ] || grep -qF "$2" "/proc/$1/cmdline"; }}; }}
+take() {{ (set -C; echo "$$ $token $owner" > lock) 2>/dev/null; }}
+tidy() {{
+ for p in $(cat {PIDS} 2>/dev/null); do grep -qF "$d/{RUN}" /proc/$p/cmdline 2>/dev/null && kill $p; done
+ rm -rf {RUN}
+}}
+leave() {{
+ grep -qF "$token" lock || return
+ tidy; eval "$undo" </dev/null
+ [ "$(ls -A | grep -c .)" -gt 2 ] || rm -f {MARK}
+ rm -f lock; cd .. && rmdir "${{d##*/}}"
+}}
 if ! take; then
  [ -s lock ] || sleep 1
  read p t o < lock
- if ours "$p" "$t"; then
+ if alive "$p" "$t"; then
   case " $evict " in *" $t "*) kill -9 "$p";; *) say "busy $t $o"; exit;; esac
  fi
- grep -qF "$t" lock && rm -f lock
- take || { say "busy - another run"; exit; }
+ {{ [ ! -s lock ] || grep -qF "$t" lock; }} && rm -f lock
+ take || {{ say "busy - another run"; exit; }}
 fi
-trap 'grep -qF "$token" lock && { tidy; rm -f lock; }' EXIT
+undo=
+trap 'leave >/dev/null 2>&1' EXIT
 trap exit HUP INT TERM PIPE
-old=none; [ -f restore ] && old=restored
-tidy; [ -f restore ] && old=stuck
-mkdir run && say "ready $old"
-read _
+touch {MARK} && tidy && mkdir {RUN} || {{ say "folder $d"; exit; }}
+[ -f {CLOCK} ] && say ready pinned || say ready
+while read -r line && [ -n "$line" ]; do undo=$line; done
 """
 
 
@@ -50,8 +65,9 @@ class Busy(EdgemeterError):
 
 
 class Guard:
-    def __init__(self, transport: Transport, folder: str) -> None:
-        self.transport, self.folder = transport, folder
+    def __init__(self, transport: Transport, folder: str, around: str = "") -> None:
+        """`folder` is edgemeter's own. `around` is the folder that the user chose to hold it, if any."""
+        self.transport, self.folder, self.around = transport, folder, around
         self._tokens: list[str] = []  # of holders known to be abandoned: our own, after a dropped link
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -59,22 +75,26 @@ class Guard:
     def held(self) -> bool:
         return self._process is not None and self._process.poll() is None
 
-    def acquire(self) -> str:
-        """Returns what became of a clock that an earlier run left pinned: `none`, `restored` or `stuck`."""
+    def acquire(self) -> bool:
+        """Returns whether an earlier run left the clock pinned."""
         self.release()
         name, token = self.transport.name, os.urandom(6).hex()
         settings = {"d": self.folder, "token": token, "owner": _owner(), "evict": " ".join(self._tokens[-4:])}
+        settings["around"] = self.around
         script = "".join(f"{key}={quote(value)}\n" for key, value in settings.items()) + _SCRIPT
         self._process = self.transport.start(script, subprocess.STDOUT)
         reply, before = first_reply(self._process, b"edgemeter-", SHORT_S)
         word, _, rest = (reply or "").partition(" ")
         if word == "ready":
             self._tokens.append(token)
-            return rest
+            return rest == "pinned"
         self.release()
         if word == "folder":
-            cause = f"{self.folder} cannot be made, or belongs to someone else"
+            cause = f"{rest} cannot be written, is a link, or belongs to someone else"
             raise EdgemeterError(name, cause, "Set another `folder` for the device")
+        if word == "foreign":
+            cause = f"{self.folder} holds files that edgemeter did not make, so it was left alone"
+            raise EdgemeterError(name, cause, "Move that folder away, or set another `folder` for the device")
         if word != "busy":
             raise LinkError(
                 name, f"it could not be locked ({last_line(before) or 'no answer'})", "Check the connection"
@@ -84,6 +104,15 @@ class Guard:
             self._tokens.append(held_by)
             return self.acquire()
         raise Busy(name, f"it is in use by {owner}", f"Wait, or if that run is gone, delete {self.folder}/lock on it")
+
+    def on_release(self, command: str) -> None:
+        """Have the shell run `command`, which is one line, however the run ends. It replaces an earlier one."""
+        assert self._process and self._process.stdin
+        try:
+            self._process.stdin.write(os.fsencode(command) + b"\n")
+            self._process.stdin.flush()
+        except OSError as error:
+            raise LinkError(self.transport.name, "the link dropped", "Check the connection") from error
 
     def release(self) -> None:
         process, self._process = self._process, None

@@ -20,9 +20,14 @@ class DeviceSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     address: str
     python: str | None = None  # the interpreter that has the runtime's package
     binary: str | None = None  # of benchmark_model or ExecuteNetwork
-    folder: str | None = None  # for the lock and the pushed files
+    folder: str | None = None  # in which edgemeter makes its own, for the lock and the pushed files
     sysfs: str = "/sys"
     cool_below_c: float | None = None
+
+    def __post_init__(self) -> None:
+        for key in ("python", "binary", "folder", "sysfs"):
+            if re.search(r"[\0-\x1f]", getattr(self, key) or ""):
+                raise ValueError(f"`{key}` holds a control character")
 
     @property
     def scheme(self) -> str:

@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import IO, NamedTuple
 
 from edgemeter.records.errors import EdgemeterError, LinkError, RunError, brief
@@ -103,6 +103,16 @@ def missing_program(device: str, program: str) -> EdgemeterError:
 def push_timeout_s(files: Files) -> float:
     size = sum(len(each) if isinstance(each, bytes) else each.stat().st_size for each in files.values())
     return SHORT_S + size / _SLOWEST_BYTES_PER_S
+
+
+def files_of(path: str, name: str, beside: Sequence[str]) -> dict[str, Path]:
+    """A model under a new `name`, and the files that it names `beside` it."""
+    files = {name: Path(path)}
+    for each in beside:
+        if PurePosixPath(each).is_absolute() or ".." in PurePosixPath(each).parts or each == name:
+            raise EdgemeterError(path, f"it names the file {each}, outside its folder", "Put its weights beside it")
+        files[each] = Path(path).parent / each
+    return files
 
 
 def write_files(files: Files, folder: Path) -> None:

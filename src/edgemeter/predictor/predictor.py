@@ -70,6 +70,10 @@ class Predictor:
         """The yardstick model's time at the build. A Measurement's, over this, is the device's drift."""
         return self._stored.yardstick_ms
 
+    def __reduce__(self) -> tuple[type["Predictor"], tuple[str, Stored]]:
+        """For `multiprocessing`: the engine is rebuilt from the data."""
+        return Predictor, (self.name, self._stored)
+
     def __repr__(self) -> str:
         return f"<Predictor {self.name!r}: {self.setup}>"
 

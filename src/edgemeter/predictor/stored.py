@@ -14,7 +14,7 @@ from edgemeter.predictor.familiarity import Familiar
 from edgemeter.predictor.features import KNOWN
 from edgemeter.records.errors import EdgemeterError, UsageError, some
 from edgemeter.records.evaluation import Evaluation, Scores
-from edgemeter.records.files import StrPath, check_output, decode_stored, home, read_text, write_atomic
+from edgemeter.records.files import StrPath, check_output, decode_stored, encode_json, home, read_text, write_atomic
 from edgemeter.records.setup import Setup
 
 FORMAT_VERSION = 1
@@ -117,7 +117,7 @@ def check_predictor_output(path: StrPath, inputs: Iterable[StrPath] = ()) -> Non
 
 
 def write_stored(path: StrPath, stored: Stored) -> None:
-    write_atomic(path, msgspec.json.encode(stored) + b"\n")
+    write_atomic(path, encode_json(stored) + b"\n")
 
 
 def _trees_hold(stored: Stored) -> bool:

@@ -4,12 +4,14 @@ import os
 import re
 import sys
 
-_CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x1f\x7f-\x9f]")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+# Control characters, the marks that reorder text, and the bytes of a file name that is not UTF-8.
+_ACTIVE = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """`text` on one line, with nothing that a terminal would act on."""
-    return _CONTROL.sub(" ", text)
+    """`text` on one line. What a terminal, a browser or a spreadsheet would act on is shown as an escape."""
+    return _ACTIVE.sub(lambda found: " " if found[0] in "\t\n\r" else ascii(found[0])[1:-1], text)
 
 
 def notify(message: str) -> None:
@@ -19,7 +21,7 @@ def notify(message: str) -> None:
 
 def brief(message: object, limit: int = 300) -> str:
     """Another program's message, cut down to fit inside one of ours."""
-    text = " ".join(printable(str(message)).split()).rstrip(".")
+    text = " ".join(printable(_COLOUR.sub("", str(message))).split()).rstrip(".")
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 

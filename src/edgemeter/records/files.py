@@ -36,6 +36,11 @@ def home() -> Path:
     return platformdirs.user_data_path("edgemeter", appauthor=False)
 
 
+def is_utf8(name: str) -> bool:
+    """Python holds the other bytes of a file's name as lone surrogates, which C++ libraries refuse."""
+    return not re.search("[\ud800-\udfff]", name)
+
+
 def open_input(path: StrPath) -> BufferedReader:
     """Open a regular, non-empty file."""
     try:
@@ -136,28 +141,48 @@ def decode_json(text: str, shape: Any = Any) -> Any:
             raise error from None
 
 
+def encode_json(record: Any) -> bytes:
+    """A file name that is not UTF-8 holds lone surrogates, which only the standard library writes, as escapes."""
+    try:
+        return msgspec.json.encode(record)
+    except UnicodeError:
+        return ascii_json(record).encode()
+
+
+def ascii_json(record: Any) -> str:
+    """With null for NaN, as msgspec writes it."""
+    import json
+
+    return json.dumps(json.loads(json.dumps(msgspec.to_builtins(record)), parse_constant=lambda _: None))
+
+
 def check_output(path: StrPath, inputs: Iterable[StrPath] = ()) -> None:
     """Refuse an output that cannot be written, before any long work starts."""
-    target = Path(path)
+    if "\0" in os.fspath(path):
+        raise UsageError(path, "the output's name holds a NUL character", "Choose another name")
+    target = Path(os.path.realpath(path))
     if target.is_dir():
         raise UsageError(path, "the output is a folder", "Name a file")
     if not target.parent.is_dir():
         raise UsageError(path, "the output's folder does not exist", "Create it first")
+    if os.path.exists(path) and not target.is_file():
+        raise UsageError(path, "the output is not a regular file", "Name a file")
     if not os.access(target.parent, os.W_OK):
         raise UsageError(path, "the output's folder is read-only", "Choose another folder")
     if target.exists():
-        if not target.is_file():
-            raise UsageError(path, "the output is not a regular file", "Name a file")
         if any(os.path.exists(other) and target.samefile(other) for other in inputs):
             raise UsageError(path, "the output would overwrite an input", "Choose another name")
+        if not os.access(target, os.W_OK):
+            raise UsageError(path, "the output is a read-only file", "Choose another name")
 
 
 def write_atomic(path: StrPath, data: bytes) -> None:
-    """Leave either the old file or the whole new one."""
-    target = Path(path)
-    scratch = target.with_name(f".edgemeter-{os.urandom(6).hex()}.tmp")
+    """Leave either the old file or the whole new one. A symbolic link is followed, and a file keeps its mode."""
+    target = Path(os.path.realpath(path))
+    scratch = scratch_beside(target)
     try:
         with open(scratch, "xb") as file:
+            keep_permissions(target, scratch)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
@@ -167,6 +192,23 @@ def write_atomic(path: StrPath, data: bytes) -> None:
     finally:
         with contextlib.suppress(OSError):
             scratch.unlink()
+
+
+def scratch_beside(target: Path) -> Path:
+    return target.with_name(f".edgemeter-{os.urandom(6).hex()}.tmp")
+
+
+def keep_permissions(old: Path, new: Path) -> None:
+    """Give `new` the mode of `old`, if that exists, and its owner and group as far as this user may."""
+    try:
+        status = old.stat()
+    except FileNotFoundError:
+        return
+    for owner in (status.st_uid, -1) if hasattr(os, "chown") else ():
+        with contextlib.suppress(OSError):
+            os.chown(new, owner, status.st_gid)
+    with contextlib.suppress(PermissionError):  # as on FAT, which has no modes
+        new.chmod(stat.S_IMODE(status.st_mode))
 
 
 def write_error(path: StrPath, error: OSError) -> EdgemeterError:
@@ -186,8 +228,8 @@ def decode_stored(path: StrPath, text: str | bytes, kind: str, version: int, sha
     """Decode one JSON document of ours, after checking that it is a `kind` that this release reads."""
     expected = f"edgemeter.{kind}"
     try:
-        stamp = msgspec.json.decode(text, type=_Stamp)
-    except (msgspec.DecodeError, RecursionError, UnicodeError):
+        stamp = _decode_encoded(text, _Stamp)
+    except (msgspec.DecodeError, RecursionError, ValueError):
         ours = expected in str(text[:200])
         cause = f"the {kind} is cut short or damaged" if ours else f"not an edgemeter {kind}"
         raise EdgemeterError(path, cause, fix) from None
@@ -197,6 +239,15 @@ def decode_stored(path: StrPath, text: str | bytes, kind: str, version: int, sha
         cause = f"{kind} format {stamp.version} is newer than this release reads ({version})"
         raise EdgemeterError(path, cause, "Upgrade edgemeter")
     try:
-        return msgspec.json.decode(text, type=shape)
-    except (msgspec.DecodeError, UnicodeError) as error:
+        return _decode_encoded(text, shape)
+    except (msgspec.DecodeError, ValueError) as error:
         raise EdgemeterError(path, f"the {kind} is damaged ({brief(error)})", fix) from error
+
+
+def _decode_encoded(text: str | bytes, shape: type[T]) -> T:
+    """The reverse of `encode_json`."""
+    if isinstance(text, str) and "\\udc" in text:
+        import json
+
+        return msgspec.convert(json.loads(text), shape)
+    return msgspec.json.decode(text, type=shape)

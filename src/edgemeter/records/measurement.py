@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from edgemeter.records.errors import EdgemeterError, notify
-from edgemeter.records.files import StrPath, decode_stored, read_text, without_comments, write_atomic
+from edgemeter.records.files import StrPath, decode_stored, encode_json, read_text, without_comments, write_atomic
 from edgemeter.records.setup import Setup
 
 FORMAT_VERSION = 1
@@ -126,7 +126,7 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C, with what had been measured by then."""
+    """Ctrl-C or SIGTERM, with what had been measured by then."""
 
     def __init__(self, results: Iterable[object]) -> None:
         self.measurements = [each for each in results if isinstance(each, Measurement)]
@@ -177,7 +177,7 @@ def save_measurements(path: StrPath | None, results: Iterable[object]) -> None:
     good = [each for each in results if isinstance(each, Measurement)]
     try:
         if path is not None and good:
-            write_atomic(path, b"".join(msgspec.json.encode(each.to_dict()) + b"\n" for each in good))
+            write_atomic(path, b"".join(encode_json(each.to_dict()) + b"\n" for each in good))
     except EdgemeterError as error:
         (unsaved := Unsaved(*error.args)).measurements = good
         raise unsaved from error
@@ -185,12 +185,12 @@ def save_measurements(path: StrPath | None, results: Iterable[object]) -> None:
 
 @contextmanager
 def salvaging(path: StrPath | None) -> Iterator[None]:
-    """After Ctrl-C, what was measured is saved, but never over an earlier file."""
+    """After Ctrl-C or SIGTERM, what was measured is saved, but never over an earlier file."""
     try:
         yield
     except Interrupted as stop:
         if path is not None and stop.measurements:
             names = (f"{os.fspath(path)}{f'.partial{number}' * bool(number)}" for number in count())
-            save_measurements(free := next(name for name in names if not os.path.exists(name)), stop.measurements)
+            save_measurements(free := next(name for name in names if not os.path.lexists(name)), stop.measurements)
             notify(f"what was measured so far is in {free}")
         raise

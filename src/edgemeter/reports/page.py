@@ -10,6 +10,7 @@ from edgemeter.diagnosis import single
 from edgemeter.diagnosis.layers import Result, by_type, layers_of
 from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.durations import ms
+from edgemeter.records.errors import printable
 from edgemeter.records.evaluation import Evaluation
 from edgemeter.records.explanation import Explanation, Finding, ranked
 from edgemeter.records.measurement import Measurement
@@ -158,7 +159,11 @@ def to_html(articles: Sequence[Article]) -> bytes:
 
     folder = Path(__file__).with_name("templates")
     pages = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(folder), autoescape=True, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.FileSystemLoader(folder),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,  # our own markup has another type
     )
     script = (folder / "page.js").read_text("utf-8")
     text = pages.get_template("page.html").render(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from edgemeter.diagnosis.layers import Result, layers_of, op_type
+from edgemeter.records.errors import printable
 from edgemeter.records.evaluation import Evaluation
 from edgemeter.records.explanation import Explanation
 
@@ -53,5 +54,5 @@ def _inert(cell: Cell) -> Cell:
     """A spreadsheet would run text that starts like a formula, also after a semicolon where that is its separator."""
     if not isinstance(cell, str):
         return cell if cell is None else float(f"{cell:.6g}") if isinstance(cell, float) else cell
-    parts = " ".join(cell.split()).split(";")
+    parts = " ".join(printable(cell).split()).split(";")
     return ";".join("'" + part if part.lstrip(' "').startswith(_FORMULA) else part for part in parts)

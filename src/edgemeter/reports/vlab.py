@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 from typing import Any
 
 from edgemeter.records.errors import printable
@@ -19,6 +20,12 @@ def vlab_files(found: Measurement) -> dict[str, bytes]:
     log = [*terminal.measurement(found, 10), *(f"warning: {printable(each)}" for each in found.warnings)]
     texts = json.dumps(vlab_report(found), indent=2, sort_keys=True) + "\n", "\n".join(log) + "\n", ""
     return {name: text.encode(errors="backslashreplace") for name, text in zip(FILES, texts, strict=True)}
+
+
+def holds_other_logs(folder: Path) -> bool:
+    """Whether a report there would replace a log that is not from an earlier report. Our error.log is empty."""
+    user, error = (path.read_bytes() if path.is_file() else b"" for path in (folder / name for name in FILES[1:]))
+    return bool(error or (user and not re.match(rb".*\n  setup  .*\n  start  ", user)))
 
 
 def vlab_report(found: Measurement) -> dict[str, Any]:

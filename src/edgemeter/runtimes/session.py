@@ -11,15 +11,16 @@ import threading
 import zlib
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 import msgspec
 
 from edgemeter.devices.facts import abi_name
-from edgemeter.devices.transport import stop
+from edgemeter.devices.transport import files_of, stop, write_files
 from edgemeter.graph.model import Graph
 from edgemeter.records.errors import EdgemeterError, RunError, brief
-from edgemeter.records.files import home, sha256
+from edgemeter.records.files import home, is_utf8, sha256
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.catalog import TUNED
 from edgemeter.runtimes.child.worker import REPLY
@@ -40,7 +41,12 @@ class Session:
         self.target, self.alive = target, True
         self.delegate = target.delegate or _ARMNN_BACKENDS
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._process = start_worker(target, self._log)
+        self._scratch = tempfile.TemporaryDirectory(prefix="edgemeter-", ignore_cleanup_errors=True)
+        try:
+            self._process = start_worker(target, self._log, self._scratch.name)
+        except BaseException:
+            self._scratch.cleanup()
+            raise
         runtime = target.runtime
         try:
             self._told = self.call(runtime.name, "start", timeout_s=_START_TIMEOUT_S, package=runtime.package)
@@ -74,6 +80,7 @@ class Session:
         self.alive = False
         stop(self._process)
         self._log.close()
+        self._scratch.cleanup()
 
     def load(
         self,
@@ -140,7 +147,13 @@ class Session:
 
     def _reachable(self, path: str, name: str, beside: Sequence[str] = ()) -> str:
         device = self.target.device
-        return os.path.abspath(path) if device.is_local else device.put_file(path, name, beside)
+        if not device.is_local:
+            return device.put_file(path, name, beside)
+        if is_utf8(whole := os.path.abspath(path)):
+            return whole
+        folder = Path(tempfile.mkdtemp(dir=self._scratch.name))  # the runtimes open no other names
+        write_files(files_of(path, name, beside), folder)
+        return str(folder / name)
 
     def call(
         self, subject: str, command: str, data: bytes = b"", timeout_s: float | None = None, **arguments: Any

@@ -60,6 +60,7 @@ class Journal:
         self.path, self._synced = path, time.monotonic()
         self.header: Header | None = None
         self.samples: list[Sample] = []
+        self._is_new = not os.path.lexists(path)
         try:
             self._file = open(path, "a+b", buffering=0)  # noqa: SIM115
         except OSError as error:
@@ -81,7 +82,7 @@ class Journal:
     def __exit__(self, *_: object) -> None:
         empty = os.fstat(self._file.fileno()).st_size == 0
         self._file.close()
-        if empty:
+        if empty and self._is_new:
             self.path.unlink(missing_ok=True)
 
     def _lock(self) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from edgemeter.prepare.checking import Array
 from edgemeter.prepare.weights.stored import Weight
 from edgemeter.records.errors import UsageError
-from edgemeter.records.files import StrPath, write_error
+from edgemeter.records.files import StrPath, keep_permissions, scratch_beside, write_error
 
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 1
@@ -82,22 +82,27 @@ def check_folder(path: StrPath, inputs: list[StrPath]) -> None:
         ours = {MANIFEST, *manifest["files"]} if manifest["format"] == "edgemeter.weights" else set()
     except (OSError, ValueError, LookupError, TypeError):
         ours = set()
-    held = (each.relative_to(target).as_posix() for each in target.rglob("*") if not each.is_dir() or each.is_symlink())
-    if (
-        not target.is_dir()
-        or not ours.issuperset(held)
-        or any(Path(each).resolve().is_relative_to(target) for each in inputs)
-    ):
+    folders = {parent.as_posix() for name in ours for parent in Path(str(name)).parents}
+    foreign = (
+        each.is_symlink() or each.relative_to(target).as_posix() not in (folders if each.is_dir() else ours)
+        for each in target.rglob("*")
+    )
+    if not target.is_dir() or any(foreign) or any(Path(each).resolve().is_relative_to(target) for each in inputs):
         raise UsageError(path, "it already holds other files", "Name a new or an empty folder")
 
 
 @contextmanager
 def new_folder(path: StrPath) -> Iterator[Folder]:
+    """It takes the place of an earlier export, and the permissions of that folder and of its files."""
     target = Path(path).resolve()
-    staging, old = (target.with_name(f".edgemeter-{os.urandom(6).hex()}.tmp") for _ in range(2))
+    staging, old = scratch_beside(target), scratch_beside(target)
     try:
         staging.mkdir()
+        keep_permissions(target, staging)
         yield Folder(staging)
+        check_folder(path, [])  # again: the user may have put a file there in the meantime
+        for each in staging.rglob("*"):
+            keep_permissions(target / each.relative_to(staging), each)
         if target == Path.cwd():  # which a shell would be left outside of
             shutil.copytree(staging, target, dirs_exist_ok=True)
             return

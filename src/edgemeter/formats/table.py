@@ -1,20 +1,23 @@
 """Tables of measured latencies, as spreadsheets and people save them."""
 
 import csv
-import io
 import math
+import os
 import re
 import unicodedata
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
-from edgemeter.records.errors import EdgemeterError, brief
+from edgemeter.records.errors import EdgemeterError, brief, notify, some
 from edgemeter.records.files import StrPath, plain_lines, read_text
 
 _DELIMITERS = ",;\t|"
-COLUMN_TO_MS = {"latency_ms": 1.0, "latency_us": 0.001}
-_UNITS = {"ms": 1.0, "us": 0.001, "μs": 0.001, "s": 1000.0}
+COLUMNS = ("latency_ms", "latency_us")
+_UNITS = {"ms": 1.0, "us": 0.001, "μs": 0.001, "ns": 1e-6, "s": 1000.0}
 _HEADER_WITHIN = 50  # lines
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_FIGURE = re.compile(r"[+.,]?[0-9][0-9.,e+\s'-]*(?:[mµμun]?s)?$", re.IGNORECASE)
 _SUMMARY_ROWS = frozenset(("total", "totals", "sum", "mean", "average", "median"))
 
 
@@ -23,46 +26,77 @@ class Row(NamedTuple):
     latency_ms: float | None
 
 
+def column_to_ms(name: str) -> float:
+    """What a column's values are multiplied by. They are in ms unless its name ends in another unit."""
+    unit = re.search(r"_(us|ns)$|(?:latency|time)_(s)$|_(s)ec(?:onds)?$", _name(name))
+    return _UNITS[unit[unit.lastindex or 0]] if unit else 1.0
+
+
 def read_table(path: StrPath, column: str | None = None) -> list[Row]:
-    """A CSV with a `model` column and `latency_ms` or `latency_us`. Another `column` is in ms, and may have gaps."""
+    """A CSV with a `model` column and `latency_ms` or `latency_us`. Another `column` may have gaps."""
     lines = _lines(read_text(path))
-    wanted = {_name(column): COLUMN_TO_MS.get(_name(column), 1.0)} if column else COLUMN_TO_MS
-    start, delimiter, names = _header(path, lines, wanted)
-    columns = [name for name in names if name in wanted]
+    start, delimiter, names = _header(path, lines, (_name(column),) if column else COLUMNS)
+    columns = [name for name in names if name in ((_name(column),) if column else COLUMNS)]
     if len(columns) > 1 or names.count("model") > 1:
         raise EdgemeterError(path, "more than one model or latency column", "Keep one of each")
     model_at, latency_at = names.index("model" if "model" in names else "id"), names.index(columns[0])
     cells: list[tuple[int, str, str]] = []
-    reader = csv.reader(io.StringIO("\n".join(lines[start + 1 :])), delimiter=delimiter, skipinitialspace=True)
-    try:
-        for raw in reader:
-            number, row = start + 1 + reader.line_num, [cell.strip(" \t\xa0\u200b\ufeff") for cell in raw]
-            if not any(row) or row[0].startswith(("#", "```")) or list(map(_name, row)) == names:
-                continue
-            if any(row[len(names) :]):
-                fix = "Put quotes around a value that holds the separator, such as a decimal comma"
-                raise EdgemeterError(path, f"line {number} has more cells than the header", fix)
-            row += [""] * len(names)
-            unit = _name(row[latency_at])
-            if not cells and (unit == columns[0][-2:] or not (unit or row[model_at])):  # a row of units
-                continue
-            if row[model_at].lower().rstrip(":") not in _SUMMARY_ROWS and set(row[model_at]) != {"-"}:
-                cells.append((number, row[model_at], row[latency_at]))
-    except csv.Error as error:
-        raise EdgemeterError(path, f"not a readable table ({brief(error)})", "Save it as CSV") from error
+    left_out = []
+    for number, row in _records(path, lines, start + 1, delimiter, latency_at):
+        if not any(row) or list(map(_name, row)) == names:
+            continue
+        model, value = ((*row, *[""] * len(names))[at] for at in (model_at, latency_at))
+        is_aside = row[0].startswith(("#", "```")) or model.lower().rstrip(":") in _SUMMARY_ROWS or set(model) == {"-"}
+        if is_aside and not (model and os.path.isfile(Path(path).parent / model) and _FIGURE.match(value)):
+            left_out += [f"{brief(model, 40)} on line {number}"] if _FIGURE.match(value) else []
+            continue
+        if any(row[len(names) :]):
+            fix = "Put quotes around a value that holds the separator, such as a decimal comma"
+            raise EdgemeterError(path, f"line {number} has more cells than the header", fix)
+        if cells or not (_name(value) == columns[0][-2:] or not (_name(value) or model)):  # not a row of units
+            cells.append((number, model, value))
     if not cells:
-        raise EdgemeterError(path, "the table has no rows", "Add a line for each model")
-    mark = _decimal_mark([value for _, _, value in cells], delimiter)
-    to_ms = wanted[columns[0]]
-    return [
+        cause = (
+            f"its rows all look like comments or totals ({some(left_out, 3)})" if left_out else "the table has no rows"
+        )
+        raise EdgemeterError(path, cause, "Add a line for each model")
+    mark, to_ms = _decimal_mark([value for _, _, value in cells], delimiter), column_to_ms(columns[0])
+    rows = [
         Row(_model(path, number, model), _latency(path, number, value, mark, to_ms) if value or not column else None)
         for number, model, value in cells
     ]
+    if left_out:
+        notify(f"{os.fspath(path)}: left out as a comment or a total: {some(left_out, 10)}")
+    return rows
+
+
+def _records(
+    path: StrPath, lines: list[str], start: int, delimiter: str, latency_at: int
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row's line number and cells. A quoted cell may span lines, unless that would swallow a row."""
+    reader = csv.reader((f"{line}\n" for line in lines[start:]), delimiter=delimiter, skipinitialspace=True)
+    first = start
+
+    def is_row(line: str) -> bool:
+        return any(_FIGURE.match(cell.strip(' "')) for cell in line.split(delimiter)[latency_at:][:1])
+
+    try:
+        for raw in reader:
+            spanned = lines[first : start + reader.line_num]
+            quoted = [line for cell in raw for line in cell.split("\n")[1:]]
+            if len(spanned) > 1 and (sum(map(is_row, spanned)) > 1 or any(map(is_row, quoted))):
+                cause = f"line {first + 1} opens a quote that takes in the rows after it"
+                raise EdgemeterError(path, cause, "Close that quote, or remove it")
+            yield first + 1, [cell.strip(" \t\n\xa0\u200b\ufeff") for cell in raw]
+            first = start + reader.line_num
+    except csv.Error as error:
+        cause = f"line {first + 1} is not a row of a table ({brief(error)})"
+        raise EdgemeterError(path, cause, "Close any open quote there, and save the table as CSV") from error
 
 
 def has_table_header(text: str) -> bool:
     try:
-        return bool(_header("", _lines(text[: 1 << 20]), COLUMN_TO_MS))
+        return bool(_header("", _lines(text[: 1 << 20]), COLUMNS))
     except EdgemeterError:
         return False
 
@@ -76,33 +110,38 @@ def _name(cell: str) -> str:
     return re.sub(r"[\W_]+", "_", unicodedata.normalize("NFKC", cell).lower().replace("μ", "u")).strip("_")
 
 
-def _header(path: StrPath, lines: list[str], wanted: dict[str, float]) -> tuple[int, str, list[str]]:
+def _header(path: StrPath, lines: list[str], wanted: Sequence[str]) -> tuple[int, str, list[str]]:
     for index, line in enumerate(lines[:_HEADER_WITHIN]):
         for delimiter in _DELIMITERS if len(line) < 1 << 16 and "\0" not in line else ():
             names = list(map(_name, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])))
-            if ("model" in names or "id" in names) and not wanted.keys().isdisjoint(names):
+            if ("model" in names or "id" in names) and not set(wanted).isdisjoint(names):
                 return index, delimiter, names
     cause = "no header row with `model` and " + " or ".join(f"`{name}`" for name in wanted)
     raise EdgemeterError(path, cause, "Add one, with commas, semicolons or tabs between the columns")
 
 
 def _decimal_mark(values: list[str], delimiter: str) -> str | None:
-    """None when every value with a mark, such as 1,234, could be read both ways."""
+    """None when every value with a mark, such as 1,234, could be read both ways.
+
+    Where commas part the cells, the point is the decimal mark.
+    """
     for value in values:
         digits = re.sub(r"[^0-9.,]", "", value)
         marks = re.findall(r"[.,]", digits)
         if len(set(marks)) == 2 or (len(marks) == 1 and not re.fullmatch(r"[1-9][0-9]{0,2}[.,][0-9]{3}", digits)):
             return str(marks[-1])
-    return "." if delimiter != ";" and not any("," in value for value in values) else None
+    return "." if delimiter == "," and not any("," in value for value in values) else None
 
 
 def _latency(path: StrPath, line: int, value: str, mark: str | None, to_ms: float) -> float:
-    text = re.sub(r"[\s']", "", unicodedata.normalize("NFKC", value)).lower()
-    if unit := re.search(r"(ms|us|μs|s)$", text):
+    text = unicodedata.normalize("NFKC", value).lower().strip("' ")
+    if unit := re.search(r"\s*(ms|us|μs|ns|s)$", text):
         text, to_ms = text[: unit.start()], _UNITS[unit[1]]
+    if re.fullmatch(r"\+?[1-9][0-9]{0,2}([ '][0-9]{3})+([.,][0-9]*)?", text):  # spaces that can only group thousands
+        text = re.sub("[ ']", "", text)
     if mark is None and re.search(r"[.,]", text):
         cause = f"line {line}: {value!r} could have a decimal mark or a thousands mark"
-        raise EdgemeterError(path, cause, "Write the column without thousands marks, and with four decimals")
+        raise EdgemeterError(path, cause, "Write the column without thousands marks, and with two or four decimals")
     group = "." if mark == "," else ","
     if re.fullmatch(rf"[1-9][0-9]{{0,2}}([{group}][0-9]{{3}})+([{mark or '.'}][0-9]*)?", text):
         text = text.replace(group, "")

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from itertools import count
 from typing import Any
@@ -11,12 +11,15 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from edgemeter.records.arguments import checked
+from edgemeter.records.budget import DEFAULT_PERCENTILE, Verdict, judge_measurement
 from edgemeter.records.errors import EdgemeterError, notify
 from edgemeter.records.files import StrPath, decode_stored, encode_json, read_text, without_comments, write_atomic
 from edgemeter.records.setup import Setup
 
 FORMAT_VERSION = 1
 PERCENTILES = (50, 90, 95, 99)
+CONTENDED = 0.15  # the share of the time spent waiting for a core, from which other work counts as contention
 
 
 class Layer(msgspec.Struct, frozen=True):
@@ -98,6 +101,8 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
     burst_lengths: tuple[int, ...] = ()
     burst_yardsticks_ms: tuple[tuple[float, float], ...] = ()
     vlab: dict[str, Any] | None = None  # the values of an imported VLab report that have no field here
+    verdict: Verdict | None = None  # against the budget, if one was given
+    verdict_reason: str | None = None
 
     def __post_init__(self) -> None:
         if not all(0 < sample < math.inf for sample in self.samples_ms):
@@ -120,6 +125,7 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
         return {"format": "edgemeter.measurement", "version": FORMAT_VERSION, **msgspec.to_builtins(self)}
 
     @staticmethod
+    @checked
     def load(path: StrPath) -> list["Measurement"]:
         """Every measurement in a file that `measure -o` wrote."""
         return parse_measurements(path, read_text(path))
@@ -138,12 +144,28 @@ class Unsaved(EdgemeterError):
     measurements: list[Measurement]
 
 
+def with_budget(found: Measurement, max_ms: float | None, percent: float | None) -> Measurement:
+    """With the verdict on that percentile of its runs."""
+    if max_ms is None:
+        return found
+    percent, time_ms = DEFAULT_PERCENTILE if percent is None else percent, None
+    with suppress(EdgemeterError):
+        time_ms = found.percentile(percent)
+    return msgspec.structs.replace(found, **judge_measurement(max_ms, percent, time_ms)._asdict())
+
+
+def doubts_about(found: Measurement) -> list[str]:
+    """Why its latency should not be taken as that of one undisturbed run."""
+    shared = [warning for warning in found.warnings if "ran at once" in warning]
+    return [*shared, "its measurement was too noisy to trust"] if found.noisy else shared
+
+
 def is_measurement_text(text: str) -> bool:
     return '"edgemeter.measurement"' in text and without_comments(text).lstrip().startswith("{")
 
 
 def parse_measurements(path: StrPath, text: str) -> list[Measurement]:
-    fix = "Write one with `edgemeter measure -o FILE`"
+    fix = "Write one with `edgemeter measure MODEL -o FILE`"
     lines = [line for line in without_comments(text.replace("\r", "\n")).split("\n") if line.strip()]
     if lines and lines[0].strip() == "{":  # re-indented by an editor or jq
         lines = "\n".join(lines).replace("\n}\n{", "\n}\0{").split("\0")

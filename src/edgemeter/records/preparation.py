@@ -18,7 +18,7 @@ class Check(msgspec.Struct, frozen=True, kw_only=True):
     max_difference: float | None = None
     scaled_difference: float | None = None  # what the tolerance bounds
     worst_output: str | None = None
-    same_top_class: float | None = None  # the share of samples, where the first output is a row of scores
+    same_top_class: float | None = None  # the share of rows, in the output of scores where it is lowest
 
 
 class Preparation(msgspec.Struct, frozen=True, kw_only=True):

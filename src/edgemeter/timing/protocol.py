@@ -135,7 +135,7 @@ class _Subject:
         if coverage:
             totals: dict[str, Any] = {f"{key}_ops": sum(coverage[key].values()) for key in ("delegated", "fallback")}
             delegation = Delegation(**coverage, **totals)
-        noise = noise_verdict(medians, quiet, latency_ms)
+        noise = noise_verdict(medians, quiet, latency_ms, self._waiting_share())
         warnings = [*job.warnings(), *self._warnings(latency_ms, noise)]
         layers: tuple[Layer, ...] = ()
         if cut_short:

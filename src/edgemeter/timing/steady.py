@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from edgemeter.records.measurement import CONTENDED
+
 STATISTIC = "low quantile of burst medians"
 
 
@@ -14,8 +16,12 @@ def steady_state(medians: Sequence[float], quiet: Sequence[float]) -> float:
     return min([sorted(medians)[len(medians) // 10], *sorted(quiet)[len(quiet) // 4 :][:1]])
 
 
-def noise_verdict(medians: Sequence[float], quiet: Sequence[float], latency_ms: float) -> str | None:
+def noise_verdict(
+    medians: Sequence[float], quiet: Sequence[float], latency_ms: float, waiting_share: float | None = None
+) -> str | None:
     """Why `latency_ms` can't be trusted, if it can't."""
+    if (waiting_share or 0) >= CONTENDED:  # steady contention slows the yardstick too, and so looks quiet
+        return f"contention: for {waiting_share:.0%} of the time the runtime waited for a core that other work held"
     if not quiet:
         return f"the device was disturbed during all {len(medians)} bursts"
     if min(medians) < latency_ms * 0.9:

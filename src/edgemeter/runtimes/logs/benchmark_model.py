@@ -1,32 +1,43 @@
 """The output of `benchmark_model`, from TFLite 2.1 to LiteRT 2.x."""
 
 import re
+from typing import Any
 
-from msgspec.structs import replace
-
-from edgemeter.records.measurement import Delegation, Layer, Measurement
+from edgemeter.records.measurement import Measurement
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.logs import op_profile
-from edgemeter.runtimes.logs.text import Dialect, affinity, command_line, count, failure, number, whole, word
+from edgemeter.runtimes.logs.delegates import delegate_in
+from edgemeter.runtimes.logs.text import (
+    Dialect,
+    affinity,
+    agree,
+    command_line,
+    contradiction,
+    count,
+    failure,
+    number,
+    shape,
+    whole,
+    word,
+)
 
 TOOL = "benchmark_model"
 
 _US = 0.001
 _PHASE = "Running benchmark for at least"
 _VERDICT = r"(Failed to apply .*? delegate|Disallowed CPU fallback detected|Benchmarking failed)"
+_SUMMARY = r"(?:Inference \(avg\)|no stats|[0-9], Inference):"
+_STATS = r"^(?!.*(?:Timings|Memory) \().*?\b(count=[0-9]+ (?:first|curr)=.*)$"
 
 
-def read(name: str, text: str) -> Measurement:
+def read(name: str, text: str) -> list[Measurement]:
     if verdict := word(_VERDICT, text):  # timings may follow a failed run
         raise failure(name, TOOL, re.sub(r".*operations are not supported by.*", "", text), verdict)
     command, layers = command_line(TOOL, text), op_profile.text_layers(name, text)
-    stated = number(r"(?:Inference \(avg\)|no stats|[0-9], Inference): +#(?! ?ms)", text.partition("RESULTS")[0], _US)
+    stated = number(rf"{_SUMMARY} +#(?! ?ms)", text.partition("RESULTS")[0], _US)
     rounded = number(r"Inference \(avg\): +# ms", text)
-    phases = re.findall(r"^(?!.*(?:Timings|Memory) \().*?\b(count=[0-9]+ (?:first|curr)=.*)$", text, re.MULTILINE)
-    # A single line is the warm-up, unless the summary says that it is the result.
-    if len(phases) == 1 and stated is not None and _mean(phases[0]) == stated:
-        phases.insert(0, "")
-    warmup, runs = (*phases, "", "")[:2]
+    warmup_mean = number(r"us: .*Warmup(?: \(avg\))?: #", text, _US) or number(r"Warmup \(avg\): +# ms", text)
+    warmup, runs = _phases(name, text, stated or rounded, warmup_mean)
     statistic, warnings = "the tool's mean", []
     if not (runs or stated or rounded):
         runs = word(r"Timings \(microseconds\): (.*)", op_profile.regular_section(text)) or ""
@@ -35,98 +46,104 @@ def read(name: str, text: str) -> Measurement:
     mean = stated or _mean(runs) or rounded
     if not mean and (not layers or _PHASE in text.partition("Run Order")[2] or runs):
         raise failure(name, TOOL, text)
-
-    def stat(key: str) -> float | None:
-        alike = 0.0 if key == "std" else mean
-        found = number(rf"\b{key}=#", runs, _US) if "avg=" in runs else alike if runs else None
-        return found if runs else number(rf"Inference \({key}\): +#", text)
-
-    if (taken := whole("count=#", runs) or whole(r"Inference \(avg\):.*\(# runs", text)) and (
-        taken < (asked := whole(rf"(?s){_PHASE}.*{_PHASE} #", text) or 0)
-    ):
+    figures = (
+        figures_of(runs)
+        if _mean(runs)
+        else {f"{key}_ms": number(rf"Inference \({key}\): +#", text) for key in ("min", "max", "std")}
+    )
+    taken = whole("count=#", runs) or whole(r"Inference \(avg\):.*\(# runs", text)
+    if taken and taken < (asked := whole(rf"(?s){_PHASE}.*{_PHASE} #", text) or 0):
         warnings.append(f"the time limit ended it after {taken} of {asked} runs")
+    flags = flags_in(command)
     if ignored := word(r"Unconsumed cmdline flags: *(.*)", text):
         warnings.append(f"the tool ignored {ignored}")
-    delegate, delegation = _delegate(text, command, layers, warnings)
-    percentiles = {
-        "p5": number(r"p5=#", runs, _US),
-        "p50": number("median=#", runs, _US),
-        "p95": number("p95=#", runs, _US),
-    }
-    threads = word(r"Num threads ?: \[(-?[0-9]+)\]", text) or _flag(command, "num_threads")
-    return Measurement(
-        model=word(r"Loaded model (.+)", text) or word(r"Graph: \[(.+)\]", text) or _flag(command, "graph") or name,
+        flags = {key: value for key, value in flags.items() if key not in flags_in(f" {ignored}")}
+    delegate, delegation = delegate_in(text, flags, layers, warnings)
+
+    def setting(echo: str, flag: str) -> str | None:
+        """As the tool echoed it, or else as the command gave it."""
+        return word(rf"(?:{echo}) ?: \[(.+)\]", text) or flags.get(flag)
+
+    threads = setting("Num threads|#threads used for CPU inference", "num_threads")
+    signature = setting("Signature to run", "signature_to_run_for") or word(r"Signature name: +([^<\s].*)", text)
+    names = (setting("Input layers", "input_layer") or "").split(",")
+    shapes = [shape(sizes) for sizes in (setting("Input shapes", "input_layer_shape") or "").split(":")]
+    found = Measurement(
+        model=word(r"Loaded model (.+)", text) or setting("Graph", "graph") or name,
         setup=Setup(runtime=TOOL, delegate=delegate, threads=count(threads), cpus=affinity(command)),
-        latency_ms=mean,
         statistic=statistic if mean else None,
-        mean_ms=mean,
-        min_ms=stat("min"),
-        max_ms=stat("max"),
-        std_ms=stat("std"),
-        runs=taken or whole(r"Timings \(microseconds\): count=#", op_profile.regular_section(text)),
-        percentiles_ms={key: ms for key, ms in percentiles.items() if ms is not None} or None,
         load_ms=number(r"Initialized session in #", text)
         or number(r"Init: #", text, _US)
         or number(r"Model initialization: +#", text),
         first_run_ms=number(r"(?:first|count=1 curr)=#", warmup, _US)
         or number(r"First inference: #", text, _US)
         or number(r"Warmup \(first\): +#", text),
-        warmup_mean_ms=_mean(warmup) or number(r"us: .*Warmup(?: \(avg\))?: #", text, _US),
+        warmup_mean_ms=_mean(warmup) or warmup_mean,
         peak_memory_mb=number(r"(?:periodic monitoring|Peak memory): +#", text)
         or number(r"(?:overall=|Overall footprint: +|\[Overall\].*resident set size = )#", text),
         tool=TOOL,
-        signature=word(r"Signature to run: \[(.+)\]", text),
+        pace_ms=number("^#", setting(r"Inter-run delay \(seconds\)", "run_delay") or "", 1000) or None,
+        signature=signature,
+        input_shapes={key: sizes for key, sizes in zip(names, shapes, strict=False) if sizes} or None,
         delegation=delegation,
         layers=tuple(layers),
         warnings=tuple(warnings),
+        **figures
+        | {
+            "latency_ms": mean,
+            "mean_ms": mean,
+            "runs": taken or whole(r"Timings \(microseconds\): count=#", op_profile.regular_section(text)),
+        },
     )
+    return [found]
+
+
+def _phases(name: str, text: str, mean: float | None, warmup_mean: float | None) -> tuple[str, str]:
+    """The statistics of the warm-up and of the timed runs. `mean` and `warmup_mean` are those of the summary line."""
+
+    def states(stats: str, figure: float | None) -> bool:
+        own = _mean(stats)
+        return own is not None and figure is not None and agree(own, figure, 0.0051 if "RESULTS" in text else 0)
+
+    phases = re.findall(_STATS, text, re.MULTILINE)
+    if len(phases) > 2:
+        cause = f"{len(phases)} lines of statistics stand where a run prints two, so its result cannot be told"
+        raise contradiction(name, text, _STATS, cause)
+    # A single line is the warm-up, unless the summary says that it is not.
+    if len(phases) == 1 and (states(phases[0], mean) or (warmup_mean and not states(phases[0], warmup_mean))):
+        phases.insert(0, "")
+    warmup, runs = (*phases, "", "")[:2]
+    if mean is not None and _mean(runs) and not states(runs, mean):
+        cause = f"the summary gives a mean of {mean:g} ms, but the runs' own line gives {_mean(runs):g} ms"
+        raise contradiction(name, text, _SUMMARY, cause)
+    return warmup, runs
 
 
 def _mean(stats: str) -> float | None:
-    return number("avg=#" if "avg=" in stats else "curr=#", stats, _US)
+    """None for a line that is cut short."""
+    alike = "(all same)" in stats or stats.startswith("count=1 ")
+    return number("avg=#", stats, _US) if "avg=" in stats else number("curr=#", stats, _US) if alike else None
 
 
-def _flag(command: str, name: str) -> str | None:
-    """The tool takes only `--name=value`, and ignores any other spelling."""
-    found = word(rf"\s--{name}=('[^']*'|\"[^\"]*\"|\S+)", command)
-    return None if not found or "$" in found else found
+def figures_of(stats: str) -> dict[str, Any]:
+    """The fields of a Measurement, from a line such as `count=50 first=... avg=... std=...`."""
+    mean = _mean(stats)
+    spread = {f"{key}_ms": number(rf"\b{key}=#", stats, _US) for key in ("min", "max", "std")}
+    labels = {"p5": "p5", "p50": "median", "p95": "p95"}
+    percentiles = {key: ms for key, label in labels.items() if (ms := number(rf"\b{label}=#", stats, _US)) is not None}
+    return {
+        "latency_ms": mean,
+        "mean_ms": mean,
+        "runs": whole("count=#", stats),
+        "percentiles_ms": percentiles or None,
+        **(spread if "avg=" in stats else {"min_ms": mean, "max_ms": mean, "std_ms": 0.0}),
+    }
 
 
-def _delegate(
-    text: str, command: str, layers: list[Layer], warnings: list[str]
-) -> tuple[str | None, Delegation | None]:
-    """What the log shows was used comes before what the command asked for."""
-    if unused := word(r"Though (\w+) delegate is explicitly applied", text):
-        warnings.append(f"the {unused} delegate was asked for, but took no op")
-        if not re.search("Explicitly applied", text):
-            return "none", Delegation(0, {}, {}, 0)
-    shown, delegation = op_profile.profiled_delegation(layers)
-    switched = {name: (_flag(command, f"use_{name}") or "").lower() for name in ("gpu", "nnapi", "npu", "xnnpack")}
-    asked = next((name for name, value in switched.items() if value in ("true", "1")), None)
-    asked = "external" if _flag(command, "external_delegate_path") else asked
-    applied = word(r"[Aa]pplied (\w+) delegate", text)
-    default = "xnnpack" if "Created TensorFlow Lite XNNPACK delegate" in text else None
-    delegate = (applied or "").lower() or shown or asked or default
-    old_and_whole = "Average inference timings" in text and "Loaded model" in text  # those builds apply none unasked
-    profiled = layers and "Regular Benchmark Runs" in text  # such a profile would show a delegate
-    if delegate is None or (old_and_whole and not applied and not shown):
-        return "none" if old_and_whole or switched["xnnpack"] in ("false", "0") or profiled else None, None
-
-    found = delegation or Delegation(None, {}, {})
-    refused = word(r"operations are not supported by .*\n((?:.*\b[A-Z][A-Za-z0-9_ ]+: .*\n)+)", text) or ""
-    names = re.findall(r"^(?:ERROR: )?(?:CUSTOM )?(?!ERROR|INFO)([A-Z]\w+): ", refused, re.MULTILINE)
-    taken = whole(r"# operations will run on the GPU", text) or whole(r"Replacing # ", text)
-    total = whole(r"Replacing [0-9]+ out of #", text)
-    left = whole(r"the remaining # on the CPU", text) or (total - taken if total and taken else found.fallback_ops)
-    complete = "completely executed" in text or re.search(r"Applied \w+ delegate.* completely", text)
-    found = replace(
-        found,
-        partitions=whole(r"w/ # delegate kernels", text) or whole("Created # GPU delegate k", text) or found.partitions,
-        fallback=dict.fromkeys(names) | found.fallback,
-        delegated_ops=0 if "No operations will run on the GPU" in text else taken,
-        fallback_ops=0 if complete else left,
-    )
-    return delegate, None if found == Delegation(None, {}, {}) else found
+def flags_in(command: str) -> dict[str, str]:
+    """The tool takes only `--name=value`, and ignores any other spelling. A shell variable is not a value."""
+    pairs = re.findall(r"\s--(\w+)=('[^']*'|\"[^\"]*\"|\S+)", command)
+    return {key: value.strip("'\"") for key, value in reversed(pairs) if "$" not in value}
 
 
 DIALECT = Dialect(
@@ -143,4 +160,5 @@ DIALECT = Dialect(
     ),
     evidence=r"= Run Order =|count=[0-9]+ first=|Benchmarking failed|Created TensorFlow Lite",
     read=read,
+    result=r"\bavg=|" + _SUMMARY,
 )

@@ -2,19 +2,21 @@
 
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 
 import msgspec
 
-from edgemeter.records.errors import EdgemeterError, brief
+from edgemeter.records.errors import EdgemeterError, RunError, brief
 from edgemeter.records.files import decode_json, decode_text, without_comments
 from edgemeter.records.measurement import Layer, Measurement
 from edgemeter.records.setup import Setup
-from edgemeter.runtimes.logs import armnn, benchmark_app, benchmark_model, op_profile, perf_test, vlab
-from edgemeter.runtimes.logs.text import Dialect, clean, command_pattern
+from edgemeter.runtimes.logs import armnn, benchmark_app, benchmark_model, op_profile, option_summary, perf_test, vlab
+from edgemeter.runtimes.logs.text import Contradiction, Dialect, clean, command_pattern, contradiction
 
-_DIALECTS = (benchmark_model.DIALECT, armnn.DIALECT, perf_test.DIALECT, benchmark_app.DIALECT)
+_DIALECTS = (option_summary.DIALECT, benchmark_model.DIALECT, armnn.DIALECT, perf_test.DIALECT, benchmark_app.DIALECT)
 _MAX_LINE = 20_000  # characters; the rest of a longer line is output data
 _UNSTABLE = 0.1  # deviation over mean
+_ROUNDING_MS = 0.001
 _KNOWN = "benchmark_model, ExecuteNetwork, onnxruntime_perf_test or benchmark_app, or a VLab report"
 
 
@@ -23,11 +25,14 @@ def read_log(name: str, data: bytes) -> list[Measurement | EdgemeterError]:
     text = clean(decode_text(data))
     if "inference_latency" in text and (report := without_comments(text)).lstrip().startswith("{"):
         try:
-            return [with_verdict(vlab.read(name, decode_json(report)))]
+            found = vlab.read(name, decode_json(report))
         except msgspec.DecodeError as error:
             raise EdgemeterError(
                 name, f"the VLab report is not whole JSON ({brief(error)})", "Save it again"
             ) from error
+        if cause := inconsistency(found):
+            raise EdgemeterError(name, f"in `inference_latency`, {cause}", "Download the report again")
+        return [with_verdict(found)]
     runs = list(_runs(text))
     if not runs and (profile := op_profile.proto_layers(data)):
         return [_profile_alone(profile[0] or name, profile[1])]
@@ -35,12 +40,46 @@ def read_log(name: str, data: bytes) -> list[Measurement | EdgemeterError]:
         raise EdgemeterError(name, "no benchmark's output is recognised in it", f"Give a log of {_KNOWN}")
     results: list[Measurement | EdgemeterError] = []
     for line, dialect, run in runs:
-        try:
-            results.append(with_verdict(dialect.read(name, run)))
-        except EdgemeterError as error:
-            where = f"the run at line {line}: " * (len(runs) > 1)
-            results.append(EdgemeterError(name, where + error.cause, error.fix))
+        for result in read_run(dialect, name, run):
+            if isinstance(result, Contradiction):
+                results.append(EdgemeterError(name, f"line {line + result.line}: {result.cause}", result.fix))
+            elif isinstance(result, EdgemeterError):
+                where = f"the run at line {line}: " * (len(runs) > 1)
+                results.append(EdgemeterError(name, where + result.cause, result.fix))
+            elif not (dialect is option_summary.DIALECT and option_summary.merge(results, with_verdict(result))):
+                results.append(with_verdict(result))
     return results
+
+
+def read_run(dialect: Dialect, name: str, text: str) -> list[Measurement | EdgemeterError]:
+    """The results of one start of a tool. One whose figures contradict each other gives an error in its place."""
+
+    def checked(found: Measurement | RunError) -> Measurement | EdgemeterError:
+        if isinstance(found, RunError) or not (cause := inconsistency(found)):
+            return found
+        # The line is told by the latency's first digits, whatever its unit.
+        digits = f"{found.latency_ms or 0:e}".replace(".", "")[:3].rstrip("0")
+        own = rf"(?=.*(?:{dialect.result})).*(?<![0-9])[0.]*{'[.]?'.join(digits)}"
+        return contradiction(name, text, own if re.search(own, text) else dialect.result, cause)
+
+    try:
+        return list(map(checked, dialect.read(name, text)))
+    except EdgemeterError as error:
+        return [error]
+
+
+def inconsistency(found: Measurement) -> str | None:
+    """How the figures contradict each other, beyond what rounding explains."""
+    ranked = sorted((found.percentiles_ms or {}).items(), key=lambda item: float(item[0][1:]))
+    least, most = ("the minimum", found.min_ms), ("the maximum", found.max_ms)
+    for series in ((least, ("the mean", found.mean_ms), most), (least, *ranked, most)):
+        for (first, low), (second, high) in pairwise((label, ms) for label, ms in series if ms is not None):
+            if low > high * 1.001 + _ROUNDING_MS:
+                return f"{first} ({low:g} ms) is above {second} ({high:g} ms)"
+    span = None if found.min_ms is None or found.max_ms is None else found.max_ms - found.min_ms
+    if span is not None and (found.std_ms or 0) > span + 0.01 * (found.max_ms or 0):
+        return f"the deviation ({found.std_ms:g} ms) is more than the runs' whole range ({span:g} ms)"
+    return None
 
 
 def with_verdict(found: Measurement) -> Measurement:
@@ -84,6 +123,8 @@ def _runs(text: str) -> Iterator[tuple[int, Dialect, str]]:
         if stages == [len(dialect.stages) + 1]:  # evidence, which has no place in the order
             current = current or dialect
             continue
+        if (dialect is current and dialect.is_list) or _is_from_a_delegate(current, reached, line):
+            continue
         onward = next((stage for stage in stages if stage > reached), None)
         if current and (dialect is not current or onward is None):
             # A command that only echoes or wraps the next is no run of its own.
@@ -94,6 +135,12 @@ def _runs(text: str) -> Iterator[tuple[int, Dialect, str]]:
         current, reached = dialect, stages[0] if onward is None else onward
     if current:
         yield start + 1, current, "\n".join(lines[start:]) + "\n"
+
+
+def _is_from_a_delegate(current: Dialect | None, reached: int, line: str) -> bool:
+    """As benchmark_model's delegate, Arm NN prints its own start while the model loads, and its own end."""
+    is_loading = reached <= 1 + benchmark_model.DIALECT.stages.index("Loaded model ")
+    return current is benchmark_model.DIALECT and ("Shutdown time:" in line or (is_loading and "ArmNN v" in line))
 
 
 def _matching(patterns: list[re.Pattern[str]], line: str) -> list[int]:

@@ -34,7 +34,16 @@ class Dialect(NamedTuple):
     # Patterns for the lines that one run prints, in their order. One that is out of turn starts another run.
     stages: Sequence[str]
     evidence: str  # a pattern for other lines that only this tool prints
-    read: Callable[[str, str], Measurement]  # from the log's name and one run's text
+    # From the log's name and one run's text. A run that tried several shapes or options gives several results.
+    read: Callable[[str, str], Sequence[Measurement | RunError]]
+    result: str  # a pattern for the line that states the latency
+    is_list: bool = False  # whether a stage that repeats goes on with the same run
+
+
+class Contradiction(RunError):
+    """Figures that can't all be true. `line` counts from 0, in the run's text."""
+
+    line = 0
 
 
 def clean(text: str) -> str:
@@ -69,6 +78,12 @@ def command_line(program: str, text: str) -> str:
     return next((line for line in reversed(lines) if re.search(command_pattern(program), line[:4000])), "")
 
 
+def arguments_of(program: str, command: str) -> str:
+    """What follows the program's name, without the options of `taskset`, `adb` or whatever else starts it."""
+    match = re.search(command_pattern(program), command)
+    return command[match.start() :] if match else ""
+
+
 def option(command: str, *names: str) -> str | None:
     """The value of `-x 4` or `--name=4`. A shell variable is not a value."""
     found = word(rf"\s(?:{'|'.join(names)})(?:=| +)('[^']*'|\"[^\"]*\"|\S+)", command)
@@ -84,6 +99,29 @@ def affinity(command: str) -> tuple[int, ...] | None:
     """taskset's mask is hexadecimal with or without `0x`."""
     match = re.search(r"taskset +(?:-a +)?(-a?c *|--cpu-list +)?(?:0x)?([0-9a-fA-F,-]+)\s", command)
     return (parse_cpus(match[2] if match[1] else f"0x{match[2]}") or None) if match else None
+
+
+def shape(text: str) -> tuple[int, ...] | None:
+    """From `1,3,224,224`, with any spaces. None if a size is free."""
+    sizes = text.replace(" ", "")
+    return tuple(map(int, sizes.split(","))) if re.fullmatch(r"[0-9]{1,10}(,[0-9]{1,10})*", sizes) else None
+
+
+def at_once(requests: int, remedy: str) -> list[str]:
+    """The warning for requests that shared the device."""
+    return [f"{requests} requests ran at once, so one alone would be faster; {remedy}"] if requests > 1 else []
+
+
+def agree(a: float, b: float, rounding: float = 0.0) -> bool:
+    """Whether two printings of one figure match. The tools print six digits, or round to a fixed place."""
+    return abs(a - b) <= rounding + 1e-4 * max(a, b)
+
+
+def contradiction(name: str, text: str, pattern: str, cause: str) -> Contradiction:
+    """The error for the last line of `text` that has `pattern`."""
+    error = Contradiction(name, cause, "The log is cut short, edited or mixed with another; capture it again")
+    error.line = max((index for index, line in enumerate(text.split("\n")) if re.search(pattern, line)), default=0)
+    return error
 
 
 def failure(name: str, tool: str, text: str, verdict: str | None = None) -> RunError:

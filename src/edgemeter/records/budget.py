@@ -1,0 +1,54 @@
+"""Whether a latency meets a budget. Every gate, ranking and JSON line takes its verdict from here."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from edgemeter.records.durations import ms
+from edgemeter.records.errors import UsageError
+
+Verdict = Literal["fits", "close", "unproven", "over"]
+
+MISSED: tuple[Verdict, ...] = ("unproven", "over")
+DEFAULT_PERCENTILE = 99.0
+MAX_UNTIMED_SHARE = 0.25
+
+
+class Judgement(NamedTuple):
+    verdict: Verdict
+    verdict_reason: str
+
+
+def check_budget(max_ms: float | None, percentile: float | None = None) -> None:
+    if max_ms is not None and not 0 < max_ms < math.inf:
+        raise UsageError("--max-ms", f"{max_ms} is not a budget", "Give a positive number of milliseconds")
+    if percentile is not None and not 0 <= percentile <= 100:
+        raise UsageError("--percentile", f"{percentile} is out of range", "Use 0 to 100")
+    if percentile is not None and max_ms is None:
+        raise UsageError("--percentile", "there is no budget to hold it to", "Give --max-ms too")
+
+
+def judge_prediction(
+    max_ms: float, latency_ms: float, high_ms: float, untimed_share: float, unsupported: Sequence[str]
+) -> Judgement:
+    """The time of kernels that were never timed can be wrong a hundredfold, either way."""
+    is_doubtful = untimed_share >= MAX_UNTIMED_SHARE
+    if latency_ms * (1 - untimed_share if is_doubtful else 1) > max_ms:
+        return Judgement("over", f"{ms(latency_ms)} is over {max_ms:g} ms")
+    if unsupported:
+        return Judgement("unproven", f"{max_ms:g} ms is unproven while {', '.join(unsupported)} has no cost")
+    if is_doubtful:
+        cause = f"{untimed_share:.0%} of the predicted {ms(latency_ms)} is in kernels that the predictor never timed"
+        return Judgement("unproven", f"{max_ms:g} ms is unproven: {cause}; measure the model")
+    if high_ms > max_ms:
+        return Judgement("close", f"the budget of {max_ms:g} ms lies inside the interval; measure to be sure")
+    return Judgement("fits", f"the whole interval is within {max_ms:g} ms")
+
+
+def judge_measurement(max_ms: float, percentile: float, time_ms: float | None) -> Judgement:
+    """`time_ms` is that percentile of the runs, if it is known."""
+    if time_ms is None:
+        return Judgement("unproven", f"{max_ms:g} ms is unproven: the tool gave neither p{percentile:g} nor a maximum")
+    if time_ms > max_ms:
+        return Judgement("over", f"p{percentile:g} is {ms(time_ms)}, over {max_ms:g} ms")
+    return Judgement("fits", f"p{percentile:g} is {ms(time_ms)}, within {max_ms:g} ms")

@@ -24,7 +24,7 @@ MAX_UNPACKED_BYTES = 16 << 30
 
 # A published tarball often holds one network several times. The earliest ending here is read.
 _ENDINGS = ("saved_model.pb", ".pb", "saved_model.pbtxt", ".onnx", ".tflite", ".meta", ".pbtxt")
-_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, NotImplementedError)
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError)
 
 
 def model_among(subject: str, names: Sequence[str]) -> str:
@@ -127,5 +127,10 @@ def _reading(path: str) -> Iterator[None]:
     except _DAMAGE as error:
         if getattr(error, "errno", None) == errno.ENOSPC:
             raise write_error(tempfile.gettempdir(), OSError(errno.ENOSPC, "no space left")) from error
+        if isinstance(error, NotImplementedError) or "is encrypted" in str(error):
+            cause = f"the archive is encrypted, or packed by a method that Python lacks ({brief(error, 80)})"
+            raise EdgemeterError(path, cause, "Unpack the model and name it") from error
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # the system's, not the archive's
+            raise
         cause = f"the archive is cut short or damaged ({brief(error, 80)})"
         raise EdgemeterError(path, cause, "Download it again") from error

@@ -12,7 +12,7 @@ from typing import Any
 from edgemeter.records.errors import EdgemeterError, brief
 
 _EXTRAS = {
-    **dict.fromkeys(("tensorflow", "keras", "tf2onnx"), "tensorflow"),
+    **dict.fromkeys(("tensorflow", "keras", "h5py", "tf2onnx"), "tensorflow"),
     **dict.fromkeys(("torch", "torchvision", "onnxscript"), "torch"),
     **dict.fromkeys(("litert_quantizer", "sympy"), "quantize"),
     "ray": "ray",

@@ -1,9 +1,11 @@
 """Fixing the free dimensions of a model's inputs."""
 
+import re
 from collections.abc import Mapping, Sequence
 
-from edgemeter.graph.model import Shape, checked_shape
-from edgemeter.records.errors import EdgemeterError, some
+from edgemeter.graph.model import Graph, Shape, checked_shape
+from edgemeter.graph.ops import OPS
+from edgemeter.records.errors import EdgemeterError, UsageError, some
 
 InputShapes = Mapping[str, Sequence[int]]
 Declared = Sequence[int | str] | None  # a string is a free dimension: its name, or "" when it has none
@@ -68,11 +70,30 @@ def _is_batch(name: str, leads: bool, leads_elsewhere: bool) -> bool:
     lower = name.lower()
     if "batch" in lower:
         return True
-    return (leads or leads_elsewhere) and not any(word in lower for word in ("seq", "len", "time", "frame", "height"))
+    return (leads or leads_elsewhere) and not re.search("seq|len|time|frame|step|token|height|^t$", lower)
+
+
+def check_batches(graph: Graph, declared: Mapping[str, Declared], given: InputShapes) -> None:
+    """Refuses a free first axis that was taken for a batch, if a recurrent op steps along it."""
+    starts = [node for node in graph.nodes if node.attrs.get("time_major") and node.attrs["steps"] == 1]
+    if not starts:
+        return
+    timed = {node.inputs[0] for node in starts}
+    for node in reversed(graph.nodes):  # back through the ops that leave the first axis alone
+        if OPS[node.op].family in ("unary", "binary", "matmul", "rows") or node.op in ("identity", "gather"):
+            timed.update(node.inputs if not timed.isdisjoint(node.outputs) else ())
+    stated = {declared_name for name in given if (declared_name := name or next(iter(declared))) in declared}
+    bound = {dim for name in stated for dim in declared[name] or () if dim}
+    for tensor in (tensor for tensor in graph.inputs if tensor in timed and tensor.name not in stated):
+        first, *rest = declared[tensor.name] or (0,)
+        if isinstance(first, str) and "batch" not in first.lower() and first not in bound:
+            cause = f"free dimensions in {tensor.name} ({first or 'unnamed'} at axis 0, which is its sequence length)"
+            sizes = ",".join("N" if isinstance(dim, str) else str(dim) for dim in (first, *rest))
+            raise EdgemeterError(graph.name, cause, f"Give each N in --input-shape {tensor.name}={sizes}")
 
 
 def _checked(path: str, declared: Mapping[str, Declared], given: InputShapes, resizable: bool) -> dict[str, Shape]:
-    fixed = {}
+    fixed: dict[str, Shape] = {}
     for name, sizes in given.items():
         if not name and len(declared) == 1:
             name = next(iter(declared))
@@ -80,9 +101,11 @@ def _checked(path: str, declared: Mapping[str, Declared], given: InputShapes, re
             cause = f"no input is called {name!r}" if name else "the shape names no input"
             raise EdgemeterError(path, cause, f"Use --input-shape NAME=... with one of: {some(list(declared), 10)}")
         try:
-            fixed[name] = shape = checked_shape(int(size) for size in sizes)
+            shape = checked_shape(int(size) for size in sizes)
         except (ValueError, TypeError) as error:
             raise EdgemeterError(path, f"input {name}: {error}", "Give whole sizes that fit in memory") from error
+        if fixed.setdefault(name, shape) != shape:
+            raise UsageError("--input-shape", f"input {name} is given two shapes", "Give it one")
         dims = declared[name]
         if dims is None:
             continue

@@ -40,7 +40,7 @@ def read_ir(name: str, ir: IR, input_shapes: InputShapes) -> Graph:
         raise EdgemeterError(name, f"more than {MAX_NODES:,} ops", "Split the model")
     if "" in ir:
         cause = "the model's nodes had no names, so nn-Meter wrote them over one another"
-        raise EdgemeterError(name, cause, "Use the ONNX file itself, or `edgemeter get_ir`")
+        raise EdgemeterError(name, cause, "Use the ONNX file itself, or `edgemeter get_ir MODEL`")
     types = {entry["attr"].get("type") for entry in ir.values()}
     tensorflow = "Placeholder" in types or any("name" in entry["attr"] for entry in ir.values())
     reader = (_TensorFlow if tensorflow or types & {"Conv2D", "DepthwiseConv2dNative"} else _Onnx)(name, ir)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from edgemeter.formats.ir_reader import IR
-from edgemeter.formats.table import COLUMN_TO_MS
+from edgemeter.formats.table import COLUMNS, column_to_ms
 from edgemeter.records.errors import EdgemeterError, brief, some
 from edgemeter.records.files import COMMENT_MARKS, StrPath, decode_json, decode_text, open_input, text_lines
 
@@ -35,12 +35,12 @@ class Entry(NamedTuple):
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e12:
             cause = f"line {self.line}: {brief(repr(value), 40)} is not a latency"
             raise EdgemeterError(self.path, cause, "Write a positive number, or null")
-        return float(value) * COLUMN_TO_MS.get(column, 1.0)
+        return float(value) * column_to_ms(column)
 
     def column(self, wanted: str | None, guess: str | None) -> str:
         """The key that holds the latency: the one asked for, else `latency_ms`, `guess` or the only one."""
         keys = [key for key in self.fields if key not in ("id", "graph")]
-        for key in [wanted] if wanted else [*COLUMN_TO_MS, guess, *keys * (len(keys) == 1)]:
+        for key in [wanted] if wanted else [*COLUMNS, guess, *keys * (len(keys) == 1)]:
             if key is not None and key in keys:
                 return key
         if not keys:

@@ -1,13 +1,18 @@
 """A Keras model to a Graph, through the TensorFlow graph of one call in inference mode."""
 
+import json
 import os
+import re
 import shutil
 import tempfile
 import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from edgemeter.formats.extras import need, quietly
 from edgemeter.formats.input_shapes import Declared, InputShapes, resolve_inputs
+from edgemeter.formats.keras2 import upgrade
 from edgemeter.formats.tf_ends import Ends
 from edgemeter.formats.tf_reader import read_graph_def
 from edgemeter.graph.model import Graph, Tensor
@@ -23,19 +28,57 @@ def load_keras(path: str) -> Any:
     if tuple(map(int, keras.__version__.split(".")[:2])) < _SAFE_FROM:
         raise EdgemeterError(path, f"Keras {keras.__version__} can run code from a file", "Run `pip install -U keras`")
     suffix = ".keras" if zipfile.is_zipfile(path) else ".h5"
-    with quietly(), tempfile.TemporaryDirectory() as folder:
-        source = os.path.abspath(path)
-        if not path.endswith(suffix):  # Keras goes by the name
-            source = shutil.copyfile(path, os.path.join(folder, f"model{suffix}"))
+    with quietly(), tempfile.TemporaryDirectory(prefix="edgemeter-") as folder:
+        copy = os.path.join(folder, f"model{suffix}")  # Keras goes by the name
         try:
-            model = keras.saving.load_model(source, compile=False, safe_mode=True)
+            (_upgraded_h5 if suffix == ".h5" else _upgraded_zip)(path, copy)
+            return keras.saving.load_model(copy, compile=False, safe_mode=True)
         except Exception as error:  # a layer's own code can raise anything
-            unsafe = "arbitrary code" in str(error)
-            cause = (
-                "it holds Python code, which is never run" if unsafe else f"Keras cannot load it ({brief(error, 160)})"
-            )
-            raise EdgemeterError(path, cause, _EXPORT) from error
-    return model
+            if "arbitrary code" in str(error):
+                raise EdgemeterError(path, "it holds Python code, which is never run", _EXPORT) from error
+            reason = str(error).rpartition("Exception encountered:")[2]  # it follows the whole of the layer's settings
+            raise EdgemeterError(path, f"Keras cannot load it ({brief(reason, 200)})", _EXPORT) from error
+
+
+def _upgraded(settings: str | bytes) -> str:
+    upgrade(model := json.loads(settings))
+    return json.dumps(model)
+
+
+def _upgraded_h5(path: str, copy: str) -> None:
+    with need("h5py", path).File(shutil.copyfile(path, copy), "r+") as file:
+        if "model_config" in file.attrs:
+            file.attrs["model_config"] = _upgraded(file.attrs["model_config"])
+
+
+def _upgraded_zip(path: str, copy: str) -> None:
+    with zipfile.ZipFile(path) as old:
+        if "metadata.json" not in old.namelist() or not re.search(rb'version": *"2', old.read("metadata.json")):
+            shutil.copyfile(path, copy)
+            return
+        with zipfile.ZipFile(copy, "w") as new:
+            for name in old.namelist():
+                new.writestr(name, _upgraded(old.read(name)) if name == "config.json" else old.read(name))
+
+
+def layers_of(model: Any) -> list[Any]:
+    """With those of nested models, and the cells of recurrent layers."""
+    return list(model._flatten_layers())
+
+
+@contextmanager
+def in_float32(model: Any, notes: list[str]) -> Iterator[None]:
+    """Mixed precision is a way to train. The weights are float32, and so is what the converters take."""
+    mixed = [(layer, layer.dtype_policy) for layer in layers_of(model) if layer.dtype_policy.name.startswith("mixed_")]
+    if mixed:
+        notes.append(f"its {mixed[0][1].name} layers were taken in float32, which their weights are in")
+    try:
+        for layer, _ in mixed:
+            layer.dtype_policy = "float32"
+        yield
+    finally:
+        for layer, policy in mixed:
+            layer.dtype_policy = policy
 
 
 def read_keras_model(name: str, model: Any, shapes: InputShapes) -> Graph:
@@ -70,12 +113,14 @@ def trace(name: str, model: Any, shapes: InputShapes, notes: list[str]) -> tuple
         arranged = keras.tree.pack_sequence_as(structure, inputs) if structure is not None else list(inputs)
         return model(arranged if len(inputs) > 1 else inputs[0], training=False)
 
-    with quietly():
+    with quietly(), in_float32(model, notes):
         try:
             traced = tf.function(call, autograph=False).get_concrete_function(*specs.values())
         except Exception as error:
             raise EdgemeterError(name, f"it cannot be traced ({brief(error, 160)})", "Check --input-shape") from error
     inputs = {key: tensor.name for key, tensor in zip(specs, traced.inputs, strict=False)}
-    names = getattr(model, "output_names", None) or ()
+    results = traced.structured_outputs  # a dict is flattened in the order of its sorted keys
+    names = sorted(results) if isinstance(results, Mapping) else getattr(model, "output_names", None) or ()
+    names = names if len(set(names)) == len(names) else ()
     keys = names if len(names) == len(traced.outputs) else [f"output_{i}" for i in range(len(traced.outputs))]
     return traced, Ends(inputs, {key: tensor.name for key, tensor in zip(keys, traced.outputs, strict=True)})

@@ -27,12 +27,21 @@ def describe(node: Node, slots: Slots, raw: dict[str, Any], opset: int) -> None:
         describe_einsum(node, raw["equation"])
     elif family == "matmul":
         data = node.inputs[0].dims
-        attrs.update(depth=data[-2 if raw.get("transA") else -1], transposed=bool(raw.get("transB")))
+        rows_axis = 0 if raw.get("transBatchA") else -2
+        attrs.update(depth=data[rows_axis if raw.get("transA") and len(data) > 1 else -1])
+        attrs["transposed"] = bool(raw.get("transB"))
+        if "K" in raw and "N" in raw:
+            attrs["packed"] = 1, raw["K"] * raw["N"]
         attrs["activation"] = _activation(raw)
     elif family == "recurrent":
         steps, batch = node.inputs[0].dims[:2]
         steps, batch = (batch, steps) if raw.get("layout") else (steps, batch)
-        attrs.update(steps=steps, batch=batch, hidden=raw["hidden_size"], directions=node.inputs[1].dims[0])
+        hidden, directions = raw.get("hidden_size") or node.inputs[2].dims[-1], node.inputs[1].dims[0]
+        attrs.update(steps=steps, batch=batch, hidden=hidden, directions=directions, time_major=not raw.get("layout"))
+    elif node.source_op == "DeformConv":
+        attrs["macs"] = node.outputs[0].size * prod(node.inputs[1].dims[1:])
+    elif node.source_op == "GatherBlockQuantized" and node.inputs[0].dtype == "uint8":
+        attrs["packed"] = 0, node.inputs[0].size * 8 // raw.get("bits", 4)
     elif op == "attention":
         _attention(node, slots, raw)
     elif op in ("global_average_pool", "global_max_pool"):
@@ -94,13 +103,19 @@ def _window(node: Node, raw: dict[str, Any]) -> None:
 
 
 def _attention(node: Node, slots: Slots, raw: dict[str, Any]) -> None:
-    data, result = node.inputs[0].dims, node.outputs[0].dims
-    packed = node.source_op in ("Attention", "QAttention") and "num_heads" in raw  # it projects Q, K and V too
-    keys = slots[1] if not packed and len(slots) > 1 else None
+    data, result = node.inputs[0], node.outputs[0]
+    projects = node.source_op in ("Attention", "QAttention") and "num_heads" in raw  # from its input to Q, K and V
+    keys = slots[1] if not projects and len(slots) > 1 else None
     present = node.outputs[1].dims if len(node.outputs) > 1 else ()
+    fresh = (keys or data).dims  # in five dimensions, K and V are packed: batch, tokens, heads, 2 or 3, depth
+    query_size = data.size if keys else result.size
+    if sizes := raw.get("qkv_hidden_sizes"):
+        query_size = result.size // sizes[2] * sizes[0]
+    is_cached = len(present) >= 4 and (projects or len(node.outputs) > 2)  # a lone second output is the scores
     node.attrs.update(
-        heads=raw.get("num_heads") or raw.get("q_num_heads") or result[1],
-        queries=result[-2],
-        keys=present[-2] if len(present) >= 4 else (keys.dims if keys else data)[-2],
-        projected_from=data[-1] if packed else 0,
+        heads=raw.get("num_heads") or raw.get("q_num_heads") or result.dims[1],
+        queries=result.dims[-2],
+        keys=present[-2] if is_cached else fresh[1 if len(fresh) == 5 else -2],
+        query_size=query_size,
+        projected_from=data.dims[-1] if projects else 0,
     )

@@ -16,7 +16,7 @@ DTYPES = tuple(_DTYPES.split())
 # Only where the name is not ours in CamelCase. The first name of a row is the one that probes are written with.
 ALIASES = {
     "conv": "Conv FusedConv ConvInteger",
-    "dense": "Gemm FusedGemm QGemm MatMulNBits",
+    "dense": "Gemm FusedGemm QGemm MatMulNBits MatMulBnb4",
     "matmul": "MatMul FusedMatMul MatMulInteger DynamicQuantizeMatMul MatMulIntegerToFloat Einsum",
     "lstm": "LSTM DynamicQuantizeLSTM",
     "gru": "GRU",

@@ -11,17 +11,18 @@ from google.protobuf.message import DecodeError
 from onnx import AttributeProto, helper, numpy_helper
 
 from edgemeter.formats.flatbuffer import Bytes
-from edgemeter.formats.input_shapes import Declared, InputShapes, resolve_inputs
+from edgemeter.formats.input_shapes import Declared, InputShapes, check_batches, resolve_inputs
 from edgemeter.formats.onnx_attrs import describe
 from edgemeter.formats.onnx_ops import operand_slots, to_op
 from edgemeter.formats.onnx_shapes import ShapeConflict, dtype_of, fixed_shape, infer
 from edgemeter.formats.onnx_skim import STRIPPED, skim
-from edgemeter.graph.model import MAX_NODES, Graph, Node, Quantization, Shape, Tensor, checked_shape
+from edgemeter.graph.model import MAX_NODES, Graph, Node, Quantization, Shape, Tensor, check_count, checked_shape
 from edgemeter.records.errors import EdgemeterError, brief
 
 Scope = MutableMapping[str, Tensor]
 Slots = Sequence[Tensor | None]
 
+_FEW_OPS_BYTES = 2 * MAX_NODES  # a smaller structure has no room for too many ops
 _READABLE = frozenset(("float16", "float32", "float64", "int8", "uint8", "int16", "int32", "int64", "bool"))
 
 
@@ -30,13 +31,14 @@ def read_onnx(
 ) -> Graph:
     """`known` holds the runtime's shapes and types, by tensor name."""
     try:
-        model = onnx.ModelProto.FromString(skim(data))
+        model = onnx.ModelProto.FromString(structure := skim(data))
     except DecodeError as error:
         raise ValueError("not a protobuf message") from error
     if not model.HasField("graph") or (not model.opset_import and model.ir_version >= 3):
         raise ValueError("it has no graph or no operator set")
+    if model.functions or len(structure) > _FEW_OPS_BYTES:
+        check_count(_count_ops(model))
     if model.functions:
-        _check_expansion(path, model)
         from onnx import inliner
 
         model = inliner.inline_local_functions(model)
@@ -53,6 +55,7 @@ def read_onnx(
     except ShapeConflict as error:
         fix = "Check --input-shape" if input_shapes else "Export the model again"
         raise EdgemeterError(path, f"shapes do not fit at {brief(error)}", fix) from error
+    check_batches(graph, declared, input_shapes)
     graph.notes, graph.external_files = notes, tuple(reader.external)
     graph.settled = known is not None or all(t.shape is not None for n in graph.nodes for t in n.outputs)
     return graph
@@ -65,8 +68,8 @@ def _declared(kind: onnx.TypeProto) -> Declared:
     return [dim.dim_value if dim.dim_value > 0 else str(dim.dim_param) for dim in dims]
 
 
-def _check_expansion(path: str, model: onnx.ModelProto) -> None:
-    """Functions that call functions can expand without bound."""
+def _count_ops(model: onnx.ModelProto) -> int:
+    """With subgraphs, and with functions expanded, which can call each other without bound."""
     functions = {(function.domain, function.name): function for function in model.functions}
     sizes: dict[tuple[str, str], int] = {}
 
@@ -80,8 +83,7 @@ def _check_expansion(path: str, model: onnx.ModelProto) -> None:
             total += sizes.get(key, 1) + sum(size(a.g.node) for a in node.attribute if a.HasField("g"))
         return total
 
-    if size(model.graph.node) > MAX_NODES:
-        raise EdgemeterError(path, f"its functions expand to more than {MAX_NODES:,} ops", "Split the model")
+    return size(model.graph.node)
 
 
 class _Reader:
@@ -131,8 +133,6 @@ class _Reader:
         self, proto: onnx.NodeProto, scope: ChainMap[str, Tensor], hints: Mapping[str, onnx.TypeProto]
     ) -> Node | None:
         self.count += 1
-        if self.count > MAX_NODES:
-            raise EdgemeterError(self.path, f"more than {MAX_NODES:,} ops", "Split the model")
         proto.domain, op_type = _domain(proto.domain), str(proto.op_type)
         if op_type == "Constant" and not proto.domain:
             scope[proto.output[0]] = self._literal(proto.output[0], proto.attribute[0])
@@ -203,7 +203,9 @@ class _Reader:
         ]
         body = self.graph(proto, inputs, scope)
         if not scans and (limit := slots[0]) and limit.value is not None and _never_stops(body, slots[1]):
-            trips = int(limit.value.flat[0])
+            trips = max(int(limit.value.flat[0]), 0)
+        elif not scans and (start := slots[1]) and start.value is not None and not start.value.any():
+            trips = 0
         node.bodies, node.attrs["trips"] = (body,), trips
         carried, results = (inputs[: len(inputs) - scans], body.outputs) if scans else (inputs[2:], body.outputs[1:])
         if all(before.shape == after.shape for before, after in zip(carried, results, strict=False)):

@@ -12,6 +12,7 @@ import onnx
 from onnx import helper, numpy_helper, shape_inference
 
 from edgemeter.formats.onnx_ops import DTYPES, MICROSOFT, operand_slots
+from edgemeter.formats.onnx_rounding import CORRECTIONS
 from edgemeter.graph.model import Shape, Tensor, checked_shape
 
 Slots = Sequence[Tensor | None]
@@ -61,6 +62,9 @@ def infer(node: onnx.NodeProto, slots: Slots, outputs: Slots, opsets: Mapping[st
     elif node.domain == MICROSOFT and (node.op_type in _TWINS or node.op_type.startswith("QLinear")):
         _as_float_twin(node, slots, first)
     data = slots[0] if slots else None
+    if data and node.domain == MICROSOFT and node.op_type in ("MatMulNBits", "MatMulBnb4"):
+        columns = [attribute.i for attribute in node.attribute if attribute.name == "N"]
+        first.shape, first.dtype = checked_shape((*data.dims[:-1], columns[0])), data.dtype
     if first.shape is None and data and node.op_type in _SAME_SHAPE and node.domain in ("", MICROSOFT):
         first.shape = data.shape
         if first.dtype == "unknown":
@@ -90,6 +94,12 @@ def _standard(node: onnx.NodeProto, slots: Slots, outputs: Slots, opset: int) ->
     for name, tensor in zip(node.output, outputs, strict=True):
         if tensor and name in found:
             tensor.shape, tensor.dtype = fixed_shape(found[name]), dtype_of(found[name].tensor_type.elem_type)
+            if node.op_type in CORRECTIONS and tensor.shape is not None and slots[0]:
+                raw = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+                shape = CORRECTIONS[node.op_type](raw, slots, slots[0].dims, tensor.shape)
+                if min(shape, default=0) < 0:
+                    raise ShapeConflict("its window is larger than its input")
+                tensor.shape = checked_shape(shape)
 
 
 def _as_float_twin(node: onnx.NodeProto, slots: Slots, output: Tensor) -> None:

@@ -6,7 +6,7 @@ Protobuf parsers read a message whole, so the large fields are cut out at the wi
 from collections.abc import Iterator
 
 from edgemeter.formats.flatbuffer import Bytes, step_over
-from edgemeter.graph.model import MAX_NESTING
+from edgemeter.graph.model import MAX_NESTING, PastLimit, check_count
 
 SMALL_BYTES = 2048
 STRIPPED = "edgemeter:stripped:"  # a cut tensor's doc_string: this, then the offset of its bytes
@@ -36,9 +36,11 @@ def _field(number: int, payload: bytes) -> bytes:
 
 def _message(data: Bytes, start: int, end: int, kind: str, depth: int) -> bytes:
     if depth > 3 * MAX_NESTING:
-        raise ValueError(f"subgraphs nest more than {MAX_NESTING} deep")
-    parts, offset = [], None
+        raise PastLimit(f"subgraphs nest more than {MAX_NESTING} deep")
+    parts, offset, nodes = [], None, 0
     for number, begin, payload, stop in _fields(data, start, end):
+        if kind == "graph" and number == 1:
+            check_count(nodes := nodes + 1)
         if kind == "tensor":
             if number in _TENSOR_DATA:
                 offset = payload if offset is None else offset

@@ -11,7 +11,7 @@ from edgemeter.formats.flatbuffer import Bytes
 from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.formats.network import Network
 from edgemeter.formats.recognising import HEAD_BYTES, check_size, recognise
-from edgemeter.graph.model import Graph, Shape
+from edgemeter.graph.model import Graph, PastLimit, Shape
 from edgemeter.records.errors import EdgemeterError, brief
 from edgemeter.records.files import MAX_TEXT_BYTES, StrPath, decode_json, decode_text, open_input
 
@@ -94,7 +94,7 @@ def parse_ir(name: str, data: Bytes) -> Mapping[str, Any]:
         return document
     if is_ir(document.get("graph")):
         return dict(document["graph"])
-    raise EdgemeterError(name, "this JSON is not nn-Meter's IR", "Write that with `edgemeter get_ir`")
+    raise EdgemeterError(name, "this JSON is not nn-Meter's IR", "Write that with `edgemeter get_ir MODEL`")
 
 
 def read_ir_named(name: str, ir: Mapping[str, Any], shapes: InputShapes, signature: str | None = None) -> Graph:
@@ -125,12 +125,12 @@ def read_object(model: Any, input_shapes: InputShapes, signature: str | None) ->
     if kind == "Keras":
         from edgemeter.formats.keras_reader import read_keras_model
 
-        with reading(name, "Keras", signature):
+        with reading(name, "Keras", signature, is_whole=True):
             return read_keras_model(model.name, model, input_shapes)
     if kind == "PyTorch":
         from edgemeter.formats.torch_export import read_module
 
-        with reading(name, "PyTorch", signature):
+        with reading(name, "PyTorch", signature, is_whole=True):
             return read_module(name, model, input_shapes)
     return _without_file(read_bytes(name, model.SerializeToString(), input_shapes, signature))
 
@@ -146,7 +146,7 @@ def kind_of_object(model: Any) -> str:
     if name in ("ModelProto", "GraphDef", "MetaGraphDef"):
         return "ONNX" if name == "ModelProto" else "TensorFlow"
     fix = "Give a path, nn-Meter's IR, a Keras model or an nn.Module"
-    raise EdgemeterError(name, "this object is not a model", fix)
+    raise EdgemeterError("model", f"this object is not a model, but of the type {name}", fix)
 
 
 def _read_container(path: str, kind: str, shapes: InputShapes, signature: str | None) -> Graph:
@@ -156,7 +156,7 @@ def _read_container(path: str, kind: str, shapes: InputShapes, signature: str | 
     if kind == "Keras" or archives.is_keras(names):
         from edgemeter.formats.keras_reader import load_keras, read_keras_model
 
-        with reading(path, "Keras", signature):
+        with reading(path, "Keras", signature, is_whole=True):
             graph = read_keras_model(path, load_keras(path), shapes)
     elif programs := archives.torch_programs(names):
         from edgemeter.formats.torch_reader import choose_program, read_program
@@ -183,13 +183,18 @@ def _without_file(graph: Graph) -> Graph:
 
 
 @contextmanager
-def reading(name: str, kind: str, signature: str | None = None) -> Iterator[None]:
-    """Turns a reader's failure on a damaged file into our error."""
+def reading(name: str, kind: str, signature: str | None = None, *, is_whole: bool = False) -> Iterator[None]:
+    """Turns a reader's failure into our error. `is_whole` says that the model's own framework has accepted it."""
     if signature is not None and kind not in ("TFLite", "TensorFlow"):
         raise EdgemeterError(name, f"{kind} models have no signatures", "Leave out --signature")
     try:
         yield
+    except PastLimit as error:
+        raise EdgemeterError(name, f"{error}, which is the limit", "Split the model, or use smaller inputs") from error
     except _DAMAGE as error:
+        if is_whole:
+            cause = f"edgemeter cannot follow this {kind} model ({brief(error, 120)})"
+            raise EdgemeterError(name, cause, "Export it to ONNX or TFLite, and give that file") from error
         if kind == "IR" and isinstance(error, TypeError | struct.error):
             fix = 'Write sizes as whole numbers, such as 8 and not 8.0 or "8"'
             cause = f"the IR model is damaged, with a value of the wrong type ({brief(error, 80)})"

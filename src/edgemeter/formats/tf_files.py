@@ -14,7 +14,7 @@ from edgemeter.formats.recognising import is_text_proto
 from edgemeter.formats.tf_ends import Ends, deduce_ends
 from edgemeter.formats.tf_messages import message_type, unwrap_graph_item
 from edgemeter.formats.tf_reader import read_graph_def
-from edgemeter.graph.model import MAX_NODES, Graph, Tensor, checked_shape
+from edgemeter.graph.model import Graph, Tensor, check_count, checked_shape
 from edgemeter.records.errors import EdgemeterError, brief, some
 from edgemeter.records.files import MAX_TEXT_BYTES, decode_text, plain_lines
 
@@ -44,17 +44,17 @@ def read_tensorflow(name: str, data: bytes, input_shapes: InputShapes, signature
     ends = signature_ends(meta.signature_def[chosen]) if chosen else deduce_ends(name, meta.graph_def, stored.keys())
     with quietly():
         graph = read_graph_def(tf, name, meta.graph_def, ends, input_shapes, stored)
-    graph.signature, graph.signatures = chosen, tuple(_signatures(meta))
+    graph.signature, graph.signatures = chosen, tuple(signatures_in(meta))
     graph.notes += notes
     return graph
 
 
-def _signatures(meta: Any) -> list[str]:
+def signatures_in(meta: Any) -> list[str]:
     return sorted(key for key in meta.signature_def if not key.startswith("__"))
 
 
 def choose_signature(name: str, meta: Any, signature: str | None, notes: list[str]) -> str | None:
-    names = _signatures(meta)
+    names = signatures_in(meta)
     if signature is not None and signature not in names:
         fix = f"Use one of: {some(names, 10)}" if names else "Leave out --signature"
         raise EdgemeterError(name, f"no signature is called {signature!r}", fix)
@@ -77,6 +77,7 @@ def parse(name: str, data: bytes, *, may_be_empty: bool = False) -> Parsed:
         if len(data) > MAX_TEXT_BYTES:
             raise EdgemeterError(name, f"larger than the limit of {MAX_TEXT_BYTES >> 20} MB", "Save it in binary")
         text = plain_lines(decode_text(data))
+        check_count(len(re.findall(r"\bnode(?:_def)?:?\s*[{<]", text)))  # parsing that many takes minutes
     failures, empty = [], None
     for kind, target, meta in _candidates(name):
         try:
@@ -85,8 +86,8 @@ def parse(name: str, data: bytes, *, may_be_empty: bool = False) -> Parsed:
         except (message.DecodeError, text_format.ParseError, RecursionError, TypeError) as error:
             failures.append(error)
             continue
-        if len(found.meta.graph_def.node) > MAX_NODES:
-            raise EdgemeterError(name, f"more than {MAX_NODES:,} ops", "Split the model")
+        graph_def = found.meta.graph_def
+        check_count(len(graph_def.node) + sum(len(each.node_def) for each in graph_def.library.function))
         if _holds_ops(found.meta.graph_def):
             return found
         if kind == "GraphDef" and not target.node and target.ListFields():

@@ -70,6 +70,8 @@ def read_attrs(node: Node, slots: Slots, options: Table | None) -> dict[str, Any
         attrs["axes"] = _integers(node.inputs[1])
     elif node.op in ("split", "cumsum"):
         attrs["axis"] = (_integers(node.inputs[-1]) or (-1,))[0]
+    elif name == "SVDF":
+        attrs["macs"] = node.inputs[0].dims[0] * (node.inputs[1].size + node.inputs[2].size)
     elif node.op == "loop":
         attrs["trips"] = None
     return attrs
@@ -122,11 +124,15 @@ def _window(node: Node, options: Table) -> dict[str, Any]:
 def _recurrent(node: Node, slots: Slots, options: Table) -> dict[str, Any]:
     both = node.source_op.startswith("BIDIRECTIONAL")
     data = node.inputs[0].dims
+    attrs = {}
     if node.op == "rnn":
         hidden, time_major = node.inputs[1].dims[0], options.scalar(0, "B")
     else:
         forget = slots[2] if len(slots) > 5 else None  # the basic cell has one matrix for all four gates
         hidden = forget.dims[0] if forget else node.outputs[0].dims[-1]
         time_major = options.scalar(4, "B", 1) if both else options.scalar(3, "B")
+        if forget:  # without input weights, the input gate is coupled to the forget gate
+            attrs = {"gates": 4 if slots[1] else 3, "projection": slots[16].dims[0] if slots[16] else 0}
     steps, batch = (1, data[0]) if len(data) < 3 else data[:2] if time_major else data[1::-1]
-    return {"steps": steps, "batch": batch, "hidden": hidden, "directions": 2 if both else 1}
+    attrs.update(steps=steps, batch=batch, hidden=hidden, directions=2 if both else 1)
+    return attrs | {"time_major": bool(time_major) and len(data) > 2}

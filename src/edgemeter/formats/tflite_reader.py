@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from edgemeter.formats.flatbuffer import Bytes, Table, root, step_over
-from edgemeter.formats.input_shapes import Declared, InputShapes, SharedShapes, resolve_inputs
+from edgemeter.formats.input_shapes import Declared, InputShapes, SharedShapes, check_batches, resolve_inputs
 from edgemeter.formats.tflite_attrs import arrange_inputs, read_attrs, shape_detections
 from edgemeter.formats.tflite_ops import BUILTINS, DTYPES, TO_OP
 from edgemeter.graph.model import (
@@ -18,9 +18,10 @@ from edgemeter.graph.model import (
     Quantization,
     Shape,
     Tensor,
+    check_count,
     checked_shape,
 )
-from edgemeter.records.errors import EdgemeterError, some
+from edgemeter.records.errors import EdgemeterError, UsageError, some
 
 _SMALL_BYTES = 256
 _READABLE = frozenset(("float32", "int32", "int64", "bool"))
@@ -59,6 +60,8 @@ def read_tflite(
         given = entry.text(0)  # a signature's own name for an input serves too
         if given in input_shapes:
             name = tensors[entry.scalar(1, "I")].name
+            if tuple(input_shapes.get(name, input_shapes[given])) != tuple(input_shapes[given]):
+                raise UsageError("--input-shape", f"{given} and {name} are one input, with two shapes", "Give it one")
             renamed = {name if key == given else key: dims for key, dims in input_shapes.items()}
             input_shapes = SharedShapes(renamed) if isinstance(input_shapes, SharedShapes) else renamed
 
@@ -71,6 +74,7 @@ def read_tflite(
         tensors[int(key)].shape = shape
 
     graph = reader.graph(index, tensors, ())
+    check_batches(graph, declared, input_shapes)
     graph.signature, graph.signatures, graph.notes = signature, tuple(signatures), notes
     if known is None:
         free_inside = any(-1 in table.vector(7, "i")[1:] for table in tables)
@@ -94,6 +98,7 @@ class _Reader:
     def __init__(self, path: str, data: Bytes, model: Table) -> None:
         self.path, self.data, self.nodes_left = path, data, MAX_NODES
         self.subgraphs = model.tables(2)
+        check_count(sum(subgraph.span(3, 4)[1] for subgraph in self.subgraphs))
         self.codes = [self._code(table) for table in model.tables(1)]
         self.buffers = [self._buffer(table) for table in model.each_table(4)]
 
@@ -145,8 +150,7 @@ class _Reader:
         subgraph = self.subgraphs[index]
         operators = subgraph.tables(3)
         self.nodes_left -= len(operators) + len(tensors) // 8 + 1
-        if self.nodes_left < 0:
-            raise EdgemeterError(self.path, f"more than {MAX_NODES:,} ops", "Split the model")
+        check_count(MAX_NODES - self.nodes_left)  # a subgraph counts each time that it is called
         nodes = [self._node(table, tensors, (*callers, index)) for table in operators]
         inputs, outputs = ([tensors[i] for i in subgraph.vector(slot, "i")] for slot in (1, 2))
         return Graph(self.path, "tflite", nodes, inputs, outputs, path=self.path)

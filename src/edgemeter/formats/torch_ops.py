@@ -6,6 +6,7 @@ from math import prod
 from typing import Any
 
 from edgemeter.formats.einsum import describe_einsum
+from edgemeter.graph.counts import GATES
 from edgemeter.graph.model import Node, Shape, Tensor
 from edgemeter.graph.ops import OPS
 from edgemeter.graph.windows import same_pads
@@ -14,9 +15,11 @@ from edgemeter.graph.windows import same_pads
 _ALIASES = {
     "conv": "convolution _convolution",
     "dense": "linear addmm",
-    "matmul": "mm bmm baddbmm einsum",
-    "rnn": "rnn_tanh rnn_relu",
-    "attention": "scaled_dot_product_attention",
+    "matmul": "mm bmm baddbmm einsum mv addmv dot vdot inner tensordot linalg_matmul linalg_vecdot _int_mm",
+    "lstm": "lstm_cell",
+    "gru": "gru_cell",
+    "rnn": "rnn_tanh rnn_relu rnn_tanh_cell rnn_relu_cell",
+    "attention": "scaled_dot_product_attention _scaled_dot_product_flash_attention_for_cpu",
     "max_pool": "max_pool_with_indices adaptive_max_pool",
     "average_pool": "avg_pool adaptive_avg_pool _adaptive_avg_pool",
     "sub": "rsub",
@@ -109,14 +112,15 @@ def describe(node: Node, given: Mapping[str, Any]) -> None:
     elif name == "einsum":
         describe_einsum(node, given["equation"])
     elif family == "matmul":
-        if name in ("addmm", "baddbmm"):
-            node.inputs = (*node.inputs[1:], node.inputs[0])
-        attrs.update(depth=node.inputs[0].dims[-1], transposed=name == "linear")
+        _matmul(node, given)
     elif family == "recurrent":
         _recurrent(node, given)
     elif op == "attention":
         heads = prod(result[1:-2])
+        query_size = prod(result[:-1]) * source[-1]
+        node.outputs = node.outputs[:1]
         attrs.update(heads=heads, queries=result[-2], keys=node.inputs[1].dims[-2], projected_from=0)
+        attrs["query_size"] = query_size
     elif op == "batch_norm":
         attrs["channels_last"] = False
     elif op == "clip" and (given.get("min_val", given.get("min")), given.get("max_val", given.get("max"))) == (0, 6):
@@ -145,6 +149,37 @@ def describe(node: Node, given: Mapping[str, Any]) -> None:
         attrs["axis"] = given.get("dim", 0)
 
 
+def lacks_batch(node: Node) -> bool:
+    """Whether this is a convolution or a pool of one image, which PyTorch takes without a batch axis."""
+    family, rank = OPS[node.op].family, len(node.inputs[0].dims) if node.inputs else 0
+    if family == "conv":
+        return rank < len(node.inputs[1].dims)
+    return family == "pool" and f"{rank - 1}d" in node.source_op
+
+
+def count_unpriced(node: Node) -> None:
+    """The multiply-adds of ops that have no cost model."""
+    name, result = node.source_op, node.outputs[0]
+    if name == "bilinear":
+        _, first, second = node.inputs[2].dims
+        node.attrs["macs"] = result.size * (first + 1) * second
+    elif name == "addbmm":
+        node.attrs["macs"] = node.inputs[1].size * result.dims[-1]
+    elif name == "torchvision.deform_conv2d":
+        node.attrs["macs"] = result.size * prod(node.inputs[1].dims[1:])
+    elif name == "conv_tbc":
+        node.attrs["macs"] = result.size * prod(node.inputs[1].dims[:2])
+
+
+def _matmul(node: Node, given: Mapping[str, Any]) -> None:
+    name = node.source_op.removesuffix("_")
+    if name in ("addmm", "baddbmm", "addmv"):
+        node.inputs = (*node.inputs[1:], node.inputs[0])
+    source = node.inputs[0].dims or (1,)
+    axes = given["dims_self"] if name == "tensordot" else [given.get("dim", -1)]
+    node.attrs.update(depth=prod(source[axis] for axis in axes), transposed=name in ("linear", "inner"))
+
+
 def _each(value: Any, count: int, default: int) -> Shape:
     sizes = (value,) if isinstance(value, int) else tuple(value or (default,))
     return sizes * count if len(sizes) == 1 else sizes
@@ -153,9 +188,6 @@ def _each(value: Any, count: int, default: int) -> Shape:
 def _conv(node: Node, given: Mapping[str, Any]) -> None:
     kernel, groups = node.inputs[1].dims[2:], given.get("groups", 1)
     source, count = node.inputs[0].dims, len(kernel)
-    if len(source) != count + 2:  # an input with no batch
-        node.op = "unknown"
-        return
     strides, dilations = (_each(given.get(key), count, 1) for key in ("stride", "dilation"))
     padding = given.get("padding")
     pads = _each(None if isinstance(padding, str) else padding, count, 0) * 2
@@ -192,11 +224,17 @@ def _pool(node: Node, given: Mapping[str, Any]) -> None:
 
 def _recurrent(node: Node, given: Mapping[str, Any]) -> None:
     source, directions = node.inputs[0].dims, 1 + bool(given.get("bidirectional"))
-    steps, batch = (source[0], 1) if len(source) == 2 else source[1::-1] if given.get("batch_first") else source[:2]
-    hidden = node.outputs[0].dims[-1] // directions
-    weights: list[Tensor] = given["params"]
-    node.inputs = (node.inputs[0], *weights)
+    weights: list[Tensor] = given.get("params") or list(node.inputs[3 if node.op == "lstm" else 2 :])
+    hidden, fed_back = weights[0].dims[0] // GATES[node.op], weights[1].dims[1]
+    if is_cell := node.source_op.endswith("cell"):
+        steps, batch = 1, prod(source[:-1])
+        node.inputs = (node.inputs[0], *weights, *node.inputs[1 : -len(weights)])  # its state comes from other ops
+    else:
+        steps, batch = (source[0], 1) if len(source) == 2 else source[1::-1] if given.get("batch_first") else source[:2]
+        node.inputs = (node.inputs[0], *weights)
     node.attrs.update(steps=steps, batch=batch, hidden=hidden, directions=directions)
+    node.attrs["projection"] = fed_back if fed_back != hidden else 0
+    node.attrs["time_major"] = not is_cell and (len(source) == 2 or not given.get("batch_first"))
 
 
 def _perm(name: str, given: Mapping[str, Any], rank: int) -> Shape:

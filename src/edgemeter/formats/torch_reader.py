@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from edgemeter.formats import torch_ops
-from edgemeter.formats.input_shapes import InputShapes, resolve_inputs
+from edgemeter.formats.input_shapes import InputShapes, check_batches, resolve_inputs
 from edgemeter.formats.torch_sizes import bind, size_of, symbols_in
-from edgemeter.graph.model import MAX_NESTING, MAX_NODES, Graph, Node, Tensor, checked_shape
+from edgemeter.graph.model import MAX_NESTING, MAX_NODES, Graph, Node, Tensor, check_count, checked_shape
 from edgemeter.graph.ops import OPS
 from edgemeter.records.errors import EdgemeterError, some
 
@@ -31,6 +31,7 @@ def choose_program(path: str, members: Sequence[str], signature: str | None) -> 
 def read_program(name: str, document: bytes, shapes: InputShapes) -> Graph:
     import json  # it takes the Infinity and NaN that PyTorch writes
 
+    check_count(document.count(b'"target"'))
     module = json.loads(document)["graph_module"]
     graph, signature = module["graph"], module["signature"]
     fed = [spec["user_input"]["arg"] for spec in signature["input_specs"] if "user_input" in spec]
@@ -47,7 +48,9 @@ def read_program(name: str, document: bytes, shapes: InputShapes) -> Graph:
     nodes, _ = reader.walk(graph, scope, 0)
     results = [spec["user_output"]["arg"] for spec in signature["output_specs"] if "user_output" in spec]
     outputs = [scope[key] for key in _tensor_names(results)]
-    return Graph(name, "pytorch", nodes, [scope[key] for key in sizes], outputs, notes=reader.notes)
+    found = Graph(name, "pytorch", nodes, [scope[key] for key in sizes], outputs, notes=reader.notes)
+    check_batches(found, declared, shapes)
+    return found
 
 
 def _tensor_names(arguments: Sequence[Json]) -> Iterator[str]:
@@ -93,16 +96,33 @@ class _Reader:
                     branches = [self._enter(body, operands, depth) for body in bodies]
                     nodes[-1].op = "if"
                     nodes[-1].bodies = tuple(Graph(self.name, "pytorch", n, [], ends) for n, ends in branches)
-                elif nodes[-1].op != "unknown" and all(tensor.shape is not None for tensor in (*inputs, *outputs)):
+                elif all(tensor.shape is not None for tensor in (*inputs, *outputs)):
                     given = {each["name"]: _value(each["arg"], scope) for each in entry["inputs"]}
-                    _describe(nodes[-1], given)
-                    if OPS[nodes[-1].op].family == "recurrent":
-                        nodes += _layers(nodes.pop(), given.get("num_layers", 1))
+                    nodes += _described(nodes.pop(), given)
             scope.update(zip(keys, outputs, strict=False))
         return nodes, [scope[key] for key in _tensor_names(graph["outputs"])]
 
     def _enter(self, body: Json, operands: Sequence[Tensor], depth: int) -> tuple[list[Node], list[Tensor]]:
         return self.walk(body, dict(zip(_tensor_names(body["inputs"]), operands, strict=True)), depth + 1)
+
+
+def _described(node: Node, given: Json) -> list[Node]:
+    """The op with its attributes, as one node or as several."""
+    if node.op == "unknown":
+        torch_ops.count_unpriced(node)
+        return [node]
+    if not torch_ops.lacks_batch(node):
+        _describe(node, given)
+        return list(_layers(node, given["num_layers"])) if "num_layers" in given else [node]
+    ends = node.inputs[0], node.outputs[0]
+    source, result = (replace(each, name=f"{each.name}/batched", shape=(1, *each.dims)) for each in ends)
+    node.inputs, node.outputs = (source, *node.inputs[1:]), (result,)
+    _describe(node, given)
+    return [
+        Node(source.name, "reshape", "unsqueeze", ends[:1], (source,)),
+        node,
+        Node(result.name, "reshape", "squeeze", (result,), ends[1:]),
+    ]
 
 
 def _describe(node: Node, given: Json) -> None:

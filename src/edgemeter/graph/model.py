@@ -19,6 +19,15 @@ for _bits in (2, 4, 8, 16, 32, 64, 128):
 ITEM_BYTES = {dtype: bits / 8 for dtype, bits in _BITS.items()}
 
 
+class PastLimit(ValueError):
+    """A model that may be sound, but is larger or deeper than edgemeter reads."""
+
+
+def check_count(ops: int) -> None:
+    if ops > MAX_NODES:
+        raise PastLimit(f"it has more than {MAX_NODES:,} ops")
+
+
 @dataclass(frozen=True, slots=True)
 class Quantization:
     """real = scale * (stored - zero_point). With several scales, the figures are the first one's."""
@@ -111,6 +120,8 @@ class Graph:
 def checked_shape(dims: Any) -> Shape:
     """`dims` as a shape, unless no real tensor could have it."""
     shape = tuple(dims)
-    if len(shape) > MAX_RANK or (shape and min(shape) < 0) or prod(shape) > MAX_ELEMENTS:
+    if shape and min(shape) < 0:
         raise ValueError(f"impossible tensor shape {list(shape[:8])}")
+    if len(shape) > MAX_RANK or prod(shape) > MAX_ELEMENTS:
+        raise PastLimit(f"a tensor of shape {list(shape[:8])} has more than {MAX_RANK} axes or 2^48 elements")
     return shape

@@ -166,7 +166,7 @@ def test_state_that_matters_is_not_frozen_away(cli):
         with tf.control_dependencies([total.assign(y)]):
             tf.identity(y, "y")
 
-    assert "output y of the result differs by" in cli("freeze", checkpointed(streaming), "-o", "frozen.pb").error
+    assert "depend on state that it updates (" in cli("freeze", checkpointed(streaming), "-o", "frozen.pb").error
     assert not Path("frozen.pb").exists()
 
 

@@ -10,11 +10,11 @@ from edgemeter.api.measuring import Request, measure_request
 from edgemeter.api.models import port_of
 from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.graph.model import Graph
-from edgemeter.prepare import checking, converting, quantizers
+from edgemeter.prepare import checking, converting, quantizing
 from edgemeter.prepare.checking import tolerance_or
 from edgemeter.prepare.converting import CONVERTIBLE, Choices
-from edgemeter.prepare.running import check_file, reference_of, slots_of
-from edgemeter.prepare.samples import Feeding, calibration_samples, gather
+from edgemeter.prepare.resources import naming_shortages
+from edgemeter.prepare.samples import Feeding
 from edgemeter.prepare.sources import Source, open_source
 from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.files import StrPath, check_output, write_atomic
@@ -54,7 +54,8 @@ def freeze(
         Choices(Feeding(data, inputs or {}, input_shapes or {}, pixels), signature, checkpoint, outputs),
     )
     source = open_for(model, choices.feeding, output, meta_graph)
-    frozen, reference = converting.frozen_tensorflow(source, choices, constants)
+    with naming_shortages(source.name):
+        frozen, reference = converting.frozen_tensorflow(source, choices, constants)
     ends, kind = frozen.ends(), kind_for(frozen, output)
     check = check_graph(reference, frozen, kind, ends, allowed, initialize=False)
     more = {meta_graph: encode(frozen, "MetaGraph", meta_graph)} if meta_graph else {}
@@ -80,7 +81,8 @@ def convert(
     if target == "json":
         return _to_ir(model, output, choices, allowed)
     source = open_for(model, choices.feeding, output)
-    graph, check = converting.convert(source, target, choices, allowed)
+    with naming_shortages(source.name):
+        graph, check = converting.convert(source, target, choices, allowed)
     return _finish(source, {output: Path(graph.files()[0]).read_bytes()}, target, check, *_ports(graph))
 
 
@@ -135,28 +137,18 @@ def quantize(
     on_progress: Callable[[float], None] | None = None,
 ) -> Preparation:
     """Quantize to "int8", "fp16" or "dynamic", then time the model before and after on `device`."""
-    if to not in quantizers.KINDS:
-        raise UsageError("--to", f"{to!r} is not a kind of quantization", f"Use {', '.join(quantizers.KINDS)}")
+    if to not in quantizing.KINDS:
+        raise UsageError("--to", f"{to!r} is not a kind of quantization", f"Use {', '.join(quantizing.KINDS)}")
     feeding, target = Feeding(data, inputs or {}, input_shapes or {}, pixels), _format_of(output, "tflite", "onnx")
-    usual = checking.HALF_PRECISION if to == "fp16" else checking.eight_bits(to == "int8" and feeding.is_generated)
-    allowed, source = tolerance_or(tolerance, usual), open_for(model, feeding, output)
-    before = _float_model(source, target, Choices(feeding, signature, checkpoint, outputs))
-    skipped, slots = quantizers.skipped_nodes(before, [skip] if isinstance(skip, str) else skip), slots_of(before)
-    feeding = replace(feeding, shapes={})  # they are the Graph's by now
-    samples = (
-        calibration_samples(source, slots, feeding)
-        if to == "int8"
-        else gather(source.name, slots, feeding, source.notes)
-    )
-    reference = reference_of(before, samples)
-    written = quantizers.quantize(before, to, samples, skipped, source.scratch("quantized"))
-    shapes = {tensor.name: tensor.dims for tensor in before.inputs}
-    after = converting.read_result(source, target, written, shapes, before.signature)
-    check = check_file(reference, after, allowed, source.warnings)
-    source.notes += quantizers.remarks(before, after, to, skipped)
+    allowed = tolerance_or(tolerance, checking.HALF_PRECISION if to == "fp16" else checking.EIGHT_BITS)
+    source = open_for(model, feeding, output)
+    with naming_shortages(source.name):
+        before = _float_model(source, target, Choices(feeding, signature, checkpoint, outputs))
+        patterns = [skip] if isinstance(skip, str) else list(skip or ())
+        written, after, check, loads = quantizing.quantize(source, before, to, feeding, patterns, allowed)
     request = Request(device=device, runtime=runtime, delegate=delegate, threads=threads, cpus=cpus, binary=binary)
     request = replace(request, frequency=frequency, duration=duration, timeout=timeout)
-    latencies = _latencies(source, before, after, request, on_progress) if reference.loads else {}
+    latencies = _latencies(source, before, after, request, on_progress) if loads else {}
     size = sum(map(os.path.getsize, before.files()))
     return _finish(source, {output: written}, target, check, *_ports(after), bytes_before=size, **latencies)
 
@@ -171,8 +163,6 @@ def _float_model(source: Source, target: str, choices: Choices) -> Graph:
         raise EdgemeterError(source.name, f"{source.kind} can't be quantized to .{target}", fix)
     graph = replace(load_graph(source.path, choices.feeding.shapes, choices.signature), name=source.name)
     source.files += graph.files()[1:] * (source.path in source.files)
-    if quantizers.is_quantized(graph):
-        raise EdgemeterError(source.name, "it is quantized already", "Start from the float model")
     return graph
 
 

@@ -10,8 +10,8 @@ from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.formats.reading import reading
 from edgemeter.prepare import checking
 from edgemeter.prepare.checking import tolerance_or
-from edgemeter.prepare.quantizers import matcher
 from edgemeter.prepare.samples import Feeding
+from edgemeter.prepare.skipping import matcher
 from edgemeter.prepare.tf import codebooks, merging, obfuscating, rewriting
 from edgemeter.prepare.tf.document import encode, kind_for, open_document
 from edgemeter.prepare.tf.editing import Editor
@@ -163,7 +163,9 @@ def quantize(
     )
     document, ends, reference, variables = _subject(model, feeding, [output], checkpoint, signature, outputs)
     if document.items:
-        raise EdgemeterError(document.name, "it is quantized already", "Run `graph dequantize` first")
+        raise EdgemeterError(
+            document.name, "it is quantized already", "Run `edgemeter graph dequantize MODEL -o FILE` first"
+        )
     result, skip = document.copy(), [skip] if isinstance(skip, str) else skip
     meets = matcher(skip)
     if unmet := sorted(set(skip).difference(*(meets(node.name) for node in result.graph_def.node))):

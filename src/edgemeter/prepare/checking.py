@@ -3,23 +3,25 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import zip_longest
 
-import numpy as np
-from numpy.typing import NDArray
-
+from edgemeter.prepare.differences import Array as Array
+from edgemeter.prepare.differences import Part, difference
 from edgemeter.records.errors import EdgemeterError, RunError, UsageError
 from edgemeter.records.preparation import Check
 
-Array = NDArray[Any]
 Sample = list[Array]  # a value for each input, or for each output
 Run = Callable[[Sample], Sample]  # raises RunError
 
-# Default tolerances.
+# Default tolerances. A channel that has become all zeros differs by 1.
 EXACT, CONVERTED, HALF_PRECISION, EIGHT_BITS = 1e-5, 1e-3, 0.05, 0.5
 MAX_CHECKED = 16  # samples
 
-_NOTICEABLE = 0.25  # of an output's own peak
+_NOTICEABLE = 0.25  # of a channel's own scale
+
+
+class FailedCheck(EdgemeterError):
+    """The result differs too much from the original, or does not run."""
 
 
 @dataclass(slots=True)
@@ -40,11 +42,6 @@ def tolerance_or(given: float | None, default: float) -> float:
     return default if given is None else given
 
 
-def eight_bits(calibrated_on_noise: bool) -> float:
-    """A trained model's answer to noise is unstable, so there only a gross fault shows."""
-    return 2 * EIGHT_BITS if calibrated_on_noise else EIGHT_BITS
-
-
 def take_reference(model: str, outputs: list[str], samples: Sequence[Sample], run: Run) -> Reference:
     kept = list(samples[:: math.ceil(len(samples) / MAX_CHECKED)])
     try:
@@ -57,89 +54,56 @@ def unloadable(model: str, outputs: list[str], error: RunError) -> Reference:
     return Reference(model, outputs, obstacle=f"the original did not load ({error.cause})", loads=False)
 
 
-def compare(reference: Reference, run: Run, runtime: str, tolerance: float, warnings: list[str]) -> Check:
-    """Raises unless the result runs and stays within the tolerance."""
+def is_repeated(reference: Reference, run: Run) -> bool:
+    """Whether the first sample gives the same outputs again, as it does in a model with no state and no chance."""
+    pairs = zip(reference.results[0], run(reference.samples[0]), strict=True)
+    return all(difference([old], [new]).scaled <= EXACT for old, new in pairs)
+
+
+def compare(
+    reference: Reference,
+    run: Run,
+    runtime: str,
+    tolerance: float,
+    warnings: list[str],
+    parts: Sequence[Sequence[Part]] = (),
+) -> Check:
+    """Raises FailedCheck unless the result runs and stays within the tolerance. `parts` has those of each output."""
     if reference.obstacle:
         return unchecked(reference.obstacle, tolerance, warnings)
     try:
         results = [run(sample) for sample in reference.samples]
     except RunError as error:
         raise broken(reference, error) from error
-    rows = []
-    for index, name in enumerate(reference.outputs):
-        pairs = [(old[index], new[index]) for old, new in zip(reference.results, results, strict=True)]
-        largest, peak = _difference(pairs), max(_peak(old) for old, _ in pairs)
-        rows.append((largest / max(peak, 1), largest, name))
-        if 0 < _NOTICEABLE * peak < largest and largest / max(peak, 1) <= tolerance:
-            warnings.append(f"output {name} differs by {largest:.3g}, and its largest value is only {peak:.3g}")
-    scaled, _, worst = max(rows, key=lambda row: row[0])
-    largest = max(row[1] for row in rows)
-    if scaled > tolerance:
-        how = f"by {scaled:.3g}" if math.isfinite(scaled) else "in its shape or its NaNs"
-        cause = f"output {worst} of the result differs {how}, past the tolerance of {tolerance:g}"
-        raise EdgemeterError(
-            reference.model, cause, "Nothing was written; raise --tolerance, up to inf, to accept that"
-        )
+    found = [
+        difference([old[index] for old in reference.results], [new[index] for new in results], own)
+        for index, (_, own) in enumerate(zip_longest(reference.outputs, parts, fillvalue=()))
+    ]
+    name, worst = max(zip(reference.outputs, found, strict=True), key=lambda pair: (pair[1].scaled, pair[1].largest))
+    if worst.scaled > tolerance:
+        figure = f": {worst.scaled:.3g} of its scale" if math.isfinite(worst.scaled) and worst.how[:2] == "by" else ""
+        cause = f"output {name} of the result differs {worst.how}{figure}, past the tolerance of {tolerance:g}"
+        raise FailedCheck(reference.model, cause, "Nothing was written; try other options, or another format")
+    if worst.scaled > _NOTICEABLE:
+        warnings.append(f"output {name} differs {worst.how}; check the result's accuracy on real data")
     if not any(each.size for result in reference.results for each in result):
         warnings.append("every output was empty on the inputs tried, so the check shows little; give --data")
     return Check(
         tolerance=tolerance,
         runtime=runtime,
         samples=len(results),
-        max_difference=largest,
-        scaled_difference=scaled,
-        worst_output=worst if largest else None,
-        same_top_class=_same_top_class([each[0] for each in reference.results], [each[0] for each in results]),
+        max_difference=(largest := max(each.largest for each in found)),
+        scaled_difference=worst.scaled,
+        worst_output=name if largest else None,
+        same_top_class=min((each.same_top_class for each in found if each.same_top_class is not None), default=None),
     )
 
 
 def unchecked(obstacle: str, tolerance: float, warnings: list[str]) -> Check:
-    warnings.append(f"the result was not checked: {obstacle}")
+    warnings.insert(0, f"the result was not checked: {obstacle}")
     return Check(tolerance=tolerance, obstacle=obstacle)
 
 
-def broken(reference: Reference, error: EdgemeterError) -> EdgemeterError:
+def broken(reference: Reference, error: EdgemeterError) -> FailedCheck:
     cause = f"the result does not run ({error.cause})"
-    return EdgemeterError(reference.model, cause, "Nothing was written; try other options, or leave that part out")
-
-
-def _is_real(array: Array) -> bool:
-    return array.dtype.kind not in "biuOSU"
-
-
-def _peak(array: Array) -> float:
-    if not _is_real(array):
-        return 0.0
-    sizes = np.abs(array.astype(np.complex128 if array.dtype.kind == "c" else np.float64))
-    return float(sizes[np.isfinite(sizes)].max(initial=0))
-
-
-def _difference(pairs: Sequence[tuple[Array, Array]]) -> float:
-    """The largest, for real numbers. For labels, indices and strings, the share that changed."""
-    if any(old.shape != new.shape for old, new in pairs):
-        return math.inf
-    if not _is_real(pairs[0][0]):
-        changed = sum(int(np.sum(_comparable(old) != _comparable(new))) for old, new in pairs)
-        return changed / max(sum(old.size for old, _ in pairs), 1)
-    largest = 0.0
-    for pair in pairs:
-        old, new = (each.astype(np.complex128 if each.dtype.kind == "c" else np.float64) for each in pair)
-        apart = (old != new) & ~(np.isnan(old) & np.isnan(new))
-        with np.errstate(invalid="ignore"):
-            gaps = np.abs(old[apart] - new[apart])
-        largest = max(largest, float(np.where(np.isnan(gaps), np.inf, gaps).max(initial=0)))
-    return largest
-
-
-def _comparable(array: Array) -> Array:
-    if array.dtype.kind in "OSU":
-        return np.array([each.encode() if isinstance(each, str) else each for each in array.flat], object)
-    return array.ravel()
-
-
-def _same_top_class(old: Sequence[Array], new: Sequence[Array]) -> float | None:
-    rows = all(
-        a.shape == b.shape and _is_real(a) and a.ndim and a.size == a.shape[-1] > 1
-        for a, b in zip(old, new, strict=True)
-    )
-    return float(np.mean([a.argmax() == b.argmax() for a, b in zip(old, new, strict=True)])) if rows else None
+    return FailedCheck(reference.model, cause, "Nothing was written; try other options, or leave that part out")

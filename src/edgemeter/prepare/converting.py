@@ -12,9 +12,11 @@ from edgemeter.formats.network import runnable_bytes
 from edgemeter.graph.model import Graph
 from edgemeter.prepare.checking import CONVERTED, Reference
 from edgemeter.prepare.onnx_files import serialized
+from edgemeter.prepare.resources import naming_shortages
 from edgemeter.prepare.running import check_file, slots_of
 from edgemeter.prepare.samples import Feeding, gather
 from edgemeter.prepare.sources import Source, open_source
+from edgemeter.prepare.tflite_files import load_tflite, new_signature, packed
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import StrPath
 from edgemeter.records.preparation import Check
@@ -77,7 +79,8 @@ def runnable(model: Model, shapes: InputShapes, signature: str | None, formats: 
     if source.kind == "IR" or (source.kind not in CONVERTIBLE and source.path in source.files):
         return load_graph(model, shapes, signature)
     if source.kind in CONVERTIBLE:
-        graph = _first_that_converts(source, Choices(Feeding(shapes=shapes), signature), formats)
+        with naming_shortages(source.name):
+            graph = _first_that_converts(source, Choices(Feeding(shapes=shapes), signature), formats)
     else:
         graph = load_graph(source.path, shapes, signature)
     graph.name, graph.origin = source.name, source
@@ -136,6 +139,10 @@ def _from_tensorflow(source: Source, target: str, choices: Choices, tolerance: f
         shapes = dict(resolve_inputs(source.name, declared, {}, source.notes, resizable=False))
     if target == "tflite":
         data = from_tensorflow.to_tflite(frozen, shapes)
+        if frozen.signature:
+            model = load_tflite(data)
+            model.signatureDefs = [new_signature(model, frozen.signature, list(ends.inputs), list(ends.outputs))]
+            data = packed(model)
     else:
         data = serialized(source.name, from_tensorflow.to_onnx(frozen, shapes))
     sizes = {key: tuple(size or 1 for size in dims or ()) for key, dims in shapes.items()} | ({} if static else tried)

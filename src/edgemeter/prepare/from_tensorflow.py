@@ -79,7 +79,7 @@ def to_tflite(frozen: Document, shapes: Shapes) -> bytes:
             if lacking
             else f"TensorFlow's converter failed ({brief(first[1] if first else error, 160)})"
         )
-        fix = "Try ONNX, or cut those ops off with `graph rewrite --replace NODE=Placeholder`"
+        fix = "Try ONNX, or cut those ops off with `edgemeter graph rewrite MODEL --replace NODE=Placeholder -o FILE`"
         raise EdgemeterError(frozen.name, cause, fix) from error
 
 
@@ -123,7 +123,7 @@ def to_onnx(frozen: Document, shapes: Shapes) -> Any:
     except Exception as error:  # tf2onnx raises what it meets
         raise EdgemeterError(frozen.name, f"tf2onnx failed ({brief(error, 160)})", "Try TFLite") from error
     if lacking := sorted(_unconverted(model.graph)):
-        fix = "Try TFLite, or cut those ops off with `graph rewrite --replace NODE=Placeholder`"
+        fix = "Try TFLite, or cut those ops off with `edgemeter graph rewrite MODEL --replace NODE=Placeholder -o FILE`"
         raise EdgemeterError(frozen.name, f"ONNX has no op for {some(lacking, 8)}", fix)
     if plugins:
         _add_plugins(model, plugins, renamed, len(ends.outputs))

@@ -1,20 +1,26 @@
 """A PyTorch model to ONNX, with PyTorch's exporter."""
 
+from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
 
+from edgemeter.formats.archives import torch_programs, zip_names
 from edgemeter.formats.extras import need, quietly
 from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.formats.torch_export import export_module
-from edgemeter.prepare.checking import Reference, Sample, take_reference
+from edgemeter.prepare.checking import Reference, Sample, is_repeated, take_reference
 from edgemeter.prepare.sources import Source
 from edgemeter.prepare.torch_programs import load_program
-from edgemeter.records.errors import EdgemeterError, RunError, brief
+from edgemeter.records.errors import EdgemeterError, RunError, brief, some
 
 
 def program_of(source: Source, shapes: InputShapes, signature: str | None) -> Any:
     if source.held is None:
+        names = [PurePosixPath(member).stem for member in torch_programs(zip_names(source.path))]
+        if len(names) > 1:
+            others = some([name for name in names if name != (signature or "model")])
+            source.warnings.append(f"the program {others} was left out; write a file for each with --signature")
         return load_program(source.path, signature)
     return export_module(source.name, source.held, shapes)
 
@@ -48,4 +54,14 @@ def reference_of(source: Source, program: Any, outputs: list[str], samples: list
             raise RunError(source.name, f"PyTorch: {brief(error, 200)}", "Check the inputs") from error
         return [np.asarray(each) for each in results if each is not None]
 
-    return take_reference(source.name, outputs, samples, run)
+    buffers = {name: (buffer, buffer.clone()) for name, buffer in program.named_buffers()}
+    reference = take_reference(source.name, outputs, samples, run)
+    changed = [name for name, (now, was) in buffers.items() if not torch.allclose(now, was, 0, 0, equal_nan=True)]
+    has_state = changed and not reference.obstacle and not is_repeated(reference, run)
+    with torch.no_grad():
+        for now, was in buffers.values():  # they may be those of the caller's own module
+            now.copy_(was)
+    if has_state:
+        cause = f"its outputs depend on buffers that it updates ({some(changed, 3)}), and an ONNX file keeps no state"
+        raise EdgemeterError(source.name, cause, "Export it with that state as inputs and outputs")
+    return reference

@@ -1,6 +1,7 @@
 """Whole ONNX models, weights included."""
 
 import os
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from edgemeter.formats.recognising import MAX_PROTOBUF_BYTES
@@ -20,8 +21,7 @@ def load_onnx(subject: str, path: str) -> Any:
     fed = [each for each in model.graph.input if each.name not in stored]
     if len(fed) < len(model.graph.input):
         model.ir_version = max(model.ir_version, 4)  # before that, every weight had to be an input
-        model.graph.ClearField("input")
-        model.graph.input.extend(fed)
+        replace_all(model.graph.input, fed)
     return model
 
 
@@ -29,13 +29,8 @@ def serialized(subject: str, model: Any) -> bytes:
     """One file, with its nodes in running order, as the checker demands."""
     from google.protobuf.message import EncodeError
 
-    nodes = {str(index): node for index, node in enumerate(model.graph.node)}
-    makers = {name: key for key, node in nodes.items() for name in node.output if name}
-    order = running_order(nodes, lambda key: [makers[name] for name in _reads(nodes[key]) if name in makers])
-    if order != list(nodes):
-        ordered = [type(nodes[key]).FromString(nodes[key].SerializeToString()) for key in order]
-        model.graph.ClearField("node")
-        model.graph.node.extend(ordered)
+    for graph in graphs_in(model.graph):
+        _sort(graph)
     try:
         if len(data := model.SerializeToString()) <= MAX_PROTOBUF_BYTES:
             return bytes(data)
@@ -44,6 +39,38 @@ def serialized(subject: str, model: Any) -> bytes:
     raise EdgemeterError(subject, "the result is past the limit of 2 GB for one ONNX file", "Split the model")
 
 
+def _sort(graph: Any) -> None:
+    nodes = {str(index): node for index, node in enumerate(graph.node)}
+    makers = {name: key for key, node in nodes.items() for name in node.output if name}
+    order = running_order(nodes, lambda key: [makers[name] for name in _reads(nodes[key]) if name in makers])
+    if order != list(nodes):
+        replace_all(graph.node, (nodes[key] for key in order))
+
+
 def _reads(node: Any) -> list[str]:
     inner = [each for attribute in node.attribute if attribute.HasField("g") for each in attribute.g.node]
     return [*node.input, *(name for each in inner for name in _reads(each))]
+
+
+def graphs_in(graph: Any) -> Iterator[Any]:
+    """A graph, and the branches and loop bodies inside it."""
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from graphs_in(attribute.g)
+
+
+def nodes_in(graph: Any) -> Iterator[Any]:
+    return (node for each in graphs_in(graph) for node in each.node)
+
+
+def copied(message: Any) -> Any:
+    return type(message).FromString(message.SerializeToString())
+
+
+def replace_all(field: Any, messages: Iterable[Any]) -> None:
+    """Set a repeated field. The messages may be its own."""
+    kept = list(map(copied, messages))
+    del field[:]
+    field.extend(kept)

@@ -1,6 +1,7 @@
 """Running a TFLite or ONNX model for its outputs, in the child process that holds its runtime."""
 
 import json
+from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from edgemeter.graph.model import Graph, Tensor
 from edgemeter.prepare.checking import Array, Reference, Sample, broken, compare, take_reference, unloadable
+from edgemeter.prepare.parts import parts_of
 from edgemeter.prepare.samples import Slot
 from edgemeter.records.errors import RunError
 from edgemeter.records.preparation import Check
@@ -52,7 +54,21 @@ def reference_of(graph: Graph, samples: list[Sample]) -> Reference:
             run.load()
         except RunError as error:
             return unloadable(graph.name, names, error)
-        return take_reference(graph.name, names, samples, run)
+        reference = take_reference(graph.name, names, samples, run)
+        for sample in () if reference.obstacle else _other_branches(graph, reference.samples):
+            with suppress(RunError):  # that branch may need inputs of other shapes
+                reference.results.append(run(sample))
+                reference.samples.append(sample)
+        return reference
+
+
+def _other_branches(graph: Graph, samples: list[Sample]) -> list[Sample]:
+    """Samples with a switch turned the other way, for each switch that never changes in them."""
+    if not any(node.op == "if" for node in graph.walk()):
+        return []
+    switches = [i for i, tensor in enumerate(graph.inputs) if tensor.dtype == "bool" and tensor.size == 1]
+    fixed = [i for i in switches if len({bool(sample[i].all()) for sample in samples}) == 1]
+    return [[*sample[:i], np.asarray(~sample[i]), *sample[i + 1 :]] for i in fixed for sample in samples[:4]]
 
 
 def check_file(reference: Reference, graph: Graph, tolerance: float, warnings: list[str]) -> Check:
@@ -63,7 +79,7 @@ def check_file(reference: Reference, graph: Graph, tolerance: float, warnings: l
                 run.load()
         except RunError as error:
             raise broken(reference, error) from error
-        return compare(reference, run, run.target.runtime.name, tolerance, warnings)
+        return compare(reference, run, run.target.runtime.name, tolerance, warnings, parts_of(graph))
 
 
 def slots_of(graph: Graph) -> list[Slot]:

@@ -2,6 +2,7 @@
 
 import os
 import zipfile
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
@@ -14,7 +15,7 @@ from edgemeter.formats.input_shapes import InputShapes, SharedShapes
 from edgemeter.prepare.checking import MAX_CHECKED, Array, Sample
 from edgemeter.prepare.images import ENDINGS, read_image
 from edgemeter.prepare.sources import Source
-from edgemeter.records.errors import EdgemeterError, brief, some
+from edgemeter.records.errors import EdgemeterError, UsageError, brief, some
 from edgemeter.records.files import StrPath, open_input, plain_lines, read_text
 from edgemeter.runtimes.inputs import MAX_TENSOR_BYTES, read_array
 
@@ -69,6 +70,9 @@ def by_slot(model: str, slots: list[Slot], given: Mapping[str, Any]) -> dict[str
     for name in () if isinstance(given, SharedShapes) else given.keys() - names.keys():
         cause = f"no input is called {name!r}" if name else "the model has several inputs, and a value names none"
         raise EdgemeterError(model, cause, f"Use NAME=... with one of: {some([slot.name for slot in slots], 10)}")
+    for name, times in Counter(names[name] for name in given if name in names).items():
+        if times > 1:
+            raise UsageError(model, f"input {name} is given {times} times, under different names", "Give it once")
     return {names[name]: value for name, value in given.items() if name in names}
 
 

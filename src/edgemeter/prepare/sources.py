@@ -3,7 +3,8 @@
 import os
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,17 @@ class Source:
         """A path in a private folder, which lasts as long as this object."""
         self._scratch = self._scratch or tempfile.TemporaryDirectory(prefix="edgemeter-")
         return os.path.join(self._scratch.name, name)
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """Scratch files that are made meanwhile are removed at its end."""
+        kept = self._scratch
+        self._scratch = folder = tempfile.TemporaryDirectory(prefix="edgemeter-")
+        try:
+            yield
+        finally:
+            self._scratch = kept
+            folder.cleanup()
 
     def size(self) -> int | None:
         return sum(os.path.getsize(path) for path in set(self.files) if os.path.isfile(path)) or None

@@ -54,7 +54,7 @@ def _check(check: Check) -> str:
         return "not run"
     said = f"largest difference {check.max_difference:.3g}"
     said += f" in {check.worst_output}" * bool(check.worst_output)
-    said += f" ({check.scaled_difference:.3g} of its peak)" * (check.scaled_difference != check.max_difference)
+    said += f" ({check.scaled_difference:.3g} of its scale)" * (check.scaled_difference != check.max_difference)
     said += f", tolerance {check.tolerance:g}, on {check.samples} sample{'s' * (check.samples > 1)} in {check.runtime}"
     changed = check.same_top_class is not None and (check.scaled_difference or 0) > 1e-4
     return said + (f"; the top class is the same on {check.same_top_class:.0%}" if changed else "")

@@ -1,6 +1,7 @@
 """A TensorFlow model in any of its forms, held as a MetaGraph, and written back."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -31,6 +32,7 @@ class Document:
     items: list[Any] = field(default_factory=list)  # a QuantizedGraph's
     checkpoint: str | None = None
     stated: Ends | None = None  # by a signature, or by the user
+    signature: str | None = None
 
     @property
     def name(self) -> str:
@@ -79,7 +81,11 @@ class Document:
         from difflib import get_close_matches
 
         close = get_close_matches(name, [node.name for node in self.graph_def.node[:20_000]])
-        fix = f"Did you mean {some(close)}? `edgemeter graph list` shows all" if close else "See `edgemeter graph list`"
+        fix = (
+            f"Did you mean {some(close)}? `edgemeter graph list MODEL` shows all"
+            if close
+            else "See `edgemeter graph list MODEL`"
+        )
         return EdgemeterError(self.name, f"no node is called {name!r}", fix)
 
     def collection(self, key: str) -> list[Any]:
@@ -136,7 +142,7 @@ def open_document(
     parsed = _parsed(source)
     document = Document(source, parsed.kind, parsed.meta, parsed.gradients, parsed.items)
     if chosen := choose_signature(source.name, parsed.meta, signature, source.notes):
-        document.stated = signature_ends(parsed.meta.signature_def[chosen])
+        document.stated, document.signature = signature_ends(parsed.meta.signature_def[chosen]), chosen
     if checkpoint is not None:
         document.checkpoint = _checkpoint_at(os.fspath(checkpoint))
     elif parsed.kind in ("SavedModel", "MetaGraph") and source.path:
@@ -169,10 +175,13 @@ def _checkpoint_at(path: str) -> str:
 
 def _from_keras(source: Source, shapes: InputShapes) -> Document:
     """By way of a SavedModel of one call, so that all that follows has one road."""
-    from edgemeter.formats.keras_reader import load_keras, trace
+    from edgemeter.formats.keras_reader import layers_of, load_keras, trace
 
     tf = need("tensorflow", source.name)
     model = load_keras(source.path) if source.held is None else source.held
+    if stateful := [layer.name for layer in layers_of(model) if getattr(layer, "stateful", False)]:
+        cause = f"the layer {some(stateful, 3)} is stateful, and a converted or frozen model would not keep its state"
+        raise EdgemeterError(source.name, cause, "Rebuild it with `initial_state` as an input, and `return_state=True`")
     traced, ends = trace(source.name, model, shapes, source.notes)
     with quietly():
         module = tf.Module()
@@ -184,7 +193,12 @@ def _from_keras(source: Source, shapes: InputShapes) -> Document:
         serving = tf.function(call, input_signature=traced.structured_input_signature[0], autograph=False)
         tf.saved_model.save(module, source.scratch("keras"), signatures=serving)
     saved = Source(source.name, "TensorFlow", source.scratch("keras/saved_model.pb"))
-    return replace(open_document(saved), source=source)
+    document = open_document(saved)
+    assert document.stated
+    inputs, outputs = document.stated  # a signature has no order, so the model's is put back
+    by_name = {re.sub(r"\W", "_", key).lower(): edge for key, edge in inputs.items()}
+    named = {key: inputs.get(key) or by_name[re.sub(r"\W", "_", key).lower()] for key in ends.inputs}
+    return replace(document, source=source, stated=Ends(named, {key: outputs[key] for key in ends.outputs}))
 
 
 def check_structure(document: Document) -> None:

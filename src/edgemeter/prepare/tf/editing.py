@@ -82,7 +82,7 @@ class Editor:
         moved = {plain(old): plain(new)} | ({f"^{plain(old)}": f"^{producer(new)}"} if not port_of(old) else {})
         users = [node for node in users if not moved.keys().isdisjoint(map(plain, node.input))]
         if not users and producer(old) not in nodes_by_name(self.graph_def):
-            raise self._error(f"nothing reads {old!r}", "See `edgemeter graph list`")
+            raise self._error(f"nothing reads {old!r}", "See `edgemeter graph list MODEL`")
         for node in users:
             set_inputs(node, [moved.get(plain(edge), edge) for edge in node.input])
         for side in self._document.stated[1:] if self._document.stated and not only else ():

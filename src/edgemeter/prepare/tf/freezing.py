@@ -8,9 +8,9 @@ import numpy as np
 
 from edgemeter.formats.reading import reading
 from edgemeter.formats.tf_ends import VARIABLES, Ends, changes_variable, producer
-from edgemeter.formats.tf_files import new_meta
+from edgemeter.formats.tf_files import new_meta, signatures_in
 from edgemeter.formats.tf_messages import TABLE_INITIALIZERS
-from edgemeter.prepare.checking import Array, Reference
+from edgemeter.prepare.checking import Array, Reference, is_repeated
 from edgemeter.prepare.samples import Feeding, by_slot, value_for
 from edgemeter.prepare.tf import edges, inference
 from edgemeter.prepare.tf.codebooks import with_constants
@@ -52,8 +52,8 @@ def _freeze(document: Document, feeding: Feeding, constants: Mapping[str, Any]) 
         original = document.copy()
         inference.settle_layers(original.graph_def, outputs)
         notes.append(f"{' and '.join(settled)}, in the original too for the check")
-    if count := inference.drop_updates(graph_def, outputs):
-        notes.append(f"{count} update{'s' * (count > 1)} of variables dropped")
+    if dropped := inference.drop_updates(graph_def, outputs):
+        notes.append(f"{len(dropped)} update{'s' * (len(dropped) > 1)} of variables dropped")
     graph_def = pruned(graph_def, outputs)
     _check_state(document, graph_def)
 
@@ -71,6 +71,10 @@ def _freeze(document: Document, feeding: Feeding, constants: Mapping[str, Any]) 
             ) from error
         ports = describe(document, used, loaded), describe(document, ends.outputs, loaded)
         reference = reference_of(loaded, feeding)
+        if dropped and not reference.obstacle and not is_repeated(reference, loaded):
+            cause = f"its outputs depend on state that it updates ({some(dropped, 3)}), and a frozen graph keeps none"
+            raise EdgemeterError(document.name, cause, "Export it with that state as inputs and outputs")
+    _name_what_is_left_out(document, [key for key, edge in ends.inputs.items() if key in used or edge in values])
     if sizes:
         notes.append(f"{len(sizes)} lookup table{'s' * (len(sizes) > 1)} embedded, with {sum(sizes):,} keys")
     stated = Ends({key: ends_in_copy[key] for key in used}, _terminal_outputs(graph_def, ends.outputs, ports[1]))
@@ -78,6 +82,17 @@ def _freeze(document: Document, feeding: Feeding, constants: Mapping[str, Any]) 
     return replace(
         document, kind="GraphDef", meta=meta, gradients={}, items=[], checkpoint=None, stated=stated
     ), reference
+
+
+def _name_what_is_left_out(document: Document, inputs: list[str]) -> None:
+    """`inputs` are those that the frozen graph has, or that were fixed."""
+    if others := [name for name in signatures_in(document.meta) if name != document.signature]:
+        document.source.warnings.append(
+            f"the result has only the signature {document.signature}; {some(others)} left out, "
+            "so write a file for each with --signature"
+        )
+    if unused := [key for key in (document.stated.inputs if document.stated else ()) if key not in inputs]:
+        document.source.warnings.append(f"the input {some(unused)} was left out, since no output depends on it")
 
 
 def _placeholder_for(edge: str) -> str:

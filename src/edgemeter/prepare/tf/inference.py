@@ -185,8 +185,8 @@ def _use_averages(nodes: Mapping[str, Any], consumers: Mapping[str, list[Any]], 
     return len(averages) == 2
 
 
-def drop_updates(graph_def: Any, outputs: list[str]) -> int:
-    """Cuts the control edges that make a run update variables. Returns how many updates the outputs lose."""
+def drop_updates(graph_def: Any, outputs: list[str]) -> list[str]:
+    """Cuts the control edges that make a run update variables. Returns the updates that the outputs lose."""
     nodes, consumers = nodes_by_name(graph_def), edges.consumers_of(graph_def)
     updates = {name for name in edges.upstream(nodes, outputs) if changes_variable(nodes[name].op)}
     after, pending = set(updates), list(updates)
@@ -196,4 +196,4 @@ def drop_updates(graph_def: Any, outputs: list[str]) -> int:
         pending += later
     for node in graph_def.node if updates else ():
         node.input[:] = [edge for edge in node.input if edge[0] != "^" or edge[1:] not in after]
-    return len(updates - edges.upstream(nodes, outputs))
+    return sorted(updates - edges.upstream(nodes, outputs))

@@ -57,7 +57,7 @@ class Renamer:
     def __init__(self, document: Document, kept: dict[str, str]) -> None:
         graph_def, nodes = document.graph_def, edges.nodes_by_name(document.graph_def)
         if absent := [name for name in kept if name not in nodes]:
-            raise EdgemeterError(document.name, f"no node is called {some(absent)}", "See `edgemeter graph list`")
+            raise EdgemeterError(document.name, f"no node is called {some(absent)}", "See `edgemeter graph list MODEL`")
         if bad := [new for old, new in kept.items() if new != old and not edges.NODE_NAME.fullmatch(new)]:
             raise UsageError("--keep", f"{bad[0]!r} can't be a node's name", "Use letters, digits and _ . - /")
         if len(set(kept.values())) < len(kept):

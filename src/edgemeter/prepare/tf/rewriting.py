@@ -50,7 +50,9 @@ def _step(kind: str, text: str) -> Edit:
     name, _, rest = text.partition("=")
     op, *pairs = re.split(r",(?=\w+=)", rest)
     if kind not in _FORMS or not name or bool(rest) != ("=" in _FORMS[kind]) or (pairs and kind == "rewire"):
-        raise UsageError(f"--{kind}", f"{text!r} is not {_FORMS.get(kind, 'a step')}", "See `graph rewrite --help`")
+        raise UsageError(
+            f"--{kind}", f"{text!r} is not {_FORMS.get(kind, 'a step')}", "See `edgemeter graph rewrite --help`"
+        )
     attrs = {key: _literal(value) for key, _, value in (pair.partition("=") for pair in pairs)}
     if kind == "collapse":
         new_name = attrs.pop("name", None)

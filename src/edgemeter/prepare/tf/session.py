@@ -67,7 +67,9 @@ def start_session(subject: str, graph_def: Any, cpus: int = 0) -> Any:
         prints = node.op == "PrintV2" and "output_stream" in node.attr and b"://" in node.attr["output_stream"].s
         if prints or (_FORBIDDEN.fullmatch(node.op) and node.op not in functions):
             cause = f"{node.name} is a {node.op}, which reaches outside the graph and is never run"
-            raise RunError(subject, cause, "Cut it off with `graph rewrite`")
+            raise RunError(
+                subject, cause, "Cut it off with `edgemeter graph rewrite MODEL --replace NODE=Placeholder -o FILE`"
+            )
         node.device = node.device if cpus else ""
     settings = tf.compat.v1.ConfigProto(device_count={"GPU": 0, "CPU": cpus or 1}, allow_soft_placement=not cpus)
     settings.operation_timeout_in_ms = TIMEOUT_S * 1000

@@ -12,6 +12,7 @@ from edgemeter.prepare import checking
 from edgemeter.prepare.checking import Reference, Sample, compare, tolerance_or
 from edgemeter.prepare.converting import Choices, convert, frozen_tensorflow
 from edgemeter.prepare.onnx_files import load_onnx
+from edgemeter.prepare.parts import parts_of
 from edgemeter.prepare.running import reference_of, slots_of
 from edgemeter.prepare.samples import calibration_samples, gather
 from edgemeter.prepare.sources import Source
@@ -118,10 +119,12 @@ def export_for_compute_library(
             )
         ]
 
-    allowed = tolerance_or(
-        tolerance, checking.eight_bits(choices.feeding.is_generated and not given) if quantized else checking.CONVERTED
-    )
-    check = compare(reference, run, "numpy", allowed, source.warnings)
+    allowed = tolerance_or(tolerance, checking.EIGHT_BITS if quantized else checking.CONVERTED)
+    try:
+        check = compare(reference, run, "numpy", allowed, source.warnings, parts_of(graph)[:1])
+    except checking.FailedCheck as error:
+        fix = "Nothing was written; calibrate on real samples with --data, or leave out --to to keep it in float"
+        raise EdgemeterError(error.subject, error.cause, fix if quantized else error.fix) from error
     size = graph.inputs[0].dims[2:] if first else graph.inputs[0].dims[1:3]
     source.notes += (edits := compute_library.edits(layers, example, size, quantized=quantized))
     described = [_described(layer, names) for layer, names in zip(layers, files, strict=True)]

@@ -1,0 +1,73 @@
+"""The ops that are left in float: those that `--skip` names, and the search for those that it should name."""
+
+import time
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+from shlex import quote
+
+from edgemeter.graph.model import Node
+from edgemeter.records.errors import EdgemeterError
+
+_SEARCH_S = 90.0
+_MAX_NAMES = 8  # in a message
+
+
+def matcher(patterns: Sequence[str]) -> Callable[[str], list[str]]:
+    """The patterns that a name meets: each is a name, a scope or a glob."""
+    return lambda name: [
+        p for p in patterns if name == p or name.startswith(f"{p.rstrip('/')}/") or fnmatchcase(name, p)
+    ]
+
+
+def skipped_nodes(model: str, nodes: Sequence[Node], patterns: Sequence[str]) -> list[Node]:
+    """By an op's name or type, or by the name of one of its results or weights."""
+    meets, used, found = matcher(patterns), set(), []
+    types = {pattern.lower(): pattern for pattern in patterns}
+    for node in nodes:
+        tensors = [*node.outputs, *(tensor for tensor in node.inputs if tensor.constant)]
+        names = [
+            part for name in (node.name, *(tensor.name for tensor in tensors)) for part in (name, *name.split(";"))
+        ]
+        met = [p for name in names for p in meets(name)] + [
+            types[k] for k in (node.op, node.source_op.lower()) if k in types
+        ]
+        used.update(met)
+        found += [node] * bool(met)
+    for pattern in (pattern for pattern in patterns if pattern not in used):
+        raise EdgemeterError(model, f"--skip {pattern} matches no op", "Give an op's name, scope or type, or a glob")
+    return found
+
+
+def culprits(nodes: Sequence[Node], passes: Callable[[list[str]], bool]) -> list[str] | None:
+    """A few `--skip` patterns with which the check `passes`: the names of ops, or if those are many, their types.
+
+    None if only leaving every op in float will do.
+    """
+    deadline = time.monotonic() + _SEARCH_S
+
+    def in_time(patterns: list[str]) -> bool:
+        return time.monotonic() < deadline and passes(patterns)
+
+    # Ops with large weights come last, so that they are the last to be blamed: they are what quantizing is for.
+    nodes = sorted(nodes, key=lambda node: sum(t.size for t in node.inputs if t.constant and t.shape) > 1024)
+    every = list(dict.fromkeys(node.source_op for node in nodes))
+    types = _fewest(every, [], in_time)
+    names = _fewest(list(dict.fromkeys(node.name for node in nodes if node.source_op in types)), [], in_time)
+    if len(names) >= len({node.name for node in nodes}):
+        return None
+    return names if len(names) <= _MAX_NAMES else types if len(types) < len(every) else None
+
+
+def _fewest(candidates: list[str], kept: list[str], passes: Callable[[list[str]], bool]) -> list[str]:
+    """Of `candidates`, which pass together with `kept`, a part that has none to spare. It prefers the earlier ones."""
+    if len(candidates) < 2:
+        return candidates
+    first, second = candidates[: len(candidates) // 2], candidates[len(candidates) // 2 :]
+    if passes(kept + first):
+        return _fewest(first, kept, passes)
+    second = _fewest(second, kept + first, passes)
+    return second if passes(kept + second) else _fewest(first, kept + second, passes) + second
+
+
+def as_options(patterns: Sequence[str]) -> str:
+    return " ".join(f"--skip{'=' if pattern.startswith('-') else ' '}{quote(pattern)}" for pattern in patterns)

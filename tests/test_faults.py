@@ -17,6 +17,7 @@ import pytest
 from helpers import FIXTURES, LITERT, PHONE, conv, need_part, node, onnx_file, weights
 
 import edgemeter
+from edgemeter.formats.flatbuffer import root
 from edgemeter.training.journal import Journal
 
 EDGEMETER = [sys.executable, "-m", "edgemeter"]
@@ -40,6 +41,21 @@ def bomb():
     Path("model.tar").write_bytes(member.tobuf(tarfile.GNU_FORMAT) + bytes(1024))
 
 
+def many_onnx_ops():
+    model = onnx.load(onnx_file([node("Relu", ["x"], ["y"])], {"x": [1]}))
+    more = onnx.GraphProto(node=[node("Relu", ["x"], ["z"])]).SerializeToString()
+    model.graph.MergeFromString(more * 1_100_000)
+    onnx.save(model, "m.onnx")
+
+
+def many_tflite_ops():
+    """The list of operators is made longer in place, and the file with it."""
+    data = bytearray(Path(conv("tflite")).read_bytes())
+    start, _ = root(bytes(data)).tables(2)[0].span(3, 4)
+    data[start - 4 : start] = (1_100_000).to_bytes(4, "little")
+    Path("m.tflite").write_bytes(data + bytes(4_400_000))
+
+
 PAST_A_LIMIT = {
     "large IR": (lambda: sparse("m.json", b'{"a": ' + b" " * 5000, 300 << 20), "inspect m.json", "256 MB"),
     "large ONNX": (lambda: sparse("m.onnx", b"\x08\x09\x12", 3 << 30), "weights m.onnx -o out", "2 GB"),
@@ -55,6 +71,8 @@ PAST_A_LIMIT = {
         "inspect m.json",
         "1,000,000 ops",
     ),
+    "many ONNX ops": (many_onnx_ops, "inspect m.onnx", "1,000,000 ops"),
+    "many TFLite ops": (many_tflite_ops, "inspect m.tflite", "1,000,000 ops"),
     "many members": (lambda: tarball((f"{i}.txt", b"") for i in range(10_001)), "measure model.tgz", "10,000 members"),
     "a bomb": (bomb, "weights model.tar -o out", "16 GB"),
     "a huge tensor": (
@@ -177,6 +195,13 @@ def test_a_full_disk_keeps_the_old_file_and_the_measurement(examples):
     assert left == ["m.json", "rest", "old"]
     assert done.stderr.count("cannot be written (No space left") == 3
     assert "Traceback" not in done.stderr
+
+
+def test_a_full_temporary_folder_is_named():
+    constants = {"w": weights(256, 256)}
+    onnx_file([node("MatMul", ["x", "w"], ["y"])], {"x": [1, 256]}, constants=constants)
+    done = on_a_small_disk("export TMPDIR=$PWD/disk; e quantize model.onnx --to int8 -o q.onnx")
+    assert done.stderr.startswith("error: model.onnx: there is no space left in the temporary folder ")
 
 
 def test_a_read_only_folder_is_refused_before_the_work(examples):

@@ -155,7 +155,11 @@ def test_writing_keeps_a_link_and_a_mode(cli, examples, command):
     os.chmod("far/real.json", 0o600)
     os.symlink("far/real.json", "out.json")
     assert cli(*command.format(**examples).split()).status == 0
-    assert (os.readlink("out.json"), mode("far/real.json"), os.listdir("far")) == ("far/real.json", 0o600, ["real.json"])
+    assert (os.readlink("out.json"), mode("far/real.json"), os.listdir("far")) == (
+        "far/real.json",
+        0o600,
+        ["real.json"],
+    )
     assert json.loads(Path("far/real.json").read_text())
 
 

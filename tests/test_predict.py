@@ -129,7 +129,7 @@ def test_names_stay_text(cli):
         model.subgraphs[0].tensors[-1].name = "[bold]\x1b[2Jx\ny"
 
     out = cli("predict", edit_tflite(conv("tflite"), rename), "--predictor", LITERT).out
-    assert "[bold] x y" in out
+    assert r"[bold]\x1b[2Jx y" in out
 
 
 def test_one_network_costs_about_the_same_from_either_format(examples, predictors):

@@ -109,7 +109,13 @@ def test_a_model_that_hangs_is_ended_on_the_board(cli, sshd):
 
     def workers():
         lines = subprocess.run(
-            ["grep", "-lsF", f"{sshd.work}/edgemeter-work-{os.getuid()}/run/worker", *Path("/proc").glob("[0-9]*/cmdline")], capture_output=True
+            [
+                "grep",
+                "-lsF",
+                f"{sshd.work}/edgemeter-work-{os.getuid()}/run/worker",
+                *Path("/proc").glob("[0-9]*/cmdline"),
+            ],
+            capture_output=True,
         )
         return lines.stdout
 

@@ -112,7 +112,11 @@ if not TYPE_CHECKING:
             return import_module("edgemeter.graphdef")
         if name not in _HOMES:
             raise AttributeError(f"module 'edgemeter' has no attribute {name!r}")
-        return getattr(import_module(f"edgemeter.{_HOMES[name]}"), name)
+        found = getattr(import_module(f"edgemeter.{_HOMES[name]}"), name)
+        if not isinstance(found, type):
+            found = import_module("edgemeter.records.arguments").checked(found)
+            found.__module__ = __name__  # where pickle will look for it
+        return globals().setdefault(name, found)
 
 
 def __dir__() -> list[str]:

@@ -3,6 +3,7 @@
 from edgemeter.api.graphs import GraphFunction, diff, list_nodes, load, run
 from edgemeter.api.surgery import dequantize, fake_quantize, merge, obfuscate, quantize, rewrite
 from edgemeter.prepare.tf.editing import Editor
+from edgemeter.records.arguments import checked
 from edgemeter.records.graph_listing import GraphListing
 
 __all__ = [
@@ -20,3 +21,8 @@ __all__ = [
     "rewrite",
     "run",
 ]
+
+for _name in __all__:
+    if not isinstance(globals()[_name], type):
+        globals()[_name] = checked(globals()[_name])
+        globals()[_name].__module__ = __name__  # where pickle will look for it

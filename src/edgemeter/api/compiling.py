@@ -6,7 +6,8 @@ from dataclasses import replace
 import msgspec
 
 from edgemeter.prepare.checking import CONVERTED, EIGHT_BITS, compare
-from edgemeter.prepare.quantizers import is_quantized
+from edgemeter.prepare.parts import parts_of
+from edgemeter.prepare.quantizing import is_quantized
 from edgemeter.prepare.running import Runner, reference_of, slots_of
 from edgemeter.prepare.samples import Feeding, gather
 from edgemeter.records.errors import EdgemeterError, notify
@@ -49,7 +50,8 @@ def _compiled(job: Job, trials: int) -> tuple[list[Job], Compilation]:
     with Runner(graph, job.target) as run:
         run.load()
         try:
-            check = compare(reference, run, "tvm", EIGHT_BITS if is_quantized(graph) else CONVERTED, notes)
+            tolerance = EIGHT_BITS if is_quantized(graph) else CONVERTED
+            check = compare(reference, run, "tvm", tolerance, notes, parts_of(graph))
         except EdgemeterError as error:
             cause = f"compiled by TVM, {error.cause}"
             raise EdgemeterError(graph.name, cause, "Use another runtime") from error

@@ -7,7 +7,7 @@ from dataclasses import replace
 import msgspec
 
 from edgemeter.api.measuring import Request
-from edgemeter.api.sources import was_measured
+from edgemeter.api.sources import conditions_of, was_measured
 from edgemeter.devices.device import Device
 from edgemeter.diagnosis.experiment import Settings, factors_between, prove, remedies, settings_of
 from edgemeter.diagnosis.layers import Result
@@ -67,6 +67,11 @@ def _model(sides: Sequence[Result], request: Request, given: StrPath | None) -> 
     known = next((side for side in sides if isinstance(side, Measurement) and side.sha256), None)
     if known and was_measured(path, known):
         request = replace(request, input_shapes=request.input_shapes or known.input_shapes, signature=known.signature)
+    elif not known and isinstance(sides[-1], Measurement):
+        shapes, signature = conditions_of(sides[-1])
+        request = replace(
+            request, input_shapes=request.input_shapes or shapes, signature=request.signature or signature
+        )
     elif known and not given:
         raise EdgemeterError(path, "the file has changed since it was measured", "Name the right one with --model")
     return request.graph(path)

@@ -7,7 +7,7 @@ import msgspec
 
 from edgemeter.api.predicting import as_predictor
 from edgemeter.api.results import Given, name_of, records_in
-from edgemeter.api.sources import graphs_in, was_measured
+from edgemeter.api.sources import conditions_of, graphs_in, was_measured
 from edgemeter.diagnosis import single
 from edgemeter.diagnosis.layers import Result, layers_of
 from edgemeter.diagnosis.pair import explain_pair, model_key, side_of
@@ -65,6 +65,9 @@ def explain(
     if second and min(len({each.model for each in side}) for side in (first, second)) == 1:
         first, second = _match(first, second, sources[0], warnings), _match(second, first, sources[1], warnings)
 
+    for source, side in zip(sources, (first, second), strict=False):
+        logged = [each for each in side if isinstance(each, Measurement) and each.tool and len(side) == 1]
+        warnings += (f"{source}: {warning}" for each in logged for warning in each.warnings)
     if not second:
         found = _alone(sources[0], first)
     elif len(first) == len(second) == 1:
@@ -103,8 +106,11 @@ def _predictions(
 ) -> list[Result]:
     """A model is predicted at the shapes that it was measured at. Of JSON Lines, those that were measured are."""
     if not holds_many(model):
-        if len(measured) == 1 and isinstance(known := measured[0], Measurement) and was_measured(model, known):
-            shapes, signature = shapes or known.input_shapes, signature or known.signature
+        known = measured[-1]
+        is_of_one = len({each.model for each in measured}) == 1
+        if is_of_one and isinstance(known, Measurement) and (known.tool or was_measured(model, known)):
+            stated = conditions_of(known)
+            shapes, signature = shapes or stated[0], signature or stated[1]
         return [predictor.predict(load_graph(model, shapes, signature))]
     wanted, found = {model_key(each.model) for each in measured}, []
     for name, graph in graphs_in(model, shapes, signature):
@@ -129,8 +135,9 @@ def _match(own: list[Result], other: list[Result], source: str, warnings: list[s
 
 def _alone(source: str, results: list[Result]) -> Explanation:
     first, findings = results[0], []
-    for result in results:
-        prefix = f"{result.model}: " * (len(results) > 1)
+    is_of_one = len({each.model for each in results}) == 1
+    for number, result in enumerate(results, 1):
+        prefix = "" if len(results) == 1 else f"run {number} ({result.setup}): " if is_of_one else f"{result.model}: "
         findings += [
             msgspec.structs.replace(each, evidence=prefix + each.evidence) for each in single.findings_in(result)
         ]

@@ -20,7 +20,7 @@ from edgemeter.predictor.predictor import Predictor, stored_of
 from edgemeter.predictor.stored import ANY_FORMAT, SUFFIX, Stored, check_predictor_output, locate, write_stored
 from edgemeter.records.errors import EdgemeterError, UsageError, some
 from edgemeter.records.files import StrPath
-from edgemeter.records.measurement import Measurement
+from edgemeter.records.measurement import Measurement, doubts_about
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.inputs import InputFiles
 from edgemeter.runtimes.target import DEFAULT_TIMEOUT_S
@@ -63,7 +63,11 @@ def fit(
     timed, yardstick_ms = rows.timed()
     if (count := len({each.kernels.sizes.tobytes() for each in timed})) < MIN_NETWORKS:
         cause = f"{count} distinct networks are too few to fit from nothing"
-        raise EdgemeterError(rows.subject, cause, f"Give at least {MIN_NETWORKS}, or use `edgemeter calibrate`")
+        raise EdgemeterError(
+            rows.subject,
+            cause,
+            f"Give at least {MIN_NETWORKS}, or use `edgemeter calibrate --predictor PREDICTOR TABLE -o FILE`",
+        )
     return rows.finish(fit_table(timed, rows.setup(setup)), yardstick_ms, started)
 
 
@@ -111,7 +115,7 @@ def calibrate(
             rows.add(reference)
         if len(pending) + len(rows.found) > MAX_MEASUREMENTS:
             cause = f"more than {MAX_MEASUREMENTS} measurements"
-            raise EdgemeterError(rows.subject, cause, "Use `edgemeter fit` for that many, or give fewer")
+            raise EdgemeterError(rows.subject, cause, "Use `edgemeter fit TABLE -o FILE` for that many, or give fewer")
     rows.check_output()
     request = Request(device=device, runtime=runtime, delegate=delegate, cpus=cpus, binary=binary, frequency=frequency)
     request = replace(request, inputs=inputs or {}, duration=duration, timeout=timeout)
@@ -184,7 +188,7 @@ class _Rows:
         return merged.updated(stated or Setup())
 
     def finish(self, stored: Stored, yardstick_ms: float | None, started: float) -> Predictor:
-        warnings = [f"{known.model}: its measurement was too noisy to trust" for _, known in self.found if known.noisy]
+        warnings = [f"{known.model}: {doubt}" for _, known in self.found for doubt in doubts_about(known)]
         if blanks := self.tables.blanks:
             warnings.append(f"{blanks:,} row{'s' * (blanks > 1)} had no latency")
         found = stored.validation and msgspec.structs.replace(stored.validation, warnings=tuple(warnings))

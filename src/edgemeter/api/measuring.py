@@ -11,10 +11,11 @@ from edgemeter.devices.spec import name_of
 from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.graph.model import Graph
 from edgemeter.prepare.converting import runnable
+from edgemeter.records.budget import check_budget
 from edgemeter.records.durations import seconds
 from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.files import StrPath, check_output
-from edgemeter.records.measurement import Measurement, salvaging, save_measurements
+from edgemeter.records.measurement import Measurement, salvaging, save_measurements, with_budget
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.catalog import RUNTIMES, runtime_for, runtime_named
 from edgemeter.runtimes.inputs import InputFiles
@@ -44,9 +45,12 @@ class Request:
     tune_trials: int = 0
     duration: str | float = DEFAULT_DURATION_S
     timeout: str | float = DEFAULT_TIMEOUT_S
+    max_ms: float | None = None
+    percentile: float | None = None
 
     def graph(self, model: Model) -> Graph:
         """Reads a model, and checks all that needs no device."""
+        check_budget(self.max_ms, self.percentile)
         if not 0 <= self.pace_ms <= 60_000:
             raise UsageError("--pace-ms", f"{self.pace_ms} is out of range", "Use 0 to 60000")
         if self.seed < 0:
@@ -116,9 +120,14 @@ def measure(
     tune_trials: int = 0,
     duration: str | float = DEFAULT_DURATION_S,
     timeout: str | float = DEFAULT_TIMEOUT_S,
+    max_ms: float | None = None,
+    percentile: float | None = None,
     output: StrPath | None = None,
 ) -> Measurement:
-    """Time a model in a child process. `inputs` maps input names to .npy files."""
+    """Time a model in a child process. `inputs` maps input names to .npy files.
+
+    With `max_ms`, the `verdict` says whether that `percentile` of the runs, by default the 99th, meets the budget.
+    """
     request = Request(
         device=device,
         runtime=runtime,
@@ -136,6 +145,8 @@ def measure(
         tune_trials=tune_trials,
         duration=duration,
         timeout=timeout,
+        max_ms=max_ms,
+        percentile=percentile,
     )
     (result,) = measure_request([model], request, output)
     if isinstance(result, EdgemeterError):
@@ -175,7 +186,7 @@ def measure_request(
         raise
     except EdgemeterError as error:
         found = [error] * len(readable)
-    measured = iter(found)
+    measured = (with_budget(x, request.max_ms, request.percentile) if isinstance(x, Measurement) else x for x in found)
     results = [next(measured) if isinstance(graph, Graph) else graph for graph in graphs]
     save_measurements(output, results)
     return results

@@ -6,7 +6,7 @@ from collections import Counter
 from edgemeter.formats.denormals import denormal_weights
 from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.graph.counts import multiply_adds, parameters
-from edgemeter.graph.model import Graph, Tensor
+from edgemeter.graph.model import Graph, Node, Tensor
 from edgemeter.records.errors import UsageError, some
 from edgemeter.records.files import StrPath, check_output, write_atomic
 from edgemeter.records.inspection import Inspection, Port
@@ -23,7 +23,7 @@ def inspect(model: Model, *, input_shapes: InputShapes | None = None, signature:
     graph = load_graph(model, input_shapes, signature)
     nodes = list(graph.walk())
     warnings = list(graph.notes)
-    if opaque := list({node.source_op: None for node in nodes if node.op in ("custom", "unknown")}):
+    if opaque := list({node.source_op: None for node in nodes if _is_opaque(node)}):
         warnings.append(f"the work inside {some(opaque)} is unknown, and is not counted")
     if tiny := denormal_weights(graph):
         warnings.append(f"denormal weights, which can slow a CPU severalfold, in {some(tiny, 3)}; flush them to zero")
@@ -42,6 +42,10 @@ def inspect(model: Model, *, input_shapes: InputShapes | None = None, signature:
         signatures=graph.signatures,
         warnings=tuple(warnings),
     )
+
+
+def _is_opaque(node: Node) -> bool:
+    return node.op in ("custom", "unknown") and "macs" not in node.attrs
 
 
 def port_of(tensor: Tensor) -> Port:

@@ -8,10 +8,11 @@ from typing import Any
 from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.graph.model import Graph
 from edgemeter.predictor.engine import Asking
-from edgemeter.predictor.prediction import Prediction
+from edgemeter.predictor.prediction import Prediction, judged
 from edgemeter.predictor.predictor import Predictor, engine_of
 from edgemeter.predictor.stored import stored_paths
 from edgemeter.predictor.streaming import Answer, each_model, only, stream
+from edgemeter.records.budget import check_budget
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import StrPath
 from edgemeter.runtimes.catalog import RUNTIMES
@@ -27,12 +28,15 @@ def predict(
     input_shapes: InputShapes | None = None,
     signature: str | None = None,
     op_costs: Mapping[str, float] | None = None,
+    max_ms: float | None = None,
 ) -> Prediction:
     """With no `predictor` this machine's is used, and is built first, in a minute, if there is none."""
-    if predictor is not None:
-        return as_predictor(predictor).predict(model, input_shapes=input_shapes, signature=signature, op_costs=op_costs)
-    graph = load_graph(model, input_shapes, signature)
-    return local_predictor(graph).predict(graph, op_costs=op_costs)
+    check_budget(max_ms)
+    if predictor is None:
+        model = load_graph(model, input_shapes, signature)
+        predictor = local_predictor(model)
+    chosen = as_predictor(predictor)
+    return chosen.predict(model, input_shapes=input_shapes, signature=signature, op_costs=op_costs, max_ms=max_ms)
 
 
 def predict_many(
@@ -42,12 +46,14 @@ def predict_many(
     input_shapes: InputShapes | None = None,
     signature: str | None = None,
     op_costs: Mapping[str, float] | None = None,
+    max_ms: float | None = None,
     workers: int | None = None,
     ray: str | None = None,
 ) -> Iterator[Prediction | EdgemeterError]:
     """As `Predictor.predict_many`, but a bad model gives its error in its place, and `ray` may name a cluster."""
+    check_budget(max_ms)
     asking = Asking.of(input_shapes, signature, op_costs)
-    return map(only, answers(models, [as_predictor(predictor)], asking, workers, ray))
+    return (judged(only(each), max_ms) for each in answers(models, [as_predictor(predictor)], asking, workers, ray))
 
 
 def answers(

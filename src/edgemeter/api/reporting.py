@@ -92,7 +92,9 @@ def _vlab(subject: str, records: Sequence[Record], target: Path, inputs: Sequenc
             raise write_error(path.parent, error) from error
         check_output(path, inputs)
     for folder in (path.parent for path in reports if holds_other_logs(path.parent)):
-        raise UsageError(folder, "it holds a user.log or an error.log that edgemeter did not write", "Name a new folder")
+        raise UsageError(
+            folder, "it holds a user.log or an error.log that edgemeter did not write", "Name a new folder"
+        )
     for each, place in zip(found, places, strict=True):
         for name, data in vlab_files(each).items():
             write_atomic(place[name], data)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from edgemeter.formats.input_shapes import InputShapes
+from edgemeter.formats.input_shapes import InputShapes, SharedShapes
 from edgemeter.formats.json_lines import Entry, holds_many, read_entries
 from edgemeter.formats.reading import model_file, read_ir_named
 from edgemeter.formats.recognising import is_model_file
@@ -37,6 +37,12 @@ def was_measured(model: object, known: Measurement) -> bool:
     if not (known.sha256 and isinstance(model, str | os.PathLike) and os.path.exists(model)):
         return False
     return sha256(model_file(os.fspath(model))) == known.sha256
+
+
+def conditions_of(known: Measurement) -> tuple[InputShapes | None, str | None]:
+    """The shapes and the signature that it was measured at. Another tool may call the inputs by other names."""
+    shapes = known.input_shapes
+    return SharedShapes(shapes) if shapes and not known.sha256 else shapes, known.signature
 
 
 def graphs_in(
@@ -151,8 +157,10 @@ class Tables:
                 and not was_measured(model, known)
             ):
                 raise EdgemeterError(model, "the file has changed since it was measured", "Measure it again")
-            own = known and known.input_shapes
-            graph = load_graph(model, own or self.shapes, known.signature if known and own else self.signature)
+            shapes, signature = conditions_of(known) if known else (None, None)
+            graph = load_graph(
+                model, shapes or self.shapes, signature or (None if known and known.sha256 else self.signature)
+            )
         except EdgemeterError as error:
             return error
         self.files.update(graph.files())

@@ -10,6 +10,7 @@ from edgemeter.api.farm import device_list, is_about, open_farm
 from edgemeter.api.measuring import Request, measure_request
 from edgemeter.api.sources import as_list
 from edgemeter.graph.model import Graph
+from edgemeter.records.arguments import check_arguments
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import StrPath
 from edgemeter.records.measurement import Measurement, salvaging, save_measurements
@@ -30,6 +31,7 @@ def measure_many(
 
     On one device the models take turns. With several, each is measured once, on whichever is free.
     """
+    check_arguments(Request, options)
     devices, listed = device_list(device), list[Any](as_list(models))
     request = Request(device=devices[0], **{key: value for key, value in options.items() if value is not None})
     if len(devices) == 1 and ray is None:

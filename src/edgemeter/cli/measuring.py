@@ -8,7 +8,6 @@ import click
 from edgemeter.cli import options
 from edgemeter.cli.output import Output
 from edgemeter.cli.progress import progress
-from edgemeter.records.durations import ms
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.reports import terminal
 
@@ -30,8 +29,6 @@ from edgemeter.reports import terminal
 def measure(
     models: tuple[str, ...],
     top: int,
-    max_ms: float | None,
-    percentile: float | None,
     output: str | None,
     as_json: bool,
     **settings: Any,
@@ -40,9 +37,6 @@ def measure(
     from edgemeter.api.spreading import measure_many
     from edgemeter.records.measurement import Interrupted, Measurement, Unsaved
 
-    if percentile is not None and max_ms is None:
-        raise click.UsageError("--percentile needs --max-ms")
-    percentile = 99 if percentile is None else percentile
     settings["input_shapes"] = options.shared_by(models, settings["input_shapes"])
     out = Output(as_json)
 
@@ -62,6 +56,5 @@ def measure(
             out.error(model, result)
             continue
         show(result)
-        if max_ms is not None and (time := result.percentile(percentile)) > max_ms:
-            out.miss_budget(f"{model}: p{percentile:g} is {ms(time)}, over {max_ms:g} ms")
+        out.gate(model, result.verdict, result.verdict_reason)
     return out.status

@@ -13,7 +13,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 class Group(click.Group):
     """Refuses an option that takes one value and is given two. click would use the last, and say nothing."""
 
-    def resolve_command(self, ctx: click.Context, args: list[str]) -> tuple[str | None, click.Command | None, list[str]]:
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
         name, command, rest = super().resolve_command(ctx, args)
         if command and not isinstance(command, click.Group) and not ctx.resilient_parsing:
             for flag, values in _single_values(command, rest).items():

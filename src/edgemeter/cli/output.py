@@ -8,6 +8,7 @@ from typing import Any, TextIO
 
 import click
 
+from edgemeter.records.budget import MISSED, Verdict
 from edgemeter.records.errors import EdgemeterError, UsageError, printable
 from edgemeter.reports.terminal import styled
 
@@ -76,9 +77,12 @@ class Output:
         except EdgemeterError as error:
             self.error(model, error, **more)
 
-    def miss_budget(self, message: str) -> None:
-        self.over_budget = True
-        say("budget", message)
+    def gate(self, subject: str, verdict: Verdict | None, reason: str | None) -> None:
+        if verdict in MISSED:
+            self.over_budget = True
+            say("budget", f"{subject}: {reason}")
+        elif verdict == "close":
+            say("warning", f"{subject}: {reason}")
 
     @property
     def status(self) -> int:

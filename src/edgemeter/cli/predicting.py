@@ -11,7 +11,6 @@ import click
 from edgemeter.cli import nn_meter, options
 from edgemeter.cli.output import Output, say
 from edgemeter.cli.training import build_with_progress, summary
-from edgemeter.records.durations import ms
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.reports import terminal
 
@@ -64,6 +63,7 @@ def predict(
     """Predict the latency of models, without timing them. A JSON Lines file is many models."""
     from edgemeter.api.predicting import answers
     from edgemeter.predictor.engine import Asking
+    from edgemeter.predictor.prediction import judged
     from edgemeter.predictor.predictor import Predictor
 
     given: Iterable[Any] = models
@@ -85,7 +85,7 @@ def predict(
             if isinstance(outcomes, EdgemeterError):
                 out.error(model, outcomes)
                 continue
-            for predictor, found in zip(predictors, outcomes, strict=True):
+            for predictor, found in zip(predictors, (judged(each, max_ms) for each in outcomes), strict=True):
                 if isinstance(found, EdgemeterError):
                     out.error(model, found, predictor=predictor.name)
                     continue
@@ -93,7 +93,7 @@ def predict(
                 out.result(found, list if side_by_side else lines)
                 subject = model if len(named) < 2 else f"{model} on {predictor.name}"
                 out.warn(subject, found.warnings[len(predictor.notes) * bool(named) :])
-                _gate(out, found, max_ms)
+                out.gate(f"{model} on {predictor.name}", found.verdict, found.verdict_reason)
                 ranked += [found] * (len(ranked) <= _MAX_RANKED)
             if side_by_side and not as_json:
                 grid.append((model, [None if isinstance(each, EdgemeterError) else each for each in outcomes]))
@@ -130,18 +130,6 @@ lat_pred.name, lat_pred.hidden = "lat_pred", True
 def _result_line(found: "Prediction") -> list[str]:
     name = os.path.basename(found.model.rstrip("/"))
     return nn_meter.say_as_nn_meter(f"[RESULT] predict latency for {name}: {found.latency_ms} ms")
-
-
-def _gate(out: Output, found: "Prediction", max_ms: float | None) -> None:
-    if max_ms is None:
-        return
-    subject = f"{found.model} on {found.predictor}"
-    if found.latency_ms > max_ms:
-        out.miss_budget(f"{subject}: {ms(found.latency_ms)} is over {max_ms:g} ms")
-    elif found.lower_bound:
-        out.miss_budget(f"{subject}: {max_ms:g} ms is unproven while {', '.join(found.unsupported)} has no cost")
-    elif found.high_ms > max_ms:
-        out.warn(subject, [f"the budget of {max_ms:g} ms lies inside the interval; measure to be sure"])
 
 
 @click.command(epilog=options.example("predictors"))

@@ -26,7 +26,9 @@ class Local(Transport):
         return found
 
 
-def start_python(module: str, arguments: list[str], stderr: IO[bytes], scratch: str | None = None) -> "subprocess.Popen[bytes]":
+def start_python(
+    module: str, arguments: list[str], stderr: IO[bytes], scratch: str | None = None
+) -> "subprocess.Popen[bytes]":
     """Run one of our modules in a child that Ctrl-C does not reach and that imports nothing from the current folder."""
     environment = dict(os.environ) | ({"TMPDIR": scratch} if scratch else {})
     environment["PYTHONPATH"] = os.pathsep.join(entry for entry in sys.path if entry and entry != os.getcwd())

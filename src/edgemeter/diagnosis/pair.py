@@ -3,18 +3,18 @@
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
-from shlex import quote
 
 from msgspec.structs import replace
 
 from edgemeter.diagnosis import setups, single
+from edgemeter.diagnosis.commands import advice, again, inspecting, predictor_of
 from edgemeter.diagnosis.layers import Result, layers_of, paired_layers, paired_types
 from edgemeter.diagnosis.noise import drift, like_with_like, noise
 from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.durations import ms
 from edgemeter.records.errors import some
 from edgemeter.records.explanation import Explanation, Finding, Pair, Side, ranked
-from edgemeter.records.measurement import Measurement
+from edgemeter.records.measurement import CONTENDED, Measurement
 
 _MATTERS = 0.2  # share of the gap
 
@@ -55,8 +55,8 @@ def explain_pair(sources: Sequence[str], a: Result, b: Result, denormals: Sequen
         evidence = f"B is {ratio - 1:+.1%} from A, and results like these can differ by {math.expm1(band):.0%}"
         evidence += f"; the machine's own pace moved by {moved - 1:+.1%}" if moved and abs(moved - 1) > 0.02 else ""
         evidence += f". No effect shows from {some([each.text for each in changed])}" * bool(changed)
-        advice = f"To resolve a smaller gap: {single.again(b, '--duration 30s')}"
-        findings.append(Finding("noise", evidence, advice, "shown", gap, None if findings else 1.0))
+        step = advice("To resolve a smaller gap, measure for longer", again(b, duration="30s"))
+        findings.append(Finding("noise", evidence, step, "shown", gap, None if findings else 1.0))
     warnings = []
     if figures[0][1] != figures[1][1] and all(isinstance(each, Measurement) and each.statistic for each in (a, b)):
         warnings.append(f"A's figure is {figures[0][1]}, and B's is {figures[1][1]}")
@@ -83,7 +83,7 @@ def _disturbances(a: Result, b: Result, gap: float | None) -> Iterator[Finding]:
             continue
         theirs = other if isinstance(other, Measurement) else None
         found: list[Finding] = []
-        if (own.waiting_share or 0) - ((theirs and theirs.waiting_share) or 0) >= single.CONTENDED:
+        if (own.waiting_share or 0) - ((theirs and theirs.waiting_share) or 0) >= CONTENDED:
             found += single.contention(own)
         if own.throttled and not (theirs and theirs.throttled):
             found += single.throttling(own)
@@ -102,19 +102,21 @@ def _disturbances(a: Result, b: Result, gap: float | None) -> Iterator[Finding]:
 
 
 def _models(a: Result, b: Result, sources: Sequence[str], denormals: Sequence[list[str] | None]) -> Iterator[Finding]:
-    inspect = f"`edgemeter inspect {quote(a.model)} {quote(b.model)}`"
-    if isinstance(a, Measurement) and isinstance(b, Measurement) and a.sha256 and b.sha256:
-        if list((a.input_shapes or {}).values()) != list((b.input_shapes or {}).values()):
-            shapes = [some([str(list(shape)) for shape in (each.input_shapes or {}).values()]) for each in (a, b)]
-            yield Finding(
-                "model", f"the inputs are {shapes[0]} in A and {shapes[1]} in B", "Give both one --input-shape"
-            )
-        elif a.sha256 == b.sha256:
+    inspect = inspecting(a, b)
+    shapes = [[str(list(shape)) for shape in (getattr(each, "input_shapes", None) or {}).values()] for each in (a, b)]
+    signatures = [getattr(each, "signature", None) for each in (a, b)]
+    if all(signatures) and signatures[0] != signatures[1]:
+        yield Finding(
+            "model", f"the signature is {signatures[0]} in A and {signatures[1]} in B", "Give both one --signature"
+        )
+    elif all(shapes) and shapes[0] != shapes[1]:
+        evidence = f"the inputs are {some(shapes[0])} in A and {some(shapes[1])} in B"
+        yield Finding("model", evidence, "Give both one --input-shape")
+    elif isinstance(a, Measurement) and isinstance(b, Measurement) and a.sha256 and b.sha256:
+        if a.sha256 == b.sha256:
             if a.pace_ms != b.pace_ms:
                 evidence = f"runs were {ms(a.pace_ms)} apart in A and {ms(b.pace_ms)} in B; idle cores slow down"
-                yield Finding(
-                    "frequency", evidence, f"Pace both alike: {single.again(b, f'--pace-ms {a.pace_ms or 0:g}')}"
-                )
+                yield Finding("frequency", evidence, advice("Pace both alike", again(b, pace_ms=f"{a.pace_ms or 0:g}")))
         elif (a.macs, a.parameters) != (b.macs, b.parameters) or a.macs is None:
             sizes = [f"{each.macs:,}" if each.macs is not None else "an unknown number of" for each in (a, b)]
             yield Finding(
@@ -150,11 +152,13 @@ def _causes(
     controlled = alone and setups.is_ours(a) and setups.is_ours(b)
     found = list(models)
     for cause, text in changed:
-        advice = "Adapt a predictor to it: `edgemeter calibrate --predictor P TABLE -o FILE`"
-        if cause in setups.ADVICE:
-            advice = "Match" if controlled else "Prove it with `edgemeter explain A B --device DEVICE`, or match"
-            advice += f" the two: {single.again(*setups.matching(cause, a, b))}"
-        found.append(Finding(cause, text, advice, "shown" if controlled else "suspected"))
+        step = "Adapt a predictor to it: `edgemeter calibrate --predictor PREDICTOR TABLE -o FILE`"
+        if cause in setups.OPTIONS:
+            command = setups.matching(cause, a, b)
+            can_prove = command and again(a) and again(b) and not controlled
+            step = "Prove it with `edgemeter explain A B --device DEVICE`, or match" if can_prove else "Match"
+            step = advice(f"{step} the two", command)
+        found.append(Finding(cause, text, step, "shown" if controlled else "suspected"))
     if alone:
         found = [replace(found[0], ms=gap, share=1.0)]
     if isinstance(a, Prediction) or isinstance(b, Prediction):  # what a predictor assumes is no fact about the run
@@ -163,7 +167,7 @@ def _causes(
         return found
     named = {each.cause for each in found}
     unknown = [
-        Finding(cause, text, f"Record it: {single.again(b, setups.ADVICE[cause])}", "suspected")
+        Finding(cause, text, advice("Measure it with that recorded", setups.trying(cause, b)), "suspected")
         for cause, text in setups.suspects(a, b)
         if cause not in named
     ]
@@ -173,12 +177,10 @@ def _causes(
         evidence = (
             f"the predictor itself may be off: its interval was {ms(prediction.low_ms)} to {ms(prediction.high_ms)}"
         )
-        advice = f"Adapt it: `edgemeter calibrate --predictor {quote(prediction.predictor)} MEASUREMENTS -o FILE`"
-        return [*found, Finding("model", evidence, advice, "suspected")]
+        step = f"Adapt it: `edgemeter calibrate --predictor {predictor_of(prediction)} MEASUREMENTS -o FILE`"
+        return [*found, Finding("model", evidence, step, "suspected")]
     evidence = "the model and the Setup are the same, so something else changed, such as a neighbour's load"
-    return found or [
-        Finding("contention", evidence, f"Measure both in turn: {single.again(b, '')}", "suspected", gap, 1.0)
-    ]
+    return found or [Finding("contention", evidence, advice("Measure both in turn", again(b)), "suspected", gap, 1.0)]
 
 
 def _carriers(types: list[Pair], layers: list[Pair], ratio: float) -> Iterator[Finding]:

@@ -1,9 +1,9 @@
 """Differences between two Setups, as causes."""
 
 from collections.abc import Iterator
-from shlex import quote
 from typing import NamedTuple
 
+from edgemeter.diagnosis.commands import again
 from edgemeter.diagnosis.layers import Result
 from edgemeter.records.explanation import Cause
 from edgemeter.records.measurement import Measurement
@@ -40,13 +40,14 @@ _SUSPECTS: tuple[tuple[Cause, str, str, str], ...] = (
     ("delegate", "delegate", "the delegate", "newer builds apply XNNPACK unasked"),
 )
 
-ADVICE: dict[Cause, str] = {
-    "delegate": "--delegate NAME",
-    "threads": "--threads N",
-    "abi": "--binary BUILD_FOR_THE_DEVICE",
-    "runtime": "--runtime NAME",
-    "frequency": "--frequency max",
-    "affinity": "--cpus big",
+# For each cause, the option of `measure` that sets it, and a value to try.
+OPTIONS: dict[Cause, tuple[str, str]] = {
+    "delegate": ("delegate", "NAME"),
+    "threads": ("threads", "N"),
+    "abi": ("binary", "BUILD_FOR_THE_DEVICE"),
+    "runtime": ("runtime", "NAME"),
+    "frequency": ("frequency", "max"),
+    "affinity": ("cpus", "big"),
 }
 
 
@@ -66,14 +67,25 @@ def shown(setup: Setup, field: str) -> str:
     )
 
 
-def matching(cause: Cause, a: Result, b: Result) -> tuple[Result, str]:
-    """The side to measure again, and the option that makes it like the other."""
+def trying(cause: Cause, result: Result) -> str | None:
+    """The command that measures the model with that cause under control."""
+    return again(result, **dict([OPTIONS[cause]]))
+
+
+def matching(cause: Cause, a: Result, b: Result) -> str | None:
+    """The command that measures one side as the other was taken. Cores and clocks carry over only on one device."""
     field = FIELDS[cause][0]
-    model, follower = (a, b) if getattr(a.setup, field) is not None else (b, a)
-    follower = b if not isinstance(follower, Measurement) else follower
-    if cause == "abi" or getattr(model.setup, field) is None:
-        return follower, ADVICE[cause]
-    return follower, f"{ADVICE[cause].split()[0]} {quote(shown(model.setup, field).replace(' ', ''))}"
+    for model, follower in ((a, b), (b, a)):
+        carries_over = cause not in ("affinity", "frequency") or not is_ours(follower) or _is_one_device(a, b)
+        if cause != "abi" and getattr(model.setup, field) and isinstance(follower, Measurement) and carries_over:
+            value = shown(model.setup, field).replace(" ", "")
+            if value != getattr(follower.setup, field) and (command := again(follower, **{OPTIONS[cause][0]: value})):
+                return command
+    return trying(cause, b)
+
+
+def _is_one_device(a: Result, b: Result) -> bool:
+    return (a.setup.device, a.setup.cpu) == (b.setup.device, b.setup.cpu)
 
 
 def differences(a: Setup, b: Setup) -> Iterator[Difference]:

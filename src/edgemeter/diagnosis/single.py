@@ -4,26 +4,17 @@ from collections.abc import Iterator
 from shlex import quote
 from statistics import fmean, median, pstdev
 
+from edgemeter.diagnosis.commands import advice, again, file_or, predictor_of
 from edgemeter.diagnosis.layers import Result, by_type, is_heavy, label, layers_of, op_type
 from edgemeter.records.durations import ms
 from edgemeter.records.errors import some
 from edgemeter.records.explanation import Certainty, Finding
-from edgemeter.records.measurement import Layer, Measurement
-
-CONTENDED = 0.15  # share of the time spent waiting for a core
+from edgemeter.records.measurement import CONTENDED, Layer, Measurement
 
 _UNSTABLE = 0.1  # deviation over mean
 _SLOWDOWN = 1.1
 _LIGHT_LAYERS, _LIGHT_TYPE, _ONE_LAYER = 0.05, 0.2, 0.25  # shares that make a hot spot
 _ENOUGH_LAYERS = 8
-
-
-def again(result: Result, options: str) -> str:
-    """The command that measures the model once more."""
-    device = result.setup.device if result.setup.device_abi else "DEVICE"
-    where = "" if device == "local" else f" --device {quote(device or 'DEVICE')}"
-    model = quote(result.model) if result.setup.device_abi or result.model.endswith((".tflite", ".onnx")) else "MODEL"
-    return f"`edgemeter measure {model}{where} {options}".rstrip() + "`"
 
 
 def findings_in(result: Result) -> list[Finding]:
@@ -38,9 +29,8 @@ def unsupported(result: Result) -> Iterator[Finding]:
     if not isinstance(result, Measurement) and result.unsupported:
         evidence = f"the prediction is a lower bound, with no cost for {some(list(result.unsupported))}"
         option = quote(f"{result.unsupported[0]}=MS")
-        yield Finding(
-            "unsupported", evidence, f"Count it with `edgemeter predict {quote(result.model)} --op-cost {option}`"
-        )
+        command = f"`edgemeter predict {file_or(result.model)} --predictor {predictor_of(result)} --op-cost {option}`"
+        yield Finding("unsupported", evidence, f"Count it with {command}")
 
 
 def _warmup(found: Measurement) -> Iterator[Finding]:
@@ -55,13 +45,13 @@ def _warmup(found: Measurement) -> Iterator[Finding]:
             f"the first run took {ms(found.first_run_ms)}, which lifts the mean of all {found.runs} to "
             f"{ms(found.mean_ms)}; the steady state is {ms(found.latency_ms)}"
         )
-        advice = f"Quote the steady state. For more runs: {again(found, f'--runtime {found.setup.runtime}')}"
-        yield Finding("warmup", evidence, advice, "shown", excess, excess / found.mean_ms)
+        step = advice("Quote the steady state, and take more runs", again(found))
+        yield Finding("warmup", evidence, step, "shown", excess, excess / found.mean_ms)
     elif found.runs == 1 and found.first_run_ms == found.latency_ms:
         evidence = (
             f"its only run, {ms(found.latency_ms)}, is the first, which also fills caches and may compile kernels"
         )
-        yield Finding("warmup", evidence, f"Take more runs: {again(found, '')}", "suspected")
+        yield Finding("warmup", evidence, advice("Take more runs", again(found)), "suspected")
 
 
 def contention(found: Measurement) -> Iterator[Finding]:
@@ -70,8 +60,8 @@ def contention(found: Measurement) -> Iterator[Finding]:
             f"for {found.waiting_share:.0%} of the time the runtime was waiting for a core that something else held; "
             f"the mean run took {ms(found.mean_ms)}"
         )
-        advice = f"Stop the other work, or use a free core: {again(found, '--cpus N')}"
-        yield Finding("contention", evidence, advice, "shown", found.waiting_share * found.mean_ms, found.waiting_share)
+        step = advice("Stop the other work, or use a free core", again(found, cpus="N"))
+        yield Finding("contention", evidence, step, "shown", found.waiting_share * found.mean_ms, found.waiting_share)
 
 
 def throttling(found: Measurement) -> Iterator[Finding]:
@@ -85,10 +75,10 @@ def throttling(found: Measurement) -> Iterator[Finding]:
     facts += [f"runs slowed from {ms(median(early))} to {ms(median(late))}, and stayed so"] if rise else []
     if found.setup.temperature_c and found.temperature_c:
         facts.append(f"it went from {found.setup.temperature_c:.0f} to {found.temperature_c:.0f} °C")
-    advice = f"Let it cool, and pin a clock that it can hold: {again(found, '--frequency F')}"
+    step = advice("Let it cool, and pin a clock that it can hold", again(found, frequency="F"))
     evidence = "; ".join(facts) or "the device was throttling"
     yield Finding(
-        "throttling", evidence, advice, "shown" if found.throttled else "suspected", rise, rise and rise / median(late)
+        "throttling", evidence, step, "shown" if found.throttled else "suspected", rise, rise and rise / median(late)
     )
 
 
@@ -100,8 +90,9 @@ def _unstable(found: Measurement) -> Iterator[Finding]:
         return
     evidence = f"runs took {ms(least)} to {ms(most)}, with a mean of {ms(mean)} and a deviation of {ms(deviation)}"
     excess = least and mean - min(least if not samples else found.latency_ms or least, mean)
-    advice = f"Stop other work, and pin the cores and the clock: {again(found, '--cpus big --frequency max')}"
-    yield Finding("unstable", evidence, advice, "shown", excess, excess and excess / mean)
+    command = again(found, cpus="big", frequency="max") or again(found, cpus="big")
+    step = advice("Stop other work, and pin the cores, and the clock where that can be set", command)
+    yield Finding("unstable", evidence, step, "shown", excess, excess and excess / mean)
 
 
 def fallback_ms(found: Measurement) -> float | None:
@@ -114,9 +105,9 @@ def fallback(found: Measurement) -> Iterator[Finding]:
     if not (coverage := found.delegation):
         return
     if coverage.delegated_ops == 0:
-        advice = f"Try another: {again(found, '--delegate NAME')}"
+        step = advice("Try another delegate", again(found, delegate="NAME"))
         yield Finding(
-            "fallback", "the delegate took no op, so all ran without it", advice, "shown", found.latency_ms, 1.0
+            "fallback", "the delegate took no op, so all ran without it", step, "shown", found.latency_ms, 1.0
         )
         return
     if not (coverage.fallback or coverage.fallback_ops or (coverage.partitions or 0) > 1):
@@ -130,12 +121,12 @@ def fallback(found: Measurement) -> Iterator[Finding]:
     evidence += f", and {coverage.delegated_ops} inside" if coverage.delegated_ops else ""
     evidence += f", in {coverage.partitions} partitions" if (coverage.partitions or 0) > 1 else ""
     evidence += f"; they take {share:.0%} of the profile" if share else ""
-    advice = "Replace those ops with ones that the delegate has"
-    advice += "" if cost else f". For what they cost: {again(found, f'--delegate {found.setup.delegate} --profile')}"
+    step = "Replace those ops with ones that the delegate has"
+    step += ", then profile it again" if cost else ". To see what they cost, profile it"
     yield Finding(
         "fallback",
         " ".join(evidence.split()),
-        advice + f", then {again(found, '--profile')}" * bool(cost),
+        advice(step, again(found, profile=True)),
         "shown",
         cost,
         share,
@@ -148,13 +139,18 @@ def _hot_spots(result: Result) -> Iterator[Finding]:
     if not total or not heavy:
         return
 
-    def spot(members: list[Layer], what: str, advice: str) -> Finding:
+    def spot(members: list[Layer], what: str, remedy: str) -> Finding:
         time = sum(layer.latency_ms for layer in members)
         names = some([f"{label(each)} ({ms(each.latency_ms)})" for each in members], 2)
         evidence = f"{ms(time)}, {time / total:.0%} of the total, goes to {what}: {names}"
         certainty: Certainty = "shown" if isinstance(result, Measurement) else "suspected"
         return Finding(
-            "hotspot", evidence, f"{advice}, then {again(result, '--profile')}", certainty, time, time / total
+            "hotspot",
+            evidence,
+            advice(f"{remedy}, then profile it again", again(result, profile=True)),
+            certainty,
+            time,
+            time / total,
         )
 
     top, first_heavy = max(heavy, key=lambda layer: layer.latency_ms), layers.index(heavy[0])

@@ -1,17 +1,19 @@
 """Why two tables of models differ: by one factor, or by a gap that follows the models."""
 
 import math
+import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from shlex import quote
 from statistics import correlation, median
 
 from edgemeter.diagnosis import setups
+from edgemeter.diagnosis.commands import file_or, predictor_of
 from edgemeter.diagnosis.layers import Result
 from edgemeter.diagnosis.pair import model_key
 from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.errors import EdgemeterError, some
 from edgemeter.records.explanation import Explanation, Finding, Pair, Side, ranked
+from edgemeter.records.measurement import Measurement
 
 OpShares = Callable[[Sequence[str]], Mapping[str, Mapping[str, float]]]  # each readable model's share of time by op
 
@@ -44,9 +46,7 @@ def explain_tables(
     spread = f"{len(models) - len(odd)} of {len(models)} are within 10% of that, {extremes}"
 
     changed, findings = list(setups.differences(a[0].setup, b[0].setup)), []
-    predictor = next((quote(each.predictor) for each in (a[0], b[0]) if isinstance(each, Prediction)), "P")
-    measured = quote(sources[isinstance(a[0], Prediction)])
-    calibrate = f"`edgemeter calibrate --predictor {predictor} {measured} -o mine.predictor`"
+    calibrate = _calibrating(sources, a[0], b[0])
     if even and abs(middle) > _NOISE:
         advice = "Look at the binary's ABI, the clock and the core with `edgemeter devices DEVICE`. "
         advice += f"To adapt a predictor: {calibrate}"
@@ -54,9 +54,14 @@ def explain_tables(
         findings.append(
             Finding("constant_factor", evidence, advice, "shown", common, abs(common) / (abs(common) + own))
         )
-        causes = {cause: text for cause, text in (*setups.suspects(a[0], b[0]), *changed) if cause in setups.ADVICE}
+        causes = {cause: text for cause, text in (*setups.suspects(a[0], b[0]), *changed) if cause in setups.OPTIONS}
         findings += (
-            Finding(cause, text, f"Check it with `edgemeter measure MODEL {setups.ADVICE[cause]}`", "suspected")
+            Finding(
+                cause,
+                text,
+                "Check it with `edgemeter measure MODEL --device DEVICE --{} {}`".format(*setups.OPTIONS[cause]),
+                "suspected",
+            )
             for cause, text in causes.items()
             if cause in ("abi", "frequency", "affinity") or (cause, text) in changed
         )
@@ -74,7 +79,7 @@ def explain_tables(
     if odd:
         names = some([f"{pair.name} ({(pair.b_ms or 0) / (pair.a_ms or 1):.2f})" for pair in odd])
         evidence = f"the gap follows the model: the median ratio is {ratio:.2f}, but not for {names}"
-        advice = f"Profile the first: `edgemeter measure {quote(odd[0].name)} --profile`. "
+        advice = f"Profile the first: `edgemeter measure {file_or(odd[0].name)} --profile`. "
         advice += f"Or fit more than a factor: {calibrate}"
         findings.append(Finding("model", evidence, advice, "shown", own, own / (abs(common) + own)))
         findings += _by_op_type(models, logs, op_shares([pair.name for pair in models]))
@@ -94,8 +99,27 @@ def explain_tables(
         differences=tuple(each.text for each in changed),
         unknown={"a": setups.unknown_fields(a[0]), "b": setups.unknown_fields(b[0])},
         models=tuple(pair for _, pair in apart),
-        warnings=(f"only one side has {some(alone)}",) * bool(alone),
+        warnings=(*[f"only one side has {some(alone)}"] * bool(alone), *_mixed(sources[0], a), *_mixed(sources[1], b)),
     )
+
+
+def _calibrating(sources: Sequence[str], a: Result, b: Result) -> str:
+    """The command that adapts a predictor to the side that was measured."""
+    predicted, measured, source = (a, b, sources[1]) if isinstance(a, Prediction) else (b, a, sources[0])
+    is_table = isinstance(measured, Measurement) and not measured.tool  # `calibrate` reads no logs
+    ids = "" if not is_table or os.path.exists(measured.model) else " --models MODELS"
+    table = file_or(source, "TABLE") if is_table else "TABLE"
+    return f"`edgemeter calibrate --predictor {predictor_of(predicted)} {table}{ids} -o mine.predictor`"
+
+
+def _mixed(source: str, results: Sequence[Result]) -> list[str]:
+    """A warning if a model's repeats were not taken alike."""
+    conditions: dict[str, set[str]] = {}
+    for each in results:
+        stated = (each.setup, getattr(each, "input_shapes", None), getattr(each, "signature", None))
+        conditions.setdefault(each.model, set()).add(" ".join(map(str, stated)))
+    mixed = [name for name, found in conditions.items() if len(found) > 1]
+    return [f"{source} has {some(mixed)} at several setups or shapes, and the median was used"] if mixed else []
 
 
 def _times(results: Sequence[Result]) -> dict[str, tuple[str, float]]:
@@ -127,5 +151,10 @@ def _by_op_type(models: list[Pair], logs: list[float], shares: Mapping[str, Mapp
     ]
     evidence = f"over {len(known)} models, the ratio {' and '.join(said)}"
     return [
-        Finding("hotspot", evidence, "Compare one model's layers on both sides, with `measure --profile`", "suspected")
+        Finding(
+            "hotspot",
+            evidence,
+            "Compare one model's layers on both sides, with `edgemeter measure MODEL --profile`",
+            "suspected",
+        )
     ]

@@ -27,7 +27,9 @@ RULES = frozenset(
 )
 # TFLite's arithmetic ops and pools carry an activation of their own.
 TFLITE_RULES = RULES | {
-    f"{host}+{op}" for host in ("add", "sub", "mul", "max_pool", "average_pool") for op in ("relu", "clip")
+    *(f"{host}+{op}" for host in ("add", "sub", "mul", "max_pool", "average_pool") for op in ("relu", "clip")),
+    *(f"qdq:{op}" for op in ("conv_transpose", "sub", "concat", "reshape", "transpose", "pad", "resize", "slice")),
+    *(f"qdq:{op}" for op in ("global_average_pool", "mean", "softmax", "sigmoid", "tanh", "leaky_relu", "hard_swish")),
 }
 
 

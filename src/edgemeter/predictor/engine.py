@@ -39,7 +39,10 @@ class Asking(NamedTuple):
 
     @staticmethod
     def of(shapes: InputShapes | None, signature: str | None, op_costs: Mapping[str, float] | None) -> "Asking":
-        costs = {name.lower(): float(ms) for name, ms in (op_costs or {}).items()}
+        try:
+            costs = {name.lower(): float(ms) for name, ms in (op_costs or {}).items()}
+        except (AttributeError, TypeError, ValueError) as error:
+            raise UsageError("op_costs", "it is not names with numbers", 'Write it as {"MyOp": 0.4}') from error
         if not all(0 <= ms < math.inf for ms in costs.values()):
             raise UsageError("--op-cost", "a cost is negative or not finite", "Give milliseconds")
         return Asking(shapes or {}, signature, costs)
@@ -152,6 +155,7 @@ class Engine:
             free=bill.free,
             unsupported=tuple(bill.unsupported),
             warnings=tuple(warnings),
+            untimed_share=min(found.stand_in_ms / ((found.total_ms + extra_ms) or 1), 1.0),
         )
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from math import log2, prod
 from typing import NamedTuple
 
-from edgemeter.graph.counts import GATES
+from edgemeter.graph.counts import GATES, cell_products
 from edgemeter.graph.model import Shape, Tensor
 from edgemeter.predictor.plan import Plan, Step
 
@@ -102,8 +102,9 @@ def _matmul(plan: Plan, step: Step) -> Sized:
 
 def _recurrent(plan: Plan, step: Step) -> Sized:
     attrs = step.attrs
-    depth, steps = step.inputs[0].dims[-1] + attrs["hidden"], attrs["steps"] * attrs["directions"]
-    return "", Loops(attrs["batch"], GATES[step.op] * attrs["hidden"], depth, steps, span=attrs["hidden"])
+    columns, steps = attrs.get("gates", GATES[step.op]) * attrs["hidden"], attrs["steps"] * attrs["directions"]
+    depth = cell_products(step.op, attrs, step.inputs[0].dims[-1]) / columns
+    return "", Loops(attrs["batch"], columns, depth, steps, span=attrs["hidden"])
 
 
 def _binary(plan: Plan, step: Step) -> Sized:

@@ -54,7 +54,7 @@ def lower(graph: Graph, rules: Rules, skip: frozenset[str] = frozenset(), conver
     if convert_to:
         rules |= converting.TFLITE_RULES if convert_to == "tflite" else converting.RULES
     plan = Plan(graph, rules, skip)
-    replace_qdq(plan)
+    replace_qdq(plan, by_converter=convert_to == "tflite")
     replace_chains(plan)
     if convert_to:
         converting.convert(plan, convert_to)
@@ -96,7 +96,7 @@ def _kernel(plan: Plan, step: Step) -> Kernel:
     writes = result.size if len(step.outputs) == 1 else sum(tensor.size for tensor in step.outputs)
     if step.family in _WEIGHTED:
         weights = step.inputs[1]
-        if ITEM_BYTES[weights.dtype] < 1 or step.node.source_op == "MatMulNBits":
+        if ITEM_BYTES[weights.dtype] < 1 or "packed" in step.attrs:
             precision = "int4"
         elif "int" in weights.dtype and not ("int" in precision and result.dtype == precision):
             precision = "dynamic"
@@ -132,10 +132,10 @@ def _attention(step: Step) -> list[Kernel]:
     """A fused attention op does the work of its parts."""
     attrs, result = step.attrs, step.outputs[0]
     heads, queries, keys = result.dims[0] * attrs["heads"], attrs["queries"], attrs["keys"]
-    depth = max(result.size // (heads * queries), 1)
+    depth, key_depth = (max(size // (heads * queries), 1) for size in (result.size, attrs["query_size"]))
     scores = heads * queries * keys
     parts = [
-        ("matmul", Loops(queries, keys, depth, heads), 2 * result.size, scores, 0),
+        ("matmul", Loops(queries, keys, key_depth, heads), 2 * attrs["query_size"], scores, 0),
         ("softmax", Loops(heads * queries, keys), scores, scores, 0),
         ("matmul", Loops(queries, depth, keys, heads), scores + result.size, result.size, 0),
     ]

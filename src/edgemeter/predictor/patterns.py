@@ -64,11 +64,14 @@ def _replace(plan: Plan, first: Step, op: str, rest: list[str]) -> bool:
     return True
 
 
-def replace_qdq(plan: Plan) -> None:
-    """A float op between dequantize and quantize nodes becomes an integer op."""
+def replace_qdq(plan: Plan, *, by_converter: bool = False) -> None:
+    """A float op between dequantize and quantize nodes becomes an integer op.
+
+    A converter writes the target's own integer op, and sees the integer weights that a runtime would have folded.
+    """
     if "qdq:conv" not in plan.rules or not any(step.op == "dequantize" for step in plan.steps):
         return
-    stuck = _stays_signed(plan)
+    stuck, folded = (set(), plan.integers) if by_converter else (_stays_signed(plan), {})
     for step in plan.steps:
         if step.dead or f"qdq:{'conv' if step.op == 'depthwise_conv' else step.op}" not in plan.rules:
             continue
@@ -76,12 +79,13 @@ def replace_qdq(plan: Plan) -> None:
         floats = floats[:1] if step.op in ("resize", "pad") else floats
         makers = [maker for tensor in floats if (maker := plan.maker.get(tensor)) and maker.op == "dequantize"]
         tails = [_quantizer(plan, tensor) for tensor in step.outputs]
-        if not makers or len(makers) < len(floats) or not all(tails):
+        if not makers or len(makers) + sum(tensor in folded for tensor in floats) < len(floats) or not all(tails):
             continue
         ends = [*(maker.inputs[0] for maker in makers), *(tail[-1].outputs[0] for tail in tails)]
         if any(tensor in stuck and (step.family == "binary" or not tensor.constant) for tensor in ends):
             continue
-        integers = {maker.outputs[0]: maker.inputs[0] for maker in makers}
+        integers = {tensor: folded[tensor] for tensor in floats if tensor in folded}
+        integers |= {maker.outputs[0]: maker.inputs[0] for maker in makers}
         plan.set_inputs(step, [integers.get(tensor, tensor) for tensor in step.inputs])
         for maker in makers:
             if not maker.dead and not plan.users[maker.outputs[0]] and maker.outputs[0] not in plan.outputs:
@@ -90,7 +94,8 @@ def replace_qdq(plan: Plan) -> None:
         plan.maker.update(dict.fromkeys(step.outputs, step))
         for absorbed in (each for tail in tails for each in tail):
             plan.merge(absorbed, step, take_outputs=False)
-        step.become(step.op, qdq=True)
+        if not by_converter:
+            step.become(step.op, qdq=True)
 
 
 def _stays_signed(plan: Plan) -> set[Tensor]:

@@ -59,6 +59,7 @@ class Plan:
         self.unpriced: list[tuple[Node, int]] = []  # with how often each runs
         self.notes: list[str] = []
         self.static: set[Tensor] = set()  # computed once, when the model loads
+        self.integers: dict[Tensor, Tensor] = {}  # what each static tensor was dequantized from
         self._same: dict[Tensor, Tensor] = {}
         self._seen: dict[Any, Node] = {}
         self._flatten(graph.nodes, 1)
@@ -162,6 +163,7 @@ class Plan:
             unpacks = op == "densify" or (op == "dequantize" and node.source_op != "DequantizeLinear")
             if ("fold:weights" if unpacks else "fold:dequantize" if op == "dequantize" else "fold:constants") in rules:
                 self.static.update(node.outputs)
+                self.integers.update(zip(node.outputs if op == "dequantize" else (), inputs, strict=False))
                 return True
         return False
 

@@ -1,10 +1,13 @@
 """What a predictor answers."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
+from edgemeter.records.budget import Verdict, judge_prediction
 from edgemeter.records.setup import Setup
+
+T = TypeVar("T")
 
 
 class KernelCost(msgspec.Struct, frozen=True, gc=False):
@@ -30,7 +33,18 @@ class Prediction(msgspec.Struct, frozen=True, kw_only=True):
     free: dict[str, int]  # ops that cost nothing at run time, by type
     unsupported: tuple[str, ...]
     warnings: tuple[str, ...]
+    untimed_share: float | None = None  # of `latency_ms`, in kernels of a kind that the predictor never timed
+    verdict: Verdict | None = None  # against the budget, if one was given
+    verdict_reason: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON object that `predict --json` prints."""
         return dict(msgspec.to_builtins(self))
+
+
+def judged(found: T, max_ms: float | None) -> T:
+    """A Prediction with its verdict against the budget. An error in its place stays as it is."""
+    if max_ms is None or not isinstance(found, Prediction):
+        return found
+    judgement = judge_prediction(max_ms, found.latency_ms, found.high_ms, found.untimed_share or 0, found.unsupported)
+    return msgspec.structs.replace(found, **judgement._asdict())

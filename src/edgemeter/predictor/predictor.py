@@ -7,8 +7,18 @@ from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.graph.model import Graph
 from edgemeter.predictor.engine import Asking, Engine, lower_for
 from edgemeter.predictor.estimating import estimate_known
-from edgemeter.predictor.prediction import Prediction
-from edgemeter.predictor.stored import SUFFIX, Calibration, Stored, locate, read_stored, write_stored
+from edgemeter.predictor.prediction import Prediction, judged
+from edgemeter.predictor.stored import (
+    SUFFIX,
+    Calibration,
+    Stored,
+    check_predictor_output,
+    locate,
+    read_stored,
+    write_stored,
+)
+from edgemeter.records.arguments import checked
+from edgemeter.records.budget import check_budget
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.evaluation import Evaluation
 from edgemeter.records.files import StrPath
@@ -23,12 +33,15 @@ class Predictor:
         self.name, self._stored, self._engine = name, stored, Engine(name, stored)
 
     @staticmethod
+    @checked
     def load(name_or_path: StrPath) -> "Predictor":
         """A predictor file, or a stored predictor by its name."""
         path = locate(name_or_path)
         return Predictor(path.name.removesuffix(SUFFIX), read_stored(path))
 
+    @checked
     def save(self, path: StrPath) -> None:
+        check_predictor_output(path)
         write_stored(path, self._stored)
 
     @property
@@ -77,6 +90,7 @@ class Predictor:
     def __repr__(self) -> str:
         return f"<Predictor {self.name!r}: {self.setup}>"
 
+    @checked
     def predict(
         self,
         model: Model,
@@ -84,13 +98,19 @@ class Predictor:
         input_shapes: InputShapes | None = None,
         signature: str | None = None,
         op_costs: Mapping[str, float] | None = None,
+        max_ms: float | None = None,
     ) -> Prediction:
-        """`op_costs` gives milliseconds for each op of a type or name, in place of a cost model."""
+        """`op_costs` gives milliseconds for each op of a type or name, in place of a cost model.
+
+        With `max_ms`, the prediction's `verdict` says whether it meets that budget.
+        """
+        check_budget(max_ms)
         (found,) = self._engine.predict([model], Asking.of(input_shapes, signature, op_costs))
         if isinstance(found, EdgemeterError):
             raise found
-        return found
+        return judged(found, max_ms)
 
+    @checked
     def predict_many(
         self,
         models: Iterable[Model] | StrPath,
@@ -98,6 +118,7 @@ class Predictor:
         input_shapes: InputShapes | None = None,
         signature: str | None = None,
         op_costs: Mapping[str, float] | None = None,
+        max_ms: float | None = None,
         workers: int | None = None,
     ) -> Iterator[Prediction]:
         """One prediction for each model, in order. A JSON Lines file is many models.
@@ -106,11 +127,12 @@ class Predictor:
         """
         from edgemeter.predictor.streaming import each_model, only, stream
 
+        check_budget(max_ms)
         asking = Asking.of(input_shapes, signature, op_costs)
         for found in map(only, stream([self._engine], each_model(models), asking, workers)):
             if isinstance(found, EdgemeterError):
                 raise found
-            yield found
+            yield judged(found, max_ms)
 
 
 def engine_of(predictor: Predictor) -> Engine:

@@ -170,15 +170,14 @@ def side_by_side(
 
 
 def ranking(predictions: Sequence["Prediction"], max_ms: float | None) -> list[str]:
-    def verdict(found: "Prediction") -> str:
-        if max_ms is None:
-            return ""
-        if found.latency_ms > max_ms:
-            return f"over {max_ms:g} ms"
-        return "unproven" if found.lower_bound else "too close to call" if found.high_ms > max_ms else "fits"
-
+    words: dict[str | None, str] = {"close": "too close to call", "over": f"over {max_ms or 0:g} ms"}
     rows = [
-        (short(each.model), _total(each), f"{ms(each.low_ms)} to {ms(each.high_ms)}", verdict(each))
+        (
+            short(each.model),
+            _total(each),
+            f"{ms(each.low_ms)} to {ms(each.high_ms)}",
+            words.get(each.verdict, each.verdict or ""),
+        )
         for each in sorted(predictions, key=lambda each: each.latency_ms)
     ]
     return ["Fastest first", *table(rows, "<>><")]

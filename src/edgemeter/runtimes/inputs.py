@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from edgemeter.graph.model import ITEM_BYTES, Graph, Node, Tensor
 from edgemeter.graph.ops import OPS
-from edgemeter.records.errors import EdgemeterError, brief, some
+from edgemeter.records.errors import EdgemeterError, UsageError, brief, some
 from edgemeter.records.files import StrPath, open_input, refuse_stand_in
 
 MAX_TENSOR_BYTES = 2 << 30
@@ -32,6 +32,8 @@ def read_array(path: StrPath) -> NDArray[Any]:
 def describe_inputs(graph: Graph, files: InputFiles, seed: int) -> list[dict[str, Any]]:
     """What the child process needs to make each input."""
     names = [tensor.name for tensor in graph.inputs]
+    if "" in files and len(names) == 1 and names[0] in files:
+        raise UsageError("--input", f"input {names[0]} is given two files", "Give it one")
     files = {name or (names[0] if len(names) == 1 else ""): path for name, path in files.items()}
     for name in files.keys() - set(names):
         raise EdgemeterError(graph.name, f"no input is called {name!r}", f"Use one of: {some(names, 10)}")

@@ -16,6 +16,7 @@ from edgemeter.devices.transport import SHORT_S, last_line
 from edgemeter.records.errors import EdgemeterError, RunError
 from edgemeter.records.measurement import Measurement
 from edgemeter.records.setup import Setup
+from edgemeter.runtimes.logs.reading import read_run
 from edgemeter.runtimes.logs.text import Dialect, clean, failure
 from edgemeter.runtimes.session import how_it_ended
 from edgemeter.runtimes.target import Target
@@ -118,13 +119,10 @@ class Program(ABC):
         name = self.dialect.command
         if status in (124, 143):  # as GNU's and toybox's timeout report it
             return RunError(call.subject, f"{name} did not finish within {limit_s} s", "Raise --timeout")
-        try:
-            found = self.dialect.read(call.subject, text)
-        except EdgemeterError as error:
-            if status < 2:
-                return error
-            found = None
-        if found is None or status:
+        found = read_run(self.dialect, call.subject, text)[0]
+        if isinstance(found, EdgemeterError) and status < 2:
+            return found
+        if isinstance(found, EdgemeterError) or status:
             return failure(call.subject, name, text, how_it_ended(status))
         return msgspec.structs.replace(found, model=call.subject, setup=self.setup(found.setup))
 

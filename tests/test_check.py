@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import info, node, onnx_file
+from helpers import info, node, onnx_file, weights
 from tf_models import saved, tf, v1
 
 import edgemeter
@@ -149,3 +149,10 @@ def test_a_shortage_is_named(cli, examples, monkeypatch, error, cause):
     monkeypatch.setattr("onnxruntime.quantization.quantize_dynamic", failing)
     message = cli("quantize", examples["onnx"], "--to", "dynamic", "-o", "q.onnx").error
     assert (cause in message, "--skip" in message, os.listdir()) == (True, False, [])
+
+
+def test_a_check_on_outputs_that_are_all_but_zero_says_that_it_shows_little():
+    nodes = [node("MatMul", ["x", "w"], ["a"]), node("Sub", ["a", "far"], ["b"]), node("Sigmoid", ["b"], ["y"])]
+    model = onnx_file(nodes, {"x": [1, 64]}, constants={"w": weights(64, 64), "far": np.float32(60)})
+    found = edgemeter.quantize(model, "small.onnx", to="dynamic", duration=0.01)
+    assert any("the check shows little" in each for each in found.warnings)

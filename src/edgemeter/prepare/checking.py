@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 
 from edgemeter.prepare.differences import Array as Array
-from edgemeter.prepare.differences import Part, difference
+from edgemeter.prepare.differences import Part, difference, is_blank
 from edgemeter.records.errors import EdgemeterError, RunError, UsageError
 from edgemeter.records.preparation import Check
 
@@ -86,8 +86,8 @@ def compare(
         raise FailedCheck(reference.model, cause, "Nothing was written; try other options, or another format")
     if worst.scaled > _NOTICEABLE:
         warnings.append(f"output {name} differs {worst.how}; check the result's accuracy on real data")
-    if not any(each.size for result in reference.results for each in result):
-        warnings.append("every output was empty on the inputs tried, so the check shows little; give --data")
+    if all(is_blank(each) for result in reference.results for each in result):
+        warnings.append("every output was empty or zero on the inputs tried, so the check shows little; give --data")
     return Check(
         tolerance=tolerance,
         runtime=runtime,

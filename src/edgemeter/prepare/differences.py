@@ -51,6 +51,11 @@ def is_real(array: Array) -> bool:
     return array.dtype.kind not in "biuOSU"
 
 
+def is_blank(array: Array) -> bool:
+    """Whether it is empty, or so near zero that losing all of it would pass for rounding."""
+    return not array.size or (is_real(array) and bool(np.abs(array).max() <= _NOTHING))
+
+
 def _comparable(array: Array) -> Array:
     if array.dtype.kind in "OSU":
         return np.array([each.encode() if isinstance(each, str) else each for each in array.flat], object)

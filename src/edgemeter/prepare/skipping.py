@@ -48,14 +48,14 @@ def culprits(nodes: Sequence[Node], passes: Callable[[list[str]], bool]) -> list
     def in_time(patterns: list[str]) -> bool:
         return time.monotonic() < deadline and passes(patterns)
 
-    # Ops with large weights come last, so that they are the last to be blamed: they are what quantizing is for.
-    nodes = sorted(nodes, key=lambda node: sum(t.size for t in node.inputs if t.constant and t.shape) > 1024)
+    # The ops nearest the outputs are suspected first, and those with large weights last: quantizing is for them.
+    nodes = sorted(nodes[::-1], key=lambda node: sum(t.size for t in node.inputs if t.constant and t.shape) > 1024)
     every = list(dict.fromkeys(node.source_op for node in nodes))
     types = _fewest(every, [], in_time)
     names = _fewest(list(dict.fromkeys(node.name for node in nodes if node.source_op in types)), [], in_time)
     if len(names) >= len({node.name for node in nodes}):
         return None
-    return names if len(names) <= _MAX_NAMES else types if len(types) < len(every) else None
+    return names[::-1] if len(names) <= _MAX_NAMES else types if len(types) < len(every) else None
 
 
 def _fewest(candidates: list[str], kept: list[str], passes: Callable[[list[str]], bool]) -> list[str]:

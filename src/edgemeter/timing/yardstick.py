@@ -10,6 +10,7 @@ from functools import cache
 from edgemeter.formats.reading import read_bytes
 from edgemeter.formats.writing import new_net, write_net
 from edgemeter.graph.model import Graph
+from edgemeter.records.errors import RunError
 from edgemeter.runtimes.child.worker import YARDSTICK
 from edgemeter.runtimes.session import Session
 from edgemeter.runtimes.target import Target
@@ -34,7 +35,10 @@ def open_session(target: Target) -> Session:
         graph, data = yardstick_model(target.runtime.format)
         session.load(YARDSTICK, graph, data, threads=1)
         session.call(graph.name, "time", key=YARDSTICK, runs=20, timeout_s=60)
-    except BaseException:
+    except BaseException as error:
         session.close()
+        if isinstance(error, RunError):
+            cause = f"even a small test model fails on this setup: {error.cause}"
+            raise RunError("--runtime", cause, "Install the delegate's driver, or choose another --delegate") from error
         raise
     return session

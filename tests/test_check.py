@@ -7,6 +7,7 @@ import shlex
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from helpers import info, node, onnx_file, weights
 from tf_models import saved, tf, v1
@@ -156,3 +157,15 @@ def test_a_check_on_outputs_that_are_all_but_zero_says_that_it_shows_little():
     model = onnx_file(nodes, {"x": [1, 64]}, constants={"w": weights(64, 64), "far": np.float32(60)})
     found = edgemeter.quantize(model, "small.onnx", to="dynamic", duration=0.01)
     assert any("the check shows little" in each for each in found.warnings)
+
+
+def test_ops_that_fp16_skips_get_their_weights_and_each_others_results_in_float32():
+    large = node("Constant", [], ["large"], value=onnx.numpy_helper.from_array(np.float32(1e7)))
+    nodes = [node("MatMul", ["x", "w"], ["a"], "dense"), large, node("Mul", ["a", "large"], ["b"], "up")]
+    nodes += [node("Mul", ["b", "small"], ["c"], "down"), node("MatMul", ["c", "w"], ["y"], "head")]
+    model = onnx_file(nodes, {"x": [1, 64]}, constants={"w": weights(64, 64), "small": np.float32(1e-7)})
+    with pytest.raises(edgemeter.EdgemeterError, match="add `--skip up --skip down`"):
+        edgemeter.quantize(model, "half.onnx", to="fp16", duration=0.01)
+    found = edgemeter.quantize(model, "half.onnx", to="fp16", skip=["up", "down"], duration=0.01)
+    assert found.check.scaled_difference < 0.01
+    assert found.bytes_after < 0.6 * found.bytes_before

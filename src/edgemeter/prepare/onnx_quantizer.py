@@ -32,8 +32,11 @@ class OnnxQuantizer:
         model = onnx.inliner.inline_local_functions(self.original) if self.original.functions else copied(self.original)
         results = {tensor.name for node in skipped for tensor in node.outputs}
         if self.kind == "fp16":
-            halves = need("onnxruntime.transformers.float16", self.name)
-            model = halves.convert_float_to_float16(model, keep_io_types=True, node_block_list=_named(model, results))
+            halves, kept = need("onnxruntime.transformers.float16", self.name), _named(model, results)
+            before = copied(model)
+            model = halves.convert_float_to_float16(model, keep_io_types=True, node_block_list=kept)
+            if kept:
+                _feed_in_float32(before.graph, model.graph, set(kept))
         else:
             with tempfile.TemporaryDirectory(prefix="edgemeter-") as folder:
                 model = self._to_integers(model, results, os.path.join(folder, "model.onnx"))
@@ -59,7 +62,7 @@ class OnnxQuantizer:
                 per_channel=signed,
                 reduce_range=signed,
                 nodes_to_exclude=[*kept, *(f"{name}_MatMul" for name in kept)],  # what it makes of a Gemm
-                extra_options={"EnableSubgraph": True},
+                extra_options={"EnableSubgraph": True, "DefaultTensorType": onnx.TensorProto.FLOAT},
             )
         else:
             _make_room_for_copies(model.graph)
@@ -135,6 +138,32 @@ def _named(model: Any, results: set[str]) -> list[str]:
         node.name = name if name not in taken else f"{name}_{len(taken)}"
         taken.add(node.name)
     return [node.name for node in nodes_in(model.graph) if not results.isdisjoint(node.output)]
+
+
+def _feed_in_float32(before: Any, after: Any, kept: set[str]) -> None:
+    """The fp16 converter still rounds what the `kept` nodes read. Give them their weights, and each other's results."""
+    from onnx import TensorProto
+
+    stored = {each.name: each for graph in graphs_in(before) for each in graph.initializer}
+    stored |= {node.output[0]: node.attribute[0].t for node in nodes_in(before) if node.op_type == "Constant"}
+    new = {node.name: node for node in nodes_in(after)}
+    pairs = [(old, new[old.name]) for old in nodes_in(before) if old.name in kept and old.name in new]
+    exact = {each.name: each.name for each in before.input}
+    exact |= {name: now for old, node in pairs for name, now in zip(old.output, node.output, strict=True)}
+    for old, node in pairs:
+        for index, name in enumerate(old.input):
+            if name not in exact and name in stored and stored[name].data_type == TensorProto.FLOAT:
+                after.initializer.append(stored[name])
+                exact[name] = after.initializer[-1].name = f"{name}/float32"
+            node.input[index] = exact.get(name, node.input[index])
+    for graph in graphs_in(after):
+        for _ in range(2):  # a constant, and the cast that read it
+            read = {name for node in nodes_in(after) for name in node.input}
+            read |= {each.name for part in graphs_in(after) for each in (*part.input, *part.output)}
+            for node in [n for n in graph.node if n.op_type in ("Cast", "Constant") and n.output[0] not in read]:
+                graph.node.remove(node)
+        for tensor in [each for each in graph.initializer if each.name not in read]:
+            graph.initializer.remove(tensor)
 
 
 def _make_room_for_copies(graph: Any) -> None:

@@ -49,7 +49,8 @@ def culprits(nodes: Sequence[Node], passes: Callable[[list[str]], bool]) -> list
         return time.monotonic() < deadline and passes(patterns)
 
     # The ops nearest the outputs are suspected first, and those with large weights last: quantizing is for them.
-    nodes = sorted(nodes[::-1], key=lambda node: sum(t.size for t in node.inputs if t.constant and t.shape) > 1024)
+    backwards = nodes[::-1]
+    nodes = sorted(backwards, key=lambda node: sum(t.size for t in node.inputs if t.constant and t.shape) > 1024)
     every = list(dict.fromkeys(node.source_op for node in nodes))
     types = _fewest(every, [], in_time)
     names = _fewest(list(dict.fromkeys(node.name for node in nodes if node.source_op in types)), [], in_time)

@@ -9,12 +9,12 @@ import msgspec
 
 import edgemeter
 from edgemeter.api.sources import graphs_in
-from edgemeter.formats.json_lines import read_entries
+from edgemeter.formats.nn_meter.json_lines import read_entries
 from edgemeter.predictor.engine import lower_for
-from edgemeter.predictor.stored import ANY_FORMAT
-from edgemeter.training.dataset import Kernels
-from edgemeter.training.holdout import Timed
-from edgemeter.training.table_fit import RULES
+from edgemeter.predictor.file import ANY_FORMAT
+from edgemeter.training.fit.dataset import Kernels
+from edgemeter.training.fit.holdout import Timed
+from edgemeter.training.fit.table_fit import RULES
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"

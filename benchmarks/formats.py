@@ -13,7 +13,7 @@ import bench_data as data
 import edgemeter
 from edgemeter.api.exporting import save_ir
 from edgemeter.formats.extras import quietly
-from edgemeter.formats.torch_export import vision_models
+from edgemeter.formats.torch.export import vision_models
 
 TARGET = 0.03
 # Sizes that the files leave open.

@@ -16,10 +16,10 @@ import numpy as np
 import edgemeter
 from edgemeter import Predictor, Setup
 from edgemeter.formats.table import read_table
+from edgemeter.predictor.cost_models import CostModels
 from edgemeter.predictor.estimating import estimate_known
-from edgemeter.predictor.pricing import Pricer
-from edgemeter.training.calibration import calibrate_stored
-from edgemeter.training.table_fit import fit_table
+from edgemeter.training.fit.calibration import calibrate_stored
+from edgemeter.training.fit.table_fit import fit_table
 
 HELD_OUT_TARGETS = (0.994, 0.995, 0.995, 0.93)
 FAMILY_TARGETS = (0.90, 0.85, 0.85, 0.55)
@@ -78,8 +78,8 @@ def calibration_job(job):
     shares = []
     for seed in range(DRAWS):
         drawn = random.Random(seed).sample(timed, count + JUDGED)
-        pricer = Pricer(calibrate_stored("source", stored, drawn[:count], Setup()))
-        errors = [estimate_known(pricer, each.kernels.rows()).total_ms / each.ms - 1 for each in drawn[count:]]
+        cost_models = CostModels(calibrate_stored("source", stored, drawn[:count], Setup()))
+        errors = [estimate_known(cost_models, each.kernels.rows()).total_ms / each.ms - 1 for each in drawn[count:]]
         shares.append(np.mean(np.abs(errors) <= 0.1))
     return shares
 

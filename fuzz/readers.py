@@ -14,7 +14,6 @@ import atheris
 
 with atheris.instrument_imports(include=["edgemeter"]):
     import edgemeter
-    from edgemeter.formats import onnx_reader, tflite_reader  # noqa: F401
     from edgemeter.formats.reading import read_bytes
     from edgemeter.formats.table import read_table
     from edgemeter.predictor.predictor import Predictor

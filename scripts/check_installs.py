@@ -28,7 +28,7 @@ USES = {
     "quantize": ["edgemeter", "quantize", "m.tflite", "--to", "int8", "-o", "q.tflite", "--duration", "0.05"],
     "openvino": ["edgemeter", "measure", "m.tflite", "--runtime", "openvino", "--duration", "0.05"],
     "tvm": ["edgemeter", "measure", "m.tflite", "--runtime", "tvm", "--duration", "0.05"],
-    "ray": ["python", "-c", "import ray.data, edgemeter.api.clusters"],
+    "ray": ["python", "-c", "import ray.data, edgemeter.api.farms.clusters"],
 }
 
 

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 import edgemeter
 from edgemeter import Setup
+from edgemeter.predictor.file import SHIPPED, SUFFIX, write_predictor
 from edgemeter.predictor.predictor import stored_of
-from edgemeter.predictor.stored import SHIPPED, SUFFIX, write_stored
-from edgemeter.training.table_fit import fit_table
+from edgemeter.training.fit.table_fit import fit_table
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "benchmarks"))
 import bench_data as data
@@ -42,7 +42,7 @@ SETUPS = {
 
 def save(name, stored):
     path = SHIPPED / f"{name}{SUFFIX}"
-    write_stored(path, replace(stored, seconds=None))
+    write_predictor(path, replace(stored, seconds=None))
     print(f"{name}: {path.stat().st_size:,} bytes, {stored.validation.within_10:.1%} within 10%", flush=True)
 
 

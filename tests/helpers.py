@@ -13,10 +13,10 @@ from onnx import helper, numpy_helper
 
 import edgemeter
 from edgemeter.formats.reading import read_bytes
-from edgemeter.formats.writing import new_net, write_net
+from edgemeter.formats.writing import new_builder, write_model
 from edgemeter.predictor.engine import lower_for
-from edgemeter.predictor.stored import ANY_FORMAT
-from edgemeter.training.table_fit import RULES
+from edgemeter.predictor.file import ANY_FORMAT
+from edgemeter.training.fit.table_fit import RULES
 
 FIXTURES = Path(__file__).parent / "fixtures"
 LITERT, ONNXRUNTIME = FIXTURES / "litert_v1.predictor", FIXTURES / "onnxruntime_v1.predictor"
@@ -46,10 +46,10 @@ def onnx_file(nodes, inputs, outputs=("y",), constants=None, path="model.onnx", 
 
 
 def built(model_format, build, precision="float32", path=None):
-    net = new_net(model_format, precision)
+    net = new_builder(model_format, precision)
     build(net)
     path = Path(path or f"model.{model_format}")
-    path.write_bytes(write_net(net))
+    path.write_bytes(write_model(net))
     return str(path)
 
 
@@ -108,7 +108,7 @@ def kernels_of(model, **reading):
 
 def random_net(seed, model_format="tflite"):
     """The same CNN for a seed, whatever the format."""
-    draw, net = random.Random(seed), new_net(model_format, "float32")
+    draw, net = random.Random(seed), new_builder(model_format, "float32")
     x = net.conv(net.input(net.image(3, (draw.choice((32, 48, 64)),) * 2)), draw.randrange(8, 33), 3)
     for _ in range(draw.randint(3, 8)):
         width, block = draw.randrange(8, 97), draw.choice(("conv", "depthwise", "residual", "concat", "pool", "gate"))
@@ -125,7 +125,7 @@ def random_net(seed, model_format="tflite"):
         else:
             x = net.pool(x, "max_pool", 3, 1, same=True)
     net.dense(net.reshape(net.global_pool(x), (1, -1)), 10)
-    return read_bytes(f"net_{seed}", write_net(net))
+    return read_bytes(f"net_{seed}", write_model(net))
 
 
 def need_part(obstacle):

@@ -13,7 +13,7 @@ from helpers import LITERT, built
 import edgemeter
 from edgemeter.formats.reading import read_bytes, read_model
 from edgemeter.records.files import write_atomic
-from edgemeter.training import blocks
+from edgemeter.training.probes import blocks
 
 
 @pytest.mark.parametrize(

@@ -13,16 +13,16 @@ import pytest
 from helpers import FIXTURES, built, conv
 
 import edgemeter
-from edgemeter.formats.writing import new_net
-from edgemeter.predictor.kernels import lower
+from edgemeter.formats.writing import new_builder
+from edgemeter.lowering.kernels import lower
 from edgemeter.runtimes.catalog import RUNTIMES
 from edgemeter.runtimes.target import choose_target
 from edgemeter.timing import protocol
-from edgemeter.training import fitting
 from edgemeter.training.anchoring import measure_anchors
-from edgemeter.training.denoising import Denoiser
+from edgemeter.training.drift import DriftCorrector
+from edgemeter.training.fit import journal_fit as fitting
 from edgemeter.training.journal import Header, Journal, Sample
-from edgemeter.training.probes import arms_for, draw_net, runnable
+from edgemeter.training.probes.specs import draw_net, runnable, specs_for
 from edgemeter.training.schedule import Schedule
 
 
@@ -91,7 +91,7 @@ def sample(kernels, pairs, arm="window/float32", use="train", seed=0):
 
 def chain(draw, layers):
     """Convolutions, and their time on a device that is 40% slower for channels that aren't a multiple of 8."""
-    net, side, ms = new_net("tflite"), draw.randint(4, 40), 0.002
+    net, side, ms = new_builder("tflite"), draw.randint(4, 40), 0.002
     x = net.input((1, side, side, 16))
     for _ in range(layers):
         count = draw.choice((8 * draw.randint(1, 8), draw.randint(9, 63)))
@@ -150,34 +150,34 @@ def test_without_lightgbm_the_additive_part_stands(lawful_samples, monkeypatch):
 
 def test_noise_is_removed_as_each_arm_feels_it():
     paired = [sample([], [(1.0, 0.1), (1.6**power, 0.16)], arm) for arm, power in (("a/int8", 0.5), ("b/float32", 1.2))]
-    denoiser = Denoiser(paired * 100)
+    corrector = DriftCorrector(paired * 100)
     for arm, power in (("a/int8", 0.5), ("b/float32", 1.2)):
-        ms, trust, _ = denoiser.steady(sample([], [(5 * 1.5**power, 0.15)], arm))
+        ms, sample_weight, _ = corrector.steady(sample([], [(5 * 1.5**power, 0.15)], arm))
         assert ms == pytest.approx(5, rel=0.01)
-        assert trust < 0.5
+        assert sample_weight < 0.5
 
 
 def test_anchors_scale_every_probe_to_what_measure_reports():
     probes = [sample([], [(10.0, 0.1)] * 2, seed=seed) for seed in range(30)]
     anchors = [sample([], [(9.0 * 1.2, 0.12)], use="anchor", seed=seed) for seed in range(20)]  # after a drift
-    assert Denoiser(probes).steady(probes[-1]).ms == 10
-    assert Denoiser(probes + anchors).steady(probes[-1]).ms == pytest.approx(9, rel=0.015)
+    assert DriftCorrector(probes).steady(probes[-1]).ms == 10
+    assert DriftCorrector(probes + anchors).steady(probes[-1]).ms == pytest.approx(9, rel=0.015)
     wild = [sample([], [(5.0, 0.1)], use="anchor", seed=seed) for seed in range(4)]
-    assert Denoiser(probes + wild).steady(probes[-1]).ms == 10
+    assert DriftCorrector(probes + wild).steady(probes[-1]).ms == 10
 
 
 def test_the_anchors_offset_follows_a_networks_length():
     sizes = np.geomspace(1, 30, 40).tolist()
     probes = [sample([], [(ms, 0.1)] * 2, "a_network/float32", seed=i) for i, ms in enumerate(sizes)]
     anchors = [sample([], [(0.85 * ms**1.04, 0.1)], "a_network/float32", "anchor", i) for i, ms in enumerate(sizes)]
-    denoiser, layer = Denoiser(probes + anchors), sample([], [(1.0, 0.1)] * 2)
-    found = [denoiser.steady(each).ms / each.bursts[0][0] for each in (probes[0], probes[-1], layer)]
+    corrector, layer = DriftCorrector(probes + anchors), sample([], [(1.0, 0.1)] * 2)
+    found = [corrector.steady(each).ms / each.bursts[0][0] for each in (probes[0], probes[-1], layer)]
     assert found == pytest.approx([0.85, 0.974, 0.974], abs=0.01)
 
 
 def test_anchors_are_the_builds_own_networks_measured_in_full(monkeypatch):
     monkeypatch.setattr(protocol, "noise_verdict", lambda *_: None)
-    (arm,) = [arm for arm in arms_for("tflite") if arm.name == "mobile_network/float32"]
+    (arm,) = [arm for arm in specs_for("tflite") if arm.name == "mobile_network/float32"]
     graph, _ = runnable(draw_net(arm, "tflite", 0, 1), arm.name)
     kernels = [kernel[:3] for kernel in lower(graph, frozenset()).kernels]
     same, redrawn = (sample(kernels, [(5.0, 0.1)] * 2, arm.name, seed=seed) for seed in (0, 1))
@@ -192,10 +192,10 @@ def test_time_goes_where_the_fit_is_worst(lawful_samples):
         msgspec.structs.replace(s, arm="stem/float32", bursts=steady((s.bursts[0][0] * draw.uniform(0.5, 2), 0.1)))
         for s in lawful_samples[:100]
     ]
-    arms = [arm for arm in arms_for("tflite") if arm.name in ("stem/float32", "window/float32")]
+    specs = [arm for arm in specs_for("tflite") if arm.name in ("stem/float32", "window/float32")]
 
     def share(refocus):
-        schedule = Schedule(arms, [])
+        schedule = Schedule(specs, [])
         if refocus:
             schedule.refocus(lawful_samples + erratic)
         for _ in range(500):

@@ -13,7 +13,7 @@ from ray_cluster import RayCluster
 from servers import SSHD, Sshd, wait_for
 
 import edgemeter
-from edgemeter.api.farm import Farm
+from edgemeter.api.farms.farm import Farm
 from edgemeter.devices import device as device_module
 from edgemeter.records.errors import LinkError
 from edgemeter.training.journal import Journal

@@ -17,7 +17,7 @@ import pytest
 from helpers import FIXTURES, LITERT, PHONE, conv, need_part, node, onnx_file, weights
 
 import edgemeter
-from edgemeter.formats.flatbuffer import root
+from edgemeter.formats.tflite.flatbuffer import root
 from edgemeter.training.journal import Journal
 
 EDGEMETER = [sys.executable, "-m", "edgemeter"]

@@ -9,15 +9,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import edgemeter
-from edgemeter.predictor.kernels import SIZE_FIELDS, lower
+from edgemeter.lowering.kernels import SIZE_FIELDS, lower
 from edgemeter.predictor.predictor import engine_of
 from edgemeter.records.errors import RunError
 from edgemeter.runtimes.catalog import RUNTIMES
 from edgemeter.runtimes.target import choose_target
-from edgemeter.training import blocks
 from edgemeter.training.bench import Bench
 from edgemeter.training.discovery import Discovery
-from edgemeter.training.probes import arms_for, draw_net, runnable
+from edgemeter.training.probes import blocks
+from edgemeter.training.probes.specs import draw_net, runnable, specs_for
 
 
 @pytest.fixture(scope="module", params=["litert", "onnxruntime"])
@@ -56,7 +56,7 @@ def test_discovery_falls_back_to_timing():
 
 def test_every_recipe_runs_and_is_fully_lowered(bench):
     model_format = bench.target.runtime.format
-    for arm in arms_for(model_format):
+    for arm in specs_for(model_format):
         graph, data = runnable(draw_net(arm, model_format, 0, 0.05), arm.name)
         assert graph.settled, arm.name
         assert not lower(graph, bench.rules).unpriced, arm.name
@@ -65,8 +65,8 @@ def test_every_recipe_runs_and_is_fully_lowered(bench):
 
 @pytest.mark.parametrize("bench", ["onnxruntime"], indirect=True)
 @pytest.mark.parametrize("recipe", ["mobile", "residual", "plain", "branching", "pyramid"])
-def test_kernels_and_reorders_are_the_ones_that_run(bench, recipe):
-    (arm,) = [arm for arm in arms_for("onnx") if arm.name == f"{recipe}_network/float32"]
+def test_kernels_and_reorders_are_the_ones_that_run(bench, generator):
+    (arm,) = [arm for arm in specs_for("onnx") if arm.name == f"{generator}_network/float32"]
     for seed in range(4):
         graph, data = runnable(draw_net(arm, "onnx", seed, 0.1), arm.name)
         real, ours = (
@@ -81,7 +81,7 @@ def test_kernels_and_reorders_are_the_ones_that_run(bench, recipe):
 @settings(max_examples=60)
 @given(data=st.data(), model_format=st.sampled_from(["tflite", "onnx"]), seed=st.integers(0, 999))
 def test_every_op_is_accounted_for_once_under_any_rules(predictors, data, model_format, seed):
-    arm = data.draw(st.sampled_from([arm for arm in arms_for(model_format) if arm.recipe.whole]))
+    arm = data.draw(st.sampled_from([arm for arm in specs_for(model_format) if arm.generator.whole]))
     every_rule = engine_of(predictors[model_format]).rules
     rules = every_rule - data.draw(st.sets(st.sampled_from(sorted(every_rule)), max_size=8))
     graph, _ = runnable(draw_net(arm, model_format, seed, 0.05), arm.name)

@@ -8,7 +8,7 @@ from helpers import conv, info, loop_model, node, onnx_file, weights
 from onnx import helper
 
 import edgemeter
-from edgemeter.formats.onnx_skim import skim
+from edgemeter.formats.onnx.skim import skim
 from edgemeter.formats.reading import read_model
 
 

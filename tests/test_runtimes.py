@@ -11,7 +11,7 @@ from replays import benchmark_model, execute_network
 
 import edgemeter
 from edgemeter.devices.device import Device
-from edgemeter.runtimes.survey import survey
+from edgemeter.runtimes.survey import installed_runtimes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the replays are shell scripts")
 
@@ -106,7 +106,7 @@ def test_execute_networks_profile():
 
 
 def test_pyarmnn(cli):
-    need_part(None if "armnn" in survey(Device()).packages else "PyArmNN is missing")
+    need_part(None if "armnn" in installed_runtimes(Device()).packages else "PyArmNN is missing")
     model = conv("tflite", size=(8, 8), channels=8)
     found = edgemeter.measure(model, runtime="armnn", delegate="CpuRef", profile=True, duration=0.05)
     assert found.latency_ms > 0 and found.setup.delegate == "CpuRef"

@@ -17,7 +17,7 @@ from servers import descendants
 import edgemeter
 from edgemeter import EdgemeterError, Network, Predictor
 from edgemeter.api.exporting import to_ir
-from edgemeter.predictor.kernels import SIZE_FIELDS, lower
+from edgemeter.lowering.kernels import SIZE_FIELDS, lower
 from edgemeter.predictor.predictor import engine_of
 from edgemeter.records.collecting import collector_paused
 
@@ -30,7 +30,7 @@ def both_ways(predictor, ir):
         expected = str(error)
     (found,) = edgemeter.predict_many([ir], predictor)
     assert (str(found) if isinstance(found, EdgemeterError) else found) == expected
-    return engine_of(predictor)._one_pass.bill("", ir) is not None
+    return engine_of(predictor)._one_pass.table("", ir) is not None
 
 
 @pytest.mark.parametrize("name", [PHONE, LITERT])

@@ -7,7 +7,7 @@ from ai_edge_litert import schema_py_generated as schema
 from helpers import built, conv, edit_tflite, with_custom_op
 
 import edgemeter
-from edgemeter.formats.tflite_ops import BUILTINS, DTYPES
+from edgemeter.formats.tflite.ops import BUILTINS, DTYPES
 
 
 def test_op_and_type_codes_are_the_schemas():

@@ -12,8 +12,8 @@ from torch import nn
 from torch.nn import functional
 
 import edgemeter
-from edgemeter.formats.torch_reader import read_program
-from edgemeter.formats.torch_sizes import size_of
+from edgemeter.formats.torch.reader import read_program
+from edgemeter.formats.torch.sizes import size_of
 
 IMAGE = (1, 3, 24, 24)
 

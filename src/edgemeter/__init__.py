@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from edgemeter.api.devices import check_device, list_devices
     from edgemeter.api.evaluating import evaluate
     from edgemeter.api.explaining import explain
+    from edgemeter.api.farms.spreading import measure_many
     from edgemeter.api.fitting import calibrate, fit
     from edgemeter.api.importing import import_logs
     from edgemeter.api.measuring import measure
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from edgemeter.api.predicting import predict, predict_many, predictors
     from edgemeter.api.preparing import convert, freeze, quantize, weights
     from edgemeter.api.reporting import report
-    from edgemeter.api.spreading import measure_many
     from edgemeter.formats.network import Network
     from edgemeter.graph.model import Graph
     from edgemeter.predictor.prediction import Prediction
@@ -81,7 +81,7 @@ _HOMES = {
     "Inspection": "records.inspection",
     "Measurement": "records.measurement",
     "Network": "formats.network",
-    "measure_many": "api.spreading",
+    "measure_many": "api.farms.spreading",
     "predict_many": "api.predicting",
     "Prediction": "predictor.prediction",
     "Predictor": "predictor.predictor",

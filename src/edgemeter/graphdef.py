@@ -1,7 +1,7 @@
 """The `graph` commands: listing, running, comparing and rewriting TensorFlow graphs."""
 
-from edgemeter.api.graphs import GraphFunction, diff, list_nodes, load, run
-from edgemeter.api.surgery import dequantize, fake_quantize, merge, obfuscate, quantize, rewrite
+from edgemeter.api.tensorflow.graphs import GraphFunction, diff, list_nodes, load, run
+from edgemeter.api.tensorflow.surgery import dequantize, fake_quantize, merge, obfuscate, quantize, rewrite
 from edgemeter.prepare.tf.editing import Editor
 from edgemeter.records.arguments import checked
 from edgemeter.records.graph_listing import GraphListing

@@ -1,1 +1,1 @@
-"""The public functions. They join the rooms below."""
+"""The public functions. They join the packages below."""

@@ -5,12 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from edgemeter.api.farm import device_list
+from edgemeter.api.farms.farm import device_list
 from edgemeter.api.measuring import Request
 from edgemeter.api.store import default_path
 from edgemeter.devices.device import Device
+from edgemeter.predictor.file import SUFFIX, check_predictor_output
 from edgemeter.predictor.predictor import Predictor
-from edgemeter.predictor.stored import SUFFIX, check_predictor_output
 from edgemeter.records.durations import seconds
 from edgemeter.records.errors import UsageError
 from edgemeter.records.files import StrPath, write_error
@@ -54,7 +54,7 @@ def build(
     )
     request, devices, report = replace(request, timeout=timeout), device_list(device), on_progress or (lambda _: None)
     if len(devices) > 1 or ray is not None:
-        from edgemeter.api.pooling import build_on_farm
+        from edgemeter.api.farms.pooling import build_on_farm
 
         if output is None:
             raise UsageError("build", "a predictor of several devices has no name of its own", "Give -o FILE")

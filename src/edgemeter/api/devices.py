@@ -12,7 +12,7 @@ from edgemeter.records.device_report import DeviceReport
 from edgemeter.records.errors import EdgemeterError, LinkError
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.catalog import RUNTIMES
-from edgemeter.runtimes.survey import survey
+from edgemeter.runtimes.survey import installed_runtimes
 from edgemeter.runtimes.target import implied_runtime
 
 
@@ -42,8 +42,10 @@ def check_device(device: str = "local", *, binary: str | None = None) -> DeviceR
         except Busy as busy:
             warnings.append(busy.cause)
         state, binary = found.state(), binary or found.spec.binary
-        setup = found.setup(None, state).updated(Setup(root=bool(found.root_prefix), runtimes=survey(found).names()))
-        name = implied_runtime(found, binary, "tflite") or next(iter(survey(found).programs), None)
+        setup = found.setup(None, state).updated(
+            Setup(root=bool(found.root_prefix), runtimes=installed_runtimes(found).names())
+        )
+        name = implied_runtime(found, binary, "tflite") or next(iter(installed_runtimes(found).programs), None)
         try:
             if name:
                 program = find_binary(found, RUNTIMES[name], binary, push=False)

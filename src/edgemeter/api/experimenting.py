@@ -18,7 +18,7 @@ from edgemeter.records.explanation import Explanation
 from edgemeter.records.files import StrPath
 from edgemeter.records.measurement import Measurement
 from edgemeter.runtimes.catalog import RUNTIMES, runtime_for
-from edgemeter.runtimes.survey import survey
+from edgemeter.runtimes.survey import installed_runtimes
 from edgemeter.timing.job import Job
 from edgemeter.timing.on_device import measure_on_device
 
@@ -36,7 +36,7 @@ def run_experiment(
         raise UsageError("--binary", "it is given more often than there are sides", "Give A's, then B's")
     graph, warnings = _model(sides, request, model), list(found.warnings)
     with Device(request.device).connected() as device:
-        has_program = bool(device.spec.binary) or "benchmark_model" in survey(device).programs
+        has_program = bool(device.spec.binary) or "benchmark_model" in installed_runtimes(device).programs
     settings = []
     for side, binary in zip(sides, [*binaries, *binaries, None, None], strict=False):
         runtime = RUNTIMES.get(side.setup.runtime or "")

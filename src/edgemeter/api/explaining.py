@@ -15,7 +15,7 @@ from edgemeter.diagnosis.setups import unknown_fields
 from edgemeter.diagnosis.tables import explain_tables
 from edgemeter.formats.denormals import denormal_weights
 from edgemeter.formats.input_shapes import InputShapes
-from edgemeter.formats.json_lines import holds_many
+from edgemeter.formats.nn_meter.json_lines import holds_many
 from edgemeter.formats.reading import read_model
 from edgemeter.graph.model import Graph
 from edgemeter.predictor.prediction import Prediction

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from edgemeter.formats.ir_writer import write_ir
+from edgemeter.formats.nn_meter.writer import write_ir
 from edgemeter.graph.model import Graph
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import StrPath, check_output, write_atomic

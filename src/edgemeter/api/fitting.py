@@ -14,10 +14,10 @@ from edgemeter.api.predicting import as_predictor
 from edgemeter.api.sources import Reference, Source, Tables, as_list
 from edgemeter.formats.input_shapes import InputShapes, SharedShapes
 from edgemeter.graph.model import Graph
+from edgemeter.lowering.kernels import Lowered
 from edgemeter.predictor.engine import lower_for
-from edgemeter.predictor.kernels import Lowered
+from edgemeter.predictor.file import ANY_FORMAT, SUFFIX, PredictorFile, check_predictor_output, locate, write_predictor
 from edgemeter.predictor.predictor import Predictor, stored_of
-from edgemeter.predictor.stored import ANY_FORMAT, SUFFIX, Stored, check_predictor_output, locate, write_stored
 from edgemeter.records.errors import EdgemeterError, UsageError, some
 from edgemeter.records.files import StrPath
 from edgemeter.records.measurement import Measurement, doubts_about
@@ -25,8 +25,8 @@ from edgemeter.records.setup import Setup
 from edgemeter.runtimes.inputs import InputFiles
 from edgemeter.runtimes.target import DEFAULT_TIMEOUT_S
 from edgemeter.timing.job import DEFAULT_DURATION_S
-from edgemeter.training.dataset import Kernels
-from edgemeter.training.holdout import Timed
+from edgemeter.training.fit.dataset import Kernels
+from edgemeter.training.fit.holdout import Timed
 
 OnError = Callable[[EdgemeterError], None]
 
@@ -47,7 +47,7 @@ def fit(
 
     A row that can't be used raises its error, unless `on_error` takes it. `on_progress` is told the rows read.
     """
-    from edgemeter.training.table_fit import MIN_NETWORKS, RULES, fit_table
+    from edgemeter.training.fit.table_fit import MIN_NETWORKS, RULES, fit_table
 
     started, sources = time.monotonic(), as_list(table)
     tables = Tables(
@@ -95,7 +95,7 @@ def calibrate(
     on_progress: Callable[[float], None] | None = None,
 ) -> Predictor:
     """Adapt a predictor to 1 to 200 latencies: a table's, measurements', or those of models that are measured now."""
-    from edgemeter.training.calibration import MAX_MEASUREMENTS, calibrate_stored
+    from edgemeter.training.fit.calibration import MAX_MEASUREMENTS, calibrate_stored
 
     started, sources, source = time.monotonic(), as_list(models), as_predictor(predictor)
     stored = stored_of(source)
@@ -187,7 +187,7 @@ class _Rows:
             merged = merged.updated(each)
         return merged.updated(stated or Setup())
 
-    def finish(self, stored: Stored, yardstick_ms: float | None, started: float) -> Predictor:
+    def finish(self, stored: PredictorFile, yardstick_ms: float | None, started: float) -> Predictor:
         warnings = [f"{known.model}: {doubt}" for _, known in self.found for doubt in doubts_about(known)]
         if blanks := self.tables.blanks:
             warnings.append(f"{blanks:,} row{'s' * (blanks > 1)} had no latency")
@@ -197,5 +197,5 @@ class _Rows:
         if self.output is None:
             return Predictor("calibrated" if stored.calibration else "fitted", stored)
         self.check_output()
-        write_stored(self.output, stored)
+        write_predictor(self.output, stored)
         return Predictor(Path(self.output).name.removesuffix(SUFFIX), stored)

@@ -7,10 +7,10 @@ from typing import Any
 
 from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.graph.model import Graph
-from edgemeter.predictor.engine import Asking
+from edgemeter.predictor.engine import PredictOptions
+from edgemeter.predictor.file import stored_paths
 from edgemeter.predictor.prediction import Prediction, judged
 from edgemeter.predictor.predictor import Predictor, engine_of
-from edgemeter.predictor.stored import stored_paths
 from edgemeter.predictor.streaming import Answer, each_model, only, stream
 from edgemeter.records.budget import check_budget
 from edgemeter.records.errors import EdgemeterError
@@ -52,19 +52,23 @@ def predict_many(
 ) -> Iterator[Prediction | EdgemeterError]:
     """As `Predictor.predict_many`, but a bad model gives its error in its place, and `ray` may name a cluster."""
     check_budget(max_ms)
-    asking = Asking.of(input_shapes, signature, op_costs)
-    return (judged(only(each), max_ms) for each in answers(models, [as_predictor(predictor)], asking, workers, ray))
+    predict_options = PredictOptions.of(input_shapes, signature, op_costs)
+    return (
+        judged(only(each), max_ms) for each in answers(models, [as_predictor(predictor)], predict_options, workers, ray)
+    )
 
 
 def answers(
-    models: Any, named: Sequence[Predictor], asking: Asking, workers: int | None, ray: str | None
+    models: Any, named: Sequence[Predictor], predict_options: PredictOptions, workers: int | None, ray: str | None
 ) -> Iterator[Answer]:
     engines = list(map(engine_of, named))
     if ray is None:
-        return stream(engines, each_model(models), asking, workers)
-    from edgemeter.api.clusters import predict_on_ray
+        return stream(engines, each_model(models), predict_options, workers)
+    from edgemeter.api.farms.clusters import predict_on_ray
 
-    return predict_on_ray(ray, engines, [models] if isinstance(models, str | os.PathLike) else list(models), asking)
+    return predict_on_ray(
+        ray, engines, [models] if isinstance(models, str | os.PathLike) else list(models), predict_options
+    )
 
 
 def predictors() -> list[Predictor]:

@@ -24,7 +24,7 @@ from edgemeter.runtimes.loading import Model, load_graph
 from edgemeter.runtimes.target import DEFAULT_TIMEOUT_S
 
 if TYPE_CHECKING:
-    from edgemeter.formats.tf_ends import Ends
+    from edgemeter.formats.tensorflow.ends import Ends
     from edgemeter.prepare.tf.document import Document
 
 _LATENCY_DURATION_S = 1.0

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from edgemeter.formats.input_shapes import InputShapes, SharedShapes
-from edgemeter.formats.json_lines import Entry, holds_many, read_entries
+from edgemeter.formats.nn_meter.json_lines import Entry, holds_many, read_entries
 from edgemeter.formats.reading import model_file, read_ir_named
 from edgemeter.formats.recognising import is_model_file
 from edgemeter.formats.table import read_table

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from edgemeter.predictor.stored import SUFFIX, store_folder
+from edgemeter.predictor.file import SUFFIX, store_folder
 from edgemeter.runtimes.target import Target
 
 

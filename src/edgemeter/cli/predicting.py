@@ -15,7 +15,7 @@ from edgemeter.records.errors import EdgemeterError
 from edgemeter.reports import terminal
 
 if TYPE_CHECKING:
-    from edgemeter.predictor.engine import Asking
+    from edgemeter.predictor.engine import PredictOptions
     from edgemeter.predictor.prediction import Prediction
     from edgemeter.predictor.predictor import Predictor
 
@@ -62,7 +62,7 @@ def predict(
 ) -> int:
     """Predict the latency of models, without timing them. A JSON Lines file is many models."""
     from edgemeter.api.predicting import answers
-    from edgemeter.predictor.engine import Asking
+    from edgemeter.predictor.engine import PredictOptions
     from edgemeter.predictor.prediction import judged
     from edgemeter.predictor.predictor import Predictor
 
@@ -71,7 +71,7 @@ def predict(
         given = nn_meter.named_models(flags, models, input_shapes, signature)
     elif not models:
         raise click.UsageError("Missing argument 'MODEL...'")
-    asking = Asking.of(options.shared_by(models, input_shapes), signature, op_costs)
+    predict_options = PredictOptions.of(options.shared_by(models, input_shapes), signature, op_costs)
     out, named = Output(as_json, spaced=not flags), [Predictor.load(name) for name in names]
     side_by_side = len(named) > 1 and not flags
     for predictor in named:
@@ -79,9 +79,9 @@ def predict(
     grid: list[tuple[str, list[Prediction | None]]] = []
     ranked: list[Prediction] = []
     for predictors, share in (
-        [(named, given)] if named else _for_this_machine(given, asking, out, whole=ray is not None)
+        [(named, given)] if named else _for_this_machine(given, predict_options, out, whole=ray is not None)
     ):
-        for model, outcomes in answers(share, predictors, asking, workers, ray):
+        for model, outcomes in answers(share, predictors, predict_options, workers, ray):
             if isinstance(outcomes, EdgemeterError):
                 out.error(model, outcomes)
                 continue
@@ -105,11 +105,11 @@ def predict(
 
 
 def _for_this_machine(
-    models: Iterable[Any], asking: "Asking", out: Output, *, whole: bool
+    models: Iterable[Any], predict_options: "PredictOptions", out: Output, *, whole: bool
 ) -> Iterator[tuple[list["Predictor"], list[Any]]]:
     """Each model, with the local predictor for its format. With `whole`, files are left unread."""
     from edgemeter.api.predicting import local_predictor
-    from edgemeter.formats.json_lines import holds_many
+    from edgemeter.formats.nn_meter.json_lines import holds_many
     from edgemeter.runtimes.loading import load_graph
 
     local: dict[bool, Predictor] = {}
@@ -117,7 +117,11 @@ def _for_this_machine(
         with out.guarding(model.subject if isinstance(model, EdgemeterError) else getattr(model, "name", model)):
             if isinstance(model, EdgemeterError):
                 raise model
-            graph = None if whole or holds_many(model) else load_graph(model, asking.shapes, asking.signature)
+            graph = (
+                None
+                if whole or holds_many(model)
+                else load_graph(model, predict_options.shapes, predict_options.signature)
+            )
             if (is_onnx := graph is not None and graph.format == "onnx") not in local:
                 local[is_onnx] = local_predictor(graph, partial(say, "note"), build_with_progress)
             yield [local[is_onnx]], [graph or model]
@@ -136,8 +140,8 @@ def _result_line(found: "Prediction") -> list[str]:
 @options.as_json
 def predictors(as_json: bool) -> int:
     """List the stored predictors, and those in the package."""
+    from edgemeter.predictor.file import stored_paths
     from edgemeter.predictor.predictor import Predictor
-    from edgemeter.predictor.stored import stored_paths
 
     out = Output(as_json)
     for path in stored_paths():

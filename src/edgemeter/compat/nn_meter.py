@@ -12,8 +12,8 @@ from edgemeter.api.models import torchvision_model
 from edgemeter.api.predicting import predictors
 from edgemeter.formats.reading import parse_ir
 from edgemeter.graph.model import Graph
+from edgemeter.predictor.file import locate
 from edgemeter.predictor.predictor import Predictor, stored_of
-from edgemeter.predictor.stored import locate
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import open_input
 from edgemeter.runtimes.loading import load_graph

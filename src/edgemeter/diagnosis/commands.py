@@ -6,8 +6,8 @@ from shlex import quote
 
 from edgemeter.diagnosis.layers import Result
 from edgemeter.formats.recognising import is_model_file
+from edgemeter.predictor.file import SUFFIX, stored_paths
 from edgemeter.predictor.prediction import Prediction
-from edgemeter.predictor.stored import SUFFIX, stored_paths
 from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.measurement import Measurement
 from edgemeter.runtimes.catalog import RUNTIMES

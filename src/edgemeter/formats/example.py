@@ -1,10 +1,10 @@
 """A model to try edgemeter on."""
 
-from edgemeter.formats.writing import new_net, write_net
+from edgemeter.formats.writing import new_builder, write_model
 
 
 def example_model(model_format: str) -> bytes:
-    net = new_net(model_format)
+    net = new_builder(model_format)
     image = net.input(net.image(3, (144, 144)))
     image.name = "image"
     x = net.activation(net.conv(image, 24, 3, 2), "relu6")
@@ -16,4 +16,4 @@ def example_model(model_format: str) -> bytes:
     net.op("softmax", [net.dense(x, 100)]).name = "scores"
     for index, node in enumerate(net.nodes[:-1]):
         node.outputs[0].name = f"{node.op}_{index}"
-    return write_net(net)
+    return write_model(net)

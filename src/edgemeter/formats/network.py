@@ -205,9 +205,9 @@ class Network:
 
 def runnable_bytes(network: Network, model_format: str) -> bytes:
     """The network as a TFLite or ONNX file, with seeded weights."""
-    from edgemeter.formats.writing import new_net, write_net
+    from edgemeter.formats.writing import new_builder, write_model
 
-    net, made = new_net(model_format), dict[str, Any]()
+    net, made = new_builder(model_format), dict[str, Any]()
     if all(op == "input" for op, *_ in network._calls):
         raise UsageError(network.name, "it has no layers", "Add one")
     for op, result, arguments in network._calls:
@@ -247,4 +247,4 @@ def runnable_bytes(network: Network, model_format: str) -> bytes:
         else:
             y = net.op(op, inputs)
         made[result.name] = y
-    return write_net(net)
+    return write_model(net)

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from edgemeter.formats.flatbuffer import Bytes
 from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.formats.network import Network
 from edgemeter.formats.recognising import HEAD_BYTES, check_size, recognise
+from edgemeter.formats.tflite.flatbuffer import Bytes
 from edgemeter.graph.model import Graph, PastLimit, Shape
 from edgemeter.records.errors import EdgemeterError, brief
 from edgemeter.records.files import MAX_TEXT_BYTES, StrPath, decode_json, decode_text, open_input
@@ -25,7 +25,7 @@ def model_file(path: str) -> str:
     if not os.path.isdir(path):
         return path
     from edgemeter.formats.archives import model_among
-    from edgemeter.formats.checkpoints import latest_checkpoint
+    from edgemeter.formats.tensorflow.checkpoints import latest_checkpoint
 
     latest = os.path.basename(latest_checkpoint(path) or "")
     names = [name for name in os.listdir(path) if not (latest and name.endswith(".meta")) or name == f"{latest}.meta"]
@@ -61,16 +61,16 @@ def read_bytes(
     check_size(name, kind, len(data))
     with reading(name, kind, signature):
         if kind == "TFLite":
-            from edgemeter.formats.tflite_reader import read_tflite
+            from edgemeter.formats.tflite.reader import read_tflite
 
             settled = None if known is None else {key: shape for key, (shape, _) in known.items()}
             return read_tflite(name, data, shapes, signature, settled)
         if kind == "ONNX":
-            from edgemeter.formats.onnx_reader import read_onnx
+            from edgemeter.formats.onnx.reader import read_onnx
 
             return read_onnx(name, data, shapes, known)
         if kind == "TensorFlow":
-            from edgemeter.formats.tf_files import read_tensorflow
+            from edgemeter.formats.tensorflow.files import read_tensorflow
 
             return read_tensorflow(name, bytes(data), shapes, signature)
         if kind == "IR":
@@ -81,7 +81,7 @@ def read_bytes(
 def parse_ir(name: str, data: Bytes) -> Mapping[str, Any]:
     import msgspec
 
-    from edgemeter.formats.ir_reader import is_ir
+    from edgemeter.formats.nn_meter.reader import is_ir
 
     if len(data) > MAX_TEXT_BYTES:
         raise EdgemeterError(name, f"larger than the limit of {MAX_TEXT_BYTES >> 20} MB for IR", "Check the path")
@@ -98,7 +98,7 @@ def parse_ir(name: str, data: Bytes) -> Mapping[str, Any]:
 
 
 def read_ir_named(name: str, ir: Mapping[str, Any], shapes: InputShapes, signature: str | None = None) -> Graph:
-    from edgemeter.formats.ir_reader import is_ir, read_ir
+    from edgemeter.formats.nn_meter.reader import is_ir, read_ir
 
     if not is_ir(ir):
         raise EdgemeterError(name, "this is not nn-Meter's IR", "Give an object of nodes, each with its `attr`")
@@ -123,12 +123,12 @@ def read_object(model: Any, input_shapes: InputShapes, signature: str | None) ->
         return read_ir_named(*named, input_shapes, signature)
     name, kind = type(model).__name__, kind_of_object(model)
     if kind == "Keras":
-        from edgemeter.formats.keras_reader import read_keras_model
+        from edgemeter.formats.tensorflow.keras_reader import read_keras_model
 
         with reading(name, "Keras", signature, is_whole=True):
             return read_keras_model(model.name, model, input_shapes)
     if kind == "PyTorch":
-        from edgemeter.formats.torch_export import read_module
+        from edgemeter.formats.torch.export import read_module
 
         with reading(name, "PyTorch", signature, is_whole=True):
             return read_module(name, model, input_shapes)
@@ -154,12 +154,12 @@ def _read_container(path: str, kind: str, shapes: InputShapes, signature: str | 
 
     names = archives.zip_names(path) if kind == "zip" else []
     if kind == "Keras" or archives.is_keras(names):
-        from edgemeter.formats.keras_reader import load_keras, read_keras_model
+        from edgemeter.formats.tensorflow.keras_reader import load_keras, read_keras_model
 
         with reading(path, "Keras", signature, is_whole=True):
             graph = read_keras_model(path, load_keras(path), shapes)
     elif programs := archives.torch_programs(names):
-        from edgemeter.formats.torch_reader import choose_program, read_program
+        from edgemeter.formats.torch.reader import choose_program, read_program
 
         with reading(path, "PyTorch", None):
             document = archives.zip_member(path, choose_program(path, programs, signature), MAX_TEXT_BYTES)

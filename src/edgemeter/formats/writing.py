@@ -1,17 +1,17 @@
 """A builder's Graph to a runnable file of either format."""
 
-from edgemeter.graph.builder import Net
+from edgemeter.graph.builder import GraphBuilder
 
 
-def new_net(model_format: str, precision: str = "float32") -> Net:
-    return Net(channels_last=model_format == "tflite", precision=precision)
+def new_builder(model_format: str, precision: str = "float32") -> GraphBuilder:
+    return GraphBuilder(channels_last=model_format == "tflite", precision=precision)
 
 
-def write_net(net: Net) -> bytes:
+def write_model(net: GraphBuilder) -> bytes:
     if net.channels_last:
-        from edgemeter.formats.tflite_writer import write_tflite
+        from edgemeter.formats.tflite.writer import write_tflite
 
         return write_tflite(net.graph())
-    from edgemeter.formats.onnx_writer import write_onnx
+    from edgemeter.formats.onnx.writer import write_onnx
 
     return write_onnx(net.graph())

@@ -22,7 +22,7 @@ ACTIVATION_DTYPE = {
 Pair = int | Sequence[int]
 
 
-class Net:
+class GraphBuilder:
     """Shapes are worked out here. Constants get their values from the writer unless they are given."""
 
     def __init__(self, *, channels_last: bool, precision: str = "float32") -> None:

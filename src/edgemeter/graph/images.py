@@ -43,18 +43,18 @@ def images(ops: Iterable[Op], channels_last: bool) -> set[Tensor]:
     return found
 
 
-def turning(rank: int, to_last: bool) -> Shape:
+def layout_permutation(rank: int, to_last: bool) -> Shape:
     """The transposition that moves the channels to the last axis, or back from it."""
     return (0, *range(2, rank), 1) if to_last else (0, rank - 1, *range(1, rank - 1))
 
 
-def turned(shape: Shape, order: Shape) -> Shape:
+def permuted(shape: Shape, order: Shape) -> Shape:
     """`shape`, broadcast to the rank of `order` and then transposed by it."""
     full = (1,) * (len(order) - len(shape)) + shape
     return tuple(full[axis] for axis in order)
 
 
-def turned_attrs(attrs: dict[str, Any], order: Shape) -> dict[str, Any]:
+def permuted_attrs(attrs: dict[str, Any], order: Shape) -> dict[str, Any]:
     """The attributes that name axes, for tensors that were transposed by `order`."""
     moved: dict[str, Any] = {}
     if "axis" in attrs:
@@ -64,11 +64,11 @@ def turned_attrs(attrs: dict[str, Any], order: Shape) -> dict[str, Any]:
     return attrs | moved
 
 
-def turned_perm(node: Op, flipped: set[Tensor], to_last: bool) -> Shape:
+def permuted_perm(node: Op, flipped: set[Tensor], to_last: bool) -> Shape:
     """What is left of a transposition once the `flipped` tensors are in the other layout."""
     rank = len(node.inputs[0].dims)
     perm = [axis % rank for axis in node.attrs["perm"] or range(rank)[::-1]]
-    order = turning(rank, to_last)
+    order = layout_permutation(rank, to_last)
     if node.inputs[0] in flipped:
         perm = [order.index(axis) for axis in perm]
     return tuple(perm[axis] for axis in order) if node.outputs[0] in flipped else tuple(perm)

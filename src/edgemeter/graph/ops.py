@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 class OpInfo(NamedTuple):
     family: str  # decides how the op's size is read
-    like: str | None  # the op whose cost stands in when a predictor has none for this one
+    fallback: str | None  # the op whose cost stands in when a predictor has none for this one
 
 
 # family, ops, stand-in
@@ -69,4 +69,4 @@ _ROWS: tuple[tuple[str, str, str | None], ...] = (
     ("opaque", "custom unknown", None),
 )
 
-OPS: dict[str, OpInfo] = {op: OpInfo(family, like) for family, ops, like in _ROWS for op in ops.split()}
+OPS: dict[str, OpInfo] = {op: OpInfo(family, fallback) for family, ops, fallback in _ROWS for op in ops.split()}

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from edgemeter.lowering.kernels import WEIGHT_BYTES
+from edgemeter.predictor.cost_models import ROW, CostModels
 from edgemeter.predictor.features import Array, Features
-from edgemeter.predictor.kernels import WEIGHT_BYTES
-from edgemeter.predictor.pricing import ROW, Pricer
 
 Z90 = 1.645
 
@@ -36,7 +36,7 @@ class Estimate(NamedTuple):
         return self.total_ms / factor, self.total_ms * factor
 
 
-def estimate_many(pricer: Pricer, models: Sequence[tuple[list[bytes], list[int] | None]]) -> list[Estimate]:
+def estimate_many(cost_models: CostModels, models: Sequence[tuple[list[bytes], list[int] | None]]) -> list[Estimate]:
     """Each model is its kernels' rows, and how often each runs. Equal kernels are priced once, and share one error.
 
     Sums run in order, so that a model's figures are the same to the last bit in any batch.
@@ -58,17 +58,17 @@ def estimate_many(pricer: Pricer, models: Sequence[tuple[list[bytes], list[int] 
 
     sizes = table[:, 1:]
     features = Features(sizes, by_model(sizes[:, WEIGHT_BYTES] * copies)[owner])
-    cost_models = pricer.rows[numbers]
-    kernel_ms = pricer.price(cost_models, features)[which]
+    chosen = cost_models.rows[numbers]
+    kernel_ms = cost_models.estimate(chosen, features)[which]
     if any(times for _, times in models):
         kernel_ms *= list(chain.from_iterable(times or [1] * len(rows) for rows, times in models))
     own = np.asarray(np.bincount(which, kernel_ms), np.float64)
-    outside, counts = pricer.outside(cost_models, features), by_model(np.asarray(copies, np.float64))
+    outside, counts = cost_models.outside(chosen, features), by_model(np.asarray(copies, np.float64))
     sums = (
         by_model(own),
-        by_model((own * pricer.spreads[cost_models]) ** 2),
+        by_model((own * cost_models.spreads[chosen]) ** 2),
         by_model(own * outside),
-        by_model(own * pricer.stands_in[numbers]),
+        by_model(own * cost_models.stands_in[numbers]),
         by_model(features["writes"] * copies) / counts,
         by_model(features["macs"] * copies) / counts,
     )
@@ -84,9 +84,9 @@ def estimate_many(pricer: Pricer, models: Sequence[tuple[list[bytes], list[int] 
     return found
 
 
-def estimate_known(pricer: Pricer, kernels: Sequence[Row]) -> Estimate:
+def estimate_known(cost_models: CostModels, kernels: Sequence[Row]) -> Estimate:
     """Of the kernels that have a cost model."""
-    known = [(number, *kernel[1:]) for kernel in kernels if (number := pricer.number(kernel[0])) is not None]
+    known = [(number, *kernel[1:]) for kernel in kernels if (number := cost_models.number(kernel[0])) is not None]
     return estimate_many(
-        pricer, [([ROW.pack(number, *size) for number, size, _ in known], [each[2] for each in known])]
+        cost_models, [([ROW.pack(number, *size) for number, size, _ in known], [each[2] for each in known])]
     )[0]

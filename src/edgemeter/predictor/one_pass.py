@@ -1,4 +1,4 @@
-"""From IR of a plain CNN straight to its Bill, in one pass and with no Graph.
+"""From IR of a plain CNN straight to its KernelTable, in one pass and with no Graph.
 
 This is a shortcut past `formats.ir_reader` and `kernels.lower`, for the ops that architecture searches use and for
 runtimes that fuse as TFLite does. It gives what they give, which a test holds it to, and declines anything else.
@@ -13,16 +13,16 @@ from typing import Any
 
 import msgspec
 
-from edgemeter.formats import tf_ops
-from edgemeter.formats.ir_reader import FORMAT, IR, with_axes
+from edgemeter.formats.nn_meter.reader import FORMAT, IR, with_axes
+from edgemeter.formats.tensorflow import ops as tf_ops
 from edgemeter.graph.model import MAX_NODES, Node, Shape, Tensor, checked_shape
 from edgemeter.graph.order import running_order
-from edgemeter.predictor.bill import Bill
-from edgemeter.predictor.converting import TFLITE_RULES
-from edgemeter.predictor.geometry import SIZERS, Loops
-from edgemeter.predictor.kernels import call_size
-from edgemeter.predictor.plan import Rules, Step
-from edgemeter.predictor.pricing import ROW, Pricer
+from edgemeter.lowering.converting import TFLITE_RULES
+from edgemeter.lowering.kernel_graph import KernelNode, Rules
+from edgemeter.lowering.kernels import call_size
+from edgemeter.lowering.sizes import SIZERS, Loops
+from edgemeter.predictor.cost_models import ROW, CostModels
+from edgemeter.predictor.kernel_table import KernelTable
 
 _OPS = {
     kind: tf_ops.to_op(kind)
@@ -101,13 +101,13 @@ def suits(rules: Rules) -> bool:
 
 
 class OnePass:
-    def __init__(self, pricer: Pricer) -> None:
-        self._pricer = pricer
+    def __init__(self, cost_models: CostModels) -> None:
+        self._pricer = cost_models
         self._shapes: dict[Any, tuple[Shape, int]] = {}
         self._windows: dict[Any, Sequence[tuple[dict[str, Any], bytes, bytes]]] = {}
         self._heads: dict[Any, bytes] = {}
 
-    def bill(self, name: str, ir: IR) -> Bill | None:
+    def table(self, name: str, ir: IR) -> KernelTable | None:
         """None for a model that needs the full reader, or that reader's account of what is wrong with it."""
         for memory in (self._shapes, self._windows, self._heads):
             if len(memory) > _REMEMBERED:
@@ -121,7 +121,7 @@ class OnePass:
         except (_Declined, LookupError, TypeError, ValueError, AttributeError, ArithmeticError, StructError):
             return None
 
-    def _bill(self, model: str, ir: IR, entries: Iterable[tuple[str, Any]]) -> Bill:
+    def _bill(self, model: str, ir: IR, entries: Iterable[tuple[str, Any]]) -> KernelTable:
         if len(ir) > MAX_NODES or "" in ir:
             raise _Declined
         edges: list[str] = []
@@ -230,7 +230,7 @@ class OnePass:
         outputs += sum(not port.users for each in ports.values() for port in each)
         return self._finish(model, kernels, len(fed), outputs, free)
 
-    def _finish(self, model: str, kernels: list[_Flow], inputs: int, outputs: int, free: dict[str, int]) -> Bill:
+    def _finish(self, model: str, kernels: list[_Flow], inputs: int, outputs: int, free: dict[str, int]) -> KernelTable:
         """Who else reads a tensor is known only now."""
         rows, names, ops, fused = [], [], [], []
         for flow in kernels:
@@ -254,7 +254,7 @@ class OnePass:
         if not rows:
             raise _Declined
         rows.append(ROW.pack(self._number("run/any/"), *call_size(len(rows), inputs, outputs)))
-        return Bill(rows, [*names, "(call)"], [*ops, "(overhead)"], [*fused, ()], None, model, FORMAT, free)
+        return KernelTable(rows, [*names, "(call)"], [*ops, "(overhead)"], [*fused, ()], None, model, FORMAT, free)
 
     def _number(self, kind: str) -> int:
         if (number := self._pricer.number(kind)) is None:
@@ -396,7 +396,7 @@ class OnePass:
         inputs = tuple(Tensor("", checked_shape(dims), "float32") for dims in (data.shape, *weights))
         results = tuple(Tensor("", checked_shape(dims), "float32") for dims in (flow.shape, *flow.stated[1:]))
         tf_ops.describe(node := Node("", op, flow.source_op, inputs, results), raw)
-        sizer: Callable[[Any, Step], tuple[str, Loops]] = SIZERS[(step := Step(node)).family]
+        sizer: Callable[[Any, KernelNode], tuple[str, Loops]] = SIZERS[(step := KernelNode(node)).family]
         variant, loops = sizer(None, step)
         if min(loops[:9]) <= 0 or (op == "dense" and raw.keys() & {"transpose_a", "transpose_b"} and any(raw.values())):
             raise _Declined

@@ -5,18 +5,18 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.graph.model import Graph
-from edgemeter.predictor.engine import Asking, Engine, lower_for
+from edgemeter.predictor.engine import Engine, PredictOptions, lower_for
 from edgemeter.predictor.estimating import estimate_known
-from edgemeter.predictor.prediction import Prediction, judged
-from edgemeter.predictor.stored import (
+from edgemeter.predictor.file import (
     SUFFIX,
     Calibration,
-    Stored,
+    PredictorFile,
     check_predictor_output,
     locate,
-    read_stored,
-    write_stored,
+    read_predictor,
+    write_predictor,
 )
+from edgemeter.predictor.prediction import Prediction, judged
 from edgemeter.records.arguments import checked
 from edgemeter.records.budget import check_budget
 from edgemeter.records.errors import EdgemeterError
@@ -29,7 +29,7 @@ from edgemeter.runtimes.loading import Model
 class Predictor:
     """Predicts latency on one Setup. Get one from `Predictor.load`, `build`, `fit` or `calibrate`."""
 
-    def __init__(self, name: str, stored: Stored) -> None:
+    def __init__(self, name: str, stored: PredictorFile) -> None:
         self.name, self._stored, self._engine = name, stored, Engine(name, stored)
 
     @staticmethod
@@ -37,12 +37,12 @@ class Predictor:
     def load(name_or_path: StrPath) -> "Predictor":
         """A predictor file, or a stored predictor by its name."""
         path = locate(name_or_path)
-        return Predictor(path.name.removesuffix(SUFFIX), read_stored(path))
+        return Predictor(path.name.removesuffix(SUFFIX), read_predictor(path))
 
     @checked
     def save(self, path: StrPath) -> None:
         check_predictor_output(path)
-        write_stored(path, self._stored)
+        write_predictor(path, self._stored)
 
     @property
     def setup(self) -> Setup:
@@ -83,7 +83,7 @@ class Predictor:
         """The yardstick model's time at the build. A Measurement's, over this, is the device's drift."""
         return self._stored.yardstick_ms
 
-    def __reduce__(self) -> tuple[type["Predictor"], tuple[str, Stored]]:
+    def __reduce__(self) -> tuple[type["Predictor"], tuple[str, PredictorFile]]:
         """For `multiprocessing`: the engine is rebuilt from the data."""
         return Predictor, (self.name, self._stored)
 
@@ -105,7 +105,7 @@ class Predictor:
         With `max_ms`, the prediction's `verdict` says whether it meets that budget.
         """
         check_budget(max_ms)
-        (found,) = self._engine.predict([model], Asking.of(input_shapes, signature, op_costs))
+        (found,) = self._engine.predict([model], PredictOptions.of(input_shapes, signature, op_costs))
         if isinstance(found, EdgemeterError):
             raise found
         return judged(found, max_ms)
@@ -128,8 +128,8 @@ class Predictor:
         from edgemeter.predictor.streaming import each_model, only, stream
 
         check_budget(max_ms)
-        asking = Asking.of(input_shapes, signature, op_costs)
-        for found in map(only, stream([self._engine], each_model(models), asking, workers)):
+        predict_options = PredictOptions.of(input_shapes, signature, op_costs)
+        for found in map(only, stream([self._engine], each_model(models), predict_options, workers)):
             if isinstance(found, EdgemeterError):
                 raise found
             yield judged(found, max_ms)
@@ -139,7 +139,7 @@ def engine_of(predictor: Predictor) -> Engine:
     return predictor._engine
 
 
-def stored_of(predictor: Predictor) -> Stored:
+def stored_of(predictor: Predictor) -> PredictorFile:
     return predictor._stored
 
 
@@ -147,8 +147,11 @@ def op_shares(predictor: Predictor, graph: Graph) -> dict[str, float]:
     """Each op's share of the model's time, in our own names for ops, which hold for every format."""
     engine = predictor._engine
     kernels = lower_for(graph, engine.rules, engine.stored.model_format).kernels
-    kernels = [kernel for kernel in kernels if engine.pricer.match(kernel.kind)]
-    found, shares = estimate_known(engine.pricer, [kernel[:3] for kernel in kernels]), defaultdict[str, float](float)
+    kernels = [kernel for kernel in kernels if engine.cost_models.match(kernel.kind)]
+    found, shares = (
+        estimate_known(engine.cost_models, [kernel[:3] for kernel in kernels]),
+        defaultdict[str, float](float),
+    )
     for kernel, ms in zip(kernels, found.kernel_ms, strict=True):
         shares[kernel.kind.partition("/")[0]] += ms / found.total_ms
     return dict(shares)

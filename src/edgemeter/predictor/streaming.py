@@ -7,8 +7,8 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
-from edgemeter.formats.json_lines import Line, holds_many, lines_among
-from edgemeter.predictor.engine import Asking, Engine, Opened, Outcome
+from edgemeter.formats.nn_meter.json_lines import Line, holds_many, lines_among
+from edgemeter.predictor.engine import Engine, LoadedModel, Outcome, PredictOptions
 from edgemeter.records.collecting import collector_paused
 from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.files import text_lines
@@ -34,16 +34,16 @@ def batches(models: Iterator[Any]) -> Iterator[list[Any]]:
 
 
 @collector_paused()
-def answer(engines: Sequence[Engine], models: Sequence[Any], asking: Asking) -> list[Answer]:
+def answer(engines: Sequence[Engine], models: Sequence[Any], predict_options: PredictOptions) -> list[Answer]:
     opened: list[Any] = []
     for model in models:
         try:
-            opened.append(model if isinstance(model, EdgemeterError) else Opened(model, asking))
+            opened.append(model if isinstance(model, EdgemeterError) else LoadedModel(model, predict_options))
         except EdgemeterError as error:
             opened.append(error)
-    outcomes = zip(*(engine.predict(opened, asking) for engine in engines), strict=True)
+    outcomes = zip(*(engine.predict(opened, predict_options) for engine in engines), strict=True)
     return [
-        (each.name, list(found)) if isinstance(each, Opened) else (_name(model, each), each)
+        (each.name, list(found)) if isinstance(each, LoadedModel) else (_name(model, each), each)
         for model, each, found in zip(models, opened, outcomes, strict=True)
     ]
 
@@ -55,7 +55,9 @@ def _name(model: Any, error: EdgemeterError) -> str:
     return os.fspath(model) if isinstance(model, str | os.PathLike) else error.subject
 
 
-def stream(engines: Sequence[Engine], models: Iterator[Any], asking: Asking, workers: int | None) -> Iterator[Answer]:
+def stream(
+    engines: Sequence[Engine], models: Iterator[Any], predict_options: PredictOptions, workers: int | None
+) -> Iterator[Answer]:
     """In order. Batches grow from one model, so that the first answer comes at once."""
     if workers is not None and workers < 1:
         raise UsageError("--workers", f"{workers} is too few", "Give 1 or more")
@@ -63,12 +65,12 @@ def stream(engines: Sequence[Engine], models: Iterator[Any], asking: Asking, wor
     size, spent = 1, 0.0
     while batch := list(islice(models, size)):
         if count > 1 and (workers or spent > _ALONE_S):
-            from edgemeter.predictor.helpers import spread
+            from edgemeter.predictor.workers import spread
 
-            yield from spread(engines, chain([batch], batches(models)), asking, count)
+            yield from spread(engines, chain([batch], batches(models)), predict_options, count)
             return
         start = time.perf_counter()
-        found = answer(engines, batch, asking)
+        found = answer(engines, batch, predict_options)
         size, spent = min(2 * size, BATCH), spent + time.perf_counter() - start
         yield from found
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from edgemeter.formats.input_shapes import InputShapes, SharedShapes, declared_dims, resolve_inputs
-from edgemeter.formats.ir_reader import FORMAT
 from edgemeter.formats.network import runnable_bytes
+from edgemeter.formats.nn_meter.reader import FORMAT
 from edgemeter.graph.model import Graph
 from edgemeter.prepare.checking import CONVERTED, Reference
 from edgemeter.prepare.onnx_files import serialized

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from edgemeter.formats.extras import need, quietly
-from edgemeter.formats.tf_ends import Ends, data_inputs
+from edgemeter.formats.tensorflow.ends import Ends, data_inputs
 from edgemeter.prepare.tf import edges
 from edgemeter.prepare.tf.document import Document
 from edgemeter.prepare.tf.edges import become, nodes_by_name, tensor_name, tensorflow

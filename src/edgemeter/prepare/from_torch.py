@@ -8,7 +8,7 @@ import numpy as np
 from edgemeter.formats.archives import torch_programs, zip_names
 from edgemeter.formats.extras import need, quietly
 from edgemeter.formats.input_shapes import InputShapes
-from edgemeter.formats.torch_export import export_module
+from edgemeter.formats.torch.export import export_module
 from edgemeter.prepare.checking import Reference, Sample, is_repeated, take_reference
 from edgemeter.prepare.sources import Source
 from edgemeter.prepare.torch_programs import load_program

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from edgemeter.formats import archives
-from edgemeter.formats.checkpoints import checkpoint_prefix
 from edgemeter.formats.network import Network
 from edgemeter.formats.reading import kind_of_object, model_file
 from edgemeter.formats.recognising import HEAD_BYTES, check_size, recognise
+from edgemeter.formats.tensorflow.checkpoints import checkpoint_prefix
 from edgemeter.graph.model import Graph
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import StrPath, open_input

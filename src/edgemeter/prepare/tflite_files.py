@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from edgemeter.formats.archives import zip_member, zip_names
-from edgemeter.formats.tflite_ops import BUILTINS
+from edgemeter.formats.tflite.ops import BUILTINS
 
 
 def load_tflite(data: bytes) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from edgemeter.formats.extras import need
-from edgemeter.formats.tflite_ops import DTYPES
+from edgemeter.formats.tflite.ops import DTYPES
 from edgemeter.graph.model import Graph, Node
 from edgemeter.prepare.checking import Sample
 from edgemeter.prepare.tflite_files import (

@@ -13,7 +13,7 @@ from typing import Any
 from edgemeter.formats import archives
 from edgemeter.formats.extras import need, quietly
 from edgemeter.formats.reading import reading
-from edgemeter.formats.torch_reader import choose_program
+from edgemeter.formats.torch.reader import choose_program
 from edgemeter.records.errors import EdgemeterError, brief
 from edgemeter.records.files import MAX_TEXT_BYTES
 

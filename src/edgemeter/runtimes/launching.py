@@ -10,7 +10,7 @@ from typing import IO
 
 from edgemeter.devices.local import start_python
 from edgemeter.records.errors import EdgemeterError
-from edgemeter.runtimes.survey import survey
+from edgemeter.runtimes.survey import installed_runtimes
 from edgemeter.runtimes.target import Target
 
 _OWN_DEPENDENCIES = ("litert", "onnxruntime")
@@ -26,7 +26,7 @@ def start_worker(target: Target, stderr: IO[bytes], scratch: str) -> "subprocess
     arguments = [runtime.name, *map(str, target.cpus or ())]
     if device.is_local and not device.spec.python and (runtime.name in _OWN_DEPENDENCIES or _is_here(target)):
         return start_python("edgemeter.runtimes.child.worker", arguments, stderr, scratch)
-    if not (found := survey(device).packages.get(runtime.name)):
+    if not (found := installed_runtimes(device).packages.get(runtime.name)):
         python = device.spec.python or "python3"
         fix = f"Run `{python} -m pip install {runtime.package}` there, or name another with {device.name}?python=PATH"
         if device.is_local and not device.spec.python and runtime.name in _EXTRAS:

@@ -23,7 +23,7 @@ class Found(NamedTuple):
     path: str  # of the Python that has the package, or of the program
 
 
-class Survey(NamedTuple):
+class InstalledRuntimes(NamedTuple):
     packages: dict[str, Found]  # both by the runtime's name
     programs: dict[str, Found]
 
@@ -32,16 +32,16 @@ class Survey(NamedTuple):
         return tuple(f"{name} {found[name].version or ''}".strip() for name in RUNTIMES if name in found)
 
 
-_SURVEYS: WeakKeyDictionary[Device, Survey] = WeakKeyDictionary()
+_INSTALLED: WeakKeyDictionary[Device, InstalledRuntimes] = WeakKeyDictionary()
 
 
-def survey(device: Device) -> Survey:
-    if device not in _SURVEYS:
-        _SURVEYS[device] = _look(device) if device.facts.uid is not None else Survey({}, {})
-    return _SURVEYS[device]
+def installed_runtimes(device: Device) -> InstalledRuntimes:
+    if device not in _INSTALLED:
+        _INSTALLED[device] = _look(device) if device.facts.uid is not None else InstalledRuntimes({}, {})
+    return _INSTALLED[device]
 
 
-def _look(device: Device) -> Survey:
+def _look(device: Device) -> InstalledRuntimes:
     first = sys.executable if device.is_local else "python3"
     pythons = [device.spec.python] if device.spec.python else [first, "/usr/bin/python3"]
     wanted = " ".join(quote(f"{r.name} {r.package} {r.module}") for r in RUNTIMES.values() if r.package)
@@ -50,7 +50,7 @@ def _look(device: Device) -> Survey:
         if name := runtime.program:
             places = f'"$(command -v {name})" /data/local/tmp/{name} /data/local/tmp/*_{name} "$HOME/{name}"'
             script += f'for p in {places}; do [ -f "$p" ] && [ -x "$p" ] && echo "program {runtime.name} - $p"; done\n'
-    found = Survey({}, {})
+    found = InstalledRuntimes({}, {})
     for words in (line.split(" ", 3) for line in device.transport.run(script).output.split("\n")):
         if len(words) == 4 and words[0] in ("found", "program"):
             where = found.packages if words[0] == "found" else found.programs

@@ -11,7 +11,7 @@ from edgemeter.devices.device import Device
 from edgemeter.records.errors import UsageError
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.catalog import Runtime
-from edgemeter.runtimes.survey import survey
+from edgemeter.runtimes.survey import installed_runtimes
 
 DEFAULT_TIMEOUT_S = 120.0
 
@@ -32,7 +32,7 @@ class Target:
         """Whether the runtime's own benchmark program does the timing, and not our worker."""
         if not (self.runtime.program and self.runtime.package) or self.binary:
             return bool(self.runtime.program)
-        found = survey(self.device)
+        found = installed_runtimes(self.device)
         return self.runtime.name in found.programs or self.runtime.name not in found.packages
 
     def occupy(self) -> None:
@@ -48,7 +48,7 @@ class Target:
             runtime=self.runtime.name,
             delegate=self.delegate,
             threads=self.threads,
-            runtimes=survey(self.device).names() or None,
+            runtimes=installed_runtimes(self.device).names() or None,
         )
 
 

@@ -43,7 +43,7 @@ class Plan:
         return self.extra_warmups + (1 if self.run_ms > 0.3 else 2)
 
 
-class Gate:
+class NoiseGate:
     """Knows what the yardstick reads on an undisturbed device, and times bursts when it reads that."""
 
     def __init__(self, expected_ms: float | None = None) -> None:

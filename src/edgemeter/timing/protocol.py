@@ -10,7 +10,7 @@ import numpy as np
 from edgemeter.records.errors import EdgemeterError, LinkError, RunError
 from edgemeter.records.measurement import Delegation, Interrupted, Layer, Measurement, summary
 from edgemeter.runtimes.session import Session
-from edgemeter.timing.bursts import Burst, Gate, Plan
+from edgemeter.timing.bursts import Burst, NoiseGate, Plan
 from edgemeter.timing.job import Job
 from edgemeter.timing.steady import STATISTIC, noise_verdict, steady_state
 from edgemeter.timing.yardstick import open_session
@@ -34,7 +34,7 @@ def measure_jobs(
     results: list[Measurement | EdgemeterError] = []
     at_once = _AT_ONCE if all(job.target.device.is_local for job in jobs) else AT_ONCE_REMOTELY
     for start in range(0, len(jobs), at_once):
-        gates = {job.target: Gate(expected_yardstick_ms) for job in jobs}
+        gates = {job.target: NoiseGate(expected_yardstick_ms) for job in jobs}
         with ExitStack() as stack:
             subjects = [_Subject(job, gates[job.target], seconds) for job in jobs[start : start + at_once]]
             for subject in subjects:
@@ -72,7 +72,7 @@ class _Subject:
 
     session: Session
 
-    def __init__(self, job: Job, gate: Gate, seconds: float) -> None:
+    def __init__(self, job: Job, gate: NoiseGate, seconds: float) -> None:
         self.job, self.gate, self.seconds, self.name = job, gate, seconds, job.graph.name
         self.bursts: list[Burst] = []
         self.spent_s, self.tries = 0.0, 0

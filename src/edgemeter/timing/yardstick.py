@@ -8,7 +8,7 @@ hold its time: it must never change.
 from functools import cache
 
 from edgemeter.formats.reading import read_bytes
-from edgemeter.formats.writing import new_net, write_net
+from edgemeter.formats.writing import new_builder, write_model
 from edgemeter.graph.model import Graph
 from edgemeter.records.errors import RunError
 from edgemeter.runtimes.child.worker import YARDSTICK
@@ -20,11 +20,11 @@ QUIET_MARGIN = 1.15  # a reading this close to the best ones means an undisturbe
 
 @cache
 def yardstick_model(model_format: str) -> tuple[Graph, bytes]:
-    net = new_net(model_format)
+    net = new_builder(model_format)
     x = net.activation(net.conv(net.input(net.image(16, (18, 18))), 32, 3), "relu")
     x = net.activation(net.depthwise(net.conv(x, 64)), "relu")
     net.conv(x, 32)
-    data = write_net(net)
+    data = write_model(net)
     return read_bytes("the yardstick model", data), data
 
 

@@ -12,15 +12,15 @@ from pathlib import Path
 import msgspec
 
 from edgemeter.formats.reading import read_model
-from edgemeter.formats.writing import write_net
-from edgemeter.predictor.kernels import lower
+from edgemeter.formats.writing import write_model
+from edgemeter.lowering.kernels import lower
 from edgemeter.records.measurement import Measurement
 from edgemeter.runtimes.target import Target
 from edgemeter.timing.job import Job
 from edgemeter.timing.protocol import measure_jobs
-from edgemeter.training.denoising import Denoiser
+from edgemeter.training.drift import DriftCorrector
 from edgemeter.training.journal import Sample
-from edgemeter.training.probes import arms_for, draw_net
+from edgemeter.training.probes.specs import draw_net, specs_for
 
 _SECONDS_EACH = 0.3
 _SIZE_IN_YARDSTICKS = (10, 250)  # long enough to be a model, short enough for many bursts
@@ -30,27 +30,27 @@ def measure_anchors(
     target: Target, samples: Sequence[Sample], rules: frozenset[str], count: int, elapsed_s: float
 ) -> list[Sample]:
     """Up to `count` new samples whose use is "anchor". Those that were too noisy to trust are dropped."""
-    model_format, denoiser = target.runtime.format, Denoiser(samples)
-    arms = {arm.name: arm for arm in arms_for(model_format) if arm.recipe.whole}
+    model_format, corrector = target.runtime.format, DriftCorrector(samples)
+    specs = {arm.name: arm for arm in specs_for(model_format) if arm.generator.whole}
     taken = {(sample.arm, sample.seed) for sample in samples if sample.use == "anchor"}
-    low, high = (factor * denoiser.reference_ms for factor in _SIZE_IN_YARDSTICKS)
+    low, high = (factor * corrector.reference_ms for factor in _SIZE_IN_YARDSTICKS)
     candidates = [
         sample
         for sample in reversed(samples)
-        if sample.arm in arms and sample.use != "validate" and (sample.arm, sample.seed) not in taken
-        if low <= denoiser.steady(sample).ms <= high
+        if sample.arm in specs and sample.use != "validate" and (sample.arm, sample.seed) not in taken
+        if low <= corrector.steady(sample).ms <= high
     ]
-    candidates.sort(key=lambda sample: denoiser.steady(sample).noise is not None)
+    candidates.sort(key=lambda sample: corrector.steady(sample).noise is not None)
     with tempfile.TemporaryDirectory(prefix="edgemeter-") as folder:
         chosen = []
         for index, sample in enumerate(candidates[:count]):
             path = Path(folder, str(index))
-            path.write_bytes(write_net(draw_net(arms[sample.arm], model_format, sample.seed, sample.scale)))
+            path.write_bytes(write_model(draw_net(specs[sample.arm], model_format, sample.seed, sample.scale)))
             graph = read_model(path)
             # A journal from another release may hold a seed that now draws another network.
             if [kernel[:3] for kernel in lower(graph, rules).kernels] == sample.kernels:
                 chosen.append((sample, Job(graph, target)))
-        results = measure_jobs([job for _, job in chosen], _SECONDS_EACH, denoiser.reference_ms)
+        results = measure_jobs([job for _, job in chosen], _SECONDS_EACH, corrector.reference_ms)
     return [
         msgspec.structs.replace(
             sample,

@@ -9,7 +9,7 @@ from edgemeter.graph.model import Graph
 from edgemeter.records.errors import RunError
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.target import Target
-from edgemeter.timing.bursts import Burst, Gate, Plan
+from edgemeter.timing.bursts import Burst, NoiseGate, Plan
 from edgemeter.timing.yardstick import open_session
 
 _SCRATCH_KEY = 0
@@ -35,7 +35,7 @@ class AnyBench(Protocol):
 
     target: Target
     setup: Setup
-    gate: Gate
+    gate: NoiseGate
     waiting: list[Timed]
     batch_s: float  # how long to make probes for, and how many at most, before they go to the device
     batch_size: int
@@ -62,7 +62,7 @@ class Bench:
     """
 
     def __init__(self, target: Target) -> None:
-        self.target, self.gate = target, Gate()
+        self.target, self.gate = target, NoiseGate()
         self.session = open_session(target)
         self.waiting: list[Timed] = []
         self._keys = _SCRATCH_KEY

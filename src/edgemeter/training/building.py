@@ -10,19 +10,19 @@ from typing import NamedTuple
 import msgspec
 
 from edgemeter.graph.model import Graph
-from edgemeter.predictor.kernels import lower
-from edgemeter.predictor.stored import Stored, write_stored
+from edgemeter.lowering.kernels import lower
+from edgemeter.predictor.file import PredictorFile, write_predictor
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.runtimes.target import Target
 from edgemeter.timing.bursts import Burst
 from edgemeter.training.anchoring import measure_anchors
 from edgemeter.training.bench import AnyBench, Bench, Timed
-from edgemeter.training.climate import Climate
 from edgemeter.training.discovery import Discovery
-from edgemeter.training.fitting import fit
+from edgemeter.training.fit.journal_fit import fit
 from edgemeter.training.journal import Header, Journal, Sample
-from edgemeter.training.probes import Arm, arms_for, draw_net, runnable
+from edgemeter.training.probes.specs import ProbeSpec, draw_net, runnable, specs_for
 from edgemeter.training.schedule import Schedule
+from edgemeter.training.thermal import ThermalMonitor
 
 _REFOCUS_AT = (0.25, 0.5, 0.75)
 _BATCH_S = 0.08  # of making probes, between sweeps
@@ -45,7 +45,7 @@ class Progress:
 
 
 class _Drawn(NamedTuple):
-    arm: Arm
+    arm: ProbeSpec
     graph: Graph
     data: bytes
     sample: Sample
@@ -58,7 +58,7 @@ def journal_path(output: Path) -> Path:
 
 def build_predictor(
     target: Target, budget_s: float, output: Path, on_progress: Callable[[Progress], None], keep_journal: bool
-) -> Stored:
+) -> PredictorFile:
     """Resumes from the journal beside `output`, if there is one."""
     started = time.monotonic()
     with Journal(journal_path(output)) as journal:
@@ -68,7 +68,7 @@ def build_predictor(
         assert journal.header
         stored = fit(journal.header, journal.samples, target.runtime.format, doubts)
         stored = msgspec.structs.replace(stored, seconds=round(time.monotonic() - started, 1))
-        write_stored(output, stored)
+        write_predictor(output, stored)
         if not keep_journal:
             journal.path.unlink()
     return stored
@@ -92,20 +92,20 @@ def probe_into(
 
     report("resuming" if journal.samples else "finding fusions")
     target.occupy()
-    climate = Climate(target)
+    thermal = ThermalMonitor(target)
 
     def probe() -> Header:
-        climate.check()
+        thermal.check()
         with closing(_bench(target)) as bench:
             header = _header(journal, bench, rules)
             if journal.header is None:
                 journal.begin(header)
-            _Prober(bench, journal, header, budget_s, report, climate, first_seed).run()
+            _Prober(bench, journal, header, budget_s, report, thermal, first_seed).run()
         return header
 
     header = target.device.retrying(probe, lambda: len(journal.samples))
     target.device.unlock()
-    return climate.warnings(header.setup)
+    return thermal.warnings(header.setup)
 
 
 def find_header(target: Target, path: Path) -> Header:
@@ -142,13 +142,13 @@ class _Prober:
         header: Header,
         budget_s: float,
         report: Callable[[str], float],
-        climate: Climate,
+        thermal: ThermalMonitor,
         first_seed: int,
     ) -> None:
-        self.climate = climate
+        self.thermal = thermal
         self.bench, self.journal, self.budget_s, self.report = bench, journal, budget_s, report
         self.format, self.rules = bench.target.runtime.format, frozenset(header.rules)
-        self.schedule = Schedule(arms_for(self.format), journal.samples, first_seed)
+        self.schedule = Schedule(specs_for(self.format), journal.samples, first_seed)
         self.untimed: dict[Timed, Sample] = {}
         probes = (sample for sample in journal.samples if sample.use != "anchor")
         bench.gate.note(reading for sample in probes for reading in sample.readings_ms)
@@ -163,7 +163,7 @@ class _Prober:
                 self.schedule.refocus(samples)
                 self._anchor(1 - len(marks) / len(_REFOCUS_AT), now)
                 continue
-            self.climate.check()
+            self.thermal.check()
             until = time.monotonic() + (_BATCH_S if bench.target.threads == 1 else 0)
             self._add_batch(now)
             while time.monotonic() < until:
@@ -188,7 +188,7 @@ class _Prober:
 
     def _add_batch(self, now_s: float) -> None:
         bench, schedule = self.bench, self.schedule
-        if not schedule.arms:
+        if not schedule.specs:
             raise EdgemeterError(bench.target.runtime.name, "it ran none of the probes", "Reinstall the runtime")
         until, batch = time.monotonic() + bench.batch_s, [self._draw()]
         while time.monotonic() < until and len(batch) < bench.batch_size:

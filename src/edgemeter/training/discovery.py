@@ -3,34 +3,34 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from edgemeter.formats.writing import new_net
-from edgemeter.graph.builder import Net
+from edgemeter.formats.writing import new_builder
+from edgemeter.graph.builder import GraphBuilder
 from edgemeter.graph.model import Tensor
-from edgemeter.predictor.fusion import ACTIVATIONS
+from edgemeter.lowering.fusion import ACTIVATIONS
 from edgemeter.records.errors import RunError
-from edgemeter.training import blocks
 from edgemeter.training.bench import AnyBench
-from edgemeter.training.probes import runnable
+from edgemeter.training.probes import blocks
+from edgemeter.training.probes.specs import runnable
 
-Piece = Callable[[Net, Tensor], Tensor]
+Piece = Callable[[GraphBuilder, Tensor], Tensor]
 
 _SIDE = 24
 
 
-def _unary(op: str, net: Net, x: Tensor) -> Tensor:
+def _unary(op: str, net: GraphBuilder, x: Tensor) -> Tensor:
     return net.activation(x, op) if op == "silu" else net.op(op, [x])
 
 
-def _side(net: Net, x: Tensor) -> Tensor:
+def _side(net: GraphBuilder, x: Tensor) -> Tensor:
     """A second operand that shares the layout of a convolution's result."""
     return net.pool(net.input(x.dims), "max_pool", 3, 1, same=True) if len(x.dims) == 4 else net.input(x.dims)
 
 
-def _along_channels(net: Net, x: Tensor) -> Tensor:
+def _along_channels(net: GraphBuilder, x: Tensor) -> Tensor:
     return net.per_channel(x) if len(x.dims) == 4 else net.constant(x.dims[-1:])
 
 
-def _unbiased(net: Net, x: Tensor) -> Tensor:
+def _unbiased(net: GraphBuilder, x: Tensor) -> Tensor:
     return net.matmul(x, net.constant((x.dims[-1], 64)))
 
 
@@ -119,7 +119,7 @@ class Discovery:
         for name, op, dtype in (("fold:constants", "sin", "float32"), (rule, "dequantize", stored)):
             times = []
             for fixed, rows in ((True, 512), (False, 512), (False, 1)):
-                net = new_net(self.format)
+                net = new_builder(self.format)
                 source = net.constant((rows, 512), dtype) if fixed else net.input((rows, 512), dtype)
                 table = net.op(op, [source], dtype="float32")
                 net.op("gather", [table, net.input((1,), "int32")], (1, 512), axis=0)
@@ -144,7 +144,7 @@ class Discovery:
             yield "layout:integer_last"
 
     def _absorbed_inputs(self) -> Iterator[str]:
-        def pad(net: Net, x: Tensor) -> Tensor:
+        def pad(net: GraphBuilder, x: Tensor) -> Tensor:
             return net.pad_edges(x, 1)
 
         pieces: dict[str, Piece] = {
@@ -157,10 +157,10 @@ class Discovery:
                 if self._adds_nothing(30, piece, _then(pad, piece), pad, precision):
                     yield f"{prefix}+{host}"
 
-        def flip(net: Net, x: Tensor) -> Tensor:
+        def flip(net: GraphBuilder, x: Tensor) -> Tensor:
             return net.transpose(x, (0, 2, 1))
 
-        def product(net: Net, x: Tensor) -> Tensor:
+        def product(net: GraphBuilder, x: Tensor) -> Tensor:
             return net.matmul(net.input((4, 2, 64)), x)
 
         if self._adds_nothing((4, 64, 64), product, _then(flip, product), flip):
@@ -202,12 +202,12 @@ class Discovery:
         alone = self._net(base.nodes[0].outputs[0].dims, extra, precision)
         return self._time(both) - self._time(base) < 0.3 * self._time(alone)
 
-    def _net(self, shape: int | tuple[int, ...], piece: Piece, precision: str = "float32") -> Net:
-        net = new_net(self.format, precision)
+    def _net(self, shape: int | tuple[int, ...], piece: Piece, precision: str = "float32") -> GraphBuilder:
+        net = new_builder(self.format, precision)
         piece(net, net.input(net.image(shape, (_SIDE, _SIDE)) if isinstance(shape, int) else shape))
         return net
 
-    def _kernels(self, net: Net) -> list[str] | None:
+    def _kernels(self, net: GraphBuilder) -> list[str] | None:
         """None when the runtime can't run or profile the net."""
         graph, data = runnable(net, "fusion")
         if data not in self._listed:
@@ -217,10 +217,10 @@ class Discovery:
                 self._listed[data] = None
         return self._listed[data]
 
-    def _reorders(self, net: Net) -> int:
+    def _reorders(self, net: GraphBuilder) -> int:
         return sum(name.startswith("Reorder") for name in self._kernels(net) or ())
 
-    def _time(self, net: Net) -> float:
+    def _time(self, net: GraphBuilder) -> float:
         try:
             return self.bench.fastest(*runnable(net, "fusion"))
         except RunError:
@@ -228,7 +228,7 @@ class Discovery:
 
 
 def _then(*pieces: Piece) -> Piece:
-    def chain(net: Net, x: Tensor) -> Tensor:
+    def chain(net: GraphBuilder, x: Tensor) -> Tensor:
         for piece in pieces:
             x = piece(net, x)
         return x

@@ -9,7 +9,7 @@ from edgemeter.records.measurement import Measurement
 from edgemeter.runtimes.logs.op_profile import is_partition
 from edgemeter.runtimes.target import Target
 from edgemeter.runtimes.tools.program import Call, open_program
-from edgemeter.timing.bursts import Burst, Gate
+from edgemeter.timing.bursts import Burst, NoiseGate
 from edgemeter.timing.yardstick import yardstick_model
 from edgemeter.training.bench import Timed
 
@@ -22,7 +22,7 @@ class ProgramBench:
     batch_s, batch_size = 2.0, 16
 
     def __init__(self, target: Target) -> None:
-        self.target, self.gate, self.program = target, Gate(), open_program(target)
+        self.target, self.gate, self.program = target, NoiseGate(), open_program(target)
         self.waiting: list[Timed] = []
         self._batches = 0
         graph, data = yardstick_model(target.runtime.format)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from edgemeter.formats.tf_messages import RAW, SIMPLE, TABLE, message_type
+from edgemeter.formats.tensorflow.messages import RAW, SIMPLE, TABLE, message_type
 from edgemeter.graph.model import checked_shape
 from edgemeter.prepare.checking import Array
 from edgemeter.prepare.tf.edges import become_constant, become_placeholder, copied, nodes_by_name, tensorflow

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from edgemeter.formats.checkpoints import checkpoint_files, checkpoint_prefix, latest_checkpoint
 from edgemeter.formats.extras import need, quietly
 from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.formats.reading import reading
 from edgemeter.formats.recognising import MAX_PROTOBUF_BYTES
-from edgemeter.formats.tf_ends import Ends, deduce_ends, is_feed, producer
-from edgemeter.formats.tf_files import Parsed, choose_signature, new_meta, parse, signature_ends
-from edgemeter.formats.tf_messages import SAVERS, TABLE_INITIALIZERS, VARIABLES, message_type, wrap_graph_item
+from edgemeter.formats.tensorflow.checkpoints import checkpoint_files, checkpoint_prefix, latest_checkpoint
+from edgemeter.formats.tensorflow.ends import Ends, deduce_ends, is_feed, producer
+from edgemeter.formats.tensorflow.files import Parsed, choose_signature, new_meta, parse, signature_ends
+from edgemeter.formats.tensorflow.messages import SAVERS, TABLE_INITIALIZERS, VARIABLES, message_type, wrap_graph_item
 from edgemeter.prepare.sources import Source
 from edgemeter.prepare.tf.edges import INITIALIZER, copied, nodes_by_name, output_types, plain, port_of, upstream
 from edgemeter.records.errors import EdgemeterError, some
@@ -175,7 +175,7 @@ def _checkpoint_at(path: str) -> str:
 
 def _from_keras(source: Source, shapes: InputShapes) -> Document:
     """By way of a SavedModel of one call, so that all that follows has one road."""
-    from edgemeter.formats.keras_reader import layers_of, load_keras, trace
+    from edgemeter.formats.tensorflow.keras_reader import layers_of, load_keras, trace
 
     tf = need("tensorflow", source.name)
     model = load_keras(source.path) if source.held is None else source.held

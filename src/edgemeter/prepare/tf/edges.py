@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 from edgemeter.formats.extras import need
-from edgemeter.formats.tf_ends import producer
+from edgemeter.formats.tensorflow.ends import producer
 
 NODE_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_.\-/>]*")
 INITIALIZER = "init_all_tables"

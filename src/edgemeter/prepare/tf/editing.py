@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from edgemeter.formats.tf_ends import data_inputs, producer
+from edgemeter.formats.tensorflow.ends import data_inputs, producer
 from edgemeter.prepare.tf import edges
 from edgemeter.prepare.tf.document import Document
 from edgemeter.prepare.tf.edges import nodes_by_name, op_def, plain, port_of, set_inputs, tensorflow

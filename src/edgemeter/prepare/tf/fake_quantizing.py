@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from edgemeter.formats.tf_ends import VARIABLES
+from edgemeter.formats.tensorflow.ends import VARIABLES
 from edgemeter.prepare.tf.codebooks import with_constants
 from edgemeter.prepare.tf.document import Document
 from edgemeter.prepare.tf.edges import nodes_by_name, tensorflow

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from edgemeter.formats.tf_ends import Ends, data_inputs, producer
-from edgemeter.formats.tf_shapes import stated_dims
+from edgemeter.formats.tensorflow.ends import Ends, data_inputs, producer
+from edgemeter.formats.tensorflow.shapes import stated_dims
 from edgemeter.prepare.checking import MAX_CHECKED, Array, Reference, take_reference, unloadable
 from edgemeter.prepare.samples import Dims, Draw, Feeding, Guess, Slot, gather
 from edgemeter.prepare.tf.document import Document

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from edgemeter.formats.reading import reading
-from edgemeter.formats.tf_ends import VARIABLES, Ends, changes_variable, producer
-from edgemeter.formats.tf_files import new_meta, signatures_in
-from edgemeter.formats.tf_messages import TABLE_INITIALIZERS
+from edgemeter.formats.tensorflow.ends import VARIABLES, Ends, changes_variable, producer
+from edgemeter.formats.tensorflow.files import new_meta, signatures_in
+from edgemeter.formats.tensorflow.messages import TABLE_INITIALIZERS
 from edgemeter.prepare.checking import Array, Reference, is_repeated
 from edgemeter.prepare.samples import Feeding, by_slot, value_for
 from edgemeter.prepare.tf import edges, inference

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from edgemeter.formats.extras import need, quietly
-from edgemeter.formats.tf_ends import VARIABLES, changes_variable, data_inputs, producer
+from edgemeter.formats.tensorflow.ends import VARIABLES, changes_variable, data_inputs, producer
 from edgemeter.graph.order import running_order
 from edgemeter.prepare.tf import edges
 from edgemeter.prepare.tf.edges import all_nodes, become, become_constant, nodes_by_name, origin, plain, pruned

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from edgemeter.formats.tf_ends import Ends, data_inputs, producer
-from edgemeter.formats.tf_files import new_meta
+from edgemeter.formats.tensorflow.ends import Ends, data_inputs, producer
+from edgemeter.formats.tensorflow.files import new_meta
 from edgemeter.prepare.checking import Reference, Sample, take_reference
 from edgemeter.prepare.tf import edges
 from edgemeter.prepare.tf.diffing import differences

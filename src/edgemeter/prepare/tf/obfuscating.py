@@ -6,8 +6,8 @@ from itertools import count
 from typing import Any
 
 from edgemeter.formats.extras import need
-from edgemeter.formats.tf_ends import Ends, data_inputs, producer
-from edgemeter.formats.tf_messages import SAVERS, VARIABLES
+from edgemeter.formats.tensorflow.ends import Ends, data_inputs, producer
+from edgemeter.formats.tensorflow.messages import SAVERS, VARIABLES
 from edgemeter.prepare.tf import edges
 from edgemeter.prepare.tf.document import Document
 from edgemeter.records.errors import EdgemeterError, UsageError, some

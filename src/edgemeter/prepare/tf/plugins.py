@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from edgemeter.formats.tf_ends import data_inputs, producer
-from edgemeter.formats.tf_shapes import stated_dims
+from edgemeter.formats.tensorflow.ends import data_inputs, producer
+from edgemeter.formats.tensorflow.shapes import stated_dims
 from edgemeter.prepare.tf import edges
 from edgemeter.prepare.tf.edges import op_def, plain, port_of, tensorflow
 

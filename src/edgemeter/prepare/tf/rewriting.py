@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from edgemeter.formats.extras import quietly
-from edgemeter.formats.tf_ends import Ends, producer
-from edgemeter.formats.tf_messages import SAVERS, VARIABLES
+from edgemeter.formats.tensorflow.ends import Ends, producer
+from edgemeter.formats.tensorflow.messages import SAVERS, VARIABLES
 from edgemeter.prepare.checking import EXACT, Reference, unchecked
 from edgemeter.prepare.samples import Feeding
 from edgemeter.prepare.tf import edges

@@ -8,10 +8,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from edgemeter.formats.checkpoints import checkpoint_files
 from edgemeter.formats.extras import quietly
 from edgemeter.formats.reading import reading
-from edgemeter.formats.tf_ends import VARIABLES, Ends, data_inputs, producer
+from edgemeter.formats.tensorflow.checkpoints import checkpoint_files
+from edgemeter.formats.tensorflow.ends import VARIABLES, Ends, data_inputs, producer
 from edgemeter.prepare.checking import Array, Sample
 from edgemeter.prepare.tf.codebooks import with_constants
 from edgemeter.prepare.tf.document import Document

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from edgemeter.formats.tf_ends import Ends
-from edgemeter.formats.tf_files import parse
+from edgemeter.formats.tensorflow.ends import Ends
+from edgemeter.formats.tensorflow.files import parse
 from edgemeter.prepare.checking import Array, Reference, broken, compare, unchecked, unloadable
 from edgemeter.prepare.samples import Feeding
 from edgemeter.prepare.tf.document import Document, check_structure, encode

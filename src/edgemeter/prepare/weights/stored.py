@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from edgemeter.formats.tflite_ops import BUILTINS, DTYPES
+from edgemeter.formats.tflite.ops import BUILTINS, DTYPES
 from edgemeter.graph.model import Graph
 from edgemeter.prepare.checking import Array
 from edgemeter.prepare.running import Runner, slots_of
@@ -199,7 +199,7 @@ def _plain(array: Array) -> Array:
 
 
 def of_graph_def(graph_def: Any) -> list[Weight]:
-    from edgemeter.formats.tf_ends import data_inputs, dependencies, producer
+    from edgemeter.formats.tensorflow.ends import data_inputs, dependencies, producer
     from edgemeter.graph.order import running_order
     from edgemeter.prepare.tf.edges import nodes_by_name, tensorflow
 

@@ -12,7 +12,7 @@ from edgemeter.records.measurement import Delegation, Layer, Measurement, summar
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.logs.text import (
     NUMBER,
-    Dialect,
+    LogParser,
     affinity,
     arguments_of,
     command_line,
@@ -153,7 +153,7 @@ def _layer(key: str, position: int, times: list[float]) -> Layer:
     return Layer(f"{op}:{position}", op, fmean(steady), *spread)
 
 
-DIALECT = Dialect(
+PARSER = LogParser(
     command=TOOL,
     stages=("No input files provided, input tensors", r"ArmNN v[0-9]", "Optimization time:", "Shutdown time:"),
     evidence=r"(?:Execution|Inference) time: [0-9.]+ ms|\"ArmNN\"\s*:",

@@ -9,7 +9,7 @@ from edgemeter.records.errors import RunError
 from edgemeter.records.measurement import Measurement
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.logs.text import (
-    Dialect,
+    LogParser,
     affinity,
     arguments_of,
     at_once,
@@ -125,7 +125,7 @@ def _input_shapes(text: str, arguments: str) -> Shapes:
     return {key: sizes for key, sizes in (listed | {k or only: shape(v) for k, v in given}).items() if sizes}
 
 
-DIALECT = Dialect(
+PARSER = LogParser(
     command=TOOL,
     stages=(r"\[Step 1/1[01]\]", r"\[Step 7/1[01]\]", r"Dumping statistics report", r"Count: +[0-9]+ iterations"),
     evidence=r"\[Step [0-9]+/1[01]\]|Throughput: +[0-9.]+ FPS",

@@ -8,7 +8,7 @@ from edgemeter.records.setup import Setup
 from edgemeter.runtimes.logs import op_profile
 from edgemeter.runtimes.logs.delegates import delegate_in
 from edgemeter.runtimes.logs.text import (
-    Dialect,
+    LogParser,
     affinity,
     agree,
     command_line,
@@ -146,7 +146,7 @@ def flags_in(command: str) -> dict[str, str]:
     return {key: value.strip("'\"") for key, value in reversed(pairs) if "$" not in value}
 
 
-DIALECT = Dialect(
+PARSER = LogParser(
     command=TOOL,
     stages=(
         "STARTING!",

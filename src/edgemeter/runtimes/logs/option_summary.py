@@ -8,7 +8,7 @@ from edgemeter.records.errors import EdgemeterError, RunError
 from edgemeter.records.measurement import Measurement
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.logs.benchmark_model import TOOL, figures_of, flags_in
-from edgemeter.runtimes.logs.text import Dialect, affinity, command_line, count, failure, word
+from edgemeter.runtimes.logs.text import LogParser, affinity, command_line, count, failure, word
 
 _OPTION = r"cpu w/ [0-9]+ threads(?: \([\w-]+\))?|gpu-[\w-]+|nnapi(?:\([^)]*\))?|dsp w/ hexagon|coreml"
 _ROW = rf"(?<!\S)({_OPTION}): +(count=.*|failed!)"
@@ -56,7 +56,7 @@ def _figures(run: Measurement) -> tuple[object, ...]:
     return run.tool, run.runs, run.mean_ms, run.min_ms, run.max_ms, run.std_ms
 
 
-DIALECT = Dialect(
+PARSER = LogParser(
     command="(?!)",  # its name is read as benchmark_model's, whose output comes first
     stages=(f"Summary of All Runs w/ Different Performance Options|{_ROW}",),
     evidence="(?!)",

@@ -5,7 +5,7 @@ import re
 from edgemeter.records.measurement import Measurement
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.logs.text import (
-    Dialect,
+    LogParser,
     affinity,
     agree,
     arguments_of,
@@ -81,7 +81,7 @@ def _conditions(arguments: str, text: str, mean_ms: float, runs: int | None) -> 
     return warnings
 
 
-DIALECT = Dialect(
+PARSER = LogParser(
     command=TOOL,
     stages=(
         "Session creation time cost:",

@@ -11,9 +11,9 @@ from edgemeter.records.files import decode_json, decode_text, without_comments
 from edgemeter.records.measurement import Layer, Measurement
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.logs import armnn, benchmark_app, benchmark_model, op_profile, option_summary, perf_test, vlab
-from edgemeter.runtimes.logs.text import Contradiction, Dialect, clean, command_pattern, contradiction
+from edgemeter.runtimes.logs.text import Contradiction, LogParser, clean, command_pattern, contradiction
 
-_DIALECTS = (option_summary.DIALECT, benchmark_model.DIALECT, armnn.DIALECT, perf_test.DIALECT, benchmark_app.DIALECT)
+_DIALECTS = (option_summary.PARSER, benchmark_model.PARSER, armnn.PARSER, perf_test.PARSER, benchmark_app.PARSER)
 _MAX_LINE = 20_000  # characters; the rest of a longer line is output data
 _UNSTABLE = 0.1  # deviation over mean
 _ROUNDING_MS = 0.001
@@ -39,19 +39,19 @@ def read_log(name: str, data: bytes) -> list[Measurement | EdgemeterError]:
     if not runs:
         raise EdgemeterError(name, "no benchmark's output is recognised in it", f"Give a log of {_KNOWN}")
     results: list[Measurement | EdgemeterError] = []
-    for line, dialect, run in runs:
-        for result in read_run(dialect, name, run):
+    for line, parser, run in runs:
+        for result in read_run(parser, name, run):
             if isinstance(result, Contradiction):
                 results.append(EdgemeterError(name, f"line {line + result.line}: {result.cause}", result.fix))
             elif isinstance(result, EdgemeterError):
                 where = f"the run at line {line}: " * (len(runs) > 1)
                 results.append(EdgemeterError(name, where + result.cause, result.fix))
-            elif not (dialect is option_summary.DIALECT and option_summary.merge(results, with_verdict(result))):
+            elif not (parser is option_summary.PARSER and option_summary.merge(results, with_verdict(result))):
                 results.append(with_verdict(result))
     return results
 
 
-def read_run(dialect: Dialect, name: str, text: str) -> list[Measurement | EdgemeterError]:
+def read_run(parser: LogParser, name: str, text: str) -> list[Measurement | EdgemeterError]:
     """The results of one start of a tool. One whose figures contradict each other gives an error in its place."""
 
     def checked(found: Measurement | RunError) -> Measurement | EdgemeterError:
@@ -59,11 +59,11 @@ def read_run(dialect: Dialect, name: str, text: str) -> list[Measurement | Edgem
             return found
         # The line is told by the latency's first digits, whatever its unit.
         digits = f"{found.latency_ms or 0:e}".replace(".", "")[:3].rstrip("0")
-        own = rf"(?=.*(?:{dialect.result})).*(?<![0-9])[0.]*{'[.]?'.join(digits)}"
-        return contradiction(name, text, own if re.search(own, text) else dialect.result, cause)
+        own = rf"(?=.*(?:{parser.result})).*(?<![0-9])[0.]*{'[.]?'.join(digits)}"
+        return contradiction(name, text, own if re.search(own, text) else parser.result, cause)
 
     try:
-        return list(map(checked, dialect.read(name, text)))
+        return list(map(checked, parser.read(name, text)))
     except EdgemeterError as error:
         return [error]
 
@@ -110,7 +110,7 @@ def _profile_alone(model: str, layers: list[Layer]) -> Measurement:
     )
 
 
-def _runs(text: str) -> Iterator[tuple[int, Dialect, str]]:
+def _runs(text: str) -> Iterator[tuple[int, LogParser, str]]:
     """Each run's first line, its tool and its text."""
     patterns = [(d, [re.compile(p) for p in (command_pattern(d.command), *d.stages, d.evidence)]) for d in _DIALECTS]
     anything = re.compile("|".join(f"(?:{pattern.pattern})" for _, each in patterns for pattern in each))
@@ -119,28 +119,28 @@ def _runs(text: str) -> Iterator[tuple[int, Dialect, str]]:
     for index, line in enumerate(lines):
         if not anything.search(line) or line.lstrip().startswith("usage:"):
             continue
-        dialect, stages = next((d, found) for d, each in patterns if (found := _matching(each, line)))
-        if stages == [len(dialect.stages) + 1]:  # evidence, which has no place in the order
-            current = current or dialect
+        parser, stages = next((d, found) for d, each in patterns if (found := _matching(each, line)))
+        if stages == [len(parser.stages) + 1]:  # evidence, which has no place in the order
+            current = current or parser
             continue
-        if (dialect is current and dialect.is_list) or _is_from_a_delegate(current, reached, line):
+        if (parser is current and parser.is_list) or _is_from_a_delegate(current, reached, line):
             continue
         onward = next((stage for stage in stages if stage > reached), None)
-        if current and (dialect is not current or onward is None):
+        if current and (parser is not current or onward is None):
             # A command that only echoes or wraps the next is no run of its own.
             if reached != 0 or index - start > 2:
                 yield start + 1, current, "\n".join(lines[start:index]) + "\n"
                 start = index
             onward = stages[0]
-        current, reached = dialect, stages[0] if onward is None else onward
+        current, reached = parser, stages[0] if onward is None else onward
     if current:
         yield start + 1, current, "\n".join(lines[start:]) + "\n"
 
 
-def _is_from_a_delegate(current: Dialect | None, reached: int, line: str) -> bool:
+def _is_from_a_delegate(current: LogParser | None, reached: int, line: str) -> bool:
     """As benchmark_model's delegate, Arm NN prints its own start while the model loads, and its own end."""
-    is_loading = reached <= 1 + benchmark_model.DIALECT.stages.index("Loaded model ")
-    return current is benchmark_model.DIALECT and ("Shutdown time:" in line or (is_loading and "ArmNN v" in line))
+    is_loading = reached <= 1 + benchmark_model.PARSER.stages.index("Loaded model ")
+    return current is benchmark_model.PARSER and ("Shutdown time:" in line or (is_loading and "ArmNN v" in line))
 
 
 def _matching(patterns: list[re.Pattern[str]], line: str) -> list[int]:

@@ -27,7 +27,7 @@ _SYSTEM = re.compile(
 )
 
 
-class Dialect(NamedTuple):
+class LogParser(NamedTuple):
     """How one tool's output is recognised and read."""
 
     command: str  # a pattern for the program's name

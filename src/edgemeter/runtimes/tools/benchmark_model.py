@@ -13,7 +13,7 @@ _ALWAYS = frozenset(f"graph input_layer input_layer_shape {_SINCE_2_1}".split())
 
 
 class BenchmarkModel(Program):
-    dialect = benchmark_model.DIALECT
+    parser = benchmark_model.PARSER
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)

@@ -11,7 +11,7 @@ from edgemeter.devices.facts import abi_warning, elf_abi
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import open_input, sha256
 from edgemeter.runtimes.catalog import Runtime
-from edgemeter.runtimes.survey import survey
+from edgemeter.runtimes.survey import installed_runtimes
 
 ON_DEVICE = "device:"
 
@@ -39,7 +39,7 @@ def find_binary(device: Device, runtime: Runtime, given: str | None, *, push: bo
         if push:
             device.transport.check(f"chmod 755 {quote(path)}", f"make {program} executable")
     else:
-        found = survey(device).programs.get(runtime.name)
+        found = installed_runtimes(device).programs.get(runtime.name)
         if not (path := (given or "").removeprefix(ON_DEVICE) or (found.path if found else "")):
             fix = f"{_WHERE_TO_GET[runtime.name]}, and name it with --binary"
             raise EdgemeterError(device.name, f"no {program} was found on it", fix)

@@ -12,7 +12,7 @@ _MAX_RUNS = 2000
 
 
 class ExecuteNetwork(Program):
-    dialect = armnn.DIALECT
+    parser = armnn.PARSER
 
     def arguments(self, call: Call) -> list[str]:
         if call.inputs or call.pace_ms or call.signature:

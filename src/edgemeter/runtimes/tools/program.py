@@ -17,7 +17,7 @@ from edgemeter.records.errors import EdgemeterError, RunError
 from edgemeter.records.measurement import Measurement
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.logs.reading import read_run
-from edgemeter.runtimes.logs.text import Dialect, clean, failure
+from edgemeter.runtimes.logs.text import LogParser, clean, failure
 from edgemeter.runtimes.session import how_it_ended
 from edgemeter.runtimes.target import Target
 from edgemeter.runtimes.tools.binaries import find_binary
@@ -57,7 +57,7 @@ class Call:
 
 
 class Program(ABC):
-    dialect: Dialect
+    parser: LogParser
 
     def __init__(self, target: Target) -> None:
         self.target, self.device = target, target.device
@@ -116,10 +116,10 @@ class Program(ABC):
         return [(int(status), clean(text)) for text, status in zip(parts[::2], parts[1::2], strict=False)]
 
     def _result(self, call: Call, limit_s: int, status: int, text: str) -> Measurement | EdgemeterError:
-        name = self.dialect.command
+        name = self.parser.command
         if status in (124, 143):  # as GNU's and toybox's timeout report it
             return RunError(call.subject, f"{name} did not finish within {limit_s} s", "Raise --timeout")
-        found = read_run(self.dialect, call.subject, text)[0]
+        found = read_run(self.parser, call.subject, text)[0]
         if isinstance(found, EdgemeterError) and status < 2:
             return found
         if isinstance(found, EdgemeterError) or status:

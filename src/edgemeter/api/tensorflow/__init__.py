@@ -1,0 +1,1 @@
+"""Looking at TensorFlow graphs, and editing them."""

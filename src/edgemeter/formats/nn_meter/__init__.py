@@ -1,0 +1,1 @@
+"""nn-Meter's IR, alone or as JSON Lines."""

@@ -1,0 +1,284 @@
+"""An ONNX file to a Graph."""
+
+import hashlib
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import AttributeProto, helper, numpy_helper
+
+from edgemeter.formats.input_shapes import Declared, InputShapes, check_batches, resolve_inputs
+from edgemeter.formats.onnx.attrs import describe
+from edgemeter.formats.onnx.ops import operand_slots, to_op
+from edgemeter.formats.onnx.shapes import ShapeConflict, dtype_of, fixed_shape, infer
+from edgemeter.formats.onnx.skim import STRIPPED, skim
+from edgemeter.formats.tflite.flatbuffer import Bytes
+from edgemeter.graph.model import MAX_NODES, Graph, Node, Quantization, Shape, Tensor, check_count, checked_shape
+from edgemeter.records.errors import EdgemeterError, brief
+
+Scope = MutableMapping[str, Tensor]
+Slots = Sequence[Tensor | None]
+
+_FEW_OPS_BYTES = 2 * MAX_NODES  # a smaller structure has no room for too many ops
+_READABLE = frozenset(("float16", "float32", "float64", "int8", "uint8", "int16", "int32", "int64", "bool"))
+
+
+def read_onnx(
+    path: str, data: Bytes, input_shapes: InputShapes, known: Mapping[str, tuple[Shape, str]] | None
+) -> Graph:
+    """`known` holds the runtime's shapes and types, by tensor name."""
+    try:
+        model = onnx.ModelProto.FromString(structure := skim(data))
+    except DecodeError as error:
+        raise ValueError("not a protobuf message") from error
+    if not model.HasField("graph") or (not model.opset_import and model.ir_version >= 3):
+        raise ValueError("it has no graph or no operator set")
+    if model.functions or len(structure) > _FEW_OPS_BYTES:
+        check_count(_count_ops(model))
+    if model.functions:
+        from onnx import inliner
+
+        model = inliner.inline_local_functions(model)
+    stored = {tensor.name for tensor in model.graph.initializer}
+    stored.update(tensor.values.name for tensor in model.graph.sparse_initializer)
+    free = [info for info in model.graph.input if info.name not in stored]
+    notes: list[str] = []
+    declared = {info.name: _declared(info.type) for info in free}
+    shapes = resolve_inputs(path, declared, input_shapes, notes, resizable=False)
+    inputs = [Tensor(str(i.name), shapes[i.name], dtype_of(i.type.tensor_type.elem_type)) for i in free]
+    reader = _Reader(path, model, known or {})
+    try:
+        graph = reader.graph(model.graph, inputs, ChainMap())
+    except ShapeConflict as error:
+        fix = "Check --input-shape" if input_shapes else "Export the model again"
+        raise EdgemeterError(path, f"shapes do not fit at {brief(error)}", fix) from error
+    check_batches(graph, declared, input_shapes)
+    graph.notes, graph.external_files = notes, tuple(reader.external)
+    graph.settled = known is not None or all(t.shape is not None for n in graph.nodes for t in n.outputs)
+    return graph
+
+
+def _declared(kind: onnx.TypeProto) -> Declared:
+    if not kind.tensor_type.HasField("shape"):
+        return None
+    dims = kind.tensor_type.shape.dim
+    return [dim.dim_value if dim.dim_value > 0 else str(dim.dim_param) for dim in dims]
+
+
+def _count_ops(model: onnx.ModelProto) -> int:
+    """With subgraphs, and with functions expanded, which can call each other without bound."""
+    functions = {(function.domain, function.name): function for function in model.functions}
+    sizes: dict[tuple[str, str], int] = {}
+
+    def size(nodes: Sequence[onnx.NodeProto]) -> int:
+        total = 0
+        for node in nodes:
+            key = (node.domain, node.op_type)
+            if key in functions and key not in sizes:
+                sizes[key] = MAX_NODES + 1  # what a recursive call counts as
+                sizes[key] = size(functions[key].node)
+            total += sizes.get(key, 1) + sum(size(a.g.node) for a in node.attribute if a.HasField("g"))
+        return total
+
+    return size(model.graph.node)
+
+
+class _Reader:
+    def __init__(self, path: str, model: onnx.ModelProto, known: Mapping[str, tuple[Shape, str]]) -> None:
+        self.path, self.known, self.count = path, known, 0
+        self.opsets = {"": 1} | {_domain(entry.domain): entry.version for entry in model.opset_import}
+        self.overridable = model.ir_version >= 4
+        self.external: dict[str, None] = {}
+
+    def graph(self, proto: onnx.GraphProto, inputs: list[Tensor], outer: ChainMap[str, Tensor]) -> Graph:
+        scope = outer.new_child({tensor.name: tensor for tensor in inputs})
+        for stored in proto.initializer:
+            scope[stored.name] = self._constant(stored.name, stored)
+        for sparse in proto.sparse_initializer:
+            scope[sparse.values.name] = _sparse(sparse.values.name, sparse)
+        for info in proto.input:
+            if self.overridable and scope[info.name].constant:
+                scope[info.name].overridable = True
+        hints = {info.name: info.type for info in (*proto.value_info, *proto.output)}
+        nodes = [node for each in _sorted(proto.node) if (node := self._node(each, scope, hints))]
+        outputs = [_lookup(scope, info.name) for info in proto.output]
+        return Graph(self.path, "onnx", nodes, inputs, outputs, path=self.path)
+
+    def _constant(self, name: str, proto: onnx.TensorProto) -> Tensor:
+        tensor = Tensor(str(name), checked_shape(proto.dims), dtype_of(proto.data_type), constant=True)
+        note = str(proto.doc_string)
+        if proto.data_location == onnx.TensorProto.EXTERNAL:
+            self.external.update({str(e.value): None for e in proto.external_data if e.key == "location"})
+        elif note.startswith(STRIPPED):
+            tensor.offset = int(note.removeprefix(STRIPPED))
+        elif tensor.dtype in _READABLE:
+            tensor.value = numpy_helper.to_array(proto)
+        return tensor
+
+    def _literal(self, name: str, attribute: AttributeProto) -> Tensor:
+        if attribute.type == AttributeProto.TENSOR:
+            return self._constant(name, attribute.t)
+        if attribute.type == AttributeProto.SPARSE_TENSOR:
+            return _sparse(name, attribute.sparse_tensor)
+        value = np.array(helper.get_attribute_value(attribute))
+        if value.dtype.kind not in "if":
+            return Tensor(name, value.shape, "string", constant=True)
+        dtype = "float32" if "float" in attribute.name else "int64"
+        return Tensor(name, value.shape, dtype, constant=True, value=value.astype(dtype))
+
+    def _node(
+        self, proto: onnx.NodeProto, scope: ChainMap[str, Tensor], hints: Mapping[str, onnx.TypeProto]
+    ) -> Node | None:
+        self.count += 1
+        proto.domain, op_type = _domain(proto.domain), str(proto.op_type)
+        if op_type == "Constant" and not proto.domain:
+            scope[proto.output[0]] = self._literal(proto.output[0], proto.attribute[0])
+            return None
+        slots = [_lookup(scope, name) if name else None for name in proto.input]
+        results = [Tensor(str(name), None, "unknown") if name else None for name in proto.output]
+        outputs = tuple(filter(None, results))
+        op = to_op(proto.domain, op_type)
+        chosen = range(len(slots)) if op == "custom" else operand_slots(op_type, len(slots))
+        name = str(proto.name) or (outputs[0].name if outputs else f"{op_type}_{self.count}")
+        node = Node(name, op, op_type, tuple(filter(None, (slots[slot] for slot in chosen))), outputs)
+        raw = {a.name: _plain(a) for a in proto.attribute}
+        try:
+            if op == "if":
+                self._branches(node, raw, scope)
+            elif op == "loop":
+                self._loop(node, slots, raw, scope)
+            else:
+                infer(proto, slots, results, self.opsets)
+        except ShapeConflict as error:
+            raise ShapeConflict(f"{op_type} {name!r}: {error}") from error
+        for tensor in outputs:
+            if tensor.shape is None and tensor.name in self.known:
+                tensor.shape, tensor.dtype = self.known[tensor.name]
+            elif tensor.name in hints and tensor.shape is None:
+                tensor.shape = fixed_shape(hints[tensor.name]) if op in ("custom", "unknown") else None
+                tensor.dtype = dtype_of(hints[tensor.name].tensor_type.elem_type)
+            scope[tensor.name] = tensor
+        if all(tensor.shape is not None for tensor in (*node.inputs, *outputs)):
+            describe(node, slots, raw, self.opsets[""])
+        _mark_quantization(node, slots, raw)
+        if not node.bodies:  # equal for nodes that compute the same function of their inputs
+            settings = b"".join(attribute.SerializeToString() for attribute in proto.attribute)
+            node.attrs["settings"] = hashlib.blake2b(settings, digest_size=8).digest()
+        return node
+
+    def _branches(self, node: Node, raw: dict[str, Any], scope: ChainMap[str, Tensor]) -> None:
+        """Keeps the branches that can run: the one that a known condition picks, or those that fit the shapes."""
+        keys = ["then_branch", "else_branch"]
+        if (condition := node.inputs[0].value) is not None:
+            keys = [keys[0 if condition.any() else 1]]
+        bodies, conflict = [], None
+        for key in keys:
+            try:
+                bodies.append(self.graph(raw[key], [], scope))
+            except ShapeConflict as error:
+                conflict = conflict or error
+        if conflict and not bodies:
+            raise conflict
+        node.bodies = tuple(bodies)
+        for tensor, *sources in zip(node.outputs, *(body.outputs for body in bodies), strict=True):
+            tensor.dtype = sources[0].dtype
+            if len({source.shape for source in sources}) == 1:
+                tensor.shape = sources[0].shape
+                tensor.value = sources[0].value if len(sources) == 1 else None
+
+    def _loop(self, node: Node, slots: Slots, raw: dict[str, Any], scope: ChainMap[str, Tensor]) -> None:
+        proto: onnx.GraphProto = raw["body"]
+        scans = raw.get("num_scan_inputs", 0)
+        shapes: list[Shape | None] = [tensor.shape if tensor else () for tensor in slots]
+        trips = None
+        for i, axis in enumerate(raw.get("scan_input_axes") or (0,) * scans, len(slots) - scans):
+            if (shape := shapes[i]) is not None:
+                trips, shapes[i] = shape[axis], shape[:axis] + shape[axis:][1:]
+        inputs = [
+            Tensor(str(info.name), shape, dtype_of(info.type.tensor_type.elem_type))
+            for info, shape in zip(proto.input, shapes, strict=True)
+        ]
+        body = self.graph(proto, inputs, scope)
+        if not scans and (limit := slots[0]) and limit.value is not None and _never_stops(body, slots[1]):
+            trips = max(int(limit.value.flat[0]), 0)
+        elif not scans and (start := slots[1]) and start.value is not None and not start.value.any():
+            trips = 0
+        node.bodies, node.attrs["trips"] = (body,), trips
+        carried, results = (inputs[: len(inputs) - scans], body.outputs) if scans else (inputs[2:], body.outputs[1:])
+        if all(before.shape == after.shape for before, after in zip(carried, results, strict=False)):
+            for i, (tensor, result) in enumerate(zip(node.outputs, results, strict=False)):
+                tensor.dtype = result.dtype
+                if i < len(carried):
+                    tensor.shape = result.shape
+                elif trips is not None and result.shape is not None and not any(raw.get("scan_output_axes", ())):
+                    tensor.shape = checked_shape((trips, *result.shape))
+
+
+def _never_stops(body: Graph, condition: Tensor | None) -> bool:
+    if condition is None:
+        return True
+    sources = {node.outputs[0]: node.inputs[0] for node in body.nodes if node.op == "identity"}
+    again = sources.get(body.outputs[0], body.outputs[0])
+    stays_true = again is body.inputs[1] or (again.value is not None and again.value.all())
+    return bool(stays_true and condition.value is not None and condition.value.all())
+
+
+def _sorted(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    """Running order. The format demands it, but runtimes sort for themselves, so not every file has it."""
+    nodes = list(nodes)
+    makers = {name: i for i, node in enumerate(nodes) for name in node.output if name}
+    needs = [{makers[name] for name in node.input if name in makers} for node in nodes]
+    if all(maker < i for i, wanted in enumerate(needs) for maker in wanted):
+        return nodes
+    from graphlib import TopologicalSorter
+
+    return [nodes[i] for i in TopologicalSorter(dict(enumerate(needs))).static_order()]
+
+
+def _mark_quantization(node: Node, slots: Slots, raw: dict[str, Any]) -> None:
+    """ONNX keeps scales on the ops; the Graph keeps them on the tensors."""
+    marks: list[tuple[Tensor | None, int]] = []  # a tensor, and the slot of its scale
+    if node.op in ("quantize", "dequantize"):
+        marks = [(node.outputs[0] if node.op == "quantize" else slots[0], 1)]
+    elif node.source_op.startswith("QLinear") or node.source_op == "QGemm":
+        operands = operand_slots(node.source_op, len(slots))
+        if node.op == "concat":
+            marks = [(node.outputs[0], 0)]
+        else:
+            operands = operands[:2]
+            marks = [(node.outputs[0], 3 * len(operands) + (node.source_op == "QGemm"))]
+        marks += [(slots[slot], slot + 1) for slot in operands]
+    for tensor, slot in marks:
+        scale, zero_point = (*slots[slot : slot + 2], None, None)[:2]
+        if tensor and scale and scale.shape is not None:
+            zero = _first(zero_point) if zero_point else 0
+            axis = raw.get("axis", 1) if node.op.endswith("quantize") else 0
+            tensor.quantization = Quantization(_first(scale), zero, scale.size, axis)
+
+
+def _first(tensor: Tensor) -> Any:
+    return None if tensor.value is None else tensor.value.flat[0].item()
+
+
+def _sparse(name: str, proto: onnx.SparseTensorProto) -> Tensor:
+    return Tensor(str(name), checked_shape(proto.dims), dtype_of(proto.values.data_type), True, sparse=True)
+
+
+def _lookup(scope: Scope, name: str) -> Tensor:
+    if name not in scope:
+        raise ValueError(f"nothing produces the tensor {name!r}")
+    return scope[name]
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else str(name)
+
+
+def _plain(attribute: AttributeProto) -> Any:
+    value = helper.get_attribute_value(attribute)
+    if isinstance(value, bytes):
+        return value.decode("utf-8", "replace")
+    return tuple(value) if isinstance(value, list) else value

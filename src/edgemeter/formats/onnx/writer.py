@@ -1,0 +1,188 @@
+"""A builder's Graph to a runnable ONNX file, quantized the ways that ONNX Runtime's quantizer spells it."""
+
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from edgemeter.formats.onnx.ops import ALIASES, DTYPES, MICROSOFT
+from edgemeter.formats.probe_values import values_for
+from edgemeter.graph.model import Graph, Node, Tensor
+from edgemeter.graph.ops import OPS
+
+OPSET = 17
+_QLINEAR = frozenset(("Add", "Mul", "AveragePool", "GlobalAveragePool", "Sigmoid", "LeakyRelu", "Softmax"))
+_TYPE_BLIND = frozenset(("Reshape", "Transpose", "MaxPool", "Slice", "Split", "Gather", "Pad", "Resize"))
+
+
+def write_onnx(graph: Graph) -> bytes:
+    """Inputs and outputs are float, as a quantizer leaves them."""
+    writer = _Writer(graph.format)
+    target = writer.model.graph
+    for tensor in graph.inputs:
+        name = f"{tensor.name}_float" if tensor.quantization else tensor.name
+        target.input.append(_info(name, tensor))
+        if tensor.quantization:
+            writer.emit("QuantizeLinear", [name, *writer.scales(tensor)], [tensor.name])
+    for node in graph.nodes:
+        writer.node(node)
+    target.output.extend(_info(writer.as_float(tensor), tensor) for tensor in graph.outputs)
+    return bytes(writer.model.SerializeToString())
+
+
+def _info(name: str, tensor: Tensor) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(
+        name, DTYPES.index("float32" if tensor.quantization else tensor.dtype), tensor.dims
+    )
+
+
+class _Writer:
+    def __init__(self, precision: str) -> None:
+        self.precision, self.count = precision, 0
+        opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid(MICROSOFT, 1)]
+        self.model = onnx.ModelProto(ir_version=8, opset_import=opsets, graph=onnx.GraphProto(name="probe"))
+        self.stored: set[Tensor] = set()
+        self.ranges: dict[tuple[Any, ...], list[str]] = {}
+        self.floats: dict[Tensor, str] = {}
+
+    def fresh(self) -> str:
+        self.count += 1
+        return f"n{self.count}"
+
+    def emit(self, op_type: str, inputs: list[str], outputs: list[str] | None = None, **attrs: Any) -> str:
+        outputs = outputs or [self.fresh()]
+        standard = onnx.defs.has(op_type, OPSET)
+        node = helper.make_node(op_type, inputs, outputs, outputs[0], domain=None if standard else MICROSOFT, **attrs)
+        self.model.graph.node.append(node)
+        return outputs[0]
+
+    def literal(self, value: Any, dtype: str, name: str | None = None) -> str:
+        array = np.asarray(value, dtype)
+        stored = self.model.graph.initializer.add(name=name or self.fresh(), data_type=DTYPES.index(dtype))
+        stored.dims.extend(array.shape)
+        stored.raw_data = array.tobytes()
+        return str(stored.name)
+
+    def name(self, tensor: Tensor) -> str:
+        if tensor.constant and tensor not in self.stored:
+            self.stored.add(tensor)
+            self.literal(values_for(tensor), tensor.dtype, tensor.name)
+            if tensor.overridable:
+                self.model.graph.input.append(_info(tensor.name, tensor))
+        return tensor.name
+
+    def scales(self, tensor: Tensor) -> list[str]:
+        assert tensor.quantization
+        key = (tensor.quantization.scale, tensor.quantization.zero_point, tensor.dtype)
+        if key not in self.ranges:
+            self.ranges[key] = [self.literal(key[0], "float32"), self.literal(key[1], tensor.dtype)]
+        return self.ranges[key]
+
+    def with_scales(self, tensor: Tensor) -> list[str]:
+        return [self.name(tensor), *self.scales(tensor)]
+
+    def as_float(self, tensor: Tensor) -> str:
+        if not tensor.quantization or tensor.dtype == "float32":
+            return self.name(tensor)
+        if tensor not in self.floats:
+            self.floats[tensor] = self.emit("DequantizeLinear", self.with_scales(tensor))
+        return self.floats[tensor]
+
+    def node(self, node: Node) -> None:
+        result, data = node.outputs[0], node.inputs[0]
+        if node.op in ("quantize", "dequantize"):
+            scaled = result if node.op == "quantize" else data
+            self.emit(ALIASES[node.op], [self.name(data), *self.scales(scaled)], [result.name])
+            return
+        if node.op == "dense" and not node.attrs["transposed"] and self.precision != "dynamic":
+            product = Tensor(self.fresh(), result.shape, result.dtype, quantization=result.quantization)
+            bias = Tensor(self.fresh(), result.dims[-1:], result.dtype, True, result.quantization)
+            self.node(Node("", "matmul", "", node.inputs[:2], (product,)))
+            self.node(Node("", "add", "", (product, bias), (result,)))
+            return
+        op_type, extra, attrs = self._encode(node)
+        outputs = [tensor.name for tensor in node.outputs]
+        if self.precision == "dynamic" and node.op in ("conv", "dense") and node.inputs[1].dtype == "int8":
+            self._dynamic(node, attrs if node.op == "conv" else {})
+        elif not data.quantization or data.dtype == "float32":
+            self.emit(op_type, [*map(self.name, node.inputs), *extra], outputs, **attrs)
+        elif self.precision == "qdq" or not self._integer(node, op_type, extra, attrs):
+            floats = [self.fresh() if tensor.quantization else tensor.name for tensor in node.outputs]
+            self.emit(op_type, [*map(self.as_float, node.inputs), *extra], floats, **attrs)
+            for name, tensor in zip(floats, node.outputs, strict=True):
+                if tensor.quantization:
+                    self.emit("QuantizeLinear", [name, *self.scales(tensor)], [tensor.name])
+
+    def _integer(self, node: Node, op_type: str, extra: list[str], attrs: dict[str, Any]) -> bool:
+        """Write the op's integer form, if it has one."""
+        result, outputs = node.outputs[0], [tensor.name for tensor in node.outputs]
+        if op_type in _TYPE_BLIND:
+            self.emit(op_type, [*map(self.name, node.inputs), *extra], outputs, **attrs)
+        elif op_type == "Concat":
+            parts = [name for tensor in node.inputs for name in self.with_scales(tensor)]
+            self.emit("QLinearConcat", [*self.scales(result), *parts], outputs, **attrs)
+        elif op_type in _QLINEAR or op_type in ("Conv", "MatMul"):
+            operands = [name for tensor in node.inputs[:2] for name in self.with_scales(tensor)]
+            attrs = {**attrs, "opset": OPSET} if op_type == "Softmax" else attrs
+            bias = map(self.name, node.inputs[2:])
+            self.emit(f"QLinear{op_type}", [*operands, *self.scales(result), *bias], outputs, **attrs)
+        else:
+            return False
+        return True
+
+    def _dynamic(self, node: Node, attrs: dict[str, Any]) -> None:
+        data, weights, bias = node.inputs
+        quantized, scale, zero_point = self.fresh(), self.fresh(), self.fresh()
+        self.emit("DynamicQuantizeLinear", [data.name], [quantized, scale, zero_point])
+        # Each matrix has its own scale, as in a real model: equal ones would be merged, which stops a fusion.
+        weight_scale, weight_zero = self.literal(1e-3 + self.count * 1e-7, "float32"), self.literal(0, "int8")
+        op_type = "ConvInteger" if node.op == "conv" else "MatMulInteger"
+        sums = self.emit(op_type, [quantized, self.name(weights), zero_point, weight_zero], **attrs)
+        scaled = self.emit("Mul", [self.emit("Cast", [sums], to=1), self.emit("Mul", [scale, weight_scale])])
+        shape = (-1, *(1,) * (len(data.dims) - 2)) if node.op == "conv" else (-1,)
+        self.emit("Add", [scaled, self.literal(values_for(bias).reshape(shape), "float32")], [node.outputs[0].name])
+
+    def _encode(self, node: Node) -> tuple[str, list[str], dict[str, Any]]:
+        """The operator, the constant inputs that follow the node's own, and its attributes."""
+        op, attrs, family, shape = node.op, node.attrs, OPS[node.op].family, node.outputs[0].dims
+        op_type = ALIASES.get("conv" if op == "depthwise_conv" else op, op.title().replace("_", "")).split()[0]
+        if family in ("conv", "pool"):
+            window = {"kernel_shape": attrs["kernel"], "strides": attrs["strides"], "pads": attrs["pads"]}
+            if family == "conv":
+                window.update(dilations=attrs["dilations"], group=attrs["groups"])
+            return op_type, [], window
+        if op == "relu6":
+            return "Clip", [self.literal(0, "float32"), self.literal(6, "float32")], {}
+        if op == "resize":
+            scales = self.literal(np.divide(shape, node.inputs[0].dims), "float32")
+            whole = all(after % before == 0 for after, before in zip(shape, node.inputs[0].dims, strict=True))
+            exact = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+            extra = ["", scales] if whole else ["", "", self.literal(shape, "int64")]
+            return op_type, extra, {"mode": attrs["mode"], **(exact if attrs["repeats"] else {})}
+        if op == "pad":
+            pads = self.literal(np.array(attrs["pads"]).T.ravel(), "int64")
+            return op_type, [pads], {"mode": "reflect"} if attrs["mode"] == "mirror" else {}
+        operands: dict[str, list[Any]] = {
+            "reshape": [shape],
+            "broadcast": [shape],
+            "sum": [attrs.get("axes")],
+            "cumsum": [attrs.get("axis")],
+            "top_k": [shape[-1:]],
+            "slice": [attrs.get("starts"), attrs.get("ends"), range(len(shape)), attrs.get("steps")],
+            "tile": [[after // before for after, before in zip(shape, node.inputs[0].dims, strict=False)]],
+        }
+        plain: dict[str, Any] = {key: attrs[key] for key in ("axis", "perm", "size") if key in attrs and op != "cumsum"}
+        if op == "arg_max":
+            plain["axis"] = attrs["axes"][0]
+        elif op_type.startswith("Reduce") and op != "sum":
+            plain["axes"] = attrs["axes"]
+        elif op == "dense":
+            plain["transB"] = 1
+        elif op == "cast":
+            plain["to"] = DTYPES.index(node.outputs[0].dtype)
+        elif family == "recurrent":
+            plain.update(hidden_size=shape[-1], direction="bidirectional" if shape[1] == 2 else "forward")
+        elif op in ("depth_to_space", "space_to_depth"):
+            plain["blocksize"] = 2
+        return op_type, [self.literal(operand, "int64") for operand in operands.get(op, [])], plain

@@ -1,0 +1,1 @@
+"""GraphDefs, SavedModels, checkpoints and Keras models."""

@@ -1,0 +1,1 @@
+"""From a Graph to the kernels that a runtime runs."""

@@ -1,0 +1,123 @@
+"""A predictor's cost models as arrays, so that any number of kernels is priced in one call."""
+
+from struct import Struct
+from threading import Lock
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgemeter.graph.ops import OPS
+from edgemeter.lowering.kernels import SIZE_FIELDS
+from edgemeter.predictor.features import Array, Features
+from edgemeter.predictor.file import TREE_NODE, PredictorFile
+
+ROW = Struct(f"{1 + len(SIZE_FIELDS)}d")  # a kernel: the number of its kind, then its size
+
+_RANGE_SLACK = 2.0  # the additive part carries this far past the largest probe
+_MAX_CORRECTION = 3.0
+_CHUNK = 256  # kernels, whose places in the trees then stay in the cache
+_SLOW_PATHS = frozenset(("rescaled", "strided", "mirror", "blocked"))
+# Whose cost stands in for a precision that was not probed.
+_NEAREST_PRECISION = {"qdq": "int8", "uint8": "int8", "int16": "int8", "int4": "dynamic", "int64": "int32"}
+_NUMBERING = Lock()
+
+
+class Match(NamedTuple):
+    row: int
+    kind: str
+
+
+class CostModels:
+    def __init__(self, stored: PredictorFile) -> None:
+        models = list(stored.kinds.values())
+        self.terms = sorted({name for model in models for name in model.coefficients})
+        self.ranged = sorted({name for model in models for name in model.limits})
+        self.coefficients = np.array([[model.coefficients.get(t, 0.0) for t in self.terms] for model in models])
+        self.limits = np.array([[model.limits.get(name, np.inf) for name in self.ranged] for model in models])
+        self.spreads = np.array([model.spread for model in models])
+        self._matches: dict[str, Match | None] = {kind: Match(row, kind) for row, kind in enumerate(stored.kinds)}
+        self._trained = {kind: model.samples for kind, model in stored.kinds.items()}
+        # Every kind that has been met has a number, the predictor's own first, and by it a cost model's row.
+        self.kinds, self.rows = list(stored.kinds), np.arange(len(models))
+        self.stands_in = np.array([not model.samples for model in models])
+        self._numbers: dict[str, int | None] = {kind: number for number, kind in enumerate(self.kinds)}
+
+        nodes = np.frombuffer(stored.tree_nodes, TREE_NODE)
+        nodes = np.append(nodes, np.array([(0, nodes.size, 0)], TREE_NODE))  # a leaf worth 0 pads short forests
+        leaf = nodes["child"] == np.arange(nodes.size)
+        self.tree_features, self.depth = stored.tree_features, stored.tree_depth
+        self.feature, self.child = nodes["feature"].astype(np.intp), nodes["child"].astype(np.intp)
+        self.threshold = np.where(leaf, np.inf, nodes["number"]).astype(np.float32)
+        self.value = np.where(leaf, nodes["number"], 0).astype(np.float64)
+        self.roots = np.full((len(models), max(len(model.trees) for model in models)), nodes.size - 1, np.intp)
+        for row, model in zip(self.roots, models, strict=True):
+            row[: len(model.trees)] = model.trees
+        self._corrected = np.array([bool(model.trees) for model in models])
+
+    def number(self, kind: str) -> int | None:
+        """None for a kind that no cost model stands in for."""
+        if kind not in self._numbers:
+            with _NUMBERING:
+                if match := self.match(kind):
+                    self.rows, self.stands_in = np.append(self.rows, match.row), np.append(self.stands_in, True)
+                    self.kinds.append(kind)
+                self._numbers.setdefault(kind, len(self.kinds) - 1 if match else None)
+        return self._numbers[kind]
+
+    def match(self, kind: str) -> Match | None:
+        """The kind's own cost model, or else the nearest one: another variant, a like op, another precision."""
+        if kind not in self._matches:
+            self._matches[kind] = self._nearest(*kind.split("/"))
+        return self._matches[kind]
+
+    def _nearest(self, op: str, precision: str, variant: str) -> Match | None:
+        ops = [op]
+        while fallback := OPS[ops[-1]].fallback:
+            ops.append(fallback)
+        precisions = [precision]
+        while precisions[-1] != "float32":
+            precisions.append(_NEAREST_PRECISION.get(precisions[-1], "float32"))
+        for prefix in (f"{each}/{level}/" for level in precisions for each in ops):
+            if found := [kind for kind in self._trained if kind.startswith(prefix)]:
+                best = max(found, key=lambda kind: (_likeness(kind.split("/")[2], variant), self._trained[kind]))
+                return Match(list(self._trained).index(best), best)
+        return None
+
+    def estimate(self, rows: NDArray[np.intp], features: Features) -> Array:
+        """Milliseconds for kernels whose cost models are in `rows`."""
+        ms: Array = (features.matrix(self.terms) * self.coefficients[rows].T).sum(axis=0)
+        return ms * self.correction(rows, features)
+
+    def correction(self, rows: NDArray[np.intp], features: Features) -> Array:
+        """What the trees multiply each kernel's additive cost by."""
+        factors = np.ones(len(rows))
+        if self.tree_features and len(corrected := np.flatnonzero(self._corrected[rows])):
+            tree_features = features.matrix(self.tree_features).T.astype(np.float32, order="C")
+            for start in range(0, len(corrected), _CHUNK):
+                part = corrected[start : start + _CHUNK]
+                factors[part] = self._walk(self.roots[rows[part]], tree_features[part])
+        return factors
+
+    def _walk(self, at: NDArray[np.intp], tree_features: NDArray[np.float32]) -> Array:
+        offsets = np.arange(0, tree_features.size, tree_features.shape[1])[:, None]
+        for _ in range(self.depth):
+            at = self.child.take(at) + (tree_features.take(self.feature.take(at) + offsets) > self.threshold.take(at))
+        total: Array = self.value.take(at).sum(axis=1)
+        return np.exp(np.minimum(np.maximum(total, -_MAX_CORRECTION), _MAX_CORRECTION))
+
+    def outside(self, rows: NDArray[np.intp], features: Features) -> NDArray[np.bool_]:
+        """Which kernels are well past what their cost model was trained on."""
+        if not self.ranged:
+            return np.zeros(len(rows), bool)
+        return np.asarray(
+            (self.limits[rows] * _RANGE_SLACK + 4096 * (self.limits[rows] == 0) < features.matrix(self.ranged).T).any(
+                axis=1
+            )
+        )
+
+
+def _likeness(a: str, b: str) -> tuple[bool, int]:
+    """A slow path, such as `rescaled`, says more about the cost than the rest of a variant's name."""
+    ours, theirs = set(a.split("_")), set(b.split("_"))
+    return _SLOW_PATHS & ours == _SLOW_PATHS & theirs, -len(ours ^ theirs)

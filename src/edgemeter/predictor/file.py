@@ -1,0 +1,135 @@
+"""The predictor file: one JSON document of plain data."""
+
+import math
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import numpy as np
+
+from edgemeter.graph.ops import OPS
+from edgemeter.predictor.domain import TrainingDomain
+from edgemeter.predictor.features import KNOWN
+from edgemeter.records.errors import EdgemeterError, UsageError, some
+from edgemeter.records.evaluation import Evaluation, Scores
+from edgemeter.records.files import StrPath, check_output, decode_stored, encode_json, home, read_text, write_atomic
+from edgemeter.records.setup import Setup
+
+FORMAT_VERSION = 1
+SUFFIX = ".predictor"
+ANY_FORMAT = "any"  # every model is priced as TFLite's converter would leave it
+SHIPPED = Path(__file__).with_name("shipped")
+TREE_NODE = np.dtype([("feature", "<u2"), ("child", "<u4"), ("number", "<f4")])
+MAX_TREE_DEPTH = 16
+
+_Amount = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
+_Spread = Annotated[float, msgspec.Meta(ge=0, le=10)]
+_REBUILD = "Make one with `edgemeter build -o FILE`"
+
+
+class CostModel(msgspec.Struct, frozen=True, kw_only=True):
+    """One kind of kernel: ms = sum(coefficient * feature) * exp(sum of trees)."""
+
+    samples: int
+    spread: _Spread  # of the logarithm of one kernel's time
+    coefficients: dict[str, _Amount]
+    limits: dict[str, _Amount]  # the largest values that it was trained on
+    trees: Annotated[tuple[int, ...], msgspec.Meta(max_length=4096)] = ()  # roots, in `tree_nodes`
+
+
+class Calibration(msgspec.Struct, frozen=True, kw_only=True):
+    """How a predictor was adapted from another."""
+
+    source: str
+    count: int  # of measurements
+    freedom: str
+    factor: float  # the median of measured over what the source predicted
+    before: Scores  # the source's, on those measurements
+
+
+class PredictorFile(msgspec.Struct, frozen=True, kw_only=True):
+    format: str = "edgemeter.predictor"
+    version: int = FORMAT_VERSION
+    date: str | None = None
+    setup: Setup
+    model_format: str  # that the runtime reads
+    seconds: float | None = None
+    yardstick_ms: Annotated[float, msgspec.Meta(gt=0, le=1e9)] | None = None
+    rules: tuple[Annotated[str, msgspec.Meta(pattern=r"^(?!block:)|^block:[1-9][0-9]{0,2}$")], ...]
+    spread: _Spread  # of the logarithm of a whole model's time, beyond its kernels' own
+    validation: Evaluation | None = None
+    calibration: Calibration | None = None
+    notes: tuple[str, ...] = ()  # said with every prediction
+    scope: str | None = None  # what it was trained on, said when a model is outside that
+    credit: str | None = None  # the source and licence of its data
+    familiar: TrainingDomain | None = None
+    kinds: dict[str, CostModel]
+    tree_features: tuple[str, ...] = ()
+    tree_depth: Annotated[int, msgspec.Meta(ge=0, le=MAX_TREE_DEPTH)] = 0
+    # A split goes to `child` when its feature is at most `number`, else to `child + 1`.
+    # A leaf is its own child, and `number` is its value.
+    tree_nodes: bytes = b""
+
+
+def store_folder() -> Path:
+    return home() / "predictors"
+
+
+def stored_paths() -> list[Path]:
+    """The user's predictors, then those in the package. A user's takes the place of one with the same name."""
+    own = sorted(store_folder().glob(f"*{SUFFIX}"))
+    names = {path.name for path in own}
+    return own + [path for path in sorted(SHIPPED.glob(f"*{SUFFIX}")) if path.name not in names]
+
+
+def locate(name_or_path: StrPath) -> Path:
+    path = Path(name_or_path)
+    stored = {each.stem: each for each in stored_paths()}
+    if len(path.parts) == 1 and not path.is_file():
+        alike = [each for name, each in stored.items() if name.lower() == path.name.lower()]
+        if alike:
+            return stored.get(path.name, alike[0])
+    if not path.suffix and len(path.parts) == 1 and not path.exists():
+        fix = f"Use a file, `edgemeter build`, or one of: {some(list(stored), 10)}"
+        raise EdgemeterError(name_or_path, "no such predictor", fix)
+    return path
+
+
+def read_predictor(path: StrPath) -> PredictorFile:
+    stored = decode_stored(path, read_text(path), "predictor", FORMAT_VERSION, PredictorFile, _REBUILD)
+    used = {name for kind in stored.kinds.values() for name in (*kind.coefficients, *kind.limits)}
+    if unknown := sorted(used.union(stored.tree_features) - KNOWN):
+        raise EdgemeterError(path, f"it uses features that this release lacks ({some(unknown)})", "Upgrade edgemeter")
+    if not any(any(kind.coefficients.values()) for kind in stored.kinds.values()) or not _trees_hold(stored):
+        raise EdgemeterError(path, "the predictor's cost models are damaged", _REBUILD)
+    return stored
+
+
+def check_predictor_output(path: StrPath, inputs: Iterable[StrPath] = ()) -> None:
+    """`-o model.tflite` is an easy slip, and the model would be lost."""
+    check_output(path, inputs)
+    if os.path.exists(path) and not os.fspath(path).endswith(SUFFIX) and os.path.getsize(path):
+        with open(path, "rb") as file:
+            if b'"edgemeter.predictor"' not in file.read(200):
+                raise UsageError(path, "this file exists and is not a predictor", "Choose another name")
+
+
+def write_predictor(path: StrPath, stored: PredictorFile) -> None:
+    write_atomic(path, encode_json(stored) + b"\n")
+
+
+def _trees_hold(stored: PredictorFile) -> bool:
+    if len(stored.tree_nodes) % TREE_NODE.itemsize or any(
+        k.count("/") != 2 or k.split("/")[0] not in OPS for k in stored.kinds
+    ):
+        return False
+    nodes = np.frombuffer(stored.tree_nodes, TREE_NODE)
+    child, leaf = nodes["child"].astype(np.int64), nodes["child"] == np.arange(nodes.size)
+    return (
+        all(0 <= root < nodes.size for kind in stored.kinds.values() for root in kind.trees)
+        and bool(np.all(leaf | (child + 1 < nodes.size)))
+        and bool(np.all(nodes["feature"] < len(stored.tree_features)))
+        and bool(np.all(np.abs(nodes["number"]) < np.where(leaf, 10, math.inf)))
+    )

@@ -1,0 +1,45 @@
+"""The warnings that say why a prediction is less sure than usual."""
+
+from collections.abc import Collection, Container, Iterator
+
+import numpy as np
+
+from edgemeter.predictor.cost_models import CostModels
+from edgemeter.predictor.estimating import Estimate
+from edgemeter.predictor.kernel_table import KernelTable
+from edgemeter.records.errors import some
+
+_WORTH_A_WARNING = 0.02  # share of the total
+_CONVOLUTIONS = ("conv/", "depthwise_conv/", "conv_transpose/")
+
+
+def kernel_warnings(found: Estimate, table: KernelTable, cost_models: CostModels) -> Iterator[str]:
+    if (share := found.outside_ms / (found.total_ms or 1)) >= _WORTH_A_WARNING:
+        worst = int((found.outside * found.kernel_ms).argmax())
+        yield (
+            f"{share:.0%} of the time is in kernels outside the trained range, such as {table.names[worst]} "
+            f"({table.ops[worst]}); the interval is wider for that"
+        )
+    if (share := found.stand_in_ms / (found.total_ms or 1)) >= _WORTH_A_WARNING:
+        number = found.kinds[int(np.argmax(cost_models.stands_in[found.kinds] * found.kernel_ms))]
+        own, used = cost_models.kinds[number].rstrip("/"), cost_models.kinds[cost_models.rows[number]].rstrip("/")
+        yield (
+            f"{share:.0%} of the time is in kernels that were never timed, such as {own}, "
+            f"priced {'by the work that it does' if own == used else f'as {used}'}; the interval is wider for that"
+        )
+
+
+def unlike_float_cnn(kinds: Collection[str]) -> str | None:
+    """How a model with these kinds of kernel differs from a float convolutional network, if it does."""
+    precisions = {kind.split("/")[1] for kind in kinds if kind.startswith((*_CONVOLUTIONS, "dense/"))}
+    if others := sorted(precisions - {"float32"}):
+        return f"computes in {some(['int8' if each == 'qdq' else each for each in others])}"
+    return None if any(kind.startswith(_CONVOLUTIONS) for kind in kinds) else "has no convolutions"
+
+
+def unseen_ops(found: Estimate, table: KernelTable, unseen: Container[int]) -> str | None:
+    """`unseen` are the kinds whose op the predictor was not trained on."""
+    costs = [(ms, op) for ms, op, kind in zip(found.kernel_ms, table.ops, found.kinds, strict=True) if kind in unseen]
+    matters = sum(ms for ms, _ in costs) >= _WORTH_A_WARNING * found.total_ms
+    ops = list(dict.fromkeys([*table.unsupported, *(op for _, op in sorted(costs, reverse=True) if matters)]))
+    return f"has other ops ({some(ops, 3)})" if ops else None

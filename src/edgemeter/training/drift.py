@@ -1,0 +1,145 @@
+"""Each probe's time on the undisturbed device, from bursts that may all have been disturbed."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import combinations
+from statistics import fmean, median, stdev
+from typing import NamedTuple
+
+import msgspec
+
+from edgemeter.timing.bursts import NoiseGate
+from edgemeter.timing.yardstick import QUIET_MARGIN
+from edgemeter.training.journal import Sample
+
+_PERIOD_S, _ENOUGH_READINGS = 20, 100
+_ANCHORS_FOR_SLOPE = 10
+_MAX_OFFSET = 0.2
+_CLEARLY_SLOWER = 1.25
+_USUAL_SENSITIVITY = 0.75
+_PRIOR_PAIRS = 5  # a group with fewer pairs leans on the wider group
+_WEIGHTED_OPS = ("conv", "depthwise_conv", "dense", "matmul")
+
+
+class Steady(NamedTuple):
+    ms: float
+    sample_weight: float  # up to 1
+    noise: float | None  # the spread of log(ms), where it comes from disturbed bursts
+
+
+class _Offset:
+    """What `measure` reports, over a probe's own figure.
+
+    Short networks read highest, since one warm-up run does not refill the caches for them. A single layer has
+    little to refill, and takes the offset of the longest networks.
+    """
+
+    def __init__(self, pairs: list[tuple[float, float]]) -> None:
+        """Each pair is a network's time as a probe, then as an anchor."""
+        # A larger gap means that one of the two timings went wrong, as when two threads shared a core.
+        pairs = [(probe, anchor) for probe, anchor in pairs if abs(math.log(anchor / probe)) < _MAX_OFFSET]
+        points = sorted((math.log(probe), math.log(anchor / probe)) for probe, anchor in pairs) or [(0.0, 0.0)]
+        slopes = [(b[1] - a[1]) / (b[0] - a[0]) for a, b in combinations(points, 2) if b[0] > a[0]]
+        self.slope = median(slopes) if len(points) >= _ANCHORS_FOR_SLOPE and slopes else 0.0
+        self.intercept = median(offset - self.slope * size for size, offset in points)
+        self.low, self.high = points[0][0], points[-1][0]
+        self.confidence = len(pairs) / (len(pairs) + 2)  # a few anchors move it only part of the way
+
+    def factor(self, ms: float) -> float:
+        size = min(max(math.log(ms), self.low), self.high)
+        return math.exp(self.confidence * (self.intercept + self.slope * size))
+
+
+class DriftCorrector:
+    """Noise that slows the yardstick by a factor f slows a probe by about f ** sensitivity."""
+
+    def __init__(self, samples: Sequence[Sample]) -> None:
+        anchors = {(sample.arm, sample.seed): sample.bursts[0] for sample in samples if sample.use == "anchor"}
+        samples = [sample for sample in samples if sample.use != "anchor"]
+        gate = NoiseGate()
+        gate.readings = sorted(reading for sample in samples for reading in sample.readings_ms)
+        self.reference_ms, self._quiet_ms = gate.level_ms(), gate.floor_ms * QUIET_MARGIN
+        by_period: defaultdict[float, list[float]] = defaultdict(list)
+        for sample in samples:
+            by_period[sample.elapsed_s // _PERIOD_S] += [each for each in sample.readings_ms if each <= self._quiet_ms]
+        self._drift = {
+            period: sorted(readings)[len(readings) // 10] / self.reference_ms
+            for period, readings in by_period.items()
+            if len(readings) >= _ENOUGH_READINGS
+        }
+        self._pairs: defaultdict[tuple[str, ...], list[float]] = defaultdict(list)
+        self._known: dict[tuple[str, ...], float] = {(): _USUAL_SENSITIVITY}
+        for sample in samples:
+            quiet = self._quiet(sample)
+            slowed = [burst for burst in sample.bursts if min(burst[1:]) > self.reference_ms * _CLEARLY_SLOWER]
+            if quiet and slowed:
+                power = fmean(math.log(burst[0] / min(quiet)) / self._slowdown(burst) for burst in slowed)
+                groups = _groups(sample)
+                for depth in range(len(groups)):
+                    self._pairs[groups[: depth + 1]].append(power)
+        self._offset = _Offset(
+            [
+                (self._unanchored(sample).ms, anchor[0] * self.reference_ms / anchor[1])
+                for sample in samples
+                if (anchor := anchors.get((sample.arm, sample.seed)))
+            ]
+        )
+
+    def _quiet(self, sample: Sample) -> list[float]:
+        """With the clock's drift removed. One burst's own readings are too rough to show that."""
+        drift = self._drift.get(sample.elapsed_s // _PERIOD_S, 1.0)
+        return [ms / drift for ms, *readings in sample.bursts if max(readings) <= self._quiet_ms]
+
+    def _slowdown(self, burst: tuple[float, float, float]) -> float:
+        return math.log(math.sqrt(burst[1] * burst[2]) / self.reference_ms)
+
+    def _sensitivity(self, group: tuple[str, ...]) -> float:
+        if group not in self._known:
+            pairs, prior = self._pairs[group], self._sensitivity(group[:-1])
+            own = min(max(median(pairs or [prior]), 0), 1.5)
+            self._known[group] = (own * len(pairs) + prior * _PRIOR_PAIRS) / (len(pairs) + _PRIOR_PAIRS)
+        return self._known[group]
+
+    def steady(self, sample: Sample) -> Steady:
+        found = self._unanchored(sample)
+        return found._replace(ms=found.ms * self._offset.factor(found.ms if sample.whole else math.inf))
+
+    def _unanchored(self, sample: Sample) -> Steady:
+        fastest = min(burst[0] for burst in sample.bursts) * 1.03  # noise never makes a run faster
+        if quiet := self._quiet(sample):
+            # A run can be disturbed between two quiet readings. A second that agrees shows that it was not.
+            if sum(ms <= min(quiet) * 1.05 for ms in quiet) > 1 and min(quiet) <= fastest * 1.05:
+                return Steady(min(quiet), 1.0, None)
+            return Steady(min(*quiet, fastest), 0.5, 0.06)
+        sensitivity = self._sensitivity(_groups(sample))
+        slowdowns = [self._slowdown(burst) for burst in sample.bursts]
+        logs = [math.log(burst[0]) - sensitivity * slow for burst, slow in zip(sample.bursts, slowdowns, strict=True)]
+        doubt = 0.15 * fmean(slowdowns)  # probes of one recipe differ in sensitivity by about this much
+        noise = math.hypot(doubt, stdev(logs) / len(logs) ** 0.5 if len(logs) > 1 else doubt)
+        return Steady(min(math.exp(median(logs)), fastest), max(0.5 * math.exp(-2 * min(slowdowns)), 0.05), noise)
+
+
+def at_one_pace(devices: Sequence[Sequence[Sample]]) -> list[Sample]:
+    """The samples of like devices, scaled so that the yardstick reads on each what it reads on the median one."""
+    levels = [DriftCorrector(samples).reference_ms for samples in devices]
+    return [
+        msgspec.structs.replace(
+            sample, bursts=[(ms * factor, before * factor, after * factor) for ms, before, after in sample.bursts]
+        )
+        for samples, level in zip(devices, levels, strict=True)
+        for factor in [median(levels) / level]
+        for sample in samples
+    ]
+
+
+def _groups(sample: Sample) -> tuple[str, ...]:
+    """Ever narrower groups of probes that feel noise alike."""
+    computes = any(kind.startswith(_WEIGHTED_OPS) for kind, _, _ in sample.kernels)
+    precision = sample.arm.rpartition("/")[2]
+    return (
+        "compute" if computes else "stream",
+        "float" if precision == "float32" else "integer",
+        precision,
+        sample.arm,
+    )

@@ -1,0 +1,124 @@
+"""The learned part of the cost models: boosted trees on what the additive part misses."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgemeter.predictor.features import TRAITS, Array
+from edgemeter.predictor.file import TREE_NODE
+from edgemeter.records.errors import brief
+from edgemeter.training.fit.additive import OUTLIER
+from edgemeter.training.fit.dataset import Dataset
+
+DEPTH = 5
+
+_MIN_EVIDENCE = 12.0  # probes' worth of a kind's time, below which trees would only fit noise
+_SETTINGS = {
+    "learning_rate": 0.14,
+    "max_depth": DEPTH,
+    "num_leaves": 14,
+    "min_data_in_leaf": 4,
+    "min_sum_hessian_in_leaf": 2.0,
+    "lambda_l2": 3.0,
+    "feature_fraction": 0.7,
+    "extra_trees": True,
+    "num_threads": 1,
+    "deterministic": True,
+    "force_row_wise": True,
+    "verbosity": -1,
+}
+
+
+class Boosting(NamedTuple):
+    traits: tuple[str, ...] = TRAITS
+    shared_by_op: bool = False  # one forest for all the variants of an op
+    max_rounds: int = 90
+    settings: Mapping[str, float] = {}
+
+
+class Forest:
+    """Trees of every kind, flattened as the predictor file stores them."""
+
+    def __init__(self) -> None:
+        self.nodes: list[tuple[int, int, float]] = []
+        self.roots: dict[str, list[int]] = {}
+        self.warnings: list[str] = []
+
+    def add(self, kinds: list[str], tree: dict[str, Any]) -> None:
+        for kind in kinds:
+            self.roots.setdefault(kind, []).append(len(self.nodes))
+        pending = [(len(self.nodes), tree)]
+        self.nodes.append((0, 0, 0.0))
+        for at, node in pending:
+            if "leaf_value" in node:
+                self.nodes[at] = (0, at, node["leaf_value"])
+            else:
+                child = len(self.nodes)
+                self.nodes[at] = (node["split_feature"], child, node["threshold"])
+                self.nodes += [(0, 0, 0.0)] * 2
+                pending += [(child, node["left_child"]), (child + 1, node["right_child"])]
+
+    def to_bytes(self) -> bytes:
+        return np.array(self.nodes, TREE_NODE).tobytes()
+
+
+def correct(data: Dataset, kernel_ms: Array, plan: Boosting) -> tuple[Forest, Array]:
+    """The trees, and each kernel's corrected time. Models with no trust are corrected, but teach nothing."""
+    forest, kernel_ms = Forest(), kernel_ms.copy()
+    groups: dict[str, list[str]] = {}
+    for kind in data.kinds:
+        groups.setdefault(kind.rpartition("/")[0] if plan.shared_by_op else kind, []).append(kind)
+    members = {name: np.concatenate([data.kinds[kind] for kind in kinds]) for name, kinds in groups.items()}
+    shares = kernel_ms / data.totals(kernel_ms)[data.probe]
+    evidence = {
+        name: float(np.sum(data.sample_weight * np.bincount(data.probe[each], shares[each], len(data.ms)) ** 2))
+        for name, each in members.items()
+    }
+    names = [name for name in sorted(evidence, key=evidence.__getitem__) if evidence[name] >= _MIN_EVIDENCE]
+    traits = {name: data.features(members[name]).matrix(plan.traits).T.astype(np.float32) for name in names}
+    try:
+        for name in names * 2:  # twice round, so that no kind keeps an error that belongs to another
+            rounds = int(min(5 + evidence[name] / 5, plan.max_rounds / 2))
+            for tree in _boost(data, members[name], kernel_ms, traits[name], rounds, plan.settings):
+                forest.add(groups[name], tree)
+    except OSError as error:
+        forest.warnings.append(f"no learned correction, because LightGBM did not load ({brief(error)}); install OpenMP")
+    return forest, kernel_ms
+
+
+def _boost(
+    data: Dataset,
+    members: NDArray[np.intp],
+    kernel_ms: Array,
+    traits: NDArray[np.float32],
+    rounds: int,
+    settings: Mapping[str, float],
+) -> list[dict[str, Any]]:
+    """Only sums are observed, so each kernel takes its probe's error in proportion to its share of the time."""
+    import lightgbm
+
+    packed = np.ascontiguousarray(traits).view(f"V{traits.itemsize * traits.shape[1]}").ravel()
+    _, first, which = np.unique(packed, return_index=True, return_inverse=True)
+    distinct = traits[first]
+    probes, probe = np.unique(data.probe[members], return_inverse=True)
+    base, measured, sample_weight = kernel_ms[members], data.ms[probes], data.sample_weight[probes]
+    others = np.maximum(data.totals(kernel_ms)[probes] - np.bincount(probe, base), 1e-9)
+
+    def objective(scores: Array, _: Any) -> tuple[NDArray[Any], NDArray[Any]]:
+        ms = base * np.exp(scores)[which]
+        own = np.bincount(probe, ms)
+        total = own + others
+        error = np.log(total / measured)
+        weight = sample_weight * np.minimum(1, 2 * OUTLIER / np.maximum(np.abs(error), 1e-9)) / total
+        gradient, hessian = ms * (weight * error)[probe], ms * (weight * own / total)[probe]
+        return np.bincount(which, gradient), np.bincount(which, hessian) + 1e-12
+
+    if len(distinct) < 2:
+        return []
+    params = {"min_data_in_bin": 2, "max_bin": 63, "verbosity": -1, "feature_pre_filter": False, "num_threads": 1}
+    table = lightgbm.Dataset(distinct, np.zeros(len(distinct)), params=params)
+    booster = lightgbm.train({**_SETTINGS, **settings, "objective": objective}, table, rounds)
+    kernel_ms[members] *= np.exp(booster.predict(distinct, raw_score=True, num_threads=1))[which]
+    return [tree["tree_structure"] for tree in booster.dump_model()["tree_info"]]

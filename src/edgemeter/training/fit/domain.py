@@ -1,0 +1,57 @@
+"""Learning how the error grows on networks unlike those in the table, by leaving whole clusters of them out."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgemeter.predictor.domain import TrainingDomain, descriptor, descriptor_matrix
+from edgemeter.predictor.estimating import Z90
+from edgemeter.predictor.features import Array
+from edgemeter.training.fit.dataset import Kernels
+
+_CENTRES, _CLUSTERS = 64, 10
+_MAX_ROWS = 2500
+_MIN_RADIUS = 0.03
+_MIN_SLOPE, _UNKNOWN_SLOPE, _MAX_SLOPE = 0.15, 0.4, 0.6
+
+Refit = Callable[[NDArray[np.intp], NDArray[np.intp]], Array]  # trains on some rows, and predicts others
+
+
+def learn_domain(models: Sequence[Kernels], ms: Array, spread: float, refit: Refit) -> TrainingDomain:
+    rows = np.random.default_rng(0).permutation(len(models))[:_MAX_ROWS]
+    names, points = descriptor_matrix([descriptor(models[row].kinds, models[row].sizes) for row in rows])
+    centres = _centres(points, min(_CENTRES, max(len(points) // 4, 1)))
+    radius = max(float(np.percentile(_distances(points, centres).min(axis=1), 90)), _MIN_RADIUS)
+    cluster = _distances(points, _centres(points, min(_CLUSTERS, max(len(points) // 4, 1)))).argmin(axis=1)
+    needed: list[float] = []
+    for label in np.unique(cluster) if cluster.any() else ():
+        out = cluster == label
+        beyond = _distances(points[out], _centres(points[~out], len(centres))).min(axis=1) - radius
+        error = np.log(refit(rows[~out], rows[out]) / ms[rows[out]])
+        strange = beyond > radius
+        needed += (np.maximum((error[strange] / Z90) ** 2 - spread**2, 0) / beyond[strange]).tolist()
+    slope = max(float(np.percentile(needed, 92)) ** 0.5, _MIN_SLOPE) if len(needed) >= 20 else _UNKNOWN_SLOPE
+    return TrainingDomain(
+        centres=tuple({n: round(float(v), 4) for n, v in zip(names, each, strict=True) if v} for each in centres),
+        radius=round(min(radius, 10), 4),
+        slope=round(min(slope, _MAX_SLOPE), 4),
+    )
+
+
+def _distances(points: Array, centres: Array) -> Array:
+    found: Array = np.linalg.norm(points[:, None] - centres, axis=2)
+    return found
+
+
+def _centres(points: Array, count: int) -> Array:
+    """k-means, started from points far apart so that a small family gets a centre too."""
+    chosen, gaps = [0], np.linalg.norm(points - points[0], axis=1)
+    while len(chosen) < count and gaps.max() > 0:
+        chosen.append(int(gaps.argmax()))
+        gaps = np.minimum(gaps, np.linalg.norm(points - points[chosen[-1]], axis=1))
+    centres = points[chosen]
+    for _ in range(5):
+        nearest = _distances(points, centres).argmin(axis=1)
+        centres = np.array([points[nearest == label].mean(axis=0) for label in np.unique(nearest)])
+    return centres

@@ -1,0 +1,1 @@
+"""Generating the small models that a build times."""

@@ -1,0 +1,69 @@
+"""Every recipe, and one runnable probe from a recipe and a seed."""
+
+from dataclasses import dataclass
+
+from edgemeter.formats.reading import read_bytes
+from edgemeter.formats.writing import new_builder, write_model
+from edgemeter.graph.builder import GraphBuilder
+from edgemeter.graph.model import Graph
+from edgemeter.training.probes import layers as layer_probes
+from edgemeter.training.probes import networks as network_probes
+from edgemeter.training.probes import streams as stream_probes
+from edgemeter.training.probes.sampling import ProbeGenerator, Sampler, rough_size
+
+_PRECISION_SHARES = {
+    "tflite": {"float32": 1.0, "int8": 0.6, "uint8": 0.3, "dynamic": 0.2},
+    "onnx": {"float32": 1.0, "uint8": 0.12, "int8": 0.1, "qdq": 0.15, "dynamic": 0.08},
+}
+_MAX_ELEMENTS = 4e6
+_LARGE_CHANCE = 0.05  # a few probes are far larger than the rest, to stretch the trained range
+
+
+@dataclass(frozen=True, slots=True)
+class ProbeSpec:
+    """One recipe in one precision: the unit that the budget is shared among."""
+
+    generator: ProbeGenerator
+    precision: str
+    share: float
+
+    @property
+    def name(self) -> str:
+        return f"{self.generator.name}/{self.precision}"
+
+
+def specs_for(model_format: str) -> list[ProbeSpec]:
+    shares, specs = _PRECISION_SHARES[model_format], []
+    for generator in (*layer_probes.GENERATORS, *stream_probes.GENERATORS, *network_probes.GENERATORS):
+        precisions = [p for p in generator.precisions if p in shares and model_format in generator.formats]
+        total = sum(shares[precision] for precision in precisions)
+        specs += [
+            ProbeSpec(generator, precision, generator.share * shares[precision] / total) for precision in precisions
+        ]
+    return specs
+
+
+def draw_net(arm: ProbeSpec, model_format: str, seed: int, scale: float = 1.0) -> GraphBuilder:
+    """Draws until a probe fits the size limits, which `scale` multiplies."""
+    draw = Sampler(f"{arm.name}/{seed}")
+    large = draw.chance(_LARGE_CHANCE)
+    macs_limit = arm.generator.macs * scale * ((4 if arm.generator.whole else 20) if large else 1)
+    weight_limit = arm.generator.weight_mb * 2**20 * scale * (3 if large else 1)
+    for attempt in range(1, 2000):
+        net = new_builder(model_format, arm.precision)
+        try:
+            arm.generator.build(net, draw)
+        except ValueError:  # a window larger than its image
+            continue
+        macs, weight_bytes, largest = rough_size(net)
+        slack = 1 + attempt // 20  # some recipes have no small members
+        fits = macs <= macs_limit * slack and weight_bytes <= weight_limit * slack and largest <= _MAX_ELEMENTS
+        if fits and (not large or attempt > 15 or macs > macs_limit / 20 or weight_bytes > weight_limit / 3):
+            return net
+    raise ValueError(f"recipe {arm.name} draws nothing that fits")
+
+
+def runnable(net: GraphBuilder, name: str) -> tuple[Graph, bytes]:
+    """The file's bytes, and their Graph as the reader of users' models sees it."""
+    data = write_model(net)
+    return read_bytes(f"probe {name}", data), data

@@ -64,7 +64,7 @@ def test_every_recipe_runs_and_is_fully_lowered(bench):
 
 
 @pytest.mark.parametrize("bench", ["onnxruntime"], indirect=True)
-@pytest.mark.parametrize("recipe", ["mobile", "residual", "plain", "branching", "pyramid"])
+@pytest.mark.parametrize("generator", ["mobile", "residual", "plain", "branching", "pyramid"])
 def test_kernels_and_reorders_are_the_ones_that_run(bench, generator):
     (arm,) = [arm for arm in specs_for("onnx") if arm.name == f"{generator}_network/float32"]
     for seed in range(4):

@@ -1,6 +1,6 @@
 """Gives the commands cut and mutated copies of real models, logs and predictors.
 
-Each must end in a result or in one-line errors. A copy that gives a traceback, a crash or a hang is kept in --folder.
+Each must end in a result or in one-line errors. A copy that gives an internal error, a crash or a hang is kept in --folder.
 """
 
 import argparse
@@ -107,7 +107,7 @@ def work(seeds, pipe):
                 stray = [
                     line
                     for line in errors.getvalue().split("\n")
-                    if line and not re.match("(error|warning|note): ", line)
+                    if "internal error" in line or (line and not re.match("(error|warning|note): ", line))
                 ]
                 pipe.send(f"stray output: {stray[0]}" if stray else "error" if stop.code else "result")
             except Exception:

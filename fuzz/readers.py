@@ -17,6 +17,7 @@ with atheris.instrument_imports(include=["edgemeter"]):
     from edgemeter.formats.reading import read_bytes
     from edgemeter.formats.table import read_table
     from edgemeter.predictor.predictor import Predictor
+    from edgemeter.records.errors import InternalError
     from edgemeter.runtimes.logs.reading import read_log
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
@@ -72,8 +73,12 @@ def main():
     findings.mkdir(parents=True, exist_ok=True)
 
     def one(data):
-        with contextlib.suppress(edgemeter.EdgemeterError):
+        try:
             reader(data)
+        except InternalError:
+            raise
+        except edgemeter.EdgemeterError:
+            pass
 
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)

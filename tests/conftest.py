@@ -59,10 +59,12 @@ class Result(NamedTuple):
 
 @pytest.fixture
 def cli(capsys):
-    def run(*arguments):
+    def run(*arguments, is_our_fault=False):
         capsys.readouterr()
         with pytest.raises(SystemExit) as stop:
             main([str(argument) for argument in arguments])
-        return Result(stop.value.code, *capsys.readouterr())
+        result = Result(stop.value.code, *capsys.readouterr())
+        assert ("internal error" in result.err) == is_our_fault, result.err
+        return result
 
     return run

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from edgemeter.api.importing import import_logs
     from edgemeter.api.measuring import measure
     from edgemeter.api.models import example, inspect, load
+    from edgemeter.api.plugins import plugins
     from edgemeter.api.predicting import predict, predict_many, predictors
     from edgemeter.api.preparing import convert, freeze, quantize, weights
     from edgemeter.api.reporting import report
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from edgemeter.records.inspection import Inspection
     from edgemeter.records.measurement import Measurement
     from edgemeter.records.preparation import Preparation
+    from edgemeter.records.registry import Plugin
     from edgemeter.records.setup import Setup
 
 __all__ = [
@@ -42,6 +44,7 @@ __all__ = [
     "Inspection",
     "Measurement",
     "Network",
+    "Plugin",
     "Prediction",
     "Predictor",
     "Preparation",
@@ -63,6 +66,7 @@ __all__ = [
     "load",
     "measure",
     "measure_many",
+    "plugins",
     "predict",
     "predict_many",
     "predictors",
@@ -99,6 +103,8 @@ _HOMES = {
     "list_devices": "api.devices",
     "load": "api.models",
     "measure": "api.measuring",
+    "plugins": "api.plugins",
+    "Plugin": "records.registry",
     "predict": "api.predicting",
     "predictors": "api.predicting",
     "report": "api.reporting",

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 
+from edgemeter.formats.catalog import FORMATS
 from edgemeter.formats.denormals import denormal_weights
 from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.graph.counts import multiply_adds, parameters
@@ -55,12 +56,13 @@ def port_of(tensor: Tensor) -> Port:
 
 
 def example(path: StrPath) -> None:
-    """Write a small image classifier with random weights: ONNX if `path` ends in .onnx, TFLite if in .tflite."""
+    """Write a small image classifier with random weights: `path` ends in .tflite, .onnx or a plug-in's format."""
     from edgemeter.formats.example import example_model
 
     model_format = os.path.splitext(path)[1].lower().lstrip(".")
-    if model_format not in ("tflite", "onnx"):
-        raise UsageError(path, "the name gives no format", "End it in .tflite or .onnx")
+    if not ((found := FORMATS.get(model_format)) and found.write):
+        endings = " or ".join(f".{each.name}" for each in FORMATS if each.write)
+        raise UsageError(path, "the name gives no format", f"End it in {endings}")
     check_output(path)
     data = example_model(model_format)
     if os.path.exists(path):

@@ -15,7 +15,7 @@ from edgemeter.predictor.streaming import Answer, each_model, only, stream
 from edgemeter.records.budget import check_budget
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import StrPath
-from edgemeter.runtimes.catalog import RUNTIMES
+from edgemeter.runtimes.catalog import RUNTIMES, Runtime, native_runtime
 from edgemeter.runtimes.loading import Model, load_graph
 
 FIRST_USE_BUDGET = "1m"
@@ -84,14 +84,19 @@ def _to_stderr(message: str) -> None:
     print(f"edgemeter: {message}", file=sys.stderr)
 
 
+def local_runtime(graph: Graph | None) -> Runtime:
+    """The one that reads the model's format. A model that none reads is priced as converted for LiteRT."""
+    return (graph and native_runtime(graph.format)) or RUNTIMES["litert"]
+
+
 def local_predictor(
     graph: Graph | None, notify: Callable[[str], None] = _to_stderr, builder: Callable[..., Predictor] | None = None
 ) -> Predictor:
-    """This machine's predictor for ONNX Runtime if the model is ONNX, else for LiteRT."""
+    """This machine's predictor for the model's `local_runtime`."""
     from edgemeter.api.store import default_path
     from edgemeter.runtimes.target import choose_target
 
-    runtime = RUNTIMES["onnxruntime" if graph and graph.format == "onnx" else "litert"]
+    runtime = local_runtime(graph)
     path = default_path(choose_target(runtime))
     if path.exists():
         predictor = Predictor.load(path)

@@ -21,8 +21,8 @@ from edgemeter.cli import (
     preparing,
     training,
 )
-from edgemeter.cli.output import drop_unwritable_output, open_streams, say
-from edgemeter.records.errors import EdgemeterError, UsageError, brief
+from edgemeter.cli.output import Settings, drop_unwritable_output, open_streams, say
+from edgemeter.records.errors import EdgemeterError, InternalError, UsageError, brief
 from edgemeter.records.signals import stoppable
 from edgemeter.records.version import VERSION
 
@@ -36,6 +36,7 @@ from edgemeter.records.version import VERSION
         models.example,
         measuring.measure,
         devices.devices,
+        devices.plugins,
         logs.import_logs,
         explaining.explain,
         logs.report,
@@ -56,9 +57,12 @@ from edgemeter.records.version import VERSION
     ],
 )
 @click.version_option(VERSION, "--version", prog_name="edgemeter")
+@click.option("--debug", is_flag=True, help="Print an error's traceback. Give it before the command.")
 @nn_meter.global_flags
-def commands() -> None:
+@click.pass_context
+def commands(context: click.Context, debug: bool) -> None:
     """Measure and predict how fast a neural network runs on a device."""
+    context.ensure_object(Settings).debug = debug
 
 
 options.complete_files(commands)
@@ -71,9 +75,6 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
             status, message = _run(arguments)
         except (click.Abort, KeyboardInterrupt):
             status, message = stop.status, "interrupted"
-        except Exception:
-            if stop.number is None:
-                raise
         if stop.number:  # a library that was being imported may have raised an error of its own instead
             status, message = stop.status, "interrupted"
         with suppress(OSError):
@@ -85,19 +86,29 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 def _run(arguments: Sequence[str] | None) -> tuple[int, str | None]:
     """The exit status, and the error to print."""
+    settings = Settings()
     try:
-        return commands.main(arguments, "edgemeter", standalone_mode=False) or 0, None
+        return commands.main(arguments, "edgemeter", standalone_mode=False, obj=settings) or 0, None
+    except click.Abort:
+        raise
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         return 2, None
     except click.UsageError as error:
         where = error.ctx.command_path if error.ctx else "edgemeter"
         return 2, f"{brief(error.format_message())}. See `{where} --help`."
-    except EdgemeterError as error:
-        return 2 if isinstance(error, UsageError) else 1, str(error)
     except BrokenPipeError:
         return 1, None
-    except MemoryError:
-        return 1, "system: out of memory. Close other programs, or use a machine with more memory."
-    except OSError as error:
-        return 1, f"{error.filename or 'system'}: {brief(error.strerror or error)}. Mend that and run it again."
+    except Exception as error:
+        settings.trace(error)
+        return 2 if isinstance(error, UsageError) else 1, _in_words(error)
+
+
+def _in_words(error: Exception) -> str:
+    if isinstance(error, EdgemeterError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "system: out of memory. Close other programs, or use a machine with more memory."
+    if isinstance(error, OSError):
+        return f"{error.filename or 'system'}: {brief(error.strerror or error)}. Mend that and run it again."
+    return str(InternalError.of("edgemeter", error))

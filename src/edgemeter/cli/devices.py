@@ -1,11 +1,11 @@
-"""`devices`."""
+"""`devices` and `plugins`: what there is to measure with."""
 
 from functools import partial
 
 import click
 
 from edgemeter.cli import options
-from edgemeter.cli.output import Output
+from edgemeter.cli.output import Output, say
 from edgemeter.reports import terminal
 
 
@@ -25,4 +25,19 @@ def devices(device: str | None, binary: str | None, as_json: bool) -> int:
         for each in found:
             out.result(each.to_dict(), partial(terminal.device, each, details=bool(device or binary)))
             out.warn(each.name, each.warnings)
+    return out.status
+
+
+@click.command(epilog=options.example("plugins"))
+@options.as_json
+def plugins(as_json: bool) -> int:
+    """List the runtimes, formats and transports, and the package that provides each."""
+    from edgemeter.api import plugins as api
+
+    out = Output(as_json, spaced=False)
+    for each in api.plugins():
+        out.result(each.to_dict(), partial(terminal.plugin, each))
+        if each.error:
+            out.failed = True
+            say("error", each.error)
     return out.status

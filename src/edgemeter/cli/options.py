@@ -179,7 +179,9 @@ binary = click.option("--binary", metavar="PATH", help="benchmark_model or Execu
 ray = click.option("--ray", metavar="ADDRESS", help="Work on this Ray cluster: HOST:PORT, or auto.")
 _DEVICE = "local, ssh://HOST, adb://SERIAL or a name."
 _runtime = together(
-    click.option("--runtime", metavar="NAME", help="litert, onnxruntime, benchmark_model, armnn, openvino or tvm."),
+    click.option(
+        "--runtime", metavar="NAME", help="litert, onnxruntime, benchmark_model, armnn, openvino, tvm or a plug-in's."
+    ),
     click.option("--delegate", metavar="NAME", help="Such as xnnpack, none, gpu, nnapi or CpuAcc,CpuRef."),
     binary,
     click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="The runtime's threads.  [default: 1]"),

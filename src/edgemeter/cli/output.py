@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import dataclass
 from typing import Any, TextIO
 
 import click
@@ -33,6 +34,20 @@ def drop_unwritable_output() -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
+@dataclass
+class Settings:
+    """The options that come before the command."""
+
+    debug: bool = False
+
+    def trace(self, error: object) -> None:
+        if self.debug and isinstance(error, BaseException):
+            import traceback
+
+            lines = "".join(traceback.format_exception(error)).splitlines()
+            click.echo("\n".join(map(printable, lines)), err=True)
+
+
 def say(kind: str, message: str) -> None:
     click.echo(printable(f"{kind}: {message}"), err=True)
 
@@ -46,7 +61,9 @@ class Output:
     def __init__(self, as_json: bool, *, spaced: bool = True) -> None:
         """`spaced` puts an empty line between results."""
         self.spaced, self._stream = spaced, sys.stdout
-        if context := click.get_current_context(silent=True):  # what a library prints, as Ray does, is no result
+        context = click.get_current_context(silent=True)
+        self._settings = (context and context.find_object(Settings)) or Settings()
+        if context:  # what a library prints, as Ray does, is no result
             context.with_resource(redirect_stdout(sys.stderr))
         self.as_json, self.failed, self.over_budget, self._printed = as_json, False, False, False
 
@@ -64,6 +81,7 @@ class Output:
 
     def error(self, model: str, message: object, **more: str) -> None:
         self.failed = True
+        self._settings.trace(message)
         say("error", str(message))
         self.result({"model": model, **more, "error": str(message)}, list)
 

@@ -108,11 +108,11 @@ def _for_this_machine(
     models: Iterable[Any], predict_options: "PredictOptions", out: Output, *, whole: bool
 ) -> Iterator[tuple[list["Predictor"], list[Any]]]:
     """Each model, with the local predictor for its format. With `whole`, files are left unread."""
-    from edgemeter.api.predicting import local_predictor
+    from edgemeter.api.predicting import local_predictor, local_runtime
     from edgemeter.formats.nn_meter.json_lines import holds_many
     from edgemeter.runtimes.loading import load_graph
 
-    local: dict[bool, Predictor] = {}
+    local: dict[str, Predictor] = {}
     for model in models:
         with out.guarding(model.subject if isinstance(model, EdgemeterError) else getattr(model, "name", model)):
             if isinstance(model, EdgemeterError):
@@ -122,9 +122,9 @@ def _for_this_machine(
                 if whole or holds_many(model)
                 else load_graph(model, predict_options.shapes, predict_options.signature)
             )
-            if (is_onnx := graph is not None and graph.format == "onnx") not in local:
-                local[is_onnx] = local_predictor(graph, partial(say, "note"), build_with_progress)
-            yield [local[is_onnx]], [graph or model]
+            if (runtime := local_runtime(graph).name) not in local:
+                local[runtime] = local_predictor(graph, partial(say, "note"), build_with_progress)
+            yield [local[runtime]], [graph or model]
 
 
 lat_pred = copy(predict)

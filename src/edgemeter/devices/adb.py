@@ -10,7 +10,7 @@ from edgemeter.records.errors import EdgemeterError, LinkError
 
 class Adb(Transport):
     def __init__(self, name: str, spec: DeviceSpec) -> None:
-        super().__init__(name)
+        super().__init__(name, spec)
         self._serial = spec.parts["host"] or ""
         self._adb = ["adb", "-s", self._serial] if self._serial else ["adb"]
 

@@ -12,7 +12,7 @@ _PHONE_C, _OTHER_C = 50.0, 70.0  # a board or a server idles warmer than a phone
 
 def cool_down(device: Device) -> tuple[State, str | None]:
     """Wait while it is hot and still cooling. Returns its state then, and a warning if it is still hot."""
-    limit = device.spec.cool_below_c or (_PHONE_C if device.spec.scheme == "adb" else _OTHER_C)
+    limit = device.spec.cool_below_c or (_PHONE_C if device.spec.scheme.is_phone else _OTHER_C)
     state, started = device.state(), time.monotonic()
     lowest, fell_at = state.temperature_c or 0.0, started
     if lowest > limit:

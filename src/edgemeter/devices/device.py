@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
+from pkgutil import resolve_name
 from shlex import quote
 from typing import TypeVar
 
@@ -27,24 +28,12 @@ MAX_DROPS = 3  # in a row, with no progress between them
 RECONNECT_PAUSES_S = (0.5, 1, 2, 4, 8, 15, 15, 15)
 
 
-def _transport(name: str, spec: DeviceSpec) -> Transport:
-    if spec.scheme == "ssh":
-        from edgemeter.devices.ssh import Ssh
-
-        return Ssh(name, spec)
-    if spec.scheme == "adb":
-        from edgemeter.devices.adb import Adb
-
-        return Adb(name, spec)
-    return Local(name)
-
-
 class Device:
     """This machine can be read, and can run a worker, without being reserved."""
 
     def __init__(self, name: str = "local", spec: DeviceSpec | None = None) -> None:
         self.name, self.spec = name_of(name), spec or find_device(name)
-        self.transport = _transport(self.name, self.spec)
+        self.transport: Transport = resolve_name(self.spec.scheme.transport)(self.name, self.spec)
         self.is_local = isinstance(self.transport, Local)
         self.warnings: list[str] = []
         self._guard: Guard | None = None
@@ -193,8 +182,8 @@ class Device:
             raise EdgemeterError(self.name, "it has no cpufreq, so its clock cannot be set", "Leave out --frequency")
         wanted = {policy.path: clock.choose_khz(self.name, policy, frequency) for policy in policies}
         if not (prefix := self._prefix_to_write(f"{sysfs}/{policies[0].path}/scaling_governor")):
-            fix = "Run `adb root` on a rooted phone" if self.spec.scheme == "adb" else "Allow sudo without a password"
-            raise EdgemeterError(self.name, "setting the clock needs root", f"{fix}, or leave out --frequency")
+            fix = f"{self.spec.scheme.get_root}, or leave out --frequency"
+            raise EdgemeterError(self.name, "setting the clock needs root", fix)
         self._store_clock(prefix, [each for policy in policies for each in clock.settings_of(sysfs, policy)])
         self._pinned = cpus, frequency
         forth = " && ".join(clock.pin_script(sysfs, policy, wanted[policy.path]) for policy in policies)

@@ -1,4 +1,4 @@
-"""How a device is named: `local`, an ssh or adb address, or an entry of `devices.toml`."""
+"""How a device is named: `local`, an address, or an entry of `devices.toml`."""
 
 import re
 from pathlib import Path
@@ -6,14 +6,11 @@ from urllib.parse import parse_qsl
 
 import msgspec
 
+from edgemeter.devices.schemes import SCHEMES, Scheme
 from edgemeter.records.errors import EdgemeterError, UsageError, brief, some
 from edgemeter.records.files import home, read_text, without_comments
 
 FORMAT_VERSION = 1
-
-_SSH = re.compile(r"ssh://(?:(?P<user>[\w.][\w.@\\-]*)@)?(?P<host>\w[\w.-]*|\[[\w:.%]+\])(?::(?P<port>\d{1,5}))?/?")
-_ADB = re.compile(r"adb://(?P<host>(?:[\w\[][\w.:\[\]%-]*)?)/?")
-_FORMS = "local, ssh://[USER@]HOST[:PORT], adb://SERIAL"
 
 
 class DeviceSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -30,19 +27,28 @@ class DeviceSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
                 raise ValueError(f"`{key}` holds a control character")
 
     @property
-    def scheme(self) -> str:
-        return self.address.partition(":")[0]
+    def is_valid(self) -> bool:
+        scheme = SCHEMES.get(self.address.partition(":")[0])
+        return bool(scheme and re.fullmatch(scheme.pattern, self.address))
+
+    @property
+    def scheme(self) -> Scheme:
+        return SCHEMES[self.address.partition(":")[0]]
 
     @property
     def parts(self) -> dict[str, str | None]:
-        """`host`, and for ssh `user` and `port`. Empty when the address is not valid."""
-        match = _SSH.fullmatch(self.address) or _ADB.fullmatch(self.address)
-        return match.groupdict() if match else {"host": None} if self.address == "local" else {}
+        """The named groups of its scheme's pattern, such as `host`."""
+        match = re.fullmatch(self.scheme.pattern, self.address)
+        return match.groupdict() if match else {}
 
 
 class _File(msgspec.Struct, forbid_unknown_fields=True):
     version: int = FORMAT_VERSION
     devices: dict[str, DeviceSpec] = {}
+
+
+def _forms() -> str:
+    return ", ".join(scheme.form for scheme in SCHEMES)
 
 
 def devices_file() -> Path:
@@ -70,8 +76,8 @@ def named_devices() -> dict[str, DeviceSpec]:
         fix = 'Give each device a [devices.NAME] table with address = "ssh://HOST"'
         raise EdgemeterError(path, f"not a device file ({brief(error, 120)})", fix) from error
     for name, spec in found.items():
-        if not spec.parts:
-            raise EdgemeterError(path, f"the address of {name} is {spec.address!r}", f"Use one of {_FORMS}")
+        if not spec.is_valid:
+            raise EdgemeterError(path, f"the address of {name} is {spec.address!r}", f"Use one of {_forms()}")
     return found
 
 
@@ -80,9 +86,9 @@ def find_device(name: str) -> DeviceSpec:
     address, _, query = name.partition("?")
     named = {} if "://" in address or address == "local" else named_devices()
     spec = named.get(address) or DeviceSpec(address=address)
-    if not spec.parts:
+    if not spec.is_valid:
         known = f", or one of: {some(list(named), 10)}" if named else f", or a name from {devices_file()}"
-        raise UsageError("--device", f"{name!r} is not a device", f"Use {_FORMS}{known}")
+        raise UsageError("--device", f"{name!r} is not a device", f"Use {_forms()}{known}")
     try:
         return msgspec.convert(msgspec.structs.asdict(spec) | dict(parse_qsl(query)), DeviceSpec, strict=False)
     except msgspec.ValidationError as error:

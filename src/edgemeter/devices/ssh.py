@@ -24,7 +24,7 @@ class Ssh(Transport):
     """One connection carries every call. It lasts as long as this process holds its input open."""
 
     def __init__(self, name: str, spec: DeviceSpec) -> None:
-        super().__init__(name)
+        super().__init__(name, spec)
         user, host, port = (spec.parts[key] for key in ("user", "host", "port"))
         self._where = [*(["-l", user] if user else []), *(["-p", port] if port else []), "--", str(host).strip("[]")]
         self._folder = ""

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import IO, NamedTuple
 
+from edgemeter.devices.spec import DeviceSpec
 from edgemeter.records.errors import EdgemeterError, LinkError, RunError, brief
 
 Files = Mapping[str, bytes | Path]  # by their paths inside a folder on the device
@@ -26,8 +27,8 @@ class Reply(NamedTuple):
 
 
 class Transport(ABC):
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, spec: DeviceSpec) -> None:
+        self.name, self.spec = name, spec
 
     @abstractmethod
     def command(self, script: str) -> list[str]:

@@ -8,6 +8,7 @@ from edgemeter.graph.ops import OPS
 from edgemeter.records.errors import EdgemeterError, UsageError, some
 
 InputShapes = Mapping[str, Sequence[int]]
+Known = Mapping[str, tuple[Shape, str]]  # the shapes and types that a runtime reported, by tensor
 Declared = Sequence[int | str] | None  # a string is a free dimension: its name, or "" when it has none
 
 

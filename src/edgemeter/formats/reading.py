@@ -5,19 +5,23 @@ import os
 import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pkgutil import resolve_name
 from typing import Any
 
-from edgemeter.formats.input_shapes import InputShapes
+from edgemeter.formats.catalog import FORMATS, ReadOptions, format_titled
+from edgemeter.formats.input_shapes import InputShapes, Known
 from edgemeter.formats.network import Network
 from edgemeter.formats.recognising import HEAD_BYTES, check_size, recognise
 from edgemeter.formats.tflite.flatbuffer import Bytes
-from edgemeter.graph.model import Graph, PastLimit, Shape
-from edgemeter.records.errors import EdgemeterError, brief
-from edgemeter.records.files import MAX_TEXT_BYTES, StrPath, decode_json, decode_text, open_input
+from edgemeter.graph.model import MISFITS, DamagedModel, Graph, PastLimit
+from edgemeter.graph.verify import verify
+from edgemeter.records.errors import EdgemeterError, InternalError, brief
+from edgemeter.records.files import MAX_TEXT_BYTES, StrPath, open_input
 
-Known = Mapping[str, tuple[Shape, str]]  # shapes and types that a runtime reported
-
-_DAMAGE = (ValueError, LookupError, struct.error, ArithmeticError, TypeError, AttributeError, RuntimeError)
+# Other readers raise DamagedModel. These walk untyped JSON or call a framework, where damage raises what it meets.
+_UNCHECKED = dict.fromkeys(
+    ("IR", "PyTorch", "TensorFlow", "Keras"), (*MISFITS, struct.error, AttributeError, RuntimeError)
+)
 
 
 def model_file(path: str) -> str:
@@ -57,44 +61,16 @@ def read_bytes(
     signature: str | None = None,
     known: Known | None = None,
 ) -> Graph:
-    kind, shapes = recognise(name, data[:HEAD_BYTES]), input_shapes or {}
+    kind = recognise(name, data[:HEAD_BYTES])
     check_size(name, kind, len(data))
+    if not (found := format_titled(kind)) or not found.read:
+        raise EdgemeterError(name, "an archive inside another", "Unpack it first")
+    read = resolve_name(found.read)
     with reading(name, kind, signature):
-        if kind == "TFLite":
-            from edgemeter.formats.tflite.reader import read_tflite
-
-            settled = None if known is None else {key: shape for key, (shape, _) in known.items()}
-            return read_tflite(name, data, shapes, signature, settled)
-        if kind == "ONNX":
-            from edgemeter.formats.onnx.reader import read_onnx
-
-            return read_onnx(name, data, shapes, known)
-        if kind == "TensorFlow":
-            from edgemeter.formats.tensorflow.files import read_tensorflow
-
-            return read_tensorflow(name, bytes(data), shapes, signature)
-        if kind == "IR":
-            return read_ir_named(name, parse_ir(name, data), shapes)
-    raise EdgemeterError(name, "an archive inside another", "Unpack it first")
-
-
-def parse_ir(name: str, data: Bytes) -> Mapping[str, Any]:
-    import msgspec
-
-    from edgemeter.formats.nn_meter.reader import is_ir
-
-    if len(data) > MAX_TEXT_BYTES:
-        raise EdgemeterError(name, f"larger than the limit of {MAX_TEXT_BYTES >> 20} MB for IR", "Check the path")
-    try:
-        document: dict[str, Any] = decode_json(decode_text(bytes(data)).rstrip("\x1a\0"))
-    except msgspec.DecodeError as error:
-        cause = f"not one whole JSON document ({brief(error, 80)})"
-        raise EdgemeterError(name, cause, "Give nn-Meter's IR; only `predict` and tables take JSON Lines") from error
-    if is_ir(document):
-        return document
-    if is_ir(document.get("graph")):
-        return dict(document["graph"])
-    raise EdgemeterError(name, "this JSON is not nn-Meter's IR", "Write that with `edgemeter get_ir MODEL`")
+        graph: Graph = read(name, data, ReadOptions(input_shapes or {}, signature, known))
+        if found.name not in FORMATS.builtin:
+            verify(graph)
+    return graph
 
 
 def read_ir_named(name: str, ir: Mapping[str, Any], shapes: InputShapes, signature: str | None = None) -> Graph:
@@ -185,13 +161,21 @@ def _without_file(graph: Graph) -> Graph:
 @contextmanager
 def reading(name: str, kind: str, signature: str | None = None, *, is_whole: bool = False) -> Iterator[None]:
     """Turns a reader's failure into our error. `is_whole` says that the model's own framework has accepted it."""
-    if signature is not None and kind not in ("TFLite", "TensorFlow"):
+    if signature is not None and not ((found := format_titled(kind)) and found.has_signatures):
         raise EdgemeterError(name, f"{kind} models have no signatures", "Leave out --signature")
     try:
         yield
     except PastLimit as error:
         raise EdgemeterError(name, f"{error}, which is the limit", "Split the model, or use smaller inputs") from error
-    except _DAMAGE as error:
+    except DamagedModel as error:
+        raise _damaged(name, kind, brief(error, 120)) from error
+    except (EdgemeterError, MemoryError, OSError):
+        raise
+    except RecursionError as error:
+        raise EdgemeterError(name, "it is nested too deeply", "Export it with simpler control flow") from error
+    except Exception as error:
+        if kind not in _UNCHECKED or not isinstance(error, _UNCHECKED[kind]):
+            raise InternalError.of(name, error) from error
         if is_whole:
             cause = f"edgemeter cannot follow this {kind} model ({brief(error, 120)})"
             raise EdgemeterError(name, cause, "Export it to ONNX or TFLite, and give that file") from error
@@ -200,6 +184,8 @@ def reading(name: str, kind: str, signature: str | None = None, *, is_whole: boo
             cause = f"the IR model is damaged, with a value of the wrong type ({brief(error, 80)})"
             raise EdgemeterError(name, cause, fix) from error
         plain = isinstance(error, ValueError) and not isinstance(error, UnicodeError)
-        reason = brief(error, 120) if plain else "its structure is incomplete"
-        cause = f"the {kind} model is cut short or damaged ({reason})"
-        raise EdgemeterError(name, cause, "Download or export it again") from error
+        raise _damaged(name, kind, brief(error, 120) if plain else "its structure is incomplete") from error
+
+
+def _damaged(name: str, kind: str, reason: str) -> EdgemeterError:
+    return EdgemeterError(name, f"the {kind} model is cut short or damaged ({reason})", "Download or export it again")

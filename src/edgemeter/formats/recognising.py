@@ -3,13 +3,14 @@
 import os
 import re
 
+from edgemeter.formats.catalog import FORMATS
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import StrPath, decode_text, open_input, plain_lines, refuse_stand_in
 
 HEAD_BYTES = 4096
 MAX_PROTOBUF_BYTES = (2 << 30) - 1
 
-_EXPORT = "Give a TFLite, ONNX, TensorFlow, Keras, PyTorch .pt2 or nn-Meter IR model"
+_EXPORT = "Give a TFLite, ONNX, TensorFlow, Keras, PyTorch .pt2 or nn-Meter IR model, or install its format's plug-in"
 PYTORCH_EXPORT = "Save the model with torch.export.save, or pass the nn.Module in Python"
 _OTHER_FILES = (
     ((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"), "a Python pickle, which is never loaded", PYTORCH_EXPORT),
@@ -23,11 +24,13 @@ _SUFFIXES = ".tflite .onnx .pb .pbtxt .meta .pt .pth .pt2 .keras .h5 .xz .gz .tg
 
 def recognise(name: str, head: bytes) -> str:
     """The format, or the container, as messages name it."""
-    if head[4:8] == b"TFL3":
-        return "TFLite"
+    if marked := next((each for each in FORMATS.builtin.values() if each.marks(head)), None):
+        return marked.title
     # An ONNX file opens with a small IR version; a SavedModel opens with 1 and then a large message.
     if len(head) > 2 and head[0] == 8 and 2 <= head[1] < 32:
         return "ONNX"
+    if marked := next((each for each in FORMATS.added if each.marks(head)), None):  # it may be JSON, or a zip
+        return marked.title
     if head.startswith(b"PK\x03\x04"):
         return "zip"
     if head.startswith((b"\xfd7zXZ", b"\x1f\x8b", b"BZh")) or head[257:262] == b"ustar":

@@ -1,17 +1,18 @@
-"""A builder's Graph to a runnable file of either format."""
+"""A builder's Graph to a runnable file."""
 
+from pkgutil import resolve_name
+
+from edgemeter.formats.catalog import FORMATS
 from edgemeter.graph.builder import GraphBuilder
+from edgemeter.records.errors import EdgemeterError
 
 
 def new_builder(model_format: str, precision: str = "float32") -> GraphBuilder:
-    return GraphBuilder(channels_last=model_format == "tflite", precision=precision)
+    return GraphBuilder(model_format, channels_last=FORMATS[model_format].ops_like == "tflite", precision=precision)
 
 
 def write_model(net: GraphBuilder) -> bytes:
-    if net.channels_last:
-        from edgemeter.formats.tflite.writer import write_tflite
-
-        return write_tflite(net.graph())
-    from edgemeter.formats.onnx.writer import write_onnx
-
-    return write_onnx(net.graph())
+    found = FORMATS[net.format]
+    if not found.write:
+        raise EdgemeterError(found.name, "edgemeter cannot write this format", "Use a runtime that reads another")
+    return bytes(resolve_name(found.write)(net.graph()))

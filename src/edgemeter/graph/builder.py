@@ -25,8 +25,8 @@ Pair = int | Sequence[int]
 class GraphBuilder:
     """Shapes are worked out here. Constants get their values from the writer unless they are given."""
 
-    def __init__(self, *, channels_last: bool, precision: str = "float32") -> None:
-        self.channels_last, self.precision = channels_last, precision
+    def __init__(self, model_format: str, *, channels_last: bool, precision: str = "float32") -> None:
+        self.format, self.channels_last, self.precision = model_format, channels_last, precision
         self.dtype = ACTIVATION_DTYPE[precision]
         self.quantized = self.dtype != "float32"
         self.channel_axis = -1 if channels_last else 1

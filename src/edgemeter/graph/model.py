@@ -19,8 +19,20 @@ for _bits in (2, 4, 8, 16, 32, 64, 128):
 ITEM_BYTES = {dtype: bits / 8 for dtype, bits in _BITS.items()}
 
 
+class DamagedModel(ValueError):
+    """A model that breaks its format's rules. The message says how."""
+
+
 class PastLimit(ValueError):
     """A model that may be sound, but is larger or deeper than edgemeter reads."""
+
+
+# What comes of taking a file's word for an op's operands and attributes, such as a convolution with no weights.
+MISFITS = (LookupError, ValueError, ArithmeticError, TypeError)
+
+
+def misfit(source_op: str, name: str) -> DamagedModel:
+    return DamagedModel(f"the operands or attributes of the {source_op} {name} do not fit it")
 
 
 def check_count(ops: int) -> None:
@@ -121,7 +133,7 @@ def checked_shape(dims: Any) -> Shape:
     """`dims` as a shape, unless no real tensor could have it."""
     shape = tuple(dims)
     if shape and min(shape) < 0:
-        raise ValueError(f"impossible tensor shape {list(shape[:8])}")
+        raise DamagedModel(f"impossible tensor shape {list(shape[:8])}")
     if len(shape) > MAX_RANK or prod(shape) > MAX_ELEMENTS:
         raise PastLimit(f"a tensor of shape {list(shape[:8])} has more than {MAX_RANK} axes or 2^48 elements")
     return shape

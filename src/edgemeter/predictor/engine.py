@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from edgemeter.formats.catalog import FORMATS
 from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.formats.nn_meter.json_lines import Line
 from edgemeter.formats.reading import named_ir, read_ir_named
-from edgemeter.graph.model import Graph
+from edgemeter.graph.model import DamagedModel, Graph
+from edgemeter.graph.verify import verify
 from edgemeter.lowering.kernel_graph import Rules
 from edgemeter.lowering.kernels import Lowered, lower
 from edgemeter.predictor.cost_models import CostModels
@@ -21,7 +23,7 @@ from edgemeter.predictor.one_pass import OnePass, suits
 from edgemeter.predictor.prediction import KernelCost, Prediction
 from edgemeter.predictor.warnings import kernel_warnings, unlike_float_cnn, unseen_ops
 from edgemeter.records.collecting import collector_paused
-from edgemeter.records.errors import EdgemeterError, UsageError, some
+from edgemeter.records.errors import EdgemeterError, InternalError, UsageError, brief, some
 from edgemeter.runtimes.loading import load_graph
 
 Outcome = Prediction | EdgemeterError
@@ -161,9 +163,15 @@ class Engine:
 
 def lower_for(graph: Graph, rules: Rules, model_format: str, skip: frozenset[str] = frozenset()) -> Lowered:
     """The kernels of `graph`, on a runtime that has these rules and reads this format."""
-    target = "tflite" if model_format == ANY_FORMAT else None if graph.format == model_format else model_format
+    target = None
+    if graph.format != model_format:
+        target = "tflite" if model_format == ANY_FORMAT else FORMATS[model_format].ops_like
     try:
         return lower(graph, rules, skip, target)
-    except (ValueError, LookupError, ArithmeticError, TypeError, StopIteration) as error:
-        cause = "its ops and shapes do not fit together"
-        raise EdgemeterError(graph.name, cause, "Check that it runs, and export it again") from error
+    except Exception as error:  # only now is the Graph verified, which saves sound models the time
+        try:
+            verify(graph)
+        except DamagedModel as damage:
+            cause = f"its ops and shapes do not fit together: {brief(damage)}"
+            raise EdgemeterError(graph.name, cause, "Check that it runs, and export it again") from error
+        raise InternalError.of(graph.name, error) from error

@@ -9,6 +9,7 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
+from edgemeter.formats.catalog import FORMATS
 from edgemeter.graph.ops import OPS
 from edgemeter.predictor.domain import TrainingDomain
 from edgemeter.predictor.features import KNOWN
@@ -102,6 +103,9 @@ def read_predictor(path: StrPath) -> PredictorFile:
     used = {name for kind in stored.kinds.values() for name in (*kind.coefficients, *kind.limits)}
     if unknown := sorted(used.union(stored.tree_features) - KNOWN):
         raise EdgemeterError(path, f"it uses features that this release lacks ({some(unknown)})", "Upgrade edgemeter")
+    if stored.model_format != ANY_FORMAT and not ((found := FORMATS.get(stored.model_format)) and found.ops_like):
+        cause = f"it is for the model format {stored.model_format!r}, which no installed runtime reads"
+        raise EdgemeterError(path, cause, "Install that format's plug-in, or upgrade edgemeter")
     if not any(any(kind.coefficients.values()) for kind in stored.kinds.values()) or not _trees_hold(stored):
         raise EdgemeterError(path, "the predictor's cost models are damaged", _REBUILD)
     return stored

@@ -20,6 +20,7 @@ from edgemeter.prepare.tflite_files import load_tflite, new_signature, packed
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import StrPath
 from edgemeter.records.preparation import Check
+from edgemeter.runtimes.catalog import native_runtime
 from edgemeter.runtimes.loading import Model, load_graph
 
 if TYPE_CHECKING:
@@ -72,7 +73,7 @@ def read_result(
 def runnable(model: Model, shapes: InputShapes, signature: str | None, formats: Sequence[str]) -> Graph:
     """The model with a file that a runtime takes: unpacked, or converted to the first of `formats` that it can be."""
     if isinstance(model, Graph):
-        if model.format == FORMAT or (model.path and model.format in ("tflite", "onnx")):
+        if model.format == FORMAT or (model.path and native_runtime(model.format)):
             return model
         shapes, signature = SharedShapes({tensor.name: tensor.dims for tensor in model.inputs}), model.signature
     source = open_source(model)

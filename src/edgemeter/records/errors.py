@@ -52,3 +52,14 @@ class RunError(EdgemeterError):
 
 class LinkError(EdgemeterError):
     """The connection to a device failed, and trying again may mend it."""
+
+
+class InternalError(EdgemeterError):
+    """A fault in edgemeter or a plug-in, whatever the input. The fuzzers fail on it."""
+
+    @staticmethod
+    def of(subject: str, error: BaseException) -> "InternalError":
+        cause = f"internal error ({type(error).__name__}: {brief(error, 160)})"
+        found = InternalError(subject, cause, "Put --debug before the command, and report the traceback as a bug")
+        found.__cause__ = error
+        return found

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from edgemeter.records.evaluation import Evaluation, Scores
     from edgemeter.records.inspection import Inspection
     from edgemeter.records.measurement import Delegation, Layer, Measurement
+    from edgemeter.records.registry import Plugin
 
 _NAME_WIDTH = 48
 _BAR_WIDTH = 24
@@ -117,6 +118,10 @@ def _coverage(found: "Delegation") -> str:
         f"left {_counts(found.fallback)}" if found.fallback else "left nothing" * (left == 0),
     ]
     return "; ".join(filter(None, said))
+
+
+def plugin(found: "Plugin") -> list[str]:
+    return [printable(f"{found.kind:<11}{found.name:<16} {found.package or ''}")]
 
 
 def device(found: "DeviceReport", *, details: bool) -> list[str]:

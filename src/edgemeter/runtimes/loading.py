@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from edgemeter.formats.input_shapes import InputShapes
-from edgemeter.formats.reading import Known, read_model, read_object
+from edgemeter.formats.input_shapes import InputShapes, Known
+from edgemeter.formats.reading import read_model, read_object
 from edgemeter.graph.model import Graph
 from edgemeter.records.errors import EdgemeterError, RunError
 from edgemeter.records.files import StrPath

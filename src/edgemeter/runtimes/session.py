@@ -12,6 +12,7 @@ import zlib
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, Self
 
 import msgspec
@@ -29,7 +30,6 @@ from edgemeter.runtimes.launching import start_worker
 from edgemeter.runtimes.target import Target
 
 _START_TIMEOUT_S = 60.0
-_ARMNN_BACKENDS = "CpuAcc,CpuRef"
 
 Profile = list[list[tuple[str, str, float]]]  # for each run, each kernel's name, type and milliseconds
 
@@ -39,7 +39,7 @@ class Session:
 
     def __init__(self, target: Target) -> None:
         self.target, self.alive = target, True
-        self.delegate = target.delegate or _ARMNN_BACKENDS
+        self.delegate = target.delegate or target.runtime.worker_delegate
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._scratch = tempfile.TemporaryDirectory(prefix="edgemeter-", ignore_cleanup_errors=True)
         try:
@@ -49,7 +49,9 @@ class Session:
             raise
         runtime = target.runtime
         try:
-            self._told = self.call(runtime.name, "start", timeout_s=_START_TIMEOUT_S, package=runtime.package)
+            self._told = self.call(
+                runtime.name, "start", b"", _START_TIMEOUT_S, package=runtime.package, module=runtime.module
+            )
             if target.cpus and tuple(self._told["cpus"] or ()) != target.cpus:
                 cause = f"it gave the runtime cores {self._told['cpus']}, not {list(target.cpus)}"
                 raise EdgemeterError(target.device.name, cause, "Choose cores that are online")
@@ -67,7 +69,7 @@ class Session:
             abi=abi_name(told["machine"], told["bits"]),
             runtime_version=told["version"] or None,
             delegate=self.delegate,
-            threads=None if self.target.runtime.name == "armnn" else setup.threads,  # PyArmNN can't set them
+            threads=setup.threads if self.target.runtime.worker_sets_threads else None,
         )
 
     def __enter__(self) -> Self:
@@ -128,11 +130,9 @@ class Session:
         return [(reply["first_ms"], reply["seconds"]) for reply in replies]
 
     def profile(self, subject: str, key: int, runs: int) -> Profile:
-        found: Profile | str = self.call(subject, "profile", key=key, runs=runs)
-        if isinstance(found, str):
-            from edgemeter.runtimes.logs.armnn import profile_layers
-
-            return [[(layer.name, layer.op or "", layer.latency_ms) for layer in profile_layers(subject, found)]]
+        found: Profile = self.call(subject, "profile", key=key, runs=runs)
+        if read := self.target.runtime.read_profile:
+            return [[(layer.name, layer.op or "", layer.latency_ms) for layer in resolve_name(read)(subject, found)]]
         return found
 
     def _options(self, graph: Graph, files: InputFiles, seed: int, threads: int | None = None) -> dict[str, Any]:

@@ -29,7 +29,9 @@ class InstalledRuntimes(NamedTuple):
 
     def names(self) -> tuple[str, ...]:
         found = self.programs | self.packages
-        return tuple(f"{name} {found[name].version or ''}".strip() for name in RUNTIMES if name in found)
+        return tuple(
+            f"{name} {found[name].version or ''}".strip() for name in (each.name for each in RUNTIMES) if name in found
+        )
 
 
 _INSTALLED: WeakKeyDictionary[Device, InstalledRuntimes] = WeakKeyDictionary()
@@ -44,9 +46,9 @@ def installed_runtimes(device: Device) -> InstalledRuntimes:
 def _look(device: Device) -> InstalledRuntimes:
     first = sys.executable if device.is_local else "python3"
     pythons = [device.spec.python] if device.spec.python else [first, "/usr/bin/python3"]
-    wanted = " ".join(quote(f"{r.name} {r.package} {r.module}") for r in RUNTIMES.values() if r.package)
+    wanted = " ".join(quote(f"{r.name} {r.package} {r.module}") for r in RUNTIMES if r.package)
     script = f'for p in {" ".join(map(quote, pythons))}; do "$p" -c {quote(_ASK_PYTHON)} "$p" {wanted}; done\n'
-    for runtime in RUNTIMES.values():
+    for runtime in RUNTIMES:
         if name := runtime.program:
             places = f'"$(command -v {name})" /data/local/tmp/{name} /data/local/tmp/*_{name} "$HOME/{name}"'
             script += f'for p in {places}; do [ -f "$p" ] && [ -x "$p" ] && echo "program {runtime.name} - $p"; done\n'

@@ -56,7 +56,7 @@ def implied_runtime(device: Device, binary: str | None, model_format: str) -> st
     """The runtime that a binary or a phone implies. None leaves it to the model's format."""
     if model_format == "tflite" and (binary := binary or device.spec.binary):
         return "armnn" if "executenetwork" in os.path.basename(binary).lower() else "benchmark_model"
-    return "benchmark_model" if model_format == "tflite" and device.spec.scheme == "adb" else None
+    return "benchmark_model" if model_format == "tflite" and device.spec.scheme.is_phone else None
 
 
 def choose_target(

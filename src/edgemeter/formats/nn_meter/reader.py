@@ -9,16 +9,20 @@ from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any
 
+import msgspec
 import numpy as np
 
+from edgemeter.formats.catalog import ReadOptions
 from edgemeter.formats.input_shapes import InputShapes, resolve_inputs
 from edgemeter.formats.onnx import attrs as onnx_attrs
 from edgemeter.formats.onnx import ops as onnx_ops
 from edgemeter.formats.tensorflow import ops as tf_ops
+from edgemeter.formats.tflite.flatbuffer import Bytes
 from edgemeter.graph.model import MAX_NODES, Graph, Node, Shape, Tensor, checked_shape
 from edgemeter.graph.ops import OPS
 from edgemeter.graph.order import running_order
-from edgemeter.records.errors import EdgemeterError
+from edgemeter.records.errors import EdgemeterError, brief
+from edgemeter.records.files import MAX_TEXT_BYTES, decode_json, decode_text
 
 IR = Mapping[str, Any]
 FORMAT = "nn-meter-ir"
@@ -35,6 +39,25 @@ _AXES = ("reduction_indices", "axis", "split_dim")
 def is_ir(document: object) -> bool:
     first = next(iter(document.values()), None) if isinstance(document, Mapping) else None
     return isinstance(first, Mapping) and isinstance(first.get("attr"), Mapping)
+
+
+def parse_ir(name: str, data: Bytes) -> Mapping[str, Any]:
+    if len(data) > MAX_TEXT_BYTES:
+        raise EdgemeterError(name, f"larger than the limit of {MAX_TEXT_BYTES >> 20} MB for IR", "Check the path")
+    try:
+        document: dict[str, Any] = decode_json(decode_text(bytes(data)).rstrip("\x1a\0"))
+    except msgspec.DecodeError as error:
+        cause = f"not one whole JSON document ({brief(error, 80)})"
+        raise EdgemeterError(name, cause, "Give nn-Meter's IR; only `predict` and tables take JSON Lines") from error
+    if is_ir(document):
+        return document
+    if is_ir(document.get("graph")):
+        return dict(document["graph"])
+    raise EdgemeterError(name, "this JSON is not nn-Meter's IR", "Write that with `edgemeter get_ir MODEL`")
+
+
+def read_ir_file(name: str, data: Bytes, options: ReadOptions) -> Graph:
+    return read_ir(name, parse_ir(name, data), options.input_shapes)
 
 
 def read_ir(name: str, ir: IR, input_shapes: InputShapes) -> Graph:

@@ -10,13 +10,27 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, helper, numpy_helper
 
-from edgemeter.formats.input_shapes import Declared, InputShapes, check_batches, resolve_inputs
+from edgemeter.formats.catalog import ReadOptions
+from edgemeter.formats.input_shapes import Declared, check_batches, resolve_inputs
 from edgemeter.formats.onnx.attrs import describe
 from edgemeter.formats.onnx.ops import operand_slots, to_op
 from edgemeter.formats.onnx.shapes import ShapeConflict, dtype_of, fixed_shape, infer
 from edgemeter.formats.onnx.skim import STRIPPED, skim
 from edgemeter.formats.tflite.flatbuffer import Bytes
-from edgemeter.graph.model import MAX_NODES, Graph, Node, Quantization, Shape, Tensor, check_count, checked_shape
+from edgemeter.graph.model import (
+    MAX_NODES,
+    MISFITS,
+    DamagedModel,
+    Graph,
+    Node,
+    PastLimit,
+    Quantization,
+    Shape,
+    Tensor,
+    check_count,
+    checked_shape,
+    misfit,
+)
 from edgemeter.records.errors import EdgemeterError, brief
 
 Scope = MutableMapping[str, Tensor]
@@ -26,22 +40,23 @@ _FEW_OPS_BYTES = 2 * MAX_NODES  # a smaller structure has no room for too many o
 _READABLE = frozenset(("float16", "float32", "float64", "int8", "uint8", "int16", "int32", "int64", "bool"))
 
 
-def read_onnx(
-    path: str, data: Bytes, input_shapes: InputShapes, known: Mapping[str, tuple[Shape, str]] | None
-) -> Graph:
-    """`known` holds the runtime's shapes and types, by tensor name."""
+def read_onnx(path: str, data: Bytes, options: ReadOptions) -> Graph:
+    input_shapes, _, known = options
     try:
         model = onnx.ModelProto.FromString(structure := skim(data))
     except DecodeError as error:
-        raise ValueError("not a protobuf message") from error
+        raise DamagedModel("not a protobuf message") from error
     if not model.HasField("graph") or (not model.opset_import and model.ir_version >= 3):
-        raise ValueError("it has no graph or no operator set")
+        raise DamagedModel("it has no graph or no operator set")
     if model.functions or len(structure) > _FEW_OPS_BYTES:
         check_count(_count_ops(model))
     if model.functions:
         from onnx import inliner
 
-        model = inliner.inline_local_functions(model)
+        try:
+            model = inliner.inline_local_functions(model)
+        except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+            raise DamagedModel(f"its functions cannot be expanded: {brief(error, 80)}") from error
     stored = {tensor.name for tensor in model.graph.initializer}
     stored.update(tensor.values.name for tensor in model.graph.sparse_initializer)
     free = [info for info in model.graph.input if info.name not in stored]
@@ -100,10 +115,19 @@ class _Reader:
         for sparse in proto.sparse_initializer:
             scope[sparse.values.name] = _sparse(sparse.values.name, sparse)
         for info in proto.input:
-            if self.overridable and scope[info.name].constant:
+            if self.overridable and _lookup(scope, info.name).constant:
                 scope[info.name].overridable = True
         hints = {info.name: info.type for info in (*proto.value_info, *proto.output)}
-        nodes = [node for each in _sorted(proto.node) if (node := self._node(each, scope, hints))]
+        nodes = []
+        for each in _sorted(proto.node):
+            try:
+                node = self._node(each, scope, hints)
+            except (DamagedModel, PastLimit, ShapeConflict):
+                raise
+            except MISFITS as error:
+                raise misfit(each.op_type, each.name) from error
+            if node:
+                nodes.append(node)
         outputs = [_lookup(scope, info.name) for info in proto.output]
         return Graph(self.path, "onnx", nodes, inputs, outputs, path=self.path)
 
@@ -115,7 +139,10 @@ class _Reader:
         elif note.startswith(STRIPPED):
             tensor.offset = int(note.removeprefix(STRIPPED))
         elif tensor.dtype in _READABLE:
-            tensor.value = numpy_helper.to_array(proto)
+            try:
+                tensor.value = numpy_helper.to_array(proto)
+            except MISFITS as error:
+                raise DamagedModel(f"the data of {name} does not fit its shape") from error
         return tensor
 
     def _literal(self, name: str, attribute: AttributeProto) -> Tensor:
@@ -177,7 +204,7 @@ class _Reader:
         bodies, conflict = [], None
         for key in keys:
             try:
-                bodies.append(self.graph(raw[key], [], scope))
+                bodies.append(self.graph(_subgraph(raw, key), [], scope))
             except ShapeConflict as error:
                 conflict = conflict or error
         if conflict and not bodies:
@@ -190,7 +217,7 @@ class _Reader:
                 tensor.value = sources[0].value if len(sources) == 1 else None
 
     def _loop(self, node: Node, slots: Slots, raw: dict[str, Any], scope: ChainMap[str, Tensor]) -> None:
-        proto: onnx.GraphProto = raw["body"]
+        proto = _subgraph(raw, "body")
         scans = raw.get("num_scan_inputs", 0)
         shapes: list[Shape | None] = [tensor.shape if tensor else () for tensor in slots]
         trips = None
@@ -217,6 +244,12 @@ class _Reader:
                     tensor.shape = checked_shape((trips, *result.shape))
 
 
+def _subgraph(raw: dict[str, Any], key: str) -> onnx.GraphProto:
+    if not isinstance(found := raw.get(key), onnx.GraphProto):
+        raise DamagedModel(f"a branch or a loop has no {key}")
+    return found
+
+
 def _never_stops(body: Graph, condition: Tensor | None) -> bool:
     if condition is None:
         return True
@@ -233,9 +266,12 @@ def _sorted(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
     needs = [{makers[name] for name in node.input if name in makers} for node in nodes]
     if all(maker < i for i, wanted in enumerate(needs) for maker in wanted):
         return nodes
-    from graphlib import TopologicalSorter
+    from graphlib import CycleError, TopologicalSorter
 
-    return [nodes[i] for i in TopologicalSorter(dict(enumerate(needs))).static_order()]
+    try:
+        return [nodes[i] for i in TopologicalSorter(dict(enumerate(needs))).static_order()]
+    except CycleError as error:
+        raise DamagedModel("its nodes form a cycle") from error
 
 
 def _mark_quantization(node: Node, slots: Slots, raw: dict[str, Any]) -> None:
@@ -269,7 +305,7 @@ def _sparse(name: str, proto: onnx.SparseTensorProto) -> Tensor:
 
 def _lookup(scope: Scope, name: str) -> Tensor:
     if name not in scope:
-        raise ValueError(f"nothing produces the tensor {name!r}")
+        raise DamagedModel(f"nothing produces the tensor {name!r}")
     return scope[name]
 
 

@@ -6,7 +6,7 @@ Protobuf parsers read a message whole, so the large fields are cut out at the wi
 from collections.abc import Iterator
 
 from edgemeter.formats.tflite.flatbuffer import Bytes, step_over
-from edgemeter.graph.model import MAX_NESTING, PastLimit, check_count
+from edgemeter.graph.model import MAX_NESTING, DamagedModel, PastLimit, check_count
 
 SMALL_BYTES = 2048
 STRIPPED = "edgemeter:stripped:"  # a cut tensor's doc_string: this, then the offset of its bytes
@@ -70,9 +70,9 @@ def _fields(data: Bytes, at: int, end: int) -> Iterator[tuple[int, int, int, int
         elif wire in (1, 5):
             at = payload + (8 if wire == 1 else 4)
         else:
-            raise ValueError("not a protobuf message")
+            raise DamagedModel("not a protobuf message")
         if at > end or tag < 8:
-            raise ValueError("data runs past the end of the file")
+            raise DamagedModel("data runs past the end of the file")
         yield tag >> 3, begin, payload, at
 
 
@@ -84,7 +84,7 @@ def _read_varint(data: Bytes, at: int) -> tuple[int, int]:
         value |= (byte & 127) << shift
         if byte < 128:
             return value, at
-    raise ValueError("not a protobuf message")
+    raise DamagedModel("not a protobuf message")
 
 
 def _varint(value: int) -> bytes:

@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from edgemeter.formats.catalog import ReadOptions
 from edgemeter.formats.extras import need, quietly
-from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.formats.recognising import is_text_proto
 from edgemeter.formats.tensorflow.ends import Ends, deduce_ends
 from edgemeter.formats.tensorflow.messages import message_type, unwrap_graph_item
 from edgemeter.formats.tensorflow.reader import read_graph_def
+from edgemeter.formats.tflite.flatbuffer import Bytes
 from edgemeter.graph.model import Graph, Tensor, check_count, checked_shape
 from edgemeter.records.errors import EdgemeterError, brief, some
 from edgemeter.records.files import MAX_TEXT_BYTES, decode_text, plain_lines
@@ -32,9 +33,10 @@ class Parsed:
     items: list[Any] = field(default_factory=list)  # a QuantizedGraph's
 
 
-def read_tensorflow(name: str, data: bytes, input_shapes: InputShapes, signature: str | None) -> Graph:
+def read_tensorflow(name: str, data: Bytes, options: ReadOptions) -> Graph:
+    input_shapes, signature, _ = options
     tf = need("tensorflow", name)
-    parsed = parse(name, data)
+    parsed = parse(name, bytes(data))
     meta, notes = parsed.meta, list[str]()
     chosen = choose_signature(name, meta, signature, notes)
     stored = {

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from struct import calcsize, unpack_from
 from typing import Any
 
+from edgemeter.graph.model import DamagedModel
+
 Bytes = bytes | mmap.mmap
 
 _LARGE_BYTES = 1 << 18
@@ -20,14 +22,14 @@ def step_over(data: Bytes, size: int) -> None:
 
 
 class Table:
-    """Fields are addressed by their position in the schema. Damage raises ValueError or struct.error."""
+    """Fields are addressed by their position in the schema. Damage raises DamagedModel or struct.error."""
 
     __slots__ = ("_at", "_data", "_fields")
 
     def __init__(self, data: Bytes, at: int) -> None:
         vtable = at - unpack_from("<i", data, at)[0]
         if vtable < 0:
-            raise ValueError("a table lies outside the file")
+            raise DamagedModel("a table lies outside the file")
         count = min(max(unpack_from("<H", data, vtable)[0] // 2 - 2, 0), 32)
         self._data, self._at = data, at
         self._fields: tuple[int, ...] = unpack_from(f"<{count}H", data, vtable + 4)
@@ -55,7 +57,7 @@ class Table:
             return 0, 0
         count = unpack_from("<I", self._data, at)[0]
         if at + 4 + count * item_bytes > len(self._data):
-            raise ValueError("data runs past the end of the file")
+            raise DamagedModel("data runs past the end of the file")
         return at + 4, count
 
     def vector(self, slot: int, code: str, limit: int = 1 << 22) -> tuple[Any, ...]:

@@ -1,25 +1,29 @@
 """A TFLite file to a Graph."""
 
-from collections.abc import Mapping
+import struct
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from edgemeter.formats.input_shapes import Declared, InputShapes, SharedShapes, check_batches, resolve_inputs
+from edgemeter.formats.catalog import ReadOptions
+from edgemeter.formats.input_shapes import Declared, SharedShapes, check_batches, resolve_inputs
 from edgemeter.formats.tflite.attrs import arrange_inputs, read_attrs, shape_detections
 from edgemeter.formats.tflite.flatbuffer import Bytes, Table, root, step_over
 from edgemeter.formats.tflite.ops import BUILTINS, DTYPES, TO_OP
 from edgemeter.graph.model import (
     MAX_NESTING,
     MAX_NODES,
+    MISFITS,
+    DamagedModel,
     Graph,
     Node,
+    PastLimit,
     Quantization,
-    Shape,
     Tensor,
     check_count,
     checked_shape,
+    misfit,
 )
 from edgemeter.records.errors import EdgemeterError, UsageError, some
 
@@ -27,14 +31,17 @@ _SMALL_BYTES = 256
 _READABLE = frozenset(("float32", "int32", "int64", "bool"))
 
 
-def read_tflite(
-    path: str,
-    data: Bytes,
-    input_shapes: InputShapes,
-    signature: str | None,
-    known: Mapping[str, Shape] | None,
-) -> Graph:
-    """`known` holds the runtime's shapes, by tensor index."""
+def read_tflite(path: str, data: Bytes, options: ReadOptions) -> Graph:
+    try:
+        return _read(path, data, options)
+    except struct.error as error:
+        raise DamagedModel("data runs past the end of the file") from error
+    except IndexError as error:  # the format is all indices
+        raise DamagedModel("it refers to a tensor, a buffer or a subgraph that it lacks") from error
+
+
+def _read(path: str, data: Bytes, options: ReadOptions) -> Graph:
+    input_shapes, signature, known = options
     model = root(data)
     signatures = {table.text(2): table for table in model.tables(7)}
     if signature is not None and signature not in signatures:
@@ -70,7 +77,7 @@ def read_tflite(
     resized = any(tensors[i].shape != shapes[tensors[i].name] for i in inputs)
     for i in inputs:
         tensors[i].shape = shapes[tensors[i].name]
-    for key, shape in (known or {}).items():
+    for key, (shape, _) in (known or {}).items():  # by the tensor's index
         tensors[int(key)].shape = shape
 
     graph = reader.graph(index, tensors, ())
@@ -116,7 +123,7 @@ class _Reader:
         if offset <= 1:
             offset, size = table.span(0)
         elif offset + size > len(self.data):
-            raise ValueError("weights run past the end of the file")
+            raise DamagedModel("weights run past the end of the file")
         step_over(self.data, size)
         return offset, size
 
@@ -162,10 +169,17 @@ class _Reader:
         name = outputs[0].name if outputs and outputs[0].name else f"{source_op}_{MAX_NODES - self.nodes_left}"
         node = Node(name, op, source_op, arrange_inputs(source_op, slots), outputs)
         options: Any = table.table(4) or table.table(12)
-        node.attrs = read_attrs(node, slots, options)
-        if op == "detection_postprocess":
-            shape_detections(node, table.vector(5, "B", 4096))
-        elif op == "if":
+        try:
+            node.attrs = read_attrs(node, slots, options)
+            if op == "detection_postprocess":
+                shape_detections(node, table.vector(5, "B", 4096))
+        except PastLimit:
+            raise
+        except MISFITS as error:
+            raise misfit(source_op, name) from error
+        if op in ("if", "loop", "call") and options is None:
+            raise misfit(source_op, name)
+        if op == "if":
             node.bodies = tuple(self._body(options, slot, callers) for slot in (0, 1))
         elif op == "loop":
             node.bodies = tuple(self._body(options, slot, callers) for slot in (1, 0))

@@ -27,7 +27,7 @@ REPLY = b"edgemeter-reply "
 
 
 class LoadedModel(Protocol):
-    """The `Model` class of a runtime's module."""
+    """The `Model` class of a runtime's module. It is made from a path or the file's bytes, and a dict of options."""
 
     run: Callable[[], Any]
 
@@ -52,13 +52,13 @@ class Worker:
         self.runtime, self.moves = runtime, 0
         self.models: dict[int, LoadedModel] = {}
 
-    def start(self, package: str) -> dict[str, Any]:
-        self.module = importlib.import_module(f"{__package__}.{self.runtime}")
+    def start(self, package: str, module: str) -> dict[str, Any]:
+        self.module = importlib.import_module(self.runtime)
         gc.disable()
         try:
             version = importlib.metadata.version(package)
         except importlib.metadata.PackageNotFoundError:  # a build under another name, such as onnxruntime-gpu
-            version = str(getattr(sys.modules.get(self.runtime), "__version__", ""))
+            version = str(getattr(sys.modules.get(module), "__version__", ""))
         cpus = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
         return {
             "version": version,
@@ -68,8 +68,10 @@ class Worker:
         }
 
     def load(self, key: int, source: str | bytes, options: dict[str, Any]) -> float:
+        from .arrays import make_input
+
         start = perf_counter()
-        model = self.module.Model(source, options)
+        model = self.module.Model(source, {**options, "make_input": make_input})
         elapsed = perf_counter() - start
         model.feed()
         self.models[key] = model

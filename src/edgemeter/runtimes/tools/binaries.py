@@ -16,10 +16,6 @@ from edgemeter.runtimes.survey import installed_runtimes
 ON_DEVICE = "device:"
 
 _LIBRARIES = ("libarmnn*.so*", "libLiteRt*.so", "libc++_shared.so")  # that travel with a program
-_WHERE_TO_GET = {
-    "benchmark_model": "Download one for the device from ai.google.dev/edge/litert/models/measurement",
-    "armnn": "Install PyArmNN there, or download one from github.com/ARM-software/armnn/releases",
-}
 
 
 class Binary(NamedTuple):
@@ -41,7 +37,7 @@ def find_binary(device: Device, runtime: Runtime, given: str | None, *, push: bo
     else:
         found = installed_runtimes(device).programs.get(runtime.name)
         if not (path := (given or "").removeprefix(ON_DEVICE) or (found.path if found else "")):
-            fix = f"{_WHERE_TO_GET[runtime.name]}, and name it with --binary"
+            fix = f"{runtime.where_to_get}, and name it with --binary"
             raise EdgemeterError(device.name, f"no {program} was found on it", fix)
         path, head, digest = _examine(
             device, os.path.abspath(path) if device.is_local and os.path.isfile(path) else path

@@ -6,6 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pkgutil import resolve_name
 from shlex import join, quote
 
 import msgspec
@@ -128,7 +129,6 @@ class Program(ABC):
 
 
 def open_program(target: Target) -> Program:
-    from edgemeter.runtimes.tools.benchmark_model import BenchmarkModel
-    from edgemeter.runtimes.tools.execute_network import ExecuteNetwork
-
-    return (BenchmarkModel if target.runtime.name == "benchmark_model" else ExecuteNetwork)(target)
+    assert target.runtime.driver
+    program: Program = resolve_name(target.runtime.driver)(target)
+    return program

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from edgemeter.formats.catalog import FORMATS
 from edgemeter.formats.reading import read_bytes
 from edgemeter.formats.writing import new_builder, write_model
 from edgemeter.graph.builder import GraphBuilder
@@ -11,10 +12,6 @@ from edgemeter.training.probes import networks as network_probes
 from edgemeter.training.probes import streams as stream_probes
 from edgemeter.training.probes.sampling import ProbeGenerator, Sampler, rough_size
 
-_PRECISION_SHARES = {
-    "tflite": {"float32": 1.0, "int8": 0.6, "uint8": 0.3, "dynamic": 0.2},
-    "onnx": {"float32": 1.0, "uint8": 0.12, "int8": 0.1, "qdq": 0.15, "dynamic": 0.08},
-}
 _MAX_ELEMENTS = 4e6
 _LARGE_CHANCE = 0.05  # a few probes are far larger than the rest, to stretch the trained range
 
@@ -33,9 +30,10 @@ class ProbeSpec:
 
 
 def specs_for(model_format: str) -> list[ProbeSpec]:
-    shares, specs = _PRECISION_SHARES[model_format], []
+    found, specs = FORMATS[model_format], []
+    shares = dict(found.precisions)
     for generator in (*layer_probes.GENERATORS, *stream_probes.GENERATORS, *network_probes.GENERATORS):
-        precisions = [p for p in generator.precisions if p in shares and model_format in generator.formats]
+        precisions = [p for p in generator.precisions if p in shares and found.ops_like in generator.formats]
         total = sum(shares[precision] for precision in precisions)
         specs += [
             ProbeSpec(generator, precision, generator.share * shares[precision] / total) for precision in precisions

@@ -1,0 +1,21 @@
+"""What a plug-in imports to add a format, a runtime or a transport."""
+
+from edgemeter.devices.schemes import Scheme
+from edgemeter.devices.transport import Transport
+from edgemeter.formats.catalog import Format, ReadOptions
+from edgemeter.formats.input_shapes import resolve_inputs
+from edgemeter.graph.model import DamagedModel, Graph, Node, Tensor
+from edgemeter.runtimes.catalog import Runtime
+
+__all__ = [
+    "DamagedModel",
+    "Format",
+    "Graph",
+    "Node",
+    "ReadOptions",
+    "Runtime",
+    "Scheme",
+    "Tensor",
+    "Transport",
+    "resolve_inputs",
+]

@@ -1,0 +1,76 @@
+"""The formats of models. A reader or a writer is imported only when it is used."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from edgemeter.formats.input_shapes import InputShapes, Known
+from edgemeter.records.registry import Registry
+
+
+class ReadOptions(NamedTuple):
+    """What a reader is told besides the file's name and bytes."""
+
+    input_shapes: InputShapes
+    signature: str | None = None
+    known: Known | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Format:
+    """Functions are named as "module:function"."""
+
+    name: str  # as Graphs, runtimes and predictors have it
+    title: str  # as messages have it
+    read: str | None  # (name, bytes, ReadOptions) to a Graph. None: it comes only in a container, or from Python
+    magic: tuple[int, bytes] | None = None  # where its files hold which bytes. Only built-in formats can do without
+    has_signatures: bool = False
+    write: str | None = None  # a GraphBuilder's Graph to bytes. A runtime's first format needs it, for the probes
+    ops_like: Literal["tflite", "onnx"] | None = None  # whose layout, and spelling of ops, its probes have
+    precisions: tuple[tuple[str, float], ...] = (("float32", 1.0),)  # of its probes, with each one's share of a build
+
+    def __post_init__(self) -> None:
+        if self.write and self.ops_like not in ("tflite", "onnx"):
+            raise ValueError('a format that is written needs ops_like="tflite" or "onnx"')
+
+    def marks(self, head: bytes) -> bool:
+        return self.magic is not None and head.startswith(self.magic[1], self.magic[0])
+
+
+FORMATS = Registry(
+    "format",
+    Format,
+    (
+        Format(
+            name="tflite",
+            title="TFLite",
+            read="edgemeter.formats.tflite.reader:read_tflite",
+            magic=(4, b"TFL3"),
+            has_signatures=True,
+            write="edgemeter.formats.tflite.writer:write_tflite",
+            ops_like="tflite",
+            precisions=(("float32", 1.0), ("int8", 0.6), ("uint8", 0.3), ("dynamic", 0.2)),
+        ),
+        Format(
+            name="onnx",
+            title="ONNX",
+            read="edgemeter.formats.onnx.reader:read_onnx",
+            write="edgemeter.formats.onnx.writer:write_onnx",
+            ops_like="onnx",
+            precisions=(("float32", 1.0), ("uint8", 0.12), ("int8", 0.1), ("qdq", 0.15), ("dynamic", 0.08)),
+        ),
+        Format(
+            name="tensorflow",
+            title="TensorFlow",
+            read="edgemeter.formats.tensorflow.files:read_tensorflow",
+            has_signatures=True,
+        ),
+        Format(name="keras", title="Keras", read=None),
+        Format(name="pytorch", title="PyTorch", read=None),
+        Format(name="nn-meter-ir", title="IR", read="edgemeter.formats.nn_meter.reader:read_ir_file"),
+    ),
+)
+
+
+def format_titled(title: str) -> Format | None:
+    """None for a container, such as "zip"."""
+    return next((each for each in FORMATS if each.title == title), None)

@@ -1,0 +1,71 @@
+"""A fault of ours is never blamed on the user's file, and damage is never taken for a fault of ours."""
+
+import random
+from pathlib import Path
+
+import pytest
+from helpers import LITERT, conv
+
+import edgemeter
+from edgemeter.formats.reading import read_bytes
+from edgemeter.graph.verify import verify
+from edgemeter.lowering import sizes
+from edgemeter.records.errors import InternalError
+from edgemeter.training.probes.specs import draw_net, runnable, specs_for
+
+
+def planted(*_, **__):
+    raise AttributeError("planted")
+
+
+@pytest.mark.parametrize(
+    ("ending", "where"),
+    [
+        ("tflite", "formats.tflite.reader.read_attrs"),
+        ("onnx", "formats.onnx.reader.describe"),
+        ("onnx", "predictor.engine.estimate_many"),
+    ],
+)
+def test_a_planted_fault_is_one_line_and_debug_shows_where(cli, monkeypatch, ending, where):
+    command = ["predict", conv(ending), "--predictor", LITERT]
+    monkeypatch.setattr(f"edgemeter.{where}", planted)
+    result = cli(*command, is_our_fault=True)
+    assert result.status == 1 and "internal error (AttributeError: planted)" in result.error
+    lines = cli("--debug", *command, is_our_fault=True).err.splitlines()
+    assert lines[0].startswith("Traceback") and any("in planted" in line for line in lines)
+    assert lines[-1] == result.error
+
+
+def test_a_fault_in_a_sizer_is_not_blamed_on_the_model(cli, monkeypatch):
+    monkeypatch.setitem(sizes.SIZERS, "conv", lambda *_: {}["planted"])
+    assert "internal error (KeyError" in cli("predict", conv("tflite"), "--predictor", LITERT, is_our_fault=True).error
+
+
+def test_a_graph_that_breaks_its_schema_is_blamed_by_the_op():
+    graph = edgemeter.load(conv("tflite"))
+    del graph.nodes[0].attrs["strides"]
+    with pytest.raises(edgemeter.EdgemeterError, match=r"do not fit together: the CONV_2D \S+ has no valid strides"):
+        edgemeter.predict(graph, LITERT)
+
+
+def test_debug_shows_the_cause_of_an_ordinary_error(cli):
+    Path("cut.tflite").write_bytes(Path(conv("tflite")).read_bytes()[:60])
+    assert "DamagedModel" in cli("--debug", "inspect", "cut.tflite").err
+    assert "cut short or damaged" in cli("inspect", "cut.tflite").error
+
+
+@pytest.mark.parametrize("model_format", ["tflite", "onnx"])
+def test_probes_verify_and_their_mutants_are_predicted_or_refused(model_format):
+    predictor, draws, outcomes = edgemeter.Predictor.load(LITERT), random.Random(0), set()
+    for spec in (spec for spec in specs_for(model_format) if not spec.generator.whole):
+        graph, data = runnable(draw_net(spec, model_format, 0, 0.01), spec.name)
+        verify(graph)
+        for _ in range(20 if len(data) < 5000 else 0):
+            mutant = bytearray(data)
+            mutant[draws.randrange(len(data))] = draws.choice((0, 1, 2, 3, 255, draws.randrange(256)))
+            try:
+                outcomes.add(type(predictor.predict(read_bytes("mutant", bytes(mutant)))))
+            except edgemeter.EdgemeterError as error:
+                assert not isinstance(error, InternalError), (spec.name, error)
+                outcomes.add(type(error))
+    assert outcomes == {edgemeter.Prediction, edgemeter.EdgemeterError}

@@ -1,6 +1,6 @@
 """Gives the commands cut and mutated copies of real models, logs and predictors.
 
-Each must end in a result or in one-line errors. A copy that gives an internal error, a crash or a hang is kept in --folder.
+Each must end in a result or in one-line errors. A copy that gives an internal error, a crash or a hang is kept.
 """
 
 import argparse

@@ -69,7 +69,9 @@ def test_validation_is_not_fooled_by_repeats(networks):
 
 
 def test_fit_refuses_too_little(cli, networks, examples):
-    assert "use `edgemeter calibrate`" in cli("fit", lines("t", part(networks, 0, 5), board), "-o", "p").error
+    assert (
+        "use `edgemeter calibrate --predictor" in cli("fit", lines("t", part(networks, 0, 5), board), "-o", "p").error
+    )
     assert "no latency" in cli("fit", examples["onnx"], "-o", "p").error
     assert not os.path.exists("p")
 

@@ -84,7 +84,9 @@ def test_one_lock_whatever_the_temporary_folder():
 
 # Stops for good at its nth call of a function, and says so.
 _PAUSING = """
-import importlib, itertools, sys, time
+import importlib, itertools, signal, sys, time
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # in case the tests run under nohup
+signal.signal(signal.SIGINT, signal.default_int_handler)
 from edgemeter.__main__ import main
 module, _, name = sys.argv.pop(1).rpartition(".")
 module, nth, calls = importlib.import_module(module), int(sys.argv.pop(1)), itertools.count(1)

@@ -1,6 +1,6 @@
 """Scoring a predictor against measurements."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 import msgspec
@@ -8,7 +8,7 @@ import msgspec
 from edgemeter.api.measuring import Request, measure_request, request_like
 from edgemeter.api.predicting import as_predictor
 from edgemeter.api.sources import Source, Tables, as_list
-from edgemeter.formats.input_shapes import InputShapes, SharedShapes
+from edgemeter.formats.input_shapes import InputShapes, SharedShapes, with_dims
 from edgemeter.graph.model import Graph
 from edgemeter.predictor.prediction import Prediction
 from edgemeter.predictor.predictor import Predictor
@@ -36,6 +36,7 @@ def evaluate(
     binary: StrPath | None = None,
     frequency: str | int | None = None,
     input_shapes: InputShapes | None = None,
+    dims: Mapping[str, int] | None = None,
     signature: str | None = None,
     inputs: InputFiles | None = None,
     duration: str | float = 2.0,
@@ -47,6 +48,7 @@ def evaluate(
     A model is measured now, by default as the predictor was built. A table, a Measurement or a file of
     measurements brings its own figures. What can't be scored is listed in `failures`.
     """
+    input_shapes = with_dims(input_shapes, dims)
     chosen = as_predictor(predictor)
     failures: list[Failure] = []
     errors: list[EdgemeterError] = []

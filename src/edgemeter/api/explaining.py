@@ -14,7 +14,7 @@ from edgemeter.diagnosis.pair import explain_pair, model_key, side_of
 from edgemeter.diagnosis.setups import unknown_fields
 from edgemeter.diagnosis.tables import explain_tables
 from edgemeter.formats.denormals import denormal_weights
-from edgemeter.formats.input_shapes import InputShapes
+from edgemeter.formats.input_shapes import InputShapes, with_dims
 from edgemeter.formats.nn_meter.json_lines import holds_many
 from edgemeter.formats.reading import read_model
 from edgemeter.graph.model import Graph
@@ -41,6 +41,7 @@ def explain(
     model: StrPath | None = None,
     binaries: Sequence[StrPath] = (),
     input_shapes: InputShapes | None = None,
+    dims: Mapping[str, int] | None = None,
     signature: str | None = None,
     duration: str | float = DEFAULT_DURATION_S,
     timeout: str | float = DEFAULT_TIMEOUT_S,
@@ -51,6 +52,7 @@ def explain(
     With `predictor`, A is a model, and its prediction is compared with B. With `device`, the model is measured again
     there, one suspected factor at a time; `model` is its file, if the results name none that is here.
     """
+    input_shapes = with_dims(input_shapes, dims)
     warnings: list[str] = []
     sources = [name_of(a, "A"), name_of(b, "B")] if b is not None else [name_of(a, "A")]
     second = _results(b, warnings) if b is not None else []

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -12,7 +12,7 @@ import msgspec
 from edgemeter.api.measuring import Request, measure_request, request_like
 from edgemeter.api.predicting import as_predictor
 from edgemeter.api.sources import Reference, Source, Tables, as_list
-from edgemeter.formats.input_shapes import InputShapes, SharedShapes
+from edgemeter.formats.input_shapes import InputShapes, SharedShapes, with_dims
 from edgemeter.graph.model import Graph
 from edgemeter.lowering.kernels import Lowered
 from edgemeter.predictor.engine import lower_for
@@ -39,6 +39,7 @@ def fit(
     models_file: StrPath | None = None,
     setup: Setup | None = None,
     input_shapes: InputShapes | None = None,
+    dims: Mapping[str, int] | None = None,
     signature: str | None = None,
     on_error: OnError | None = None,
     on_progress: Callable[[int], None] | None = None,
@@ -49,6 +50,7 @@ def fit(
     """
     from edgemeter.training.fit.table_fit import MIN_NETWORKS, RULES, fit_table
 
+    input_shapes = with_dims(input_shapes, dims)
     started, sources = time.monotonic(), as_list(table)
     tables = Tables(
         models_file=models_file, column=column, shapes=SharedShapes(input_shapes or {}), signature=signature
@@ -87,6 +89,7 @@ def calibrate(
     binary: StrPath | None = None,
     frequency: str | int | None = None,
     input_shapes: InputShapes | None = None,
+    dims: Mapping[str, int] | None = None,
     signature: str | None = None,
     inputs: InputFiles | None = None,
     duration: str | float = DEFAULT_DURATION_S,
@@ -97,6 +100,7 @@ def calibrate(
     """Adapt a predictor to 1 to 200 latencies: a table's, measurements', or those of models that are measured now."""
     from edgemeter.training.fit.calibration import MAX_MEASUREMENTS, calibrate_stored
 
+    input_shapes = with_dims(input_shapes, dims)
     started, sources, source = time.monotonic(), as_list(models), as_predictor(predictor)
     stored = stored_of(source)
     tables = Tables(

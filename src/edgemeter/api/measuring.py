@@ -1,14 +1,14 @@
 """Measuring models."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from edgemeter.api.compiling import measure_compiled
 from edgemeter.devices.device import Device
 from edgemeter.devices.spec import name_of
-from edgemeter.formats.input_shapes import InputShapes
+from edgemeter.formats.input_shapes import InputShapes, with_dims
 from edgemeter.graph.model import Graph
 from edgemeter.prepare.converting import runnable
 from edgemeter.records.budget import check_budget
@@ -112,6 +112,7 @@ def measure(
     binary: StrPath | None = None,
     frequency: str | int | None = None,
     input_shapes: InputShapes | None = None,
+    dims: Mapping[str, int] | None = None,
     signature: str | None = None,
     inputs: InputFiles | None = None,
     seed: int = 0,
@@ -128,6 +129,7 @@ def measure(
 
     With `max_ms`, the `verdict` says whether that `percentile` of the runs, by default the 99th, meets the budget.
     """
+    input_shapes = with_dims(input_shapes, dims)
     request = Request(
         device=device,
         runtime=runtime,

@@ -2,10 +2,11 @@
 
 import os
 from collections import Counter
+from collections.abc import Mapping
 
 from edgemeter.formats.catalog import FORMATS
 from edgemeter.formats.denormals import denormal_weights
-from edgemeter.formats.input_shapes import InputShapes
+from edgemeter.formats.input_shapes import InputShapes, with_dims
 from edgemeter.graph.counts import multiply_adds, parameters
 from edgemeter.graph.model import Graph, Node, Tensor
 from edgemeter.records.errors import UsageError, some
@@ -14,13 +15,27 @@ from edgemeter.records.inspection import Inspection, Port
 from edgemeter.runtimes.loading import Model, load_graph
 
 
-def load(path: Model, *, input_shapes: InputShapes | None = None, signature: str | None = None) -> Graph:
+def load(
+    path: Model,
+    *,
+    input_shapes: InputShapes | None = None,
+    dims: Mapping[str, int] | None = None,
+    signature: str | None = None,
+) -> Graph:
     """Read a model once, to pass to the other functions. Its weights are not kept."""
+    input_shapes = with_dims(input_shapes, dims)
     return load_graph(path, input_shapes, signature)
 
 
-def inspect(model: Model, *, input_shapes: InputShapes | None = None, signature: str | None = None) -> Inspection:
+def inspect(
+    model: Model,
+    *,
+    input_shapes: InputShapes | None = None,
+    dims: Mapping[str, int] | None = None,
+    signature: str | None = None,
+) -> Inspection:
     """A model's inputs, outputs, ops and size."""
+    input_shapes = with_dims(input_shapes, dims)
     graph = load_graph(model, input_shapes, signature)
     nodes = list(graph.walk())
     warnings = list(graph.notes)

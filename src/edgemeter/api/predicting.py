@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from edgemeter.formats.input_shapes import InputShapes
+from edgemeter.formats.input_shapes import InputShapes, with_dims
 from edgemeter.graph.model import Graph
 from edgemeter.predictor.engine import PredictOptions
 from edgemeter.predictor.file import stored_paths
@@ -26,11 +26,13 @@ def predict(
     predictor: Predictor | StrPath | None = None,
     *,
     input_shapes: InputShapes | None = None,
+    dims: Mapping[str, int] | None = None,
     signature: str | None = None,
     op_costs: Mapping[str, float] | None = None,
     max_ms: float | None = None,
 ) -> Prediction:
     """With no `predictor` this machine's is used, and is built first, in a minute, if there is none."""
+    input_shapes = with_dims(input_shapes, dims)
     check_budget(max_ms)
     if predictor is None:
         model = load_graph(model, input_shapes, signature)
@@ -44,6 +46,7 @@ def predict_many(
     predictor: Predictor | StrPath,
     *,
     input_shapes: InputShapes | None = None,
+    dims: Mapping[str, int] | None = None,
     signature: str | None = None,
     op_costs: Mapping[str, float] | None = None,
     max_ms: float | None = None,
@@ -51,6 +54,7 @@ def predict_many(
     ray: str | None = None,
 ) -> Iterator[Prediction | EdgemeterError]:
     """As `Predictor.predict_many`, but a bad model gives its error in its place, and `ray` may name a cluster."""
+    input_shapes = with_dims(input_shapes, dims)
     check_budget(max_ms)
     predict_options = PredictOptions.of(input_shapes, signature, op_costs)
     return (

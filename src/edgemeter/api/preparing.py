@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from edgemeter.api.measuring import Request, measure_request
 from edgemeter.api.models import port_of
-from edgemeter.formats.input_shapes import InputShapes
+from edgemeter.formats.input_shapes import InputShapes, with_dims
 from edgemeter.graph.model import Graph
 from edgemeter.prepare import checking, converting, quantizing
 from edgemeter.prepare.checking import tolerance_or
@@ -20,7 +20,7 @@ from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.files import StrPath, check_output, write_atomic
 from edgemeter.records.inspection import Port
 from edgemeter.records.preparation import Check, Preparation
-from edgemeter.runtimes.loading import Model, load_graph
+from edgemeter.runtimes.loading import Model, input_shapes_at, load_graph
 from edgemeter.runtimes.target import DEFAULT_TIMEOUT_S
 
 if TYPE_CHECKING:
@@ -40,6 +40,7 @@ def freeze(
     meta_graph: StrPath | None = None,
     signature: str | None = None,
     input_shapes: InputShapes | None = None,
+    dims: Mapping[str, int] | None = None,
     inputs: Mapping[str, Any] | None = None,
     data: StrPath | None = None,
     pixels: str | None = None,
@@ -49,9 +50,10 @@ def freeze(
     from edgemeter.prepare.tf.document import encode, kind_for
     from edgemeter.prepare.tf.verifying import check_graph
 
+    input_shapes = input_shapes_at(model, with_dims(input_shapes, dims), signature)
     allowed, choices = (
         tolerance_or(tolerance, checking.EXACT),
-        Choices(Feeding(data, inputs or {}, input_shapes or {}, pixels), signature, checkpoint, outputs),
+        Choices(Feeding(data, inputs or {}, input_shapes, pixels), signature, checkpoint, outputs),
     )
     source = open_for(model, choices.feeding, output, meta_graph)
     with naming_shortages(source.name):
@@ -70,14 +72,16 @@ def convert(
     outputs: Sequence[str] = (),
     signature: str | None = None,
     input_shapes: InputShapes | None = None,
+    dims: Mapping[str, int] | None = None,
     inputs: Mapping[str, Any] | None = None,
     data: StrPath | None = None,
     pixels: str | None = None,
     tolerance: float | None = None,
 ) -> Preparation:
     """Write a model in the format that `output` ends in: .tflite, .onnx, or .json for nn-Meter's IR."""
+    input_shapes = input_shapes_at(model, with_dims(input_shapes, dims), signature)
     allowed, target = tolerance_or(tolerance, checking.CONVERTED), _format_of(output, "tflite", "onnx", "json")
-    choices = Choices(Feeding(data, inputs or {}, input_shapes or {}, pixels), signature, checkpoint, outputs)
+    choices = Choices(Feeding(data, inputs or {}, input_shapes, pixels), signature, checkpoint, outputs)
     if target == "json":
         return _to_ir(model, output, choices, allowed)
     source = open_for(model, choices.feeding, output)
@@ -123,6 +127,7 @@ def quantize(
     outputs: Sequence[str] = (),
     signature: str | None = None,
     input_shapes: InputShapes | None = None,
+    dims: Mapping[str, int] | None = None,
     inputs: Mapping[str, Any] | None = None,
     tolerance: float | None = None,
     device: str = "local",
@@ -137,9 +142,10 @@ def quantize(
     on_progress: Callable[[float], None] | None = None,
 ) -> Preparation:
     """Quantize to "int8", "fp16" or "dynamic", then time the model before and after on `device`."""
+    input_shapes = input_shapes_at(model, with_dims(input_shapes, dims), signature)
     if to not in quantizing.KINDS:
         raise UsageError("--to", f"{to!r} is not a kind of quantization", f"Use {', '.join(quantizing.KINDS)}")
-    feeding, target = Feeding(data, inputs or {}, input_shapes or {}, pixels), _format_of(output, "tflite", "onnx")
+    feeding, target = Feeding(data, inputs or {}, input_shapes, pixels), _format_of(output, "tflite", "onnx")
     allowed = tolerance_or(tolerance, checking.HALF_PRECISION if to == "fp16" else checking.EIGHT_BITS)
     source = open_for(model, feeding, output)
     with naming_shortages(source.name):
@@ -192,6 +198,7 @@ def weights(
     outputs: Sequence[str] = (),
     signature: str | None = None,
     input_shapes: InputShapes | None = None,
+    dims: Mapping[str, int] | None = None,
     inputs: Mapping[str, Any] | None = None,
     tolerance: float | None = None,
 ) -> Preparation:
@@ -199,9 +206,10 @@ def weights(
     from edgemeter.prepare.weights import exporting
     from edgemeter.prepare.weights.folder import check_folder, new_folder
 
+    input_shapes = input_shapes_at(model, with_dims(input_shapes, dims), signature)
     if target not in (None, "compute-library") or to not in (None, "qasymm8"):
         raise UsageError("weights", f"{to or target!r} is not a target", "Use --for compute-library, or --to qasymm8")
-    choices = Choices(Feeding(data, inputs or {}, input_shapes or {}, pixels), signature, checkpoint, outputs)
+    choices = Choices(Feeding(data, inputs or {}, input_shapes, pixels), signature, checkpoint, outputs)
     source = open_source(model)
     check_folder(output, [*source.files, *choices.feeding.files()])
     with new_folder(output) as folder:

@@ -26,7 +26,8 @@ def graph() -> None:
 
 @graph.command("list", epilog=options.example("graph list frozen.pb", "graph list model.tgz:frozen.pb --json"))
 @options.models
-@options.reading
+@options.input_shapes
+@options.signature
 @options.as_json
 def list_nodes(models: tuple[str, ...], as_json: bool, **settings: Any) -> int:
     """List a graph's nodes, inputs and outputs."""
@@ -51,7 +52,8 @@ def list_nodes(models: tuple[str, ...], as_json: bool, **settings: Any) -> int:
 @values
 @nodes
 @checkpoint
-@options.reading
+@options.input_shapes
+@options.signature
 @click.option("-o", "output", metavar="FILE.npz", help="Save the outputs.")
 @options.as_json
 def run(model: str, inputs: dict[str, Any], output: str | None, as_json: bool, **settings: Any) -> int:

@@ -101,6 +101,8 @@ def named_models(
     for name in (first, *more):
         try:
             if flag == "torchvision":
+                if getattr(shapes, "dims", None):
+                    raise click.UsageError("a torchvision model has no named dimensions; use --input-shape")
                 yield torchvision_model(name, *list(shapes.values())[:1])
                 continue
             paths = _files(name, _SUFFIXES[flag])

@@ -9,6 +9,8 @@ import click
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_DIMS = "edgemeter.dims"
+
 
 class Group(click.Group):
     """Refuses an option that takes one value and is given two. click would use the last, and say nothing."""
@@ -53,7 +55,18 @@ def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     return apply
 
 
-def _shapes(context: click.Context, _: click.Parameter, values: tuple[str, ...]) -> dict[str, tuple[int, ...]]:
+def _dims(context: click.Context, _: click.Parameter, values: tuple[str, ...]) -> None:
+    """They travel with the input shapes, whose option is read after this one."""
+    for value in values:
+        name, _equals, size = (part.strip() for part in value.rpartition("="))
+        if not name or not re.fullmatch("[0-9]{1,9}", size):
+            raise click.BadParameter(f"{value!r} is not NAME=64")
+        _put_once(context.meta.setdefault(_DIMS, {}), name, int(size))
+
+
+def _shapes(context: click.Context, _: click.Parameter, values: tuple[str, ...]) -> Any:
+    from edgemeter.formats.input_shapes import with_dims
+
     shapes: dict[str, tuple[int, ...]] = {}
     for value in values:
         name, _equals, sizes = value.rpartition("=")
@@ -61,7 +74,7 @@ def _shapes(context: click.Context, _: click.Parameter, values: tuple[str, ...])
         if not re.fullmatch(r"([0-9]{1,10}([,x][0-9]{1,10})*)?", sizes):
             raise click.BadParameter(f"{value!r} is not NAME=1,224,224,3")
         _put_once(shapes, name, tuple(int(size) for size in re.findall("[0-9]+", sizes)))
-    return shapes
+    return with_dims(shapes, context.meta.get(_DIMS))
 
 
 def _files(context: click.Context, _: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
@@ -172,9 +185,17 @@ input_shapes = click.option(
     callback=_shapes,
     help="Fix an input's shape.",
 )
-reading = together(
-    input_shapes, click.option("--signature", metavar="NAME", help="Which of a model's signatures to use.")
+_dim = click.option(
+    "--dim",
+    multiple=True,
+    metavar="NAME=64",
+    callback=_dims,
+    is_eager=True,
+    expose_value=False,
+    help="Fix a named dimension, in every input.",
 )
+signature = click.option("--signature", metavar="NAME", help="Which of a model's signatures to use.")
+reading = together(input_shapes, _dim, signature)
 binary = click.option("--binary", metavar="PATH", help="benchmark_model or ExecuteNetwork, here or on the device.")
 ray = click.option("--ray", metavar="ADDRESS", help="Work on this Ray cluster: HOST:PORT, or auto.")
 _DEVICE = "local, ssh://HOST, adb://SERIAL or a name."

@@ -8,12 +8,44 @@ from edgemeter.graph.ops import OPS
 from edgemeter.records.errors import EdgemeterError, UsageError, some
 
 InputShapes = Mapping[str, Sequence[int]]
+Dims = Mapping[str, int]
 Known = Mapping[str, tuple[Shape, str]]  # the shapes and types that a runtime reported, by tensor
 Declared = Sequence[int | str] | None  # a string is a free dimension: its name, or "" when it has none
 
 
-class SharedShapes(dict[str, Sequence[int]]):
-    """Shapes given for several models at once: each takes the names that it has, and notes the rest."""
+class Shapes(dict[str, Sequence[int]]):
+    """Shapes by the input's name, and in `dims` sizes by the dimension's name, which hold in every input."""
+
+    def __init__(self, shapes: InputShapes | None = None, dims: Dims | None = None) -> None:
+        super().__init__(shapes or {})
+        self.dims: dict[str, int] = {**dims_of(shapes), **(dims or {})}
+
+    def __bool__(self) -> bool:
+        return bool(len(self) or self.dims)
+
+
+class SharedShapes(Shapes):
+    """Given for several models at once: each takes the names that it has, and notes the rest."""
+
+
+def dims_of(shapes: InputShapes | None) -> Dims:
+    return shapes.dims if isinstance(shapes, Shapes) else {}
+
+
+def with_dims(shapes: InputShapes | None, dims: Dims | None) -> InputShapes | None:
+    """The arguments `input_shapes` and `dims`, as the one value that readers take."""
+    for name, size in (dims or {}).items():
+        if not isinstance(name, str) or not 0 <= size < 1 << 31:
+            raise UsageError("--dim", f"{name}={size} is not a dimension's size", "Give a whole number, 0 or more")
+    if not dims:
+        return shapes
+    return (type(shapes) if isinstance(shapes, Shapes) else Shapes)(shapes, {k: int(size) for k, size in dims.items()})
+
+
+def renamed(shapes: InputShapes, names: Mapping[str, str]) -> Shapes:
+    """With the inputs that `names` has under their other names."""
+    kind = type(shapes) if isinstance(shapes, Shapes) else Shapes
+    return kind({names.get(name, name): shape for name, shape in shapes.items()}, dims_of(shapes))
 
 
 def declared_dims(dims: Sequence[int | None] | None) -> Declared:
@@ -30,19 +62,23 @@ def resolve_inputs(
     path: str, declared: Mapping[str, Declared], given: InputShapes, notes: list[str], *, resizable: bool
 ) -> dict[str, Shape]:
     """Each input's shape. A named dimension that is given for one input holds for all that share it."""
-    if isinstance(given, SharedShapes) and (others := [name for name in given if name and name not in declared]):
+    batches = {dims[0] for dims in declared.values() if dims and len(dims) > 1} - {"", "?"}
+    wanted, is_shared = dims_of(given), isinstance(given, SharedShapes)
+    if wanted and (others := _unknown_dims(path, declared, batches, wanted, is_shared)):
+        notes.append(f"it has no dimension called {some(others)}")
+    if is_shared and (others := [name for name in given if name and name not in declared]):
         notes.append(f"it has no input called {some(others)}")
         given = {name: shape for name, shape in given.items() if name not in others}
-    fixed = _checked(path, declared, given, resizable)
-    bound: dict[str, int] = {}
+    fixed, bound = _checked(path, declared, given, resizable), dict(wanted)
     for name, shape in fixed.items():
         for dim, size in zip(declared[name] or (), shape, strict=False):
-            if isinstance(dim, str) and dim not in ("", "?"):
-                bound.setdefault(dim, size)
-    batches = {dims[0] for dims in declared.values() if dims and len(dims) > 1} - {"", "?"}
+            is_named = isinstance(dim, str) and dim not in ("", "?")
+            if is_named and bound.setdefault(str(dim), size) != size and dim in wanted:
+                cause = f"{dim} is given as {bound[str(dim)]}, and as {size} in the shape of {name}"
+                raise UsageError("--dim", cause, "Give it one size")
 
     shapes: dict[str, Shape] = dict(fixed)
-    assumed, asked, examples = [], [], []
+    assumed, asked, examples, unbound = [], [], [], list[str]()
     for name, dims in declared.items():
         if name in fixed:
             continue
@@ -50,21 +86,55 @@ def resolve_inputs(
             asked.append(f"{name} (rank unknown)")
             examples.append(f"--input-shape {name}=N,N (any number of them; none for a scalar)")
             continue
-        sizes = [bound.get(dim, dim) if isinstance(dim, str) else dim for dim in dims]
+        sizes = [_size(dim, bound) if isinstance(dim, str) else dim for dim in dims]
         for axis, dim in enumerate(sizes):
             if isinstance(dim, str) and _is_batch(dim, axis == 0 and len(sizes) > 1, dim in batches):
-                sizes[axis] = 1
-                assumed.append(name)
+                sizes[axis] = wanted.get("batch", 1)
+                if "batch" not in wanted:
+                    assumed.append(name)
         if free := [f"{d or 'unnamed'} at axis {axis}" for axis, d in enumerate(sizes) if isinstance(d, str)]:
             asked.append(f"{name} ({', '.join(free)})")
             examples.append(f"--input-shape {name}=" + ",".join("N" if isinstance(d, str) else str(d) for d in sizes))
+            unbound += (term for dim in sizes if isinstance(dim, str) for term in _terms(dim) if term not in bound)
         else:
             shapes[name] = checked_shape(sizes)
     if asked:
-        raise EdgemeterError(path, f"free dimensions in {some(asked)}", f"Give each N in {some(examples, 3)}")
+        fix = f"Give each N in {some(examples, 3)}"
+        if None not in declared.values() and all(re.fullmatch(r"[\w.]+", name) for name in unbound):
+            fix += ", or in " + " ".join(f"--dim {name}=N" for name in dict.fromkeys(unbound))
+        raise EdgemeterError(path, f"free dimensions in {some(asked)}", fix)
     if assumed:
         notes.append(f"the batch of {some(list(dict.fromkeys(assumed)))} is free and was taken as 1")
     return shapes
+
+
+def _terms(dim: str) -> list[str]:
+    """Exporters name a mask's length as a sum, such as `past_sequence_length + sequence_length`."""
+    return [term.strip() for term in dim.split("+")]
+
+
+def _size(dim: str, bound: Dims) -> int | str:
+    if dim in bound:
+        return bound[dim]
+    sizes = [int(term) if term.isascii() and term.isdigit() else bound.get(term, -1) for term in _terms(dim)]
+    return sum(sizes) if "+" in dim and min(sizes) >= 0 else dim
+
+
+def _unknown_dims(
+    path: str, declared: Mapping[str, Declared], batches: set[int | str], wanted: Dims, is_shared: bool
+) -> list[str]:
+    """They are an error unless other models may have them. `batch` stands for any dimension that is taken for one."""
+    names: dict[str, None] = {}
+    for dims in filter(None, declared.values()):
+        for axis, dim in ((axis, dim) for axis, dim in enumerate(dims) if isinstance(dim, str)):
+            names |= {name: None for name in (dim, *_terms(dim)) if name not in ("", "?") and not name.isdigit()}
+            if _is_batch(dim, axis == 0 and len(dims) > 1, dim in batches):
+                names["batch"] = None
+    unknown = [name for name in wanted if name not in names]
+    if unknown and not is_shared:
+        fix = f"Use one of: {some(list(names), 10)}" if names else "It names none, so use --input-shape"
+        raise EdgemeterError(path, f"no dimension is called {unknown[0]!r}", fix)
+    return unknown
 
 
 def _is_batch(name: str, leads: bool, leads_elsewhere: bool) -> bool:
@@ -84,7 +154,7 @@ def check_batches(graph: Graph, declared: Mapping[str, Declared], given: InputSh
         if OPS[node.op].family in ("unary", "binary", "matmul", "rows") or node.op in ("identity", "gather"):
             timed.update(node.inputs if not timed.isdisjoint(node.outputs) else ())
     stated = {declared_name for name in given if (declared_name := name or next(iter(declared))) in declared}
-    bound = {dim for name in stated for dim in declared[name] or () if dim}
+    bound = {dim for name in stated for dim in declared[name] or () if dim} | set(dims_of(given))
     for tensor in (tensor for tensor in graph.inputs if tensor in timed and tensor.name not in stated):
         first, *rest = declared[tensor.name] or (0,)
         if isinstance(first, str) and "batch" not in first.lower() and first not in bound:

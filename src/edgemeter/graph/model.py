@@ -103,6 +103,7 @@ class Graph:
     external_files: tuple[str, ...] = ()
     notes: list[str] = field(default_factory=list)
     origin: Any = None  # for a converted or unpacked model: what keeps its file alive, with the user's own as `files`
+    given: Any = None  # the shapes and the named dimensions that it was read with
     settled: bool = True  # False: some shapes are open or stale until the runtime has been asked
 
     def walk(self) -> Iterator[Node]:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from edgemeter.formats.input_shapes import InputShapes
+from edgemeter.formats.input_shapes import InputShapes, with_dims
 from edgemeter.graph.model import Graph
 from edgemeter.predictor.engine import Engine, PredictOptions, lower_for
 from edgemeter.predictor.estimating import estimate_known
@@ -96,6 +96,7 @@ class Predictor:
         model: Model,
         *,
         input_shapes: InputShapes | None = None,
+        dims: Mapping[str, int] | None = None,
         signature: str | None = None,
         op_costs: Mapping[str, float] | None = None,
         max_ms: float | None = None,
@@ -104,6 +105,7 @@ class Predictor:
 
         With `max_ms`, the prediction's `verdict` says whether it meets that budget.
         """
+        input_shapes = with_dims(input_shapes, dims)
         check_budget(max_ms)
         (found,) = self._engine.predict([model], PredictOptions.of(input_shapes, signature, op_costs))
         if isinstance(found, EdgemeterError):
@@ -116,6 +118,7 @@ class Predictor:
         models: Iterable[Model] | StrPath,
         *,
         input_shapes: InputShapes | None = None,
+        dims: Mapping[str, int] | None = None,
         signature: str | None = None,
         op_costs: Mapping[str, float] | None = None,
         max_ms: float | None = None,
@@ -127,6 +130,7 @@ class Predictor:
         """
         from edgemeter.predictor.streaming import each_model, only, stream
 
+        input_shapes = with_dims(input_shapes, dims)
         check_budget(max_ms)
         predict_options = PredictOptions.of(input_shapes, signature, op_costs)
         for found in map(only, stream([self._engine], each_model(models), predict_options, workers)):

@@ -13,7 +13,7 @@ import msgspec
 
 from edgemeter.devices.local import start_python
 from edgemeter.devices.transport import stop
-from edgemeter.formats.input_shapes import SharedShapes
+from edgemeter.formats.input_shapes import Shapes, SharedShapes, dims_of
 from edgemeter.formats.nn_meter.json_lines import Line
 from edgemeter.formats.reading import named_ir
 from edgemeter.predictor.engine import Engine, PredictOptions
@@ -77,6 +77,7 @@ def _pack_models(models: Sequence[Any]) -> bytes | None:
 class _WorkerConfig(msgspec.Struct):
     predictors: list[tuple[str, PredictorFile]]
     shapes: dict[str, list[int]]
+    dims: dict[str, int]
     shared: bool
     signature: str | None
     costs: dict[str, float]
@@ -87,13 +88,19 @@ def pack_config(engines: Sequence[Engine], predict_options: PredictOptions) -> b
     shapes = {name: list(map(int, dims)) for name, dims in predict_options.shapes.items()}
     predictors = [(engine.name, engine.stored) for engine in engines]
     return msgspec.msgpack.encode(
-        _WorkerConfig(predictors, shapes, isinstance(predict_options.shapes, SharedShapes), *predict_options[1:])
+        _WorkerConfig(
+            predictors,
+            shapes,
+            dict(dims_of(predict_options.shapes)),
+            isinstance(predict_options.shapes, SharedShapes),
+            *predict_options[1:],
+        )
     )
 
 
 def unpack_config(data: bytes) -> tuple[list[Engine], PredictOptions]:
     order = msgspec.msgpack.decode(data, type=_WorkerConfig)
-    shapes = SharedShapes(order.shapes) if order.shared else order.shapes
+    shapes = (SharedShapes if order.shared else Shapes)(order.shapes, order.dims)
     return [Engine(*each) for each in order.predictors], PredictOptions(shapes, order.signature, order.costs)
 
 

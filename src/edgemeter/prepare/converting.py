@@ -21,7 +21,7 @@ from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import StrPath
 from edgemeter.records.preparation import Check
 from edgemeter.runtimes.catalog import native_runtime
-from edgemeter.runtimes.loading import Model, load_graph
+from edgemeter.runtimes.loading import Model, input_shapes_at, load_graph
 
 if TYPE_CHECKING:
     from edgemeter.prepare.tf.document import Document
@@ -73,6 +73,7 @@ def read_result(
 def runnable(model: Model, shapes: InputShapes, signature: str | None, formats: Sequence[str]) -> Graph:
     """The model with a file that a runtime takes: unpacked, or converted to the first of `formats` that it can be."""
     if isinstance(model, Graph):
+        model = load_graph(model, shapes)
         if model.format == FORMAT or (model.path and native_runtime(model.format)):
             return model
         shapes, signature = SharedShapes({tensor.name: tensor.dims for tensor in model.inputs}), model.signature
@@ -81,10 +82,11 @@ def runnable(model: Model, shapes: InputShapes, signature: str | None, formats: 
         return load_graph(model, shapes, signature)
     if source.kind in CONVERTIBLE:
         with naming_shortages(source.name):
-            graph = _first_that_converts(source, Choices(Feeding(shapes=shapes), signature), formats)
+            feeding = Feeding(shapes=input_shapes_at(model, shapes, signature))
+            graph = _first_that_converts(source, Choices(feeding, signature), formats)
     else:
         graph = load_graph(source.path, shapes, signature)
-    graph.name, graph.origin = source.name, source
+    graph.name, graph.origin, graph.given = source.name, source, shapes
     graph.notes += dict.fromkeys([*source.notes, *source.warnings])
     return graph
 

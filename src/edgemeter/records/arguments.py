@@ -24,7 +24,13 @@ _KINDS: dict[Any, tuple[Any, str]] = {
     Callable: (Callable, "a function"),
 }
 # The command's options whose argument is not the same word with underscores.
-_ARGUMENTS = {"--op-cost": "op_costs", "--input-shape": "input_shapes", "--input": "inputs", "--models": "models_file"}
+_ARGUMENTS = {
+    "--op-cost": "op_costs",
+    "--input-shape": "input_shapes",
+    "--input": "inputs",
+    "--dim": "dims",
+    "--models": "models_file",
+}
 _SHAPES = "input_shapes"  # which takes several forms, and has a check of its own
 
 
@@ -62,7 +68,7 @@ def check_arguments(function: Callable[..., Any], given: Mapping[str, Any]) -> N
 
 def _named_shapes(given: Any) -> Mapping[str, tuple[int, ...]]:
     """A bare shape is that of the only input, under the name ""."""
-    if isinstance(given, Sized) and not len(given):
+    if isinstance(given, Sized) and not isinstance(given, dict) and not len(given):
         return {}
     named: dict[str, Any] = copy(given) if isinstance(given, dict) else {}  # of its own class, which says who shares it
     for name, sizes in given.items() if isinstance(given, Mapping) else [("", given)]:

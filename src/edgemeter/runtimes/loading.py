@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from edgemeter.formats.input_shapes import InputShapes, Known
+from edgemeter.formats.input_shapes import InputShapes, Known, dims_of, with_dims
 from edgemeter.formats.reading import read_model, read_object
 from edgemeter.graph.model import Graph
 from edgemeter.records.errors import EdgemeterError, RunError
@@ -21,9 +21,34 @@ Model = StrPath | Graph | Mapping[str, Any] | Framework  # a Mapping is nn-Meter
 def load_graph(model: Model, input_shapes: InputShapes | None = None, signature: str | None = None) -> Graph:
     """Where the file and its format's inference leave shapes open, one untimed run settles them."""
     if isinstance(model, Graph):
-        return model
-    if not isinstance(model, str | os.PathLike):
-        return read_object(model, input_shapes or {}, signature)
+        return _bound(model, input_shapes) if dims_of(input_shapes) else model
+    if isinstance(model, str | os.PathLike):
+        graph = _read(model, input_shapes, signature)
+    else:
+        graph = read_object(model, input_shapes or {}, signature)
+    graph.given = input_shapes
+    return graph
+
+
+def input_shapes_at(model: Model, shapes: InputShapes | None, signature: str | None) -> InputShapes:
+    """With named dimensions turned into the inputs' shapes, which is what converters take."""
+    if not dims_of(shapes):
+        return shapes or {}
+    return {tensor.name: tensor.dims for tensor in load_graph(model, shapes, signature).inputs}
+
+
+def _bound(graph: Graph, shapes: InputShapes | None) -> Graph:
+    """The same model at other sizes of its named dimensions. Those that are not given stay as they were."""
+    if dims_of(shapes).items() <= dims_of(graph.given).items():
+        return graph
+    if graph.path is None or graph.origin:
+        raise EdgemeterError(graph.name, "this Graph has no file to take other sizes from", "Pass the model itself")
+    found = load_graph(graph.path, with_dims(graph.given, dims_of(shapes)), graph.signature)
+    found.name = graph.name
+    return found
+
+
+def _read(model: StrPath, input_shapes: InputShapes | None, signature: str | None) -> Graph:
     graph = read_model(model, input_shapes, signature)
     if graph.settled:
         return graph

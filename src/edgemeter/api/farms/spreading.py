@@ -7,8 +7,9 @@ from typing import Any
 import msgspec
 
 from edgemeter.api.farms.farm import device_list, is_about, open_farm
-from edgemeter.api.measuring import Request, measure_request
+from edgemeter.api.measuring import Request, measure, measure_request
 from edgemeter.api.sources import as_list
+from edgemeter.formats.input_shapes import with_dims
 from edgemeter.graph.model import Graph
 from edgemeter.records.arguments import check_arguments
 from edgemeter.records.errors import EdgemeterError
@@ -31,7 +32,8 @@ def measure_many(
 
     On one device the models take turns. With several, each is measured once, on whichever is free.
     """
-    check_arguments(Request, options)
+    check_arguments(measure, options)
+    options["input_shapes"] = with_dims(options.get("input_shapes"), options.pop("dims", None))
     devices, listed = device_list(device), list[Any](as_list(models))
     request = Request(device=devices[0], **{key: value for key, value in options.items() if value is not None})
     if len(devices) == 1 and ray is None:

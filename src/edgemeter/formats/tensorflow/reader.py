@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from edgemeter.formats.input_shapes import Declared, InputShapes, declared_dims, resolve_inputs
+from edgemeter.formats.input_shapes import Declared, InputShapes, declared_dims, renamed, resolve_inputs
 from edgemeter.formats.tensorflow import ops as tf_ops
 from edgemeter.formats.tensorflow.ends import VARIABLES, Ends, data_inputs, dependencies, is_feed, producer
 from edgemeter.formats.tensorflow.frames import Frames
@@ -37,8 +37,7 @@ def read_graph_def(
             fed[edge] = edge.removesuffix(":0")
     fed = {edge: key for edge, key in fed.items() if producer(edge) in set(order)}
     aliases = {alias: key for edge, key in fed.items() for alias in (edge, edge.removesuffix(":0"))}
-    given = type(shapes)() if isinstance(shapes, dict) else {}
-    given.update({key if key in fed.values() else aliases.get(key, key): shape for key, shape in shapes.items()})
+    given = renamed(shapes, {alias: key for alias, key in aliases.items() if alias not in fed.values()})
     declared = {key: reader.declared(nodes[producer(edge)], int(edge.rpartition(":")[2])) for edge, key in fed.items()}
     sizes = resolve_inputs(
         name, {key: dims for key, (dims, _) in declared.items()}, given, reader.notes, resizable=False

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from edgemeter.formats.catalog import ReadOptions
-from edgemeter.formats.input_shapes import Declared, SharedShapes, check_batches, resolve_inputs
+from edgemeter.formats.input_shapes import Declared, check_batches, renamed, resolve_inputs
 from edgemeter.formats.tflite.attrs import arrange_inputs, read_attrs, shape_detections
 from edgemeter.formats.tflite.flatbuffer import Bytes, Table, root, step_over
 from edgemeter.formats.tflite.ops import BUILTINS, DTYPES, TO_OP
@@ -69,8 +69,7 @@ def _read(path: str, data: Bytes, options: ReadOptions) -> Graph:
             name = tensors[entry.scalar(1, "I")].name
             if tuple(input_shapes.get(name, input_shapes[given])) != tuple(input_shapes[given]):
                 raise UsageError("--input-shape", f"{given} and {name} are one input, with two shapes", "Give it one")
-            renamed = {name if key == given else key: dims for key, dims in input_shapes.items()}
-            input_shapes = SharedShapes(renamed) if isinstance(input_shapes, SharedShapes) else renamed
+            input_shapes = renamed(input_shapes, {given: name})
 
     declared = {tensors[i].name: _declared(tables[i], tensors[i]) for i in inputs}
     shapes = resolve_inputs(path, declared, input_shapes, notes, resizable=True)

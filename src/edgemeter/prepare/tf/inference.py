@@ -23,7 +23,8 @@ def inlined(graph_def: Any, kept: list[str]) -> Any:
     if not graph_def.library.function:
         return graph_def
     for node in all_nodes(graph_def):
-        node.attr.pop("_lower_using_switch_merge", None)
+        for key in ("_lower_using_switch_merge", "_noinline", "_XlaMustCompile"):  # Keras compiles grouped convolutions
+            node.attr.pop(key, None)
         if node.op == "Placeholder" and "shape" not in node.attr:  # the optimizer does not know the default
             node.attr["shape"].shape.unknown_rank = True
     for function in graph_def.library.function:

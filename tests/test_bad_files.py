@@ -12,8 +12,8 @@ from helpers import LITERT, built
 
 import edgemeter
 from edgemeter.formats.reading import read_bytes, read_model
+from edgemeter.graph import blocks
 from edgemeter.records.files import write_atomic
-from edgemeter.training.probes import blocks
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import edgemeter
+from edgemeter.graph import blocks
 from edgemeter.lowering.kernels import SIZE_FIELDS, lower
 from edgemeter.predictor.predictor import engine_of
 from edgemeter.records.errors import RunError
@@ -16,7 +17,6 @@ from edgemeter.runtimes.catalog import RUNTIMES
 from edgemeter.runtimes.target import choose_target
 from edgemeter.training.bench import Bench
 from edgemeter.training.discovery import Discovery
-from edgemeter.training.probes import blocks
 from edgemeter.training.probes.specs import draw_net, runnable, specs_for
 
 

@@ -60,6 +60,7 @@ class KernelGraph:
         self.notes: list[str] = []
         self.static: set[Tensor] = set()  # computed once, when the model loads
         self.integers: dict[Tensor, Tensor] = {}  # what each static tensor was dequantized from
+        self.signed: set[Tensor] = set()  # int8 tensors whose readers the runtime leaves in float
         self._same: dict[Tensor, Tensor] = {}
         self._seen: dict[Any, Node] = {}
         self._flatten(graph.nodes, 1)

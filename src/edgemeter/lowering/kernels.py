@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from edgemeter.graph.model import ITEM_BYTES, Graph, Node
-from edgemeter.lowering import converting
-from edgemeter.lowering.fusion import merge_backward, merge_forward
+from edgemeter.lowering.images import as_converted, propagate_layout
 from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode, Rules
 from edgemeter.lowering.layout import Layouts
-from edgemeter.lowering.patterns import replace_chains, replace_qdq
+from edgemeter.lowering.rules.converters import CONVERTERS
+from edgemeter.lowering.rules.qdq import stays_signed
+from edgemeter.lowering.rules.table import apply, apply_all, index_of
 from edgemeter.lowering.sizes import SIZERS, Loops
 
 # A kernel's `size` holds these, in this order. Journals store them by name.
@@ -51,17 +52,21 @@ class Lowered:
 
 def lower(graph: Graph, rules: Rules, skip: frozenset[str] = frozenset(), convert_to: str | None = None) -> Lowered:
     """`convert_to` names the format that the model passes through on its way to the runtime."""
+    plan = KernelGraph(graph, rules | CONVERTERS[convert_to] if convert_to else rules, skip)
+    if "qdq:conv" in plan.rules and any(step.op == "dequantize" for step in plan.steps):
+        plan.signed = stays_signed(plan)
+        apply_all(plan, "qdq", plan.steps)
+    apply_all(plan, "chain", reversed(plan.steps))  # so that a long chain is found before one inside it
+    apply_all(plan, "convert", plan.steps)
     if convert_to:
-        rules |= converting.TFLITE_RULES if convert_to == "tflite" else converting.RULES
-    plan = KernelGraph(graph, rules, skip)
-    replace_qdq(plan, by_converter=convert_to == "tflite")
-    replace_chains(plan)
-    if convert_to:
-        converting.convert(plan, convert_to)
+        propagate_layout(plan, to_last=convert_to == "tflite")
+    apply_all(plan, "prologue", plan.steps)
     last = next((step.attrs["channels_last"] for step in plan.steps if step.family == "conv"), graph.format == "tflite")
-    layouts = Layouts(plan, -1 if last else 1)
-    for step in plan.steps:
-        if not (step.dead or merge_backward(plan, step) or merge_forward(plan, step)) and layouts.active:
+    layouts, epilogues = Layouts(plan, -1 if last else 1), index_of(plan.rules, "epilogue")
+    for step in plan.steps:  # what an anchor can take depends on the layout that it was given
+        if step.op in epilogues:
+            apply(plan, epilogues, step)
+        if layouts.active and not step.dead:
             layouts.place(step)
     layouts.finish()
     kernels = []
@@ -82,7 +87,7 @@ def lower(graph: Graph, rules: Rules, skip: frozenset[str] = frozenset(), conver
 def _kernel(plan: KernelGraph, step: KernelNode) -> Kernel:
     step.outputs = step.outputs or step.inputs[-1:]  # assigning a variable writes what it reads
     permuted = step.order and "channels_last" not in step.attrs
-    variant, loops = SIZERS[step.family](plan, converting.as_converted(step) if permuted else step)
+    variant, loops = SIZERS[step.family](plan, as_converted(step) if permuted else step)
     loops = loops if min(loops[:9]) > 0 else Loops._make([*(max(n, 1) for n in loops[:9]), *loops[9:]])
     op, data, result = step.op, (step.inputs or step.outputs)[0], step.outputs[0]
     precision = result.dtype if op in _NAMED_BY_RESULT else data.dtype

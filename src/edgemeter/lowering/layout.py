@@ -5,8 +5,8 @@
 """
 
 from edgemeter.graph.model import Node, Tensor
-from edgemeter.lowering.fusion import role
 from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode
+from edgemeter.lowering.rules.pairs import role
 
 _ALIGNMENT = 4  # channel counts that the reordering kernels accept
 _FOLLOW_LAST = frozenset(("concat", "pad", "resize", "global_average_pool", "split", "slice"))

@@ -11,6 +11,7 @@ import numpy as np
 
 from edgemeter.formats.catalog import FORMATS
 from edgemeter.graph.ops import OPS
+from edgemeter.lowering.rules.table import unknown_rules
 from edgemeter.predictor.domain import TrainingDomain
 from edgemeter.predictor.features import KNOWN
 from edgemeter.records.errors import EdgemeterError, UsageError, some
@@ -103,6 +104,8 @@ def read_predictor(path: StrPath) -> PredictorFile:
     used = {name for kind in stored.kinds.values() for name in (*kind.coefficients, *kind.limits)}
     if unknown := sorted(used.union(stored.tree_features) - KNOWN):
         raise EdgemeterError(path, f"it uses features that this release lacks ({some(unknown)})", "Upgrade edgemeter")
+    if unknown := unknown_rules(stored.rules):
+        raise EdgemeterError(path, f"it has rules that this release lacks ({some(unknown)})", "Upgrade edgemeter")
     if stored.model_format != ANY_FORMAT and not ((found := FORMATS.get(stored.model_format)) and found.ops_like):
         cause = f"it is for the model format {stored.model_format!r}, which no installed runtime reads"
         raise EdgemeterError(path, cause, "Install that format's plug-in, or upgrade edgemeter")

@@ -17,9 +17,9 @@ from edgemeter.formats.nn_meter.reader import FORMAT, IR, with_axes
 from edgemeter.formats.tensorflow import ops as tf_ops
 from edgemeter.graph.model import MAX_NODES, Node, Shape, Tensor, checked_shape
 from edgemeter.graph.order import running_order
-from edgemeter.lowering.converting import TFLITE_RULES
 from edgemeter.lowering.kernel_graph import KernelNode, Rules
 from edgemeter.lowering.kernels import call_size
+from edgemeter.lowering.rules.converters import CONVERTERS
 from edgemeter.lowering.sizes import SIZERS, Loops
 from edgemeter.predictor.cost_models import ROW, CostModels
 from edgemeter.predictor.kernel_table import KernelTable
@@ -97,7 +97,7 @@ class _Flow(msgspec.Struct, eq=False):  # with gc=False, freeing a long chain ov
 
 
 def suits(rules: Rules) -> bool:
-    return all(rule in TFLITE_RULES or rule.startswith(_OTHER_RULES) for rule in rules)
+    return all(rule in CONVERTERS["tflite"] or rule.startswith(_OTHER_RULES) for rule in rules)
 
 
 class OnePass:

@@ -1,8 +1,8 @@
 """Probes of the ops that carry weights, and of pooling: where most of a model's time goes."""
 
+from edgemeter.graph.blocks import recurrent
 from edgemeter.graph.builder import GraphBuilder
 from edgemeter.graph.model import Tensor
-from edgemeter.training.probes.blocks import recurrent
 from edgemeter.training.probes.sampling import EVERY, FLOAT, STATIC, ProbeGenerator, Sampler
 
 _ACTIVATIONS = (None, None, None, "relu", "relu", "relu6")

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
+from edgemeter.graph import blocks
 from edgemeter.graph.builder import GraphBuilder
 from edgemeter.graph.model import Tensor
-from edgemeter.training.probes import blocks
 from edgemeter.training.probes.sampling import EVERY, STATIC, ProbeGenerator, Sampler
 
 Block = Callable[[Tensor, int, int], Tensor]  # input, channels, stride

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from functools import partial
 
+from edgemeter.graph import blocks
 from edgemeter.graph.builder import GraphBuilder
 from edgemeter.graph.model import Quantization, Tensor
-from edgemeter.training.probes import blocks
 from edgemeter.training.probes.sampling import FLOAT, STATIC, ProbeGenerator, Sampler
 
 _TFLITE, _ONNX = ("tflite",), ("onnx",)

@@ -1,0 +1,1 @@
+"""What runtimes and converters do to a model's ops, as rows of one table."""

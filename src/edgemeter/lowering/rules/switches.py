@@ -1,0 +1,48 @@
+"""The rules that the folding and the layout pass follow. They are not local, so they have probes but no patterns."""
+
+from edgemeter.lowering.rules.pairs import EPILOGUES
+from edgemeter.lowering.rules.rule import (
+    SIDE,
+    Absorbed,
+    Folded,
+    KeepsBlocks,
+    Listed,
+    Piece,
+    Rule,
+    depthwise,
+    second_operand,
+    then,
+    unary,
+)
+
+# The ops that may keep a blocked layout, by their roles.
+KEEPERS: dict[str, Piece] = {
+    **{what: piece for what, (_, piece) in EPILOGUES.items()},
+    "mul": lambda net, x: net.op("mul", [x, second_operand(net, x)]),
+    "broadcast_mul": lambda net, x: net.op("mul", [x, net.conv(net.global_pool(x), net.channels(x))]),
+    "broadcast_add": lambda net, x: net.op("add", [x, net.conv(net.global_pool(x), net.channels(x))]),
+    "concat": lambda net, x: net.concat([x, net.depthwise(x)], 1),
+    "max_pool": lambda net, x: net.pool(x, "max_pool", 2, 2),
+    "average_pool": lambda net, x: net.pool(x, "average_pool", 2, 2),
+    "global_average_pool": lambda net, x: net.global_pool(x),
+    "resize_nearest": lambda net, x: net.resize(x, (2 * SIDE, 2 * SIDE), "nearest"),
+    "resize_linear": lambda net, x: net.resize(x, (2 * SIDE, 2 * SIDE), "linear", repeats=False),
+}
+
+_curve = unary("sin")
+_once, _twice = (
+    then(_curve, lambda n, x: n.op("sub", [x, x])),
+    then(lambda n, x: n.op("sub", [_curve(n, x), _curve(n, x)])),
+)
+
+RULES = (
+    Rule("fold:constants", Folded("sin", "float32")),
+    Rule("fold:weights", Folded("dequantize", "float16"), "tflite"),
+    Rule("fold:dequantize", Folded("dequantize", "int8"), "onnx"),
+    Rule("fold:defaults", None),
+    Rule("drop:identity", Absorbed(30, _curve, then(unary("identity"), _curve), _curve), "onnx profiler"),
+    Rule("drop:duplicates", Absorbed(30, _once, _twice, _curve), "onnx profiler"),
+    Rule("drop:neutral", None),
+    Rule("layout:integer_last", Listed(32, depthwise, "uint8", "Transpose", range(1, 100)), "profiler"),
+    *(Rule(f"blocked:{what}", KeepsBlocks(piece), "blocks") for what, piece in KEEPERS.items()),
+)

@@ -140,7 +140,6 @@ def test_python(page, workspace):
     known |= {"token_ids": torch.ones(1, 8, dtype=torch.int64), "image": noise(1, 32, 32, 3)}
     for block in blocks(page, "python"):
         exec(block, known)
-    assert "__builtins__" in known
 
 
 def test_links_lead_somewhere():

@@ -148,3 +148,14 @@ def test_several_models_end_in_a_ranking_against_the_budget(cli):
     assert (result.status, title) == (3, "Fastest first")
     assert (first.split()[0], first.split()[-1]) == ("small.tflite", "fits")
     assert second.endswith("over 10 ms")
+
+
+@pytest.mark.parametrize("model_format", ["tflite", "onnx"])
+def test_branches_are_predicted_by_a_built_predictor(predictors, model_format):
+    def build(net):
+        x = net.input(net.image(16, (28, 28)))
+        net.concat([net.conv(x, 24), net.conv(x, 40, 3)], net.channel_axis)
+
+    found = predictors[model_format].predict(built(model_format, build))
+    assert not found.unsupported
+    assert [kernel.latency_ms > 0 for kernel in found.kernels if kernel.op.lower().startswith("concat")] == [True]

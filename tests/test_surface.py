@@ -10,10 +10,11 @@ import msgspec
 from helpers import FIXTURES, LITERT
 
 import edgemeter
-from edgemeter import graphdef
+from edgemeter import extend, graphdef
 from edgemeter.cli import commands
 from edgemeter.compat import nn_meter
 
+PLUGINS_PAGE = Path(__file__).parents[1] / "docs" / "plugins.md"
 MANUAL = "".join(path.read_text() for path in (Path(__file__).parents[1] / "docs").glob("*.md"))
 
 
@@ -56,6 +57,9 @@ def command_lines(name, command):
 
 def surface():
     lines = [line for module in (edgemeter, graphdef, nn_meter) for line in python_lines(module)]
+    # Of the classes that plug-ins use, only what their page names is promised.
+    words = set(re.findall(r"\w+", " ".join(re.findall("`[^`\n]+`", PLUGINS_PAGE.read_text()))))
+    lines += [line for line in python_lines(extend) if line.partition(":")[0].rpartition(".")[2] in words]
     return sorted({*lines, *command_lines("$ edgemeter", commands)})
 
 
@@ -65,7 +69,7 @@ def test_the_surface_is_what_was_promised():
 
 def test_the_manual_names_all_of_it():
     words = set(re.findall(r"[\w-]+", MANUAL))
-    names = [*edgemeter.__all__, *graphdef.__all__, *nn_meter.__all__]
+    names = [*edgemeter.__all__, *extend.__all__, *graphdef.__all__, *nn_meter.__all__]
     shown = [
         each for each in (*commands.commands.values(), *commands.commands["graph"].commands.values()) if not each.hidden
     ]

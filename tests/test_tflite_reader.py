@@ -12,7 +12,7 @@ from edgemeter.formats.tflite.ops import BUILTINS, DTYPES
 
 def test_op_and_type_codes_are_the_schemas():
     for code, name in enumerate(BUILTINS):
-        assert getattr(schema.BuiltinOperator, name, code) == code
+        assert getattr(schema.BuiltinOperator, name) == code
     for name, code in vars(schema.TensorType).items():
         if not name.startswith("_") and code < len(DTYPES):
             assert name.lower().startswith(DTYPES[code])

@@ -7,7 +7,7 @@ import click
 
 from edgemeter.cli import options
 from edgemeter.cli.output import Output
-from edgemeter.cli.preparing import checking, checkpoint, choosing, model, nodes, output, show, values
+from edgemeter.cli.preparing import checking, checkpoint, choosing_in_graph, model, nodes, output, show, values
 from edgemeter.records.errors import printable
 
 _STEPS = {
@@ -108,7 +108,7 @@ def merge(parts: tuple[str, ...], output: str, as_json: bool, **settings: Any) -
 @output
 @click.option("--mapping", required=True, metavar="FILE", help="Write each old:new here.")
 @click.option("--keep", multiple=True, metavar="NAME|OLD:NEW", help="Keep this name too, or give it another.")
-@choosing
+@choosing_in_graph
 def obfuscate(model: str, output: str, as_json: bool, **settings: Any) -> int:
     """Rename all but a graph's inputs and outputs."""
     from edgemeter.api.tensorflow import surgery
@@ -131,7 +131,7 @@ def obfuscate(model: str, output: str, as_json: bool, **settings: Any) -> int:
 @click.option("-p", "--preprocessor", "preprocess", metavar="FILE.py", help="Run this file's preprocess(graph).")
 @click.option("--text", metavar="FILE", help="Also write the result as text.")
 @click.option("--tensorboard", metavar="DIR", help="Also write it for TensorBoard.")
-@choosing
+@choosing_in_graph
 def rewrite(model: str, output: str, as_json: bool, **settings: Any) -> int:
     """Edit a graph. The steps are taken in the order of this list, and --output then prunes."""
     from edgemeter.api.tensorflow import surgery
@@ -144,7 +144,7 @@ def rewrite(model: str, output: str, as_json: bool, **settings: Any) -> int:
 @model
 @output
 @click.option("--skip", multiple=True, metavar="NAME", help="Leave as it is: a constant, a scope or a glob.")
-@choosing
+@choosing_in_graph
 def quantize(model: str, output: str, as_json: bool, **settings: Any) -> int:
     """Store a graph's large constants as codes, in a QuantizedGraph."""
     from edgemeter.api.tensorflow import surgery
@@ -169,7 +169,7 @@ def dequantize(model: str, output: str, as_json: bool, **settings: Any) -> int:
 @model
 @output
 @click.option("--bits", type=int, default=8, show_default=True)
-@choosing
+@choosing_in_graph
 def fake_quantize(model: str, output: str, as_json: bool, **settings: Any) -> int:
     """Apply TensorFlow's quantize-training rewrite."""
     from edgemeter.api.tensorflow import surgery

@@ -33,6 +33,7 @@ checking = options.together(
     options.as_json,
 )
 choosing = options.together(checkpoint, nodes, options.reading, checking)
+choosing_in_graph = options.together(checkpoint, nodes, options.input_shapes, options.signature, checking)  # no --dim
 
 
 def show(name: str, as_json: bool, work: "Callable[[], Preparation]") -> int:

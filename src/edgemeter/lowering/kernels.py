@@ -64,7 +64,7 @@ def lower(graph: Graph, rules: Rules, skip: frozenset[str] = frozenset(), conver
     last = next((step.attrs["channels_last"] for step in plan.steps if step.family == "conv"), graph.format == "tflite")
     layouts, epilogues = Layouts(plan, -1 if last else 1), index_of(plan.rules, "epilogue")
     for step in plan.steps:  # what an anchor can take depends on the layout that it was given
-        if step.op in epilogues:
+        if step.op in epilogues and not step.dead:
             apply(plan, epilogues, step)
         if layouts.active and not step.dead:
             layouts.place(step)

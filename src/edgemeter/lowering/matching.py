@@ -1,6 +1,6 @@
 """Patterns of ops, and the one matcher that finds them. A pattern is written from its last op back to its inputs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import EllipsisType
 from typing import Any, NamedTuple
 
@@ -47,7 +47,9 @@ class Pat:
 
 
 Operand = Pat | Var | Const | Either
-_Bound = dict[Any, Any]  # each Pat's node, each Var's tensor, and for each use of an op's result, that op
+_Bound = tuple[
+    tuple[Pat | Var | None, Any], ...
+]  # a Pat and its node, a Var and its tensor, or None and a node met again
 
 
 class Match(NamedTuple):
@@ -58,64 +60,62 @@ class Match(NamedTuple):
     tensors: dict[str, Tensor]
 
 
-def matches(graph: KernelGraph, pattern: Pat, root: KernelNode) -> Iterator[Match]:
+def matches(graph: KernelGraph, pattern: Pat, root: KernelNode) -> list[Match]:
     """Every way in which `pattern` ends at `root`, such that nothing outside it reads its inner results."""
-    for bound in _match_node(graph, pattern, root, {}):
-        nodes, named, tensors, uses = [], {}, {}, []
-        for key, value in bound.items():
-            if isinstance(key, Pat):
-                nodes.append(value)
-                if key.name:
-                    named[key.name] = value
-            elif isinstance(key, Var):
-                tensors[key.name] = value
+    found = []
+    for bound in _match_node(graph, pattern, root, ()):
+        nodes, named, tensors, again = [], {}, {}, []
+        for operand, value in bound:
+            if operand is None:
+                again.append(value)
+            elif isinstance(operand, Var):
+                tensors[operand.name] = value
             else:
-                uses.append(value)
-        if all(_is_private(graph, node, uses.count(node)) for node in nodes[:-1]):
-            yield Match(graph, root, nodes, named, tensors)
-
-
-def _is_private(graph: KernelGraph, node: KernelNode, uses: int) -> bool:
-    (result, *others) = node.outputs
-    return not others and result not in graph.outputs and len(graph.consumers[result]) == uses
-
-
-def _match_node(graph: KernelGraph, pattern: Pat, node: KernelNode, bound: _Bound) -> Iterator[_Bound]:
-    if node.dead or node.op not in pattern.ops or (pattern.where and not pattern.where(graph, node)):
-        return
-    inputs, count = node.inputs, len(pattern.operands)
-    for order in (inputs, inputs[::-1]) if count and node.op in _COMMUTE and len(inputs) == 2 else (inputs,):
-        if len(order) >= count and (pattern.is_open or all(_is_const(graph, each, None) for each in order[count:])):
-            for found in _match_operands(graph, pattern, order, 0, bound) if count else (bound,):
-                yield {**found, pattern: node}
-
-
-def _match_operands(
-    graph: KernelGraph, pattern: Pat, inputs: tuple[Tensor, ...], index: int, bound: _Bound
-) -> Iterator[_Bound]:
-    for found in _match_tensor(graph, pattern.operands[index], inputs[index], bound):
-        if index + 1 < len(pattern.operands):
-            yield from _match_operands(graph, pattern, inputs, index + 1, found)
+                nodes.append(value)
+                if operand.name:
+                    named[operand.name] = value
+        for node in nodes[:-1]:
+            result = node.outputs[0]
+            if len(node.outputs) > 1 or result in graph.outputs or len(graph.consumers[result]) > 1 + again.count(node):
+                break
         else:
-            yield found
+            found.append(Match(graph, root, nodes, named, tensors))
+    return found
 
 
-def _match_tensor(graph: KernelGraph, operand: Operand, tensor: Tensor, bound: _Bound) -> Iterator[_Bound]:
+def _match_node(graph: KernelGraph, pattern: Pat, node: KernelNode, bound: _Bound) -> list[_Bound]:
+    if node.op not in pattern.ops or node.dead or (pattern.where and not pattern.where(graph, node)):
+        return []
+    inputs, operands, found = node.inputs, pattern.operands, []
+    if len(inputs) < len(operands):
+        return []
+    for order in (inputs, inputs[::-1]) if operands and node.op in _COMMUTE and len(inputs) == 2 else (inputs,):
+        if pattern.is_open or all(_is_const(graph, each, None) for each in order[len(operands) :]):
+            ways = [bound]
+            for index, operand in enumerate(operands):
+                so_far, ways = ways, []
+                for way in so_far:
+                    ways += _match_tensor(graph, operand, order[index], way)
+            for way in ways:
+                found.append((*way, (pattern, node)))  # a comprehension's call costs more
+    return found
+
+
+def _match_tensor(graph: KernelGraph, operand: Operand, tensor: Tensor, bound: _Bound) -> list[_Bound]:
     if isinstance(operand, Pat):
-        if producer := graph.producer.get(tensor):
-            used = {**bound, len(bound): producer}
-            if operand not in bound:
-                yield from _match_node(graph, operand, producer, used)
-            elif bound[operand] is producer:
-                yield used
-    elif isinstance(operand, Either):
-        for choice in operand.choices:
-            yield from _match_tensor(graph, choice, tensor, bound)
-    elif isinstance(operand, Var):
-        if bound.get(operand, tensor) is tensor:
-            yield {**bound, operand: tensor}
-    elif _is_const(graph, tensor, operand.value):
-        yield bound
+        producer = graph.producer.get(tensor)
+        if producer is None or producer.op not in operand.ops:
+            return []
+        for earlier, node in bound:
+            if earlier is operand:
+                return [(*bound, (None, node))] if node is producer else []
+        return _match_node(graph, operand, producer, bound)
+    if isinstance(operand, Either):
+        return [way for choice in operand.choices for way in _match_tensor(graph, choice, tensor, bound)]
+    if isinstance(operand, Var):
+        earlier_tensor = next((value for key, value in bound if key == operand), tensor)
+        return [(*bound, (operand, tensor))] if earlier_tensor is tensor else []
+    return [bound] if _is_const(graph, tensor, operand.value) else []
 
 
 def _is_const(graph: KernelGraph, tensor: Tensor, value: float | None) -> bool:

@@ -1,22 +1,19 @@
-"""Predicting a stream of models in batches: here, and once it proves long, in helper processes too."""
+"""Predicting a stream of models in batches: here, and once it proves long, in worker processes too."""
 
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
-from edgemeter.formats.nn_meter.json_lines import Line, holds_many, lines_among
-from edgemeter.predictor.engine import Engine, LoadedModel, Outcome, PredictOptions
-from edgemeter.records.collecting import collector_paused
+from edgemeter.formats.nn_meter.json_lines import holds_many, lines_among
+from edgemeter.predictor.answers import Answer, answer
+from edgemeter.predictor.engine import Engine, Outcome, PredictOptions
 from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.files import text_lines
 
-Answer = tuple[str, list[Outcome] | EdgemeterError]  # a model's name; each predictor's outcome, or why it can't be read
-
 BATCH = 32
-_ALONE_S = 1.0  # a stream that ends sooner is not worth a helper's start
+_ALONE_S = 1.0  # a stream that ends sooner is not worth a worker's start
 
 
 def each_model(models: Any) -> Iterator[Any]:
@@ -31,28 +28,6 @@ def each_model(models: Any) -> Iterator[Any]:
 
 def batches(models: Iterator[Any]) -> Iterator[list[Any]]:
     return iter(lambda: list(islice(models, BATCH)), [])
-
-
-@collector_paused()
-def answer(engines: Sequence[Engine], models: Sequence[Any], predict_options: PredictOptions) -> list[Answer]:
-    opened: list[Any] = []
-    for model in models:
-        try:
-            opened.append(model if isinstance(model, EdgemeterError) else LoadedModel(model, predict_options))
-        except EdgemeterError as error:
-            opened.append(error)
-    outcomes = zip(*(engine.predict(opened, predict_options) for engine in engines), strict=True)
-    return [
-        (each.name, list(found)) if isinstance(each, LoadedModel) else (_name(model, each), each)
-        for model, each, found in zip(models, opened, outcomes, strict=True)
-    ]
-
-
-def _name(model: Any, error: EdgemeterError) -> str:
-    if isinstance(model, Line):
-        with suppress(EdgemeterError):
-            return model.entry().name
-    return os.fspath(model) if isinstance(model, str | os.PathLike) else error.subject
 
 
 def stream(

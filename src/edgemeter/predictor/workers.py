@@ -16,10 +16,10 @@ from edgemeter.devices.transport import stop
 from edgemeter.formats.input_shapes import Shapes, SharedShapes, dims_of
 from edgemeter.formats.nn_meter.json_lines import Line
 from edgemeter.formats.reading import named_ir
+from edgemeter.predictor.answers import Answer, answer
 from edgemeter.predictor.engine import Engine, PredictOptions
 from edgemeter.predictor.file import PredictorFile
 from edgemeter.predictor.prediction import Prediction
-from edgemeter.predictor.streaming import Answer, answer
 from edgemeter.records.collecting import collector_paused
 from edgemeter.records.errors import EdgemeterError
 
@@ -27,20 +27,20 @@ from edgemeter.records.errors import EdgemeterError
 def spread(
     engines: Sequence[Engine], batches: Iterable[list[Any]], predict_options: PredictOptions, count: int
 ) -> Iterator[Answer]:
-    """A batch that can't be sent, or whose helper has died, is predicted here."""
+    """A batch that can't be sent, or whose worker has died, is predicted here."""
     idle: SimpleQueue[Any] = SimpleQueue()
     order, pending = pack_config(engines, predict_options), deque[tuple[list[Any], Future[bytes] | None]]()
 
     def ask(request: bytes) -> bytes:
-        helper, greeting = idle.get()
+        worker, greeting = idle.get()
         try:
             for message in (*greeting, request):
-                _send(helper.stdin, message)
-            return _receive(helper.stdout)
+                _send(worker.stdin, message)
+            return _receive(worker.stdout)
         except (OSError, ValueError):
             return b""
         finally:
-            idle.put((helper, ()))
+            idle.put((worker, ()))
 
     def settle() -> list[Answer]:
         batch, future = pending.popleft()
@@ -50,8 +50,8 @@ def spread(
 
     with ThreadPoolExecutor(count) as threads, ExitStack() as stack, open(os.devnull, "wb") as sink:
         for _ in range(count):
-            stack.callback(stop, helper := start_python(__name__, [], sink))
-            idle.put((helper, (order,)))
+            stack.callback(stop, worker := start_python(__name__, [], sink))
+            idle.put((worker, (order,)))
         for batch in batches:
             request = _pack_models(batch)
             pending.append((batch, threads.submit(ask, request) if request else None))
@@ -137,7 +137,7 @@ def _receive(pipe: IO[bytes]) -> bytes:
     return data if len(data) == size else b""
 
 
-def _help() -> None:
+def _work() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     engines, predict_options = unpack_config(_receive(sys.stdin.buffer))
@@ -148,4 +148,4 @@ def _help() -> None:
 
 
 if __name__ == "__main__":
-    _help()
+    _work()

@@ -13,8 +13,8 @@ from edgemeter.formats.extras import need, quietly
 from edgemeter.formats.nn_meter.json_lines import holds_many, lines_among
 from edgemeter.predictor import streaming
 from edgemeter.predictor import workers as helpers
+from edgemeter.predictor.answers import Answer, answer
 from edgemeter.predictor.engine import Engine, PredictOptions
-from edgemeter.predictor.streaming import Answer
 from edgemeter.records.errors import EdgemeterError, UsageError, brief
 from edgemeter.records.files import MAX_TEXT_BYTES, StrPath, encoding_of, open_input
 
@@ -117,5 +117,5 @@ def _predict_piece(order: bytes, piece: dict[str, Any]) -> dict[str, bytes]:
     lines = lines_among(
         piece["name"], enumerate(io.TextIOWrapper(io.BytesIO(data), piece["encoding"], "replace"), int(piece["line"]))
     )
-    found = [each for batch in streaming.batches(lines) for each in streaming.answer(engines, batch, predict_options)]
+    found = [each for batch in streaming.batches(lines) for each in answer(engines, batch, predict_options)]
     return {"answers": helpers.pack_answers(found)}

@@ -41,11 +41,13 @@ def _feeders(operand: Operand) -> Iterator[str | None]:
 
 def apply(graph: KernelGraph, index: Index, root: KernelNode) -> None:
     """Tries each pattern that can end at `root`, for as long as that is a kernel."""
-    if root.dead or not (candidates := index.get(root.op)):
-        return
-    feeders = [producer.op for tensor in root.inputs if (producer := graph.producer.get(tensor))]
-    for feeder in dict.fromkeys((*feeders, None)):
-        for rule, pattern in candidates.get(feeder, ()):
+    candidates, feeders = index[root.op], []
+    for tensor in root.inputs:
+        producer = graph.producer.get(tensor)
+        if producer and producer.op in candidates and producer.op not in feeders:
+            feeders.append(producer.op)
+    for feeder in (*feeders, None) if None in candidates else feeders:
+        for rule, pattern in candidates[feeder]:
             for match in matches(graph, pattern, root):
                 if rule.rewrite and (rule.when is None or rule.when(match)):
                     rule.rewrite(match)
@@ -57,5 +59,5 @@ def apply(graph: KernelGraph, index: Index, root: KernelNode) -> None:
 def apply_all(graph: KernelGraph, stage: Stage, roots: Iterable[KernelNode]) -> None:
     if index := index_of(graph.rules, stage):
         for root in roots:
-            if root.op in index:
+            if root.op in index and not root.dead:
                 apply(graph, index, root)

@@ -1,9 +1,11 @@
 """Learning how the error grows on networks unlike those in the table, by leaving whole clusters of them out."""
 
+import warnings
 from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.cluster.vq import kmeans2
 
 from edgemeter.predictor.domain import TrainingDomain, descriptor, descriptor_matrix
 from edgemeter.predictor.estimating import Z90
@@ -50,8 +52,6 @@ def _centres(points: Array, count: int) -> Array:
     while len(chosen) < count and gaps.max() > 0:
         chosen.append(int(gaps.argmax()))
         gaps = np.minimum(gaps, np.linalg.norm(points - points[chosen[-1]], axis=1))
-    centres = points[chosen]
-    for _ in range(5):
-        nearest = _distances(points, centres).argmin(axis=1)
-        centres = np.array([points[nearest == label].mean(axis=0) for label in np.unique(nearest)])
-    return centres
+    with warnings.catch_warnings(action="ignore"):  # of an empty cluster, which is dropped here
+        centres, labels = kmeans2(points, points[chosen], 5, minit="matrix")
+    return np.asarray(centres[np.unique(labels)])

@@ -169,3 +169,11 @@ def test_ops_that_fp16_skips_get_their_weights_and_each_others_results_in_float3
     found = edgemeter.quantize(model, "half.onnx", to="fp16", skip=["up", "down"], duration=0.01)
     assert found.check.scaled_difference < 0.01
     assert found.bytes_after < 0.6 * found.bytes_before
+
+
+def test_fp16_leaves_arithmetic_on_shapes_in_float32():
+    nodes = [node("Shape", ["x"], ["dims"]), node("Cast", ["dims"], ["floats"], to=onnx.TensorProto.FLOAT)]
+    nodes += [node("Mul", ["floats", "times"], ["more"]), node("Cast", ["more"], ["sizes"], to=onnx.TensorProto.INT64)]
+    nodes.append(node("Expand", ["x", "sizes"], ["y"]))
+    model = onnx_file(nodes, {"x": [1, 4099]}, constants={"times": np.float32([3, 1])})
+    assert edgemeter.quantize(model, "half.onnx", to="fp16", duration=0.01).outputs[0].shape == (3, 4099)

@@ -23,6 +23,7 @@ class OnnxQuantizer:
     def __init__(self, graphs: Sequence[Graph], kind: str, samples: Sequence[list[Sample]]) -> None:
         """One Graph, and for int8 the samples that calibrate it."""
         (graph,), self.kind = graphs, kind
+        self.exact = list(filter(_needs_float32, graph.walk()))
         self.name, self.original = graph.name, load_onnx(graph.name, graph.files()[0])
         self.feeds = [dict(zip((tensor.name for tensor in graph.inputs), each, strict=True)) for each in samples[0]]
 
@@ -32,6 +33,7 @@ class OnnxQuantizer:
         model = onnx.inliner.inline_local_functions(self.original) if self.original.functions else copied(self.original)
         results = {tensor.name for node in skipped for tensor in node.outputs}
         if self.kind == "fp16":
+            results |= {tensor.name for node in self.exact for tensor in node.outputs}
             halves, kept = need("onnxruntime.transformers.float16", self.name), _named(model, results)
             before = copied(model)
             model = halves.convert_float_to_float16(model, keep_io_types=True, node_block_list=kept)
@@ -128,6 +130,15 @@ class OnnxQuantizer:
                     if tensor.data_type == onnx.TensorProto.FLOAT and sum(size > 1 for size in tensor.dims) > 1:
                         found[node.op_type + " in a branch or loop" * (graph is not main)] += math.prod(tensor.dims)
         return found
+
+
+def _needs_float32(node: Node) -> bool:
+    """Some exporters do arithmetic on shapes in float, and fp16 holds whole numbers only up to 2,048.
+
+    Before opset 19, the ops that mark where a model was trained to be quantized take no fp16.
+    """
+    computes_shapes = node.op != "shape" and any(tensor.value is not None for tensor in node.outputs)
+    return computes_shapes or node.op in ("quantize", "dequantize")
 
 
 def _named(model: Any, results: set[str]) -> list[str]:

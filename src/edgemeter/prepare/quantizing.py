@@ -134,7 +134,10 @@ class _Job:
             raise shortage(source.name, error) or FailedCheck(source.name, cause, "Try another --to") from error
         for graph, reference in zip(self.graphs, references, strict=True):
             shapes = {tensor.name: tensor.dims for tensor in graph.inputs}
-            after = read_result(source, graph.format, data, shapes, graph.signature)
+            try:
+                after = read_result(source, graph.format, data, shapes, graph.signature)
+            except EdgemeterError as error:  # the original was read at these shapes
+                raise FailedCheck(source.name, f"in the result, {error.cause}", "Try another --to") from error
             results.append((after, check_file(reference, after, tolerance, warnings)))
         checks = [check for _, check in results]
         worst = max(checks, key=lambda check: check.scaled_difference or 0)

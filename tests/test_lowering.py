@@ -4,7 +4,7 @@ from collections import Counter
 from contextlib import closing
 
 import pytest
-from helpers import built
+from helpers import built, node, onnx_file
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -85,7 +85,7 @@ def test_every_op_is_accounted_for_once_under_any_rules(predictors, data, model_
     every_rule = engine_of(predictors[model_format]).rules
     rules = every_rule - data.draw(st.sets(st.sampled_from(sorted(every_rule)), max_size=8))
     graph, _ = runnable(draw_net(arm, model_format, seed, 0.05), arm.name)
-    before = [(node.op, node.inputs, node.outputs, dict(node.attrs)) for node in graph.nodes]
+    before = [(each.op, each.inputs, each.outputs, dict(each.attrs)) for each in graph.nodes]
     found = lower(graph, rules)
     placed = [node for k in found.kernels for node in (k.node, *k.merged) if node.op not in ("run", "reorder")]
     assert Counter(placed + found.free) == Counter(graph.nodes)
@@ -141,3 +141,14 @@ def test_the_size_of_a_convolution():
     ]
     assert size["valid"] == pytest.approx(28 / 30 * 94 / 100)
     assert (size["edge"], size["weight_bytes"]) == (4 / 20, 4 * (30 * 4 * 15 + 30))
+
+
+@pytest.mark.parametrize("kv_heads", [4, 32])
+def test_attention_reads_its_cache_once_for_each_kv_head(kv_heads):
+    fresh, past = [1, kv_heads, 1, 64], [1, kv_heads, 2047, 64]
+    inputs = {"q": [1, 32, 1, 64], "k": fresh, "v": fresh, "past_k": past, "past_v": past}
+    attention = node("Attention", ["q", "k", "v", "", "past_k", "past_v"], ["y", "all_k", "all_v"])
+    graph = edgemeter.load(onnx_file([attention], inputs, ("y", "all_k", "all_v"), opset=23))
+    reads = [kernel.size[SIZE_FIELDS.index("reads")] for kernel in lower(graph, frozenset()).kernels[:3]]
+    cache, scores = kv_heads * 2048 * 64, 32 * 2048
+    assert reads == [32 * 64 + cache, scores, scores + cache]

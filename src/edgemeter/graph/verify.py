@@ -24,7 +24,9 @@ SCHEMAS = {
     "pool": Schema(1, 3, _WINDOW),
     "matmul": Schema(2, 0, {"depth": Integral}),
     "recurrent": Schema(2, 1, dict.fromkeys(("hidden", "steps", "batch", "directions"), Integral)),
-    "attention": Schema(1, 1, dict.fromkeys(("heads", "queries", "keys", "query_size", "projected_from"), Integral)),
+    "attention": Schema(
+        1, 1, dict.fromkeys(("heads", "kv_heads", "queries", "keys", "query_size", "projected_from"), Integral)
+    ),
     "lrn": Schema(1, 2, _LAYOUT | {"size": Integral}),
     "batch_norm": Schema(1, 1, _LAYOUT),
     "reduce": Schema(1, 0, {"axes": _AXES}),

@@ -139,10 +139,11 @@ def _attention(step: KernelNode) -> list[Kernel]:
     heads, queries, keys = result.dims[0] * attrs["heads"], attrs["queries"], attrs["keys"]
     depth, key_depth = (max(size // (heads * queries), 1) for size in (result.size, attrs["query_size"]))
     scores = heads * queries * keys
+    shared = keys * attrs["kv_heads"] / (queries * attrs["heads"])  # keys and values, the cache included, per query
     parts = [
-        ("matmul", Loops(queries, keys, key_depth, heads), 2 * attrs["query_size"], scores, 0),
+        ("matmul", Loops(queries, keys, key_depth, heads), (1 + shared) * attrs["query_size"], scores, 0),
         ("softmax", Loops(heads * queries, keys), scores, scores, 0),
-        ("matmul", Loops(queries, depth, keys, heads), scores + result.size, result.size, 0),
+        ("matmul", Loops(queries, depth, keys, heads), scores + shared * result.size, result.size, 0),
     ]
     if source := attrs["projected_from"]:
         width = result.dims[-1]

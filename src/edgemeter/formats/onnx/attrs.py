@@ -112,8 +112,10 @@ def _attention(node: Node, slots: Slots, raw: dict[str, Any]) -> None:
     if sizes := raw.get("qkv_hidden_sizes"):
         query_size = result.size // sizes[2] * sizes[0]
     is_cached = len(present) >= 4 and (projects or len(node.outputs) > 2)  # a lone second output is the scores
+    heads = raw.get("num_heads") or raw.get("q_num_heads") or result.dims[1]
     node.attrs.update(
-        heads=raw.get("num_heads") or raw.get("q_num_heads") or result.dims[1],
+        heads=heads,
+        kv_heads=raw.get("kv_num_heads") or (fresh[1] if keys and len(fresh) == 4 else heads),
         queries=result.dims[-2],
         keys=present[-2] if is_cached else fresh[1 if len(fresh) == 5 else -2],
         query_size=query_size,

@@ -120,7 +120,7 @@ def describe(node: Node, given: Mapping[str, Any]) -> None:
         query_size = prod(result[:-1]) * source[-1]
         node.outputs = node.outputs[:1]
         attrs.update(heads=heads, queries=result[-2], keys=node.inputs[1].dims[-2], projected_from=0)
-        attrs["query_size"] = query_size
+        attrs.update(query_size=query_size, kv_heads=prod(node.inputs[1].dims[1:-2]))
     elif op == "batch_norm":
         attrs["channels_last"] = False
     elif op == "clip" and (given.get("min_val", given.get("min")), given.get("max_val", given.get("max"))) == (0, 6):

@@ -154,6 +154,7 @@ def main():
                 counts[command[0], outcome] += 1
                 print(source.name, *command[:3], ending, f"{time.monotonic() - start:.0f}s", outcome, *more, flush=True)
     print(*(f"{command}: {count} {outcome}" for (command, outcome), count in sorted(counts.items())), sep="\n")
+    sys.exit(any(outcome not in ("kept", "refused") for _, outcome in counts))
 
 
 if __name__ == "__main__":

@@ -52,7 +52,7 @@ def test_a_build_survives_ctrl_c_and_a_kill(cli, examples):
     assert not Path("here.predictor").exists()
     with journal.open("ab") as file:
         file.write(b'{"arm":"pointwise/fl')
-    assert "threads: 1 against 2" in cli(*arguments, "--threads", "2").error
+    assert "threads: 1 against 2" in cli(*arguments, "--threads", "2").err  # it may first wait for the lock
 
     budget = json.loads(lines[-1])["elapsed_s"] + 12
     result = cli(*arguments, "--budget", budget)

@@ -59,7 +59,8 @@ def test_the_example_reads_measures_and_builds(site, cli):
     one(site, "build", "--runtime", "numpy", "--budget", "10s", "-o", "numpy.predictor")
     own, other = (one(site, "predict", name, "--predictor", "numpy.predictor") for name in ("net.toy", "net.tflite"))
     assert (own["unsupported"], own["setup"]["runtime"]) == ([], "numpy")
-    assert other["latency_ms"] == pytest.approx(own["latency_ms"], rel=0.05)
+    convolutions = [[k["latency_ms"] for k in each["kernels"] if "conv" in k["op"].lower()] for each in (own, other)]
+    assert len(convolutions[0]) == 23 and convolutions[1] == pytest.approx(convolutions[0], rel=0.05)
 
     assert "Install that format's plug-in" in cli("predict", "net.tflite", "--predictor", "numpy.predictor").error
     assert "install its format's plug-in" in cli("inspect", "net.toy").error

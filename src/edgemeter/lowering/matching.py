@@ -75,8 +75,10 @@ def matches(graph: KernelGraph, pattern: Pat, root: KernelNode) -> list[Match]:
                 if operand.name:
                     named[operand.name] = value
         for node in nodes[:-1]:
-            result = node.outputs[0]
-            if len(node.outputs) > 1 or result in graph.outputs or len(graph.consumers[result]) > 1 + again.count(node):
+            result, *others = node.outputs  # such as the statistics of PyTorch's batch norm, which nothing reads
+            if others and any(graph.consumers.get(each) for each in others):
+                break
+            if result in graph.outputs or len(graph.consumers[result]) > 1 + again.count(node):
                 break
         else:
             found.append(Match(graph, root, nodes, named, tensors))

@@ -2,6 +2,8 @@
 
 import json
 import os
+import shlex
+import shutil
 import signal
 import stat
 import subprocess
@@ -190,3 +192,14 @@ def test_an_empty_file_in_a_journals_place_is_not_deleted():
     with Journal(Path("theirs.journal")), Journal(Path("ours.journal")):
         pass
     assert os.listdir() == ["theirs.journal"]
+
+
+def test_a_folder_that_an_ending_run_removes_is_made_again(monkeypatch):
+    os.mkdir("bin")
+    once = shlex.quote(os.path.abspath("removed"))
+    script = f'#!/bin/sh\n{shutil.which("mkdir")} "$@"\n[ -e {once} ] || {{ touch {once}; rmdir "$4"; }}\n'
+    Path("bin/mkdir").write_text(script)
+    Path("bin/mkdir").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{os.path.abspath('bin')}:{os.environ['PATH']}")
+    assert edgemeter.check_device("local").setup.device == "local"
+    assert Path("removed").exists()

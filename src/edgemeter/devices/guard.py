@@ -20,9 +20,13 @@ from edgemeter.records.errors import EdgemeterError, LinkError
 RUN, PIDS, CLOCK, MARK = "run", "run/pids", "clock", "made-by-edgemeter"  # inside edgemeter's folder
 
 # The mark is made after the lock and removed before it, so a folder of ours without the mark holds a lock at most.
+# `own` tries again, because a run that is ending may remove the folder between its checks.
 _SCRIPT = f"""
 say() {{ echo; echo "edgemeter-$*"; }}
-own() {{ mkdir -p -m 700 "$1" && [ -O "$1" ] && [ ! -L "$1" ] && [ -w "$1" ] || {{ say "folder $1"; exit; }}; }}
+own() {{
+ for try in 1 2 3; do mkdir -p -m 700 "$1" && [ -O "$1" ] && [ ! -L "$1" ] && [ -w "$1" ] && return; done
+ say "folder $1"; exit
+}}
 [ -z "$around" ] || own "$around"
 own "$d"; cd "$d" || {{ say "busy - another run"; exit; }}
 case $(ls -A) in

@@ -39,13 +39,17 @@ def with_dims(shapes: InputShapes | None, dims: Dims | None) -> InputShapes | No
             raise UsageError("--dim", f"{name}={size} is not a dimension's size", "Give a whole number, 0 or more")
     if not dims:
         return shapes
-    return (type(shapes) if isinstance(shapes, Shapes) else Shapes)(shapes, {k: int(size) for k, size in dims.items()})
+    return _class_of(shapes)(shapes, {name: int(size) for name, size in dims.items()})
 
 
 def renamed(shapes: InputShapes, names: Mapping[str, str]) -> Shapes:
     """With the inputs that `names` has under their other names."""
-    kind = type(shapes) if isinstance(shapes, Shapes) else Shapes
-    return kind({names.get(name, name): shape for name, shape in shapes.items()}, dims_of(shapes))
+    return _class_of(shapes)({names.get(name, name): shape for name, shape in shapes.items()}, dims_of(shapes))
+
+
+def _class_of(shapes: InputShapes | None) -> type[Shapes]:
+    """A copy of shared shapes is shared too."""
+    return type(shapes) if isinstance(shapes, Shapes) else Shapes
 
 
 def declared_dims(dims: Sequence[int | None] | None) -> Declared:

@@ -1,5 +1,6 @@
 import json
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -52,7 +53,8 @@ def test_a_build_survives_ctrl_c_and_a_kill(cli, examples):
     assert not Path("here.predictor").exists()
     with journal.open("ab") as file:
         file.write(b'{"arm":"pointwise/fl')
-    assert "threads: 1 against 2" in cli(*arguments, "--threads", "2").err  # it may first wait for the lock
+    refused = cli(*arguments, "--threads", "2")
+    assert "threads: 1 against 2" in refused._replace(err=re.sub("note: .*; waiting up to .*\n", "", refused.err)).error
 
     budget = json.loads(lines[-1])["elapsed_s"] + 12
     result = cli(*arguments, "--budget", budget)

@@ -16,7 +16,8 @@ import numpy as np
 import edgemeter
 from edgemeter.api.measuring import Request, measure_request
 from edgemeter.graph.ops import OPS
-from edgemeter.lowering.kernels import SIZE_FIELDS, lower
+from edgemeter.lowering.kernels import lower
+from edgemeter.lowering.rows import SIZE_FIELDS
 from edgemeter.predictor.file import write_predictor
 from edgemeter.predictor.predictor import stored_of
 from edgemeter.records.durations import seconds
@@ -83,7 +84,7 @@ def without_judged_shapes(path, predictor, measured):
     clean = path.with_suffix(".clean.predictor")
     if not clean.exists():
         judged_shapes = layer_shapes(
-            k for each in measured for k in lower(graph_of(each), frozenset(stored_of(predictor).rules)).kernels
+            k.row() for each in measured for k in lower(graph_of(each), frozenset(stored_of(predictor).rules)).kernels
         )
         with Journal(journal_path(path)) as journal:
             kept = [sample for sample in journal.samples if judged_shapes.isdisjoint(layer_shapes(sample.kernels))]

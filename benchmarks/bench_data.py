@@ -53,7 +53,7 @@ def latencies():
 def kernels(work):
     """Each network's kernels, as `fit` finds them, so that many fits can share one reading."""
     return {
-        name: Kernels.of([kernel[:3] for kernel in lower_for(graph, frozenset(RULES), ANY_FORMAT).kernels])
+        name: Kernels.of([kernel.row() for kernel in lower_for(graph, frozenset(RULES), ANY_FORMAT).kernels])
         for name, graph in graphs_in(json_lines(work, "all"), None, None)
     }
 

@@ -103,7 +103,7 @@ def kernels_of(model, **reading):
     """The kinds and loop sizes that a fitted predictor would price, in any order."""
     lowered = lower_for(edgemeter.load(model, **reading), frozenset(RULES), ANY_FORMAT)
     assert not lowered.unpriced
-    return sorted((kernel.kind, kernel.size[:8], kernel.times) for kernel in lowered.kernels)
+    return sorted((kernel.key, kernel.size[:8], kernel.times) for kernel in lowered.kernels)
 
 
 def random_net(seed, model_format="tflite"):

@@ -126,15 +126,17 @@ def test_a_failed_write_keeps_the_old_file(monkeypatch):
     assert [(path.name, path.read_bytes()) for path in Path().iterdir()] == [("out", b"old")]
 
 
-@pytest.mark.parametrize("size", [1.0, "1"])
-def test_ir_with_sizes_that_are_no_integers_is_called_that(size):
+@pytest.mark.parametrize("key", ["strides", "weight_shape"])
+@pytest.mark.parametrize("size", [1.0, 1.5, "1"])
+def test_ir_sizes_are_whole_numbers(key, size):
     net = edgemeter.Network()
-    net.ir[net.conv(net.input(8, 8), 8).name]["attr"]["attr"] |= {
-        "strides": [size] * 2,
-        "weight_shape": [size, size, 3, 8],
-    }
-    with pytest.raises(edgemeter.EdgemeterError, match="whole numbers"):
-        edgemeter.load(net.ir)
+    name = net.conv(net.input(8, 8), 8).name
+    net.ir[name]["attr"]["attr"][key][:2] = size, size
+    if size == 1:
+        assert edgemeter.inspect(net.ir).macs == 8 * 8 * 3 * 8
+    else:
+        with pytest.raises(edgemeter.EdgemeterError, match="whole numbers"):
+            edgemeter.load(net.ir)
 
 
 def test_a_text_graph_with_old_line_ends_or_colours(cli):

@@ -108,7 +108,7 @@ def lawful_samples():
     for seed in range(700):
         use = "train" if seed < 600 else ("interval", "validate")[seed % 2]
         graph, ms = chain(draw, draw.randint(1, 3))
-        kernels = [kernel[:3] for kernel in lower(graph, frozenset()).kernels]
+        kernels = [kernel.row() for kernel in lower(graph, frozenset()).kernels]
         spike = 3 if seed % 40 == 7 and use == "train" else 1
         samples.append(sample(kernels, [(ms * spike * draw.uniform(0.99, 1.01), 0.1)] * 2, use=use, seed=seed))
     return samples
@@ -181,7 +181,7 @@ def test_anchors_are_the_builds_own_networks_measured_in_full(monkeypatch):
     monkeypatch.setattr(protocol, "noise_verdict", lambda *_: None)
     (arm,) = [arm for arm in specs_for("tflite") if arm.name == "mobile_network/float32"]
     graph, _ = runnable(draw_net(arm, "tflite", 0, 1), arm.name)
-    kernels = [kernel[:3] for kernel in lower(graph, frozenset()).kernels]
+    kernels = [kernel.row() for kernel in lower(graph, frozenset()).kernels]
     same, redrawn = (sample(kernels, [(5.0, 0.1)] * 2, arm.name, seed=seed) for seed in (0, 1))
     (anchor,) = measure_anchors(choose_target(RUNTIMES["litert"]), [same, redrawn], frozenset(), 5, 0)
     assert (anchor.use, anchor.seed) == ("anchor", 0)

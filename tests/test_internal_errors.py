@@ -21,13 +21,16 @@ def planted(*_, **__):
 @pytest.mark.parametrize(
     ("ending", "where"),
     [
-        ("tflite", "formats.tflite.reader.read_attrs"),
+        ("tflite", "formats.tflite.reader.describe"),
         ("onnx", "formats.onnx.reader.describe"),
+        ("json", "formats.tensorflow.ops.describe"),
         ("onnx", "predictor.engine.estimate_many"),
     ],
 )
 def test_a_planted_fault_is_one_line_and_debug_shows_where(cli, monkeypatch, ending, where):
-    command = ["predict", conv(ending), "--predictor", LITERT]
+    if ending == "json":
+        cli("get_ir", conv("tflite"), "-o", "model.json")
+    command = ["predict", "model.json" if ending == "json" else conv(ending), "--predictor", LITERT]
     monkeypatch.setattr(f"edgemeter.{where}", planted)
     result = cli(*command, is_our_fault=True)
     assert result.status == 1 and "internal error (AttributeError: planted)" in result.error
@@ -43,8 +46,10 @@ def test_a_fault_in_a_sizer_is_not_blamed_on_the_model(cli, monkeypatch):
 
 def test_a_graph_that_breaks_its_schema_is_blamed_by_the_op():
     graph = edgemeter.load(conv("tflite"))
-    del graph.nodes[0].attrs["strides"]
-    with pytest.raises(edgemeter.EdgemeterError, match=r"do not fit together: the CONV_2D \S+ has no valid strides"):
+    graph.nodes[0].attrs = None
+    with pytest.raises(
+        edgemeter.EdgemeterError, match=r"do not fit together: the CONV_2D \S+ needs attributes of the type Window"
+    ):
         edgemeter.predict(graph, LITERT)
 
 

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import edgemeter
 from edgemeter.graph import blocks
-from edgemeter.lowering.kernels import SIZE_FIELDS, lower
+from edgemeter.lowering.kernels import lower
+from edgemeter.lowering.rows import SIZE_FIELDS
 from edgemeter.predictor.predictor import engine_of
 from edgemeter.records.errors import RunError
 from edgemeter.runtimes.catalog import RUNTIMES
@@ -71,7 +72,7 @@ def test_kernels_and_reorders_are_the_ones_that_run(bench, generator):
         graph, data = runnable(draw_net(arm, "onnx", seed, 0.1), arm.name)
         real, ours = (
             bench.kernels(graph, data),
-            [kernel.kind for kernel in lower(graph, bench.rules).kernels[:-1]],
+            [kernel.key for kernel in lower(graph, bench.rules).kernels[:-1]],
         )
         assert sum(kind.endswith("to_blocked") for kind in ours) == real.count("ReorderInput")
         assert sum(kind.endswith("from_blocked") for kind in ours) == real.count("ReorderOutput")
@@ -85,7 +86,7 @@ def test_every_op_is_accounted_for_once_under_any_rules(predictors, data, model_
     every_rule = engine_of(predictors[model_format]).rules
     rules = every_rule - data.draw(st.sets(st.sampled_from(sorted(every_rule)), max_size=8))
     graph, _ = runnable(draw_net(arm, model_format, seed, 0.05), arm.name)
-    before = [(each.op, each.inputs, each.outputs, dict(each.attrs)) for each in graph.nodes]
+    before = [(each.op, each.inputs, each.outputs, each.attrs) for each in graph.nodes]
     found = lower(graph, rules)
     placed = [node for k in found.kernels for node in (k.node, *k.merged) if node.op not in ("run", "reorder")]
     assert Counter(placed + found.free) == Counter(graph.nodes)
@@ -94,7 +95,7 @@ def test_every_op_is_accounted_for_once_under_any_rules(predictors, data, model_
 
 def kinds(build, *rules, precision="float32", model_format="onnx"):
     graph = edgemeter.load(built(model_format, build, precision))
-    return [kernel.kind.split("/")[0] for kernel in lower(graph, frozenset(rules)).kernels[:-1]]
+    return [kernel.key.split("/")[0] for kernel in lower(graph, frozenset(rules)).kernels[:-1]]
 
 
 def test_a_result_that_others_need_is_not_fused_away():
@@ -130,7 +131,7 @@ def test_the_size_of_a_convolution():
 
     kernel = lower(edgemeter.load(built("tflite", build)), frozenset()).kernels[0]
     size = dict(zip(SIZE_FIELDS, kernel.size, strict=True))
-    assert kernel.kind == "conv/float32/grouped"
+    assert kernel.key == "conv/float32/grouped"
     assert [size[name] for name in ("rows", "columns", "depth", "groups", "taps", "width")] == [
         400,
         10,

@@ -8,6 +8,7 @@ import pytest
 from helpers import FIXTURES, built, conv, info, loop_model, node, onnx_file, weights, with_custom_op
 
 import edgemeter
+from edgemeter.graph.attrs import Axis
 from edgemeter.records.errors import RunError
 from edgemeter.records.measurement import percentile
 from edgemeter.runtimes.catalog import RUNTIMES
@@ -51,7 +52,7 @@ def test_peak_memory_follows_the_model():
 
 def test_the_delegate_says_what_it_left():
     def build(net):
-        net.conv(net.op("cumsum", [net.conv(net.input((1, 8, 8, 8)), 8)], axis=1), 8)
+        net.conv(net.op("cumsum", [net.conv(net.input((1, 8, 8, 8)), 8)], attrs=Axis(1)), 8)
 
     path = built("tflite", build)
     on = edgemeter.measure(path, duration=0.02, profile=True)

@@ -9,7 +9,7 @@ from helpers import LITERT, built, conv
 import edgemeter
 from edgemeter.lowering.kernel_graph import KernelGraph
 from edgemeter.lowering.kernels import lower
-from edgemeter.lowering.matching import Const, Either, Pat, Var, matches
+from edgemeter.lowering.matching import Const, Either, Pat, Var, find
 from edgemeter.lowering.rules.converters import CONVERTERS
 from edgemeter.lowering.rules.rule import Absorbed, Listed
 from edgemeter.lowering.rules.table import RULES, unknown_rules
@@ -35,8 +35,9 @@ def diamond(net, change=None):
 @pytest.mark.parametrize("change", [None, "swapped mul", "input", "swapped sub", "other input", "3", "twin", "leak"])
 def test_a_pattern_is_a_dag(change):
     graph = KernelGraph(edgemeter.load(built("onnx", lambda net: diamond(net, change))), frozenset())
-    found = [[node.op for node in match.nodes] for match in matches(graph, DIAMOND, graph.steps[-1])]
-    assert found == ([["tanh", "exp", "sub", "mul"]] if change in (None, "swapped mul", "input") else [])
+    match = find(graph, DIAMOND, graph.kernels[-1])
+    found = match and [kernel.op for kernel in match.kernels()]
+    assert found == (["tanh", "exp", "sub", "mul"] if change in (None, "swapped mul", "input") else None)
 
 
 # qdq:dense is taken to hold where qdq:matmul does, so its probe is a MatMul.
@@ -59,7 +60,7 @@ def test_a_sigmoid_times_a_constant_is_no_silu():
         net.op("mul", [net.op("sigmoid", [net.input((4, 4))]), net.constant((), value=2)])
 
     kernels = lower(edgemeter.load(built("onnx", build)), frozenset({"chain:silu"})).kernels
-    assert [kernel.kind.partition("/")[0] for kernel in kernels] == ["sigmoid", "mul", "run"]
+    assert [kernel.key.partition("/")[0] for kernel in kernels] == ["sigmoid", "mul", "run"]
 
 
 def test_converters_follow_only_rules_of_the_table():

@@ -11,6 +11,7 @@ from replays import benchmark_model, execute_network
 
 import edgemeter
 from edgemeter.devices.device import Device
+from edgemeter.graph.attrs import Axis
 from edgemeter.runtimes.survey import installed_runtimes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the replays are shell scripts")
@@ -51,7 +52,7 @@ def test_a_flag_that_would_be_ignored_is_an_error(cli):
 
 def test_shapes_and_indices_reach_the_program():
     def lookup(net):
-        net.op("gather", [net.constant((50, 8)), net.input((6,), "int32")], (6, 8), axis=0)
+        net.op("gather", [net.constant((50, 8)), net.input((6,), "int32")], (6, 8), attrs=Axis(0))
 
     assert "--input_layer_value_files=t2:/" in calls("2.18", built("tflite", lookup))[1][0]
     assert "--input_layer_shape=2,32,32,32" in calls("2.1", input_shapes={"": (2, 32, 32, 32)})[1][1]

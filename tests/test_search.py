@@ -1,4 +1,4 @@
-"""Predicting many networks: the builder, the one-pass reader of IR, and streams."""
+"""Predicting many networks: the builder, IR, and streams."""
 
 import copy
 import json
@@ -11,35 +11,23 @@ from itertools import count, islice
 from pathlib import Path
 
 import pytest
-from helpers import LITERT, ONNXRUNTIME, PHONE, SHARED, kernels_of, needs_shared, random_candidate, random_net
+from helpers import LITERT, ONNXRUNTIME, PHONE, kernels_of, random_candidate, random_net
 from servers import descendants
 
 import edgemeter
 from edgemeter import EdgemeterError, Network, Predictor
-from edgemeter.api.exporting import to_ir
-from edgemeter.lowering.kernels import SIZE_FIELDS, lower
+from edgemeter.lowering.kernels import lower
+from edgemeter.lowering.rows import SIZE_FIELDS
 from edgemeter.predictor.predictor import engine_of
 from edgemeter.records.collecting import collector_paused
 
 
-def both_ways(predictor, ir):
-    """Whether the short way took it. It must give what the full reader gives, to the last bit, or nothing."""
-    try:
-        expected = predictor.predict(edgemeter.load(ir))
-    except EdgemeterError as error:
-        expected = str(error)
-    (found,) = edgemeter.predict_many([ir], predictor)
-    assert (str(found) if isinstance(found, EdgemeterError) else found) == expected
-    return engine_of(predictor)._one_pass.table("", ir) is not None
-
-
 @pytest.mark.parametrize("name", [PHONE, LITERT])
-def test_the_one_pass_agrees_with_the_full_reader(name):
+def test_a_network_costs_what_its_ir_costs_in_any_order(name):
     predictor = Predictor.load(name)
-    built = [random_candidate(seed).ir for seed in range(60)]
-    written = [to_ir(random_net(seed))[0] for seed in range(15)]
-    taken = [both_ways(predictor, ir) for ir in (*built, *written, *(dict(sorted(ir.items())) for ir in built[:10]))]
-    assert sum(taken) > 0.7 * len(taken)
+    for net in map(random_candidate, range(60)):
+        found = [predictor.predict(each).latency_ms for each in (net.ir, dict(sorted(net.ir.items())))]
+        assert found == pytest.approx([predictor.predict(net).latency_ms] * 2)
 
 
 def scramble(ir, draw):
@@ -68,24 +56,14 @@ def scramble(ir, draw):
         ir[new] = {"inbounds": [name], "attr": {"name": new, "type": kind, "attr": {}, **shapes}}
 
 
-def test_it_agrees_on_odd_and_broken_graphs_too():
-    predictor, draw, taken = Predictor.load(PHONE), random.Random(0), 0
-    for seed in range(int(os.environ.get("EDGEMETER_TRIALS", "500"))):
+def test_odd_and_broken_ir_is_predicted_or_refused():
+    draw, outcomes = random.Random(0), []
+    for seed in range(500):
         ir = json.loads(json.dumps(random_candidate(seed, 3).ir))
         for _ in range(draw.randint(1, 5)):
             scramble(ir, draw)
-        taken += both_ways(predictor, ir)
-    assert taken > 100
-
-
-@needs_shared
-def test_it_takes_every_family_of_the_benchmark():
-    script = SHARED.parent / "data/nn-meter-bench/to_jsonl.py"
-    lines = subprocess.run([sys.executable, script, "--all", "--ids", "_0$"], capture_output=True, check=True).stdout
-    graphs = [json.loads(line)["graph"] for line in lines.splitlines()]
-    graphs.append(json.loads((SHARED / "ir/mobilenetv3small_0.json").read_text()))
-    predictor = Predictor.load(PHONE)
-    assert [both_ways(predictor, ir) for ir in graphs] == [True] * len(graphs)
+        outcomes.append(ir)
+    assert set(map(type, edgemeter.predict_many(outcomes, PHONE, workers=1))) == {edgemeter.Prediction, EdgemeterError}
 
 
 @pytest.mark.parametrize("ending", ["tflite", "onnx"])
@@ -123,7 +101,12 @@ def test_a_network_is_measured_on_either_runtime():
 @pytest.mark.parametrize("name", [PHONE, ONNXRUNTIME])
 def test_a_stream_gives_the_same_numbers_in_order_on_any_number_of_workers(name, examples):
     predictor = Predictor.load(name)
-    models = [*map(random_candidate, range(70)), examples["tflite"], *map(random_candidate, range(40)), random_net(0)]
+    models = [
+        *(random_candidate(seed).ir for seed in range(70)),
+        examples["tflite"],
+        *map(random_candidate, range(40)),
+        random_net(0),
+    ]
     expected = list(map(predictor.predict, models))
     for workers in (1, 2):
         assert list(predictor.predict_many(iter(models), workers=workers)) == expected
@@ -131,7 +114,9 @@ def test_a_stream_gives_the_same_numbers_in_order_on_any_number_of_workers(name,
 
 def test_an_endless_stream_is_read_lazily_and_outlives_its_helpers():
     before = set(descendants(os.getpid()))
-    stream = Predictor.load(PHONE).predict_many(map(random_candidate, count()), workers=2)
+    stream = Predictor.load(PHONE).predict_many(
+        ({"id": f"net_{seed}", "graph": random_candidate(seed).ir} for seed in count()), workers=2
+    )
     names = [found.model for found in islice(stream, 40)]
     os.kill(min(set(descendants(os.getpid())) - before), signal.SIGKILL)
     names += [found.model for found in islice(stream, 260)]
@@ -193,4 +178,4 @@ def test_a_blocked_convolution_holds_only_a_relu(activation, clamp):
     for ending, predictor, expected in (("onnx", ONNXRUNTIME, clamp), ("tflite", LITERT, min(clamp, 1))):
         graph = edgemeter.load(edgemeter.convert(net, f"net.{ending}").output)
         kernels = lower(graph, engine_of(Predictor.load(predictor)).rules).kernels
-        assert [each.size[SIZE_FIELDS.index("clamp")] for each in kernels if each.kind.startswith("conv")] == [expected]
+        assert [each.size[SIZE_FIELDS.index("clamp")] for each in kernels if each.key.startswith("conv")] == [expected]

@@ -4,7 +4,9 @@ from edgemeter.devices.schemes import Scheme
 from edgemeter.devices.transport import Transport
 from edgemeter.formats.catalog import Format, ReadOptions
 from edgemeter.formats.input_shapes import resolve_inputs
+from edgemeter.graph import attrs
 from edgemeter.graph.model import DamagedModel, Graph, Node, Tensor
+from edgemeter.graph.ops import Op
 from edgemeter.runtimes.catalog import Runtime
 
 __all__ = [
@@ -12,10 +14,12 @@ __all__ = [
     "Format",
     "Graph",
     "Node",
+    "Op",
     "ReadOptions",
     "Runtime",
     "Scheme",
     "Tensor",
     "Transport",
+    "attrs",
     "resolve_inputs",
 ]

@@ -1,11 +1,13 @@
 """The format: a line of magic, then JSON. Images are channels last, and weights have shapes but no values."""
 
 import json
+from typing import Any
 
-from edgemeter.extend import DamagedModel, Graph, Node, ReadOptions, Tensor, resolve_inputs
+from edgemeter.extend import DamagedModel, Graph, Node, Op, ReadOptions, Tensor, attrs, resolve_inputs
 
 MAGIC = b"TOY1\n"
 OPS = ("conv", "depthwise_conv", "dense", "max_pool", "mean", "add", "mul", "relu", "relu6", "reshape", "softmax")
+WINDOW = ["kernel", "strides", "dilations", "pads", "groups"]
 
 
 def write(graph: Graph) -> bytes:
@@ -17,16 +19,16 @@ def write(graph: Graph) -> bytes:
         "inputs": [tensor.name for tensor in graph.inputs],
         "outputs": [tensor.name for tensor in graph.outputs],
         "nodes": [
-            [
-                node.op,
-                [t.name for t in node.inputs],
-                [t.name for t in node.outputs],
-                node.attrs if node.op in OPS else {},
-            ]
+            [node.op, [t.name for t in node.inputs], [t.name for t in node.outputs], _stored(node)]
             for node in graph.nodes
         ],
     }
     return MAGIC + json.dumps(document).encode()
+
+
+def _stored(node: Node) -> dict[str, Any]:
+    fields = WINDOW if isinstance(node.attrs, attrs.Window) else ["axes"] if node.op == Op.MEAN else []
+    return {"activation": node.activation} | {field: getattr(node.attrs, field) for field in fields}
 
 
 def read(name: str, data: bytes, options: ReadOptions) -> Graph:
@@ -46,11 +48,15 @@ def read(name: str, data: bytes, options: ReadOptions) -> Graph:
     return Graph(name, "toy", nodes, inputs, outputs, notes=notes)
 
 
-def _node(tensors: dict[str, Tensor], op: str, reads: list[str], writes: list[str], stored: dict[str, object]) -> Node:
+def _node(tensors: dict[str, Tensor], op: str, reads: list[str], writes: list[str], stored: dict[str, Any]) -> Node:
     inputs, outputs = (tuple(tensors[key] for key in side) for side in (reads, writes))
-    attrs = {key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()}
-    if "kernel" in attrs:
-        attrs["channels_last"] = True
-    if op == "dense":
-        attrs["depth"] = inputs[0].dims[-1]
-    return Node(writes[0], op if op in OPS else "unknown", op, inputs, outputs, attrs)
+    node = Node(writes[0], Op(op) if op in OPS else Op.UNKNOWN, op, inputs, outputs)
+    node.activation = Op(stored["activation"]) if stored.get("activation") else None
+    if node.op.family in ("conv", "pool"):
+        kernel, strides, dilations, pads = (tuple(stored[field]) for field in WINDOW[:4])
+        node.attrs = attrs.Window(True, kernel, strides, dilations, pads, stored["groups"])
+    elif node.op == Op.DENSE:
+        node.attrs = attrs.MatMul(depth=inputs[0].dims[-1])
+    elif node.op == Op.MEAN:
+        node.attrs = attrs.Reduce(tuple(stored["axes"]))
+    return node

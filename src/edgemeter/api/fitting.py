@@ -14,7 +14,7 @@ from edgemeter.api.predicting import as_predictor
 from edgemeter.api.sources import Reference, Source, Tables, as_list
 from edgemeter.formats.input_shapes import InputShapes, SharedShapes, with_dims
 from edgemeter.graph.model import Graph
-from edgemeter.lowering.kernels import Lowered
+from edgemeter.lowering.kernel_graph import KernelGraph
 from edgemeter.predictor.engine import lower_for
 from edgemeter.predictor.file import ANY_FORMAT, SUFFIX, PredictorFile, check_predictor_output, locate, write_predictor
 from edgemeter.predictor.predictor import Predictor, stored_of
@@ -139,7 +139,7 @@ class _Rows:
         tables: Tables,
         output: StrPath | None,
         on_error: OnError | None,
-        lower: Callable[[Graph], Lowered],
+        lower: Callable[[Graph], KernelGraph],
     ) -> None:
         self.tables, self.output, self.on_error, self.lower = tables, output, on_error, lower
         paths = [os.fspath(each) for each in (*sources, tables.models_file) if isinstance(each, str | os.PathLike)]
@@ -162,7 +162,7 @@ class _Rows:
                 cause = f"the time of {some(unpriced)} would be blamed on its other ops"
                 raise EdgemeterError(reference.graph.name, cause, "Leave this model out")
             if reference.known:
-                self.found.append((Kernels.of([kernel[:3] for kernel in lowered.kernels]), reference.known))
+                self.found.append((Kernels.of([kernel.row() for kernel in lowered.kernels]), reference.known))
         except EdgemeterError as error:
             if self.on_error is None:
                 raise

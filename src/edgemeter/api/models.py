@@ -9,6 +9,7 @@ from edgemeter.formats.denormals import denormal_weights
 from edgemeter.formats.input_shapes import InputShapes, with_dims
 from edgemeter.graph.counts import multiply_adds, parameters
 from edgemeter.graph.model import Graph, Node, Tensor
+from edgemeter.graph.ops import Op
 from edgemeter.records.errors import UsageError, some
 from edgemeter.records.files import StrPath, check_output, write_atomic
 from edgemeter.records.inspection import Inspection, Port
@@ -61,7 +62,7 @@ def inspect(
 
 
 def _is_opaque(node: Node) -> bool:
-    return node.op in ("custom", "unknown") and "macs" not in node.attrs
+    return node.op in (Op.CUSTOM, Op.UNKNOWN) and node.macs is None
 
 
 def port_of(tensor: Tensor) -> Port:

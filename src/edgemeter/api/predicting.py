@@ -7,6 +7,7 @@ from typing import Any
 
 from edgemeter.formats.input_shapes import InputShapes, with_dims
 from edgemeter.graph.model import Graph
+from edgemeter.graph.ops import Op
 from edgemeter.predictor.answers import Answer
 from edgemeter.predictor.engine import PredictOptions
 from edgemeter.predictor.file import stored_paths
@@ -108,7 +109,7 @@ def local_predictor(
         if changes := _changes(predictor, runtime.package or runtime.name):
             notify(f"{changes}; rebuild it with `edgemeter build --runtime {runtime.name}`")
         return predictor
-    if graph and graph.nodes and all(node.op in ("custom", "unknown") for node in graph.nodes):
+    if graph and graph.nodes and all(node.op in (Op.CUSTOM, Op.UNKNOWN) for node in graph.nodes):
         cause = f"nothing could be priced: no cost model for {graph.nodes[0].source_op}"
         raise EdgemeterError(graph.name, cause, "Measure the model, or give --predictor and --op-cost OP=MS")
     notify(

@@ -3,7 +3,9 @@
 from collections import Counter
 from math import prod
 
+from edgemeter.graph.attrs import MatMul, Transpose
 from edgemeter.graph.model import Node, Shape
+from edgemeter.graph.ops import Op
 
 Axes = dict[str, int]  # an operand's size along each letter
 
@@ -16,7 +18,7 @@ def describe_einsum(node: Node, equation: str) -> None:
     once = sorted(letter for letter, count in Counter(left).items() if count == 1 and letter.isalpha())
     result = _letters(right if arrow else "..." + "".join(once), len(node.outputs[0].dims))
     if len(terms) == 1 and sorted(terms[0]) == sorted(result):
-        node.op, node.attrs["perm"] = "transpose", tuple(map(terms[0].index, result))
+        node.op, node.attrs = Op.TRANSPOSE, Transpose(tuple(map(terms[0].index, result)))
         return
     so_far, macs, depth = operands[0], 0, 1
     for index, operand in enumerate(operands[1:], 2):
@@ -25,9 +27,11 @@ def describe_einsum(node: Node, equation: str) -> None:
         so_far = {letter: size for letter, size in (so_far | operand).items() if letter in needed}
         depth = prod(summed)
         macs += prod(so_far.values()) * depth if summed else 0  # with nothing to sum, it is a plain product
-    node.attrs.update(macs=macs, depth=depth, transposed=False)
-    if len(terms) != 2:
-        node.op = "unknown"
+    node.macs = macs
+    if len(terms) == 2:
+        node.attrs = MatMul(depth)
+    else:
+        node.op = Op.UNKNOWN
 
 
 def _letters(term: str, rank: int) -> list[str]:

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Mapping, Sequence
 
+from edgemeter.graph.attrs import Recurrent
 from edgemeter.graph.model import Graph, Shape, checked_shape
-from edgemeter.graph.ops import OPS
+from edgemeter.graph.ops import Op
 from edgemeter.records.errors import EdgemeterError, UsageError, some
 
 InputShapes = Mapping[str, Sequence[int]]
@@ -150,12 +151,12 @@ def _is_batch(name: str, leads: bool, leads_elsewhere: bool) -> bool:
 
 def check_batches(graph: Graph, declared: Mapping[str, Declared], given: InputShapes) -> None:
     """Refuses a free first axis that was taken for a batch, if a recurrent op steps along it."""
-    starts = [node for node in graph.nodes if node.attrs.get("time_major") and node.attrs["steps"] == 1]
+    starts = [n for n in graph.nodes if isinstance(n.attrs, Recurrent) and n.attrs.time_major and n.attrs.steps == 1]
     if not starts:
         return
     timed = {node.inputs[0] for node in starts}
     for node in reversed(graph.nodes):  # back through the ops that leave the first axis alone
-        if OPS[node.op].family in ("unary", "binary", "matmul", "rows") or node.op in ("identity", "gather"):
+        if node.op.family in ("unary", "binary", "matmul", "rows") or node.op in (Op.IDENTITY, Op.GATHER):
             timed.update(node.inputs if not timed.isdisjoint(node.outputs) else ())
     stated = {declared_name for name in given if (declared_name := name or next(iter(declared))) in declared}
     bound = {dim for name in stated for dim in declared[name] or () if dim} | set(dims_of(given))

@@ -1,25 +1,51 @@
 """A network described layer by layer, with no file and no framework."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from math import prod
+from typing import Any, TypeVar
 
+from edgemeter.graph.attrs import Attrs, Axis, MatMul, Reduce, Window
+from edgemeter.graph.model import Graph, Node, Shape, Tensor, unread_results
+from edgemeter.graph.ops import Op
+from edgemeter.graph.windows import same_pads
 from edgemeter.records.errors import UsageError
 
 Pair = int | Sequence[int]
+T = TypeVar("T")
 
-_ONE_OP = {"relu": "Relu", "relu6": "Relu6", "sigmoid": "Sigmoid", "tanh": "Tanh"}
-ACTIVATIONS = (*_ONE_OP, "hard_swish", "hard_sigmoid", "silu")
+ACTIVATIONS = ("relu", "relu6", "sigmoid", "tanh", "hard_swish", "hard_sigmoid", "silu")
+_INSIDE_LAYERS: dict[str | None, Op | None] = {None: None, "relu": Op.RELU, "relu6": Op.RELU6}
+# Layers are named as in nn-Meter's IR.
+_OPS = {
+    "Conv2D": Op.CONV,
+    "DepthwiseConv2dNative": Op.DEPTHWISE_CONV,
+    "MatMul": Op.DENSE,
+    "MaxPool": Op.MAX_POOL,
+    "AvgPool": Op.AVERAGE_POOL,
+    "Mean": Op.MEAN,
+    "ConcatV2": Op.CONCAT,
+    **{name.title().replace("_", ""): Op(name) for name in ("add", "mul", "reshape", "softmax", *ACTIVATIONS)},
+}
+_NAMES = {op.value: name for name, op in _OPS.items()}
+_OVER_PIXELS = Reduce((1, 2))
 
 
-class Value(NamedTuple):
+class Value(Tensor, eq=False, gc=False):
     """What a layer gives. `shape` is (batch, height, width, channels), or (batch, features)."""
 
-    name: str
-    shape: tuple[int, ...]
+    shape: Shape
 
     @property
     def channels(self) -> int:
         return self.shape[-1]
+
+    def __repr__(self) -> str:
+        return f"Value(name={self.name!r}, shape={self.shape})"
+
+
+class _Mistake(Exception):
+    """A cause and a fix, from code that does not know the network's name."""
 
 
 class Network:
@@ -30,15 +56,28 @@ class Network:
 
     def __init__(self, name: str = "network") -> None:
         self.name = name
-        self.ir: dict[str, Any] = {}  # nn-Meter's
-        self._calls: list[tuple[str, Value, tuple[Any, ...]]] = []
+        self._nodes: list[Node] = []
+        self._inputs: list[Tensor] = []
+        self._values: set[Tensor] = set()
+        self._ir: tuple[int, dict[str, Any]] = 0, {}
 
     def __repr__(self) -> str:
-        return f"<Network {self.name!r}: {len(self._calls)} layers>"
+        return f"<Network {self.name!r}: {len(self._values)} layers>"
+
+    @property
+    def ir(self) -> dict[str, Any]:
+        """The network as nn-Meter's IR."""
+        from edgemeter.formats.nn_meter.writer import write_ir
+
+        if self._ir[0] != len(self._values):
+            self._ir = len(self._values), write_ir(Graph(self.name, "", self._nodes, self._inputs, []))[0]
+        return self._ir[1]
 
     def input(self, height: int, width: int, channels: int = 3, *, batch: int = 1) -> Value:
-        shape = tuple(self._count(size, "a size") for size in (batch, height, width, channels))
-        return self._called("input", self._node("Placeholder", (), shape, {"shape": list(shape)}))
+        shape = tuple(self._checked(_count, size, "a size") for size in (batch, height, width, channels))
+        self._inputs.append(value := Value(f"Placeholder_{len(self._values)}", shape, "float32"))
+        self._values.add(value)
+        return value
 
     def conv(
         self,
@@ -53,15 +92,8 @@ class Network:
         padding: str = "same",
     ) -> Value:
         """`padding` is "same" or "valid"."""
-        channels, groups = self._count(channels, "channels"), self._count(groups, "groups")
-        if channels % groups or x.shape[-1] % groups:
-            raise self._error(
-                f"{groups} groups don't divide {x.shape[-1]} and {channels} channels", "Use a common divisor"
-            )
-        sizes, attrs = self._window(x, kernel, stride, dilation, padding)
-        attrs["weight_shape"] = [*attrs["kernel_shape"], x.shape[-1] // groups, channels]
-        y = self._node("Conv2D", (x,), (*sizes, channels), attrs)
-        return self.activation(self._called("conv", y, x, attrs, groups), activation)
+        layer = self._checked(_conv, x.shape, channels, groups, kernel, stride, dilation, padding)
+        return self._weighted("Conv2D", x, layer, activation)
 
     def depthwise(
         self,
@@ -73,178 +105,182 @@ class Network:
         dilation: Pair = 1,
         padding: str = "same",
     ) -> Value:
-        sizes, attrs = self._window(x, kernel, stride, dilation, padding)
-        attrs["weight_shape"] = [*attrs["kernel_shape"], x.shape[-1], 1]
-        y = self._node("DepthwiseConv2dNative", (x,), (*sizes, x.shape[-1]), attrs)
-        return self.activation(self._called("depthwise_conv", y, x, attrs, x.shape[-1]), activation)
+        shape = x.shape
+        layer = self._checked(_conv, shape, shape[-1], shape[-1], kernel, stride, dilation, padding)
+        return self._weighted("DepthwiseConv2dNative", x, layer, activation)
 
     def dense(self, x: Value, units: int, *, activation: str | None = None) -> Value:
         """An image is flattened first."""
+        units, batch, depth = self._checked(_count, units, "units"), x.shape[0], prod(x.shape[1:])
         if len(x.shape) > 2:
-            flat = x.shape[0], x.shape[1] * x.shape[2] * x.shape[3]
-            x = self._called("flatten", self._node("Reshape", (x,), flat, {"shape": list(flat)}), x)
-        y = self._node("MatMul", (x,), (x.shape[0], self._count(units, "units")), {})
-        return self.activation(self._called("dense", y, x), activation)
+            x = self._layer("Reshape", (x,), (batch, depth))
+        return self._weighted("MatMul", x, ((batch, units), MatMul(depth), (depth, units)), activation)
 
     def max_pool(self, x: Value, kernel: Pair = 2, stride: Pair | None = None, *, padding: str = "valid") -> Value:
         """The stride is the kernel's size, unless it is given."""
-        return self._pool("max_pool", "MaxPool", x, kernel, stride or kernel, padding)
+        return self._pool("MaxPool", x, kernel, stride or kernel, padding)
 
     def average_pool(self, x: Value, kernel: Pair = 2, stride: Pair | None = None, *, padding: str = "valid") -> Value:
-        return self._pool("average_pool", "AvgPool", x, kernel, stride or kernel, padding)
+        return self._pool("AvgPool", x, kernel, stride or kernel, padding)
 
     def global_pool(self, x: Value) -> Value:
         """The mean of each channel, as an image of one pixel."""
-        shape = self._image(x)[0], 1, 1, x.shape[-1]
-        return self._called("global_pool", self._node("Mean", (x,), shape, {"reduction_indices": [1, 2]}), x)
+        batch, _, _, channels = self._checked(_image, x.shape)
+        return self._layer("Mean", (x,), (batch, 1, 1, channels), _OVER_PIXELS)
 
     def add(self, a: Value, b: Value, *, activation: str | None = None) -> Value:
-        return self.activation(self._binary("add", "Add", a, b), activation)
+        return self.activation(self._binary("Add", a, b), activation)
 
     def multiply(self, a: Value, b: Value) -> Value:
         """As with `add`, one of the two may be an image of one pixel."""
-        return self._binary("mul", "Mul", a, b)
+        return self._binary("Mul", a, b)
 
     def concat(self, parts: Sequence[Value]) -> Value:
         """Along the channels."""
         if len(parts) < 2 or len({part.shape[:-1] for part in parts}) > 1:
-            raise self._error(
-                f"shapes {[part.shape for part in parts]} can't be joined", "Give two or more of one size"
-            )
+            cause = f"shapes {[part.shape for part in parts]} can't be joined"
+            raise UsageError(self.name, cause, "Give two or more of one size")
         shape = (*parts[0].shape[:-1], sum(part.shape[-1] for part in parts))
-        return self._called("concat", self._node("ConcatV2", parts, shape, {"axis": [len(shape) - 1]}), *parts)
+        return self._layer("ConcatV2", tuple(parts), shape, Axis(len(shape) - 1))
 
     def softmax(self, x: Value) -> Value:
-        return self._called("softmax", self._node("Softmax", (x,), x.shape, {}), x)
+        return self._layer("Softmax", (x,), x.shape)
 
     def activation(self, x: Value, name: str | None) -> Value:
         """relu, relu6, sigmoid, tanh, hard_swish, hard_sigmoid or silu. None adds nothing."""
         if name is None:
             return x
-        if name in _ONE_OP:
-            return self._called(name, self._node(_ONE_OP[name], (x,), x.shape, {}), x)
         if name not in ACTIVATIONS:
-            raise self._error(f"no activation is called {name!r}", f"Use {', '.join(ACTIVATIONS)}")
+            raise UsageError(self.name, f"no activation is called {name!r}", f"Use {', '.join(ACTIVATIONS)}")
         if name == "silu":
             return self.multiply(x, self.activation(x, "sigmoid"))
-        y = self._node("Relu6", (self._node("Add", (x, self._scalar(3.0)), x.shape, {}),), x.shape, {})
-        y = self._node("Mul", (y, self._scalar(1 / 6)), x.shape, {})
-        return self._called(name, self._node("Mul", (x, y), x.shape, {}) if name == "hard_swish" else y, x)
+        return self._layer(_NAMES[name], (x,), x.shape)
 
-    def _pool(self, op: str, kind: str, x: Value, kernel: Pair, stride: Pair, padding: str) -> Value:
-        sizes, attrs = self._window(x, kernel, stride, 1, padding)
-        attrs["ksize"] = attrs.pop("kernel_shape")
-        return self._called(op, self._node(kind, (x,), (*sizes, x.shape[-1]), attrs), x, attrs)
+    def _pool(self, kind: str, x: Value, kernel: Pair, stride: Pair, padding: str) -> Value:
+        shape, window, _ = self._checked(_conv, x.shape, x.shape[-1], 1, kernel, stride, 1, padding)
+        return self._layer(kind, (x,), shape, window)
 
-    def _binary(self, op: str, kind: str, a: Value, b: Value) -> Value:
+    def _binary(self, kind: str, a: Value, b: Value) -> Value:
         large, small = (a.shape, b.shape) if a.shape >= b.shape else (b.shape, a.shape)
         if small != large and (len(large) != 4 or small != (large[0], 1, 1, large[3])):
-            raise self._error(
-                f"shapes {a.shape} and {b.shape} don't match", "Give equal ones, or one of a single pixel"
-            )
-        return self._called(op, self._node(kind, (a, b), large, {}), a, b)
+            cause = f"shapes {a.shape} and {b.shape} don't match"
+            raise UsageError(self.name, cause, "Give equal ones, or one of a single pixel")
+        return self._layer(kind, (a, b), large)
 
-    def _window(
-        self, x: Value, kernel: Pair, stride: Pair, dilation: Pair, padding: str
-    ) -> tuple[tuple[int, int, int], dict[str, Any]]:
-        batch, height, width, _ = self._image(x)
-        taps, steps, gaps = (
-            self._pair(kernel, "a kernel"),
-            self._pair(stride, "a stride"),
-            self._pair(dilation, "a dilation"),
-        )
-        if padding == "valid":
-            height, width = height - (taps[0] - 1) * gaps[0], width - (taps[1] - 1) * gaps[1]
-        elif padding != "same":
-            raise self._error(f"no padding is called {padding!r}", 'Use "same" or "valid"')
-        if height < 1 or width < 1:
-            raise self._error(f"a window of {taps} is larger than its image, {x.shape[1:3]}", 'Use padding="same"')
-        attrs = {"kernel_shape": taps, "strides": steps, "dilations": gaps, "padding": padding.upper()}
-        return (batch, -(-height // steps[0]), -(-width // steps[1])), attrs
+    def _weighted(self, kind: str, x: Value, layer: tuple[Shape, Attrs, Shape], activation: str | None) -> Value:
+        """`layer` is the result's shape, the attributes, and the weights' shape."""
+        y = self._layer(kind, (x,), layer[0], layer[1])
+        node = self._nodes[-1]
+        node.inputs = x, Tensor("weights", layer[2], "float32", True)
+        if activation in _INSIDE_LAYERS:
+            node.activation = _INSIDE_LAYERS[activation]
+            return y
+        return self.activation(y, activation)
 
-    def _image(self, x: Value) -> tuple[int, ...]:
-        if len(x.shape) != 4:
-            raise self._error(f"{x.name} of shape {x.shape} is not an image", "Put this layer before `dense`")
-        return x.shape
+    def _layer(self, kind: str, inputs: tuple[Tensor, ...], shape: Shape, attrs: Attrs | None = None) -> Value:
+        values = self._values
+        for x in inputs:
+            if x not in values:
+                raise UsageError(self.name, f"{x.name} is another network's", "Use results of this one")
+        name = f"{kind}_{len(values)}"
+        values.add(y := Value(name, shape, "float32"))
+        self._nodes.append(Node(name, _OPS[kind], kind, inputs, (y,), attrs))
+        return y
 
-    def _pair(self, given: Pair, what: str) -> list[int]:
-        if type(given) is int and given > 0:
-            return [given, given]
-        pair = list(given) if isinstance(given, Sequence) and len(given) == 2 else [given, given]
-        return [self._count(each, what) for each in pair]
+    def _checked(self, work_out: Callable[..., T], *given: Any) -> T:
+        try:
+            try:
+                return work_out(*given)
+            except TypeError:  # a list can be no key of a cache
+                return getattr(work_out, "__wrapped__", work_out)(*given)
+        except _Mistake as mistake:
+            raise UsageError(self.name, *mistake.args) from None
 
-    def _count(self, given: Any, what: str) -> int:
-        if not hasattr(given, "__index__") or given < 1:
-            raise self._error(f"{given!r} won't do for {what}", "Give a whole number, 1 or more")
-        return int(given)
 
-    def _scalar(self, value: float) -> Value:
-        return self._node("Const", (), (), {"tensor_shape": [], "constant": [value]})
+@lru_cache(1 << 14, typed=True)
+def _conv(
+    shape: Shape, channels: int, groups: int, kernel: Pair, stride: Pair, dilation: Pair, padding: str
+) -> tuple[Shape, Window, Shape]:
+    """The result's shape, the window, and the weights' shape."""
+    (batch, height, width, depth), channels, groups = (
+        _image(shape),
+        _count(channels, "channels"),
+        _count(groups, "groups"),
+    )
+    if channels % groups or depth % groups:
+        raise _Mistake(f"{groups} groups don't divide {depth} and {channels} channels", "Use a common divisor")
+    taps, steps, gaps = _pair(kernel, "a kernel"), _pair(stride, "a stride"), _pair(dilation, "a dilation")
+    sizes, pads = _slide((height, width), taps, steps, gaps, padding)
+    window = Window(True, taps, steps, gaps, pads, groups, padding == "same")
+    return (batch, *sizes, channels), window, (*taps, depth // groups, channels)
 
-    def _node(self, kind: str, inputs: Sequence[Value], shape: tuple[int, ...], attrs: dict[str, Any]) -> Value:
-        ir, inbounds, shapes = self.ir, [], []
-        name = f"{kind}_{len(ir)}"
-        for source, dims in inputs:
-            shapes.append(list(dims))
-            if source not in ir or ir[source]["attr"]["output_shape"] != shapes[-1:]:
-                raise self._error(f"{source} is another network's", "Use results of this one")
-            inbounds.append(source)
-        for source in inbounds:
-            ir[source]["outbounds"].append(name)
-        given = {"name": name, "type": kind, "attr": attrs, "input_shape": shapes, "output_shape": [list(shape)]}
-        ir[name] = {"attr": given, "inbounds": inbounds, "outbounds": []}
-        return Value(name, shape)
 
-    def _called(self, op: str, result: Value, *arguments: Any) -> Value:
-        self._calls.append((op, result, arguments))
-        return result
+@lru_cache(1 << 12)
+def _slide(sizes: Shape, taps: Shape, steps: Shape, gaps: Shape, padding: str) -> tuple[Shape, Shape]:
+    """The result's height and width, and the padding."""
+    if padding not in ("same", "valid"):
+        raise _Mistake(f"no padding is called {padding!r}", 'Use "same" or "valid"')
+    pads = same_pads(sizes, taps, steps, gaps) if padding == "same" else (0, 0, 0, 0)
+    room = [sizes[i] + pads[i] + pads[i + 2] - (taps[i] - 1) * gaps[i] for i in (0, 1)]
+    if min(room) < 1:
+        raise _Mistake(f"a window of {list(taps)} is larger than its image, {sizes}", 'Use padding="same"')
+    return (-(-room[0] // steps[0]), -(-room[1] // steps[1])), pads
 
-    def _error(self, cause: str, fix: str) -> UsageError:
-        return UsageError(self.name, cause, fix)
+
+def _image(shape: Shape) -> Shape:
+    if len(shape) != 4:
+        raise _Mistake(f"a result of shape {shape} is not an image", "Put this layer before `dense`")
+    return shape
+
+
+def _pair(given: Pair, what: str) -> Shape:
+    if type(given) is not int and isinstance(given, Sequence) and len(given) == 2:
+        return _count(given[0], what), _count(given[1], what)
+    return (_count(given, what),) * 2
+
+
+def _count(given: Any, what: str) -> int:
+    if not hasattr(given, "__index__") or given < 1:
+        raise _Mistake(f"{given!r} won't do for {what}", "Give a whole number, 1 or more")
+    return int(given)
+
+
+def graph_of(network: Network) -> Graph:
+    """Its format is the IR's, since it too has no weights and is converted before it runs."""
+    if not (nodes := network._nodes.copy()):
+        raise UsageError(network.name, "it has no layers", "Add one")
+    return Graph(network.name, "nn-meter-ir", nodes, network._inputs.copy(), unread_results(nodes))
 
 
 def runnable_bytes(network: Network, model_format: str) -> bytes:
     """The network as a TFLite or ONNX file, with seeded weights."""
     from edgemeter.formats.writing import new_builder, write_model
 
-    net, made = new_builder(model_format), dict[str, Any]()
-    if all(op == "input" for op, *_ in network._calls):
-        raise UsageError(network.name, "it has no layers", "Add one")
-    for op, result, arguments in network._calls:
-        inputs = [made[each.name] for each in arguments if isinstance(each, Value)]
-        window, *groups = [each for each in arguments if not isinstance(each, Value)] or [{}]
-        same, x = window.get("padding") == "SAME", inputs[0] if inputs else None
-        if x is None:
-            y = net.input(net.image(result.channels, result.shape[1:3], result.shape[0]))
-        elif groups:
-            y = net.conv(
-                x,
-                result.channels,
-                window["kernel_shape"],
-                window["strides"],
-                dilation=window["dilations"],
-                groups=groups[0],
-                same=same,
-                op=op,
-            )
-        elif window:
-            y = net.pool(x, op, window["ksize"], window["strides"], same=same)
-        elif op in ("relu", "relu6") and len(network.ir[arguments[0].name]["outbounds"]) == 1:
+    graph, net = graph_of(network), new_builder(model_format)
+    readers = [tensor for node in graph.nodes for tensor in node.inputs]
+    made = {x: net.input(net.image(x.dims[-1], x.dims[1:3], x.dims[0])) for x in graph.inputs}
+    for node in graph.nodes:
+        op, window, shape = node.op, node.attrs, node.outputs[0].dims
+        x, *others = (made[tensor] for tensor in node.inputs if not tensor.constant)
+        if op.family == "conv":
+            more = {"dilation": window.dilations, "groups": window.groups, "same": window.same}
+            y = net.conv(x, shape[-1], window.kernel, window.strides, op=op, **more)
+        elif op.family == "pool":
+            y = net.pool(x, op, window.kernel, window.strides, same=window.same)
+        elif op in (Op.RELU, Op.RELU6) and readers.count(node.inputs[0]) == 1:
             y = net.activation(x, op)
-        elif op == "hard_sigmoid" and net.channels_last:
+        elif op == Op.HARD_SIGMOID and net.channels_last:
             y = net.activation(net.op("add", [x, net.constant((), value=3)]), "relu6")
             y = net.op("mul", [y, net.constant((), value=1 / 6)])
-        elif op in ("flatten", "dense", "global_pool", "concat"):
-            axis = net.channel_axis if len(result.shape) == 4 else 1
-            spelled = {
-                "flatten": (net.reshape, x, result.shape),
-                "dense": (net.dense, x, result.channels),
-                "global_pool": (net.global_pool, x),
-                "concat": (net.concat, inputs, axis),
-            }
-            method, *given = spelled[op]
-            y = method(*given)  # type: ignore[operator]
+        elif op == Op.RESHAPE:
+            y = net.reshape(x, shape)
+        elif op == Op.DENSE:
+            y = net.dense(x, shape[-1])
+        elif op == Op.MEAN:
+            y = net.global_pool(x)
+        elif op == Op.CONCAT:
+            y = net.concat([x, *others], net.channel_axis if len(shape) == 4 else 1)
         else:
-            y = net.op(op, inputs)
-        made[result.name] = y
+            y = net.op(op, [x, *others])
+        made[node.outputs[0]] = net.activation(y, node.activation)
     return write_model(net)

@@ -9,8 +9,8 @@ from pkgutil import resolve_name
 from typing import Any
 
 from edgemeter.formats.catalog import FORMATS, ReadOptions, format_titled
-from edgemeter.formats.input_shapes import InputShapes, Known
-from edgemeter.formats.network import Network
+from edgemeter.formats.input_shapes import InputShapes, Known, resolve_inputs
+from edgemeter.formats.network import Network, graph_of
 from edgemeter.formats.recognising import HEAD_BYTES, check_size, recognise
 from edgemeter.formats.tflite.flatbuffer import Bytes
 from edgemeter.graph.model import MISFITS, DamagedModel, Graph, PastLimit
@@ -19,9 +19,7 @@ from edgemeter.records.errors import EdgemeterError, InternalError, brief
 from edgemeter.records.files import MAX_TEXT_BYTES, StrPath, open_input
 
 # Other readers raise DamagedModel. These walk untyped JSON or call a framework, where damage raises what it meets.
-_UNCHECKED = dict.fromkeys(
-    ("IR", "PyTorch", "TensorFlow", "Keras"), (*MISFITS, struct.error, AttributeError, RuntimeError)
-)
+_UNCHECKED = dict.fromkeys(("PyTorch", "TensorFlow", "Keras"), (*MISFITS, struct.error, AttributeError, RuntimeError))
 
 
 def model_file(path: str) -> str:
@@ -83,9 +81,7 @@ def read_ir_named(name: str, ir: Mapping[str, Any], shapes: InputShapes, signatu
 
 
 def named_ir(model: Any) -> tuple[str, Mapping[str, Any]] | None:
-    """The name and the IR of a dict, of a line of JSON Lines as a dict, or of a Network."""
-    if isinstance(model, Network):
-        return model.name, model.ir
+    """The name and the IR of a dict, or of a line of JSON Lines as a dict."""
     if not isinstance(model, Mapping):
         return None
     if isinstance(inner := model.get("graph"), Mapping) and "inbounds" not in inner:
@@ -94,7 +90,14 @@ def named_ir(model: Any) -> tuple[str, Mapping[str, Any]] | None:
 
 
 def read_object(model: Any, input_shapes: InputShapes, signature: str | None) -> Graph:
-    """An IR dict, or a framework's own object."""
+    """A Network, an IR dict, or a framework's own object."""
+    if isinstance(model, Network):
+        graph = graph_of(model)
+        if input_shapes or signature is not None:  # its sizes are fixed, so these can only be refused
+            with reading(model.name, "IR", signature):
+                declared = {tensor.name: tensor.dims for tensor in graph.inputs}
+                resolve_inputs(model.name, declared, input_shapes, graph.notes, resizable=False)
+        return graph
     if named := named_ir(model):
         return read_ir_named(*named, input_shapes, signature)
     name, kind = type(model).__name__, kind_of_object(model)
@@ -179,10 +182,6 @@ def reading(name: str, kind: str, signature: str | None = None, *, is_whole: boo
         if is_whole:
             cause = f"edgemeter cannot follow this {kind} model ({brief(error, 120)})"
             raise EdgemeterError(name, cause, "Export it to ONNX or TFLite, and give that file") from error
-        if kind == "IR" and isinstance(error, TypeError | struct.error):
-            fix = 'Write sizes as whole numbers, such as 8 and not 8.0 or "8"'
-            cause = f"the IR model is damaged, with a value of the wrong type ({brief(error, 80)})"
-            raise EdgemeterError(name, cause, fix) from error
         plain = isinstance(error, ValueError) and not isinstance(error, UnicodeError)
         raise _damaged(name, kind, brief(error, 120) if plain else "its structure is incomplete") from error
 

@@ -1,5 +1,6 @@
 """Pieces of networks, spelled as each format's exporters spell them."""
 
+from edgemeter.graph.attrs import BatchNorm, Recurrent
 from edgemeter.graph.builder import GraphBuilder
 from edgemeter.graph.model import Tensor
 
@@ -11,7 +12,8 @@ def scalar(net: GraphBuilder, value: float) -> Tensor:
 def batch_norm(net: GraphBuilder, x: Tensor) -> Tensor:
     if net.channels_last or net.quantized:
         return net.op("add", [net.op("mul", [x, net.per_channel(x)]), net.per_channel(x)])
-    return net.op("batch_norm", [x, *(net.constant((net.channels(x),)) for _ in range(4))], x.dims)
+    statistics = [net.constant((net.channels(x),)) for _ in range(4)]
+    return net.op("batch_norm", [x, *statistics], x.dims, attrs=BatchNorm(channels_last=False))
 
 
 def layer_norm(net: GraphBuilder, x: Tensor, *, spelled: bool = False) -> Tensor:
@@ -69,7 +71,9 @@ def recurrent(net: GraphBuilder, x: Tensor, hidden: int, op: str = "lstm", direc
         for state in states:
             state.variable = True
         operands = [*(matrix for matrix, _ in pairs), *(bias for _, bias in pairs[:4]), *states]
-        return net.op("lstm", [x, *operands], (first, second, hidden))
+        return net.op("lstm", [x, *operands], (first, second, hidden), attrs=Recurrent(hidden, second, first))
     units = hidden * (4 if op == "lstm" else 3)
     matrices = [net.weights(x, (directions, units, depth), units, depth)[0] for depth in (width, hidden)]
-    return net.op(op, [x, *matrices, net.constant((directions, 2 * units))], (first, directions, second, hidden))
+    operands = [x, *matrices, net.constant((directions, 2 * units))]
+    attrs = Recurrent(hidden, first, second, directions, time_major=True)
+    return net.op(op, operands, (first, directions, second, hidden), attrs=attrs)

@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+from msgspec.structs import replace
 
+from edgemeter.graph.attrs import Attrs, Axis, MatMul, Pad, Reduce, Resize, Transpose, Window
 from edgemeter.graph.model import Graph, Node, Quantization, Shape, Tensor
+from edgemeter.graph.ops import Op
 from edgemeter.graph.windows import same_pads, spatial
 
 # "dynamic" is int8 weights with float activations. "qdq" is int8, spelled as float ops between
@@ -79,15 +82,17 @@ class GraphBuilder:
         inputs: Sequence[Tensor],
         shape: Sequence[int] | None = None,
         dtype: str | None = None,
-        **attrs: Any,
+        attrs: Attrs | None = None,
     ) -> Tensor:
         """Any op with one output. By default that has the first input's type, and the inputs' broadcast shape."""
         if shape is None:
             shape = np.broadcast_shapes(*(tensor.dims for tensor in inputs))
-        return self.multi(op, inputs, [self.tensor(shape, dtype or inputs[0].dtype)], **attrs)[0]
+        return self.multi(op, inputs, [self.tensor(shape, dtype or inputs[0].dtype)], attrs)[0]
 
-    def multi(self, op: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], **attrs: Any) -> list[Tensor]:
-        self.nodes.append(Node(outputs[0].name, op, op, tuple(inputs), tuple(outputs), attrs))
+    def multi(
+        self, op: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], attrs: Attrs | None = None
+    ) -> list[Tensor]:
+        self.nodes.append(Node(outputs[0].name, Op(op), op, tuple(inputs), tuple(outputs), attrs))
         return list(outputs)
 
     def activation(self, x: Tensor, name: str | None) -> Tensor:
@@ -96,8 +101,8 @@ class GraphBuilder:
             return x  # ONNX quantizers fold a clamp into the output range
         last = self.nodes[-1] if self.nodes else None
         if self.channels_last and name in ("relu", "relu6") and last and last.outputs[0] is x:  # noqa: SIM102
-            if last.op in ("conv", "depthwise_conv", "dense", "add") and not last.attrs.get("activation"):
-                last.attrs["activation"] = name
+            if last.op in ("conv", "depthwise_conv", "dense", "add") and not last.activation:
+                last.activation = Op(name)
                 return x
         if name == "silu":
             return self.op("mul", [x, self.op("sigmoid", [x])])
@@ -116,11 +121,12 @@ class GraphBuilder:
         op: str = "conv",
     ) -> Tensor:
         attrs, sizes = self._window(x, kernel, stride, dilation, same)
-        depth, taps = self.channels(x) // groups, attrs["kernel"]
+        depth, taps = self.channels(x) // groups, attrs.kernel
         if op == "conv_transpose":
-            steps = zip(self.sizes(x), taps, attrs["strides"], strict=True)
+            steps = zip(self.sizes(x), taps, attrs.strides, strict=True)
             sizes = tuple(size * step if same else (size - 1) * step + width for size, width, step in steps)
-            attrs["pads"] = same_pads(sizes, taps, attrs["strides"], attrs["dilations"]) if same else attrs["pads"]
+            if same:
+                attrs = replace(attrs, pads=same_pads(sizes, taps, attrs.strides, attrs.dilations))
         if self.channels_last:
             shape = (1, *taps, channels) if op == "depthwise_conv" else (channels, *taps, depth)
         else:
@@ -128,7 +134,7 @@ class GraphBuilder:
         axis = 3 if self.channels_last and op == "depthwise_conv" else 0
         small = self.precision == "dynamic" and op != "conv" and not (self.channels_last and prod(shape) > 1024)
         operands = self.weights(x, shape, channels, depth * prod(taps), axis, keep_float=small)
-        return self.op(op, [x, *operands], self.image(channels, sizes, x.dims[0]), groups=groups, **attrs)
+        return self.op(op, [x, *operands], self.image(channels, sizes, x.dims[0]), attrs=replace(attrs, groups=groups))
 
     def depthwise(self, x: Tensor, kernel: Pair = 3, stride: Pair = 1, multiplier: int = 1, **more: Any) -> Tensor:
         count = self.channels(x)
@@ -136,7 +142,7 @@ class GraphBuilder:
 
     def pool(self, x: Tensor, op: str, kernel: Pair, stride: Pair, *, same: bool = False) -> Tensor:
         attrs, sizes = self._window(x, kernel, stride, 1, same)
-        return self.op(op, [x], self.image(self.channels(x), sizes, x.dims[0]), **attrs)
+        return self.op(op, [x], self.image(self.channels(x), sizes, x.dims[0]), attrs=attrs)
 
     def global_pool(self, x: Tensor) -> Tensor:
         axes = tuple(range(1, len(x.dims) - 1) if self.channels_last else range(2, len(x.dims)))
@@ -146,45 +152,47 @@ class GraphBuilder:
         depth = x.dims[-1]
         transposed = self.channels_last or (transposed and len(x.dims) == 2 and self.precision == "float32")
         operands = self.weights(x, (units, depth) if transposed else (depth, units), units, depth, 1 - transposed)
-        return self.op("dense", [x, *operands], (*x.dims[:-1], units), transposed=transposed)
+        return self.op("dense", [x, *operands], (*x.dims[:-1], units), attrs=MatMul(depth, transposed))
 
     def matmul(self, a: Tensor, b: Tensor, *, transposed: bool = False) -> Tensor:
-        return self.op("matmul", [a, b], (*a.dims[:-1], b.dims[-2 if transposed else -1]), transposed=transposed)
+        shape = (*a.dims[:-1], b.dims[-2 if transposed else -1])
+        return self.op("matmul", [a, b], shape, attrs=MatMul(a.dims[-1], transposed))
 
     def reduce(self, x: Tensor, op: str, axes: Sequence[int], dtype: str | None = None) -> Tensor:
         axes = tuple(axis % len(x.dims) for axis in axes)
         shape = [1 if axis in axes else size for axis, size in enumerate(x.dims)]
         if op == "arg_max" and self.channels_last:
             del shape[axes[0]]
-        return self.op(op, [x], shape, dtype, axes=axes)
+        return self.op(op, [x], shape, dtype, Reduce(axes))
 
     def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
         rest = x.size // abs(prod(shape))
         return self.op("reshape", [x], [rest if size == -1 else size for size in shape])
 
     def transpose(self, x: Tensor, perm: Sequence[int]) -> Tensor:
-        return self.op("transpose", [x], [x.dims[axis] for axis in perm], perm=tuple(perm))
+        return self.op("transpose", [x], [x.dims[axis] for axis in perm], attrs=Transpose(tuple(perm)))
 
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
         shape = list(parts[0].dims)
         shape[axis] = sum(part.dims[axis] for part in parts)
-        return self.op("concat", parts, shape, axis=axis % len(shape))
+        return self.op("concat", parts, shape, attrs=Axis(axis % len(shape)))
 
     def split(self, x: Tensor, count: int, axis: int) -> list[Tensor]:
         shape = list(x.dims)
         shape[axis] //= count
-        return self.multi("split", [x], [self.tensor(shape, x.dtype) for _ in range(count)], axis=axis % len(shape))
+        return self.multi("split", [x], [self.tensor(shape, x.dtype) for _ in range(count)], Axis(axis % len(shape)))
 
-    def pad(self, x: Tensor, pads: Sequence[tuple[int, int]], mode: str = "zeros") -> Tensor:
+    def pad(self, x: Tensor, pads: Sequence[tuple[int, int]], mode: Literal["zeros", "mirror"] = "zeros") -> Tensor:
         shape = [size + before + after for size, (before, after) in zip(x.dims, pads, strict=True)]
-        return self.op("pad", [x], shape, pads=tuple(pads), mode=mode)
+        return self.op("pad", [x], shape, attrs=Pad(mode, (*(each[0] for each in pads), *(each[1] for each in pads))))
 
     def pad_edges(self, x: Tensor, amount: int) -> Tensor:
         edges = [(amount, amount)] * len(self.sizes(x))
         return self.pad(x, [(0, 0), *edges, (0, 0)] if self.channels_last else [(0, 0), (0, 0), *edges])
 
     def resize(self, x: Tensor, sizes: Sequence[int], mode: str, *, repeats: bool = True) -> Tensor:
-        return self.op("resize", [x], self.image(self.channels(x), sizes, x.dims[0]), mode=mode, repeats=repeats)
+        shape = self.image(self.channels(x), sizes, x.dims[0])
+        return self.op("resize", [x], shape, attrs=Resize(self.channels_last, mode, repeats))
 
     def weights(
         self, x: Tensor, shape: Shape, units: int, fan_in: int, axis: int = 0, *, keep_float: bool = False
@@ -202,9 +210,7 @@ class GraphBuilder:
             bias.quantization = Quantization(x.quantization.scale * scale, 0, matrix.quantization.scales)
         return matrix, bias
 
-    def _window(
-        self, x: Tensor, kernel: Pair, stride: Pair, dilation: Pair, same: bool
-    ) -> tuple[dict[str, Any], Shape]:
+    def _window(self, x: Tensor, kernel: Pair, stride: Pair, dilation: Pair, same: bool) -> tuple[Window, Shape]:
         sizes = self.sizes(x)
         taps, strides, dilations = (
             (pair,) * len(sizes) if isinstance(pair, int) else tuple(pair) for pair in (kernel, stride, dilation)
@@ -214,10 +220,4 @@ class GraphBuilder:
             (size + pads[i] + pads[i + len(sizes)] - (taps[i] - 1) * dilations[i] - 1) // strides[i] + 1
             for i, size in enumerate(sizes)
         )
-        return {
-            "kernel": taps,
-            "strides": strides,
-            "dilations": dilations,
-            "pads": pads,
-            "same": same,
-        }, result
+        return Window(self.channels_last, taps, strides, dilations, pads, same=same), result

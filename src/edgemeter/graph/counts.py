@@ -1,17 +1,12 @@
 """Multiply-adds and parameters."""
 
-from collections.abc import Mapping
 from math import prod
-from typing import Any
 
+from edgemeter.graph.attrs import Attention, MatMul, Recurrent, Window
 from edgemeter.graph.model import Graph, Node, Tensor
-from edgemeter.graph.ops import OPS
+from edgemeter.graph.ops import Op
 
-GATES = {"lstm": 4, "gru": 3, "rnn": 1}
-
-
-def channels(node: Node, tensor: Tensor) -> int:
-    return tensor.dims[-1 if node.attrs["channels_last"] else 1]
+GATES = {Op.LSTM: 4, Op.GRU: 3, Op.RNN: 1}
 
 
 def multiply_adds(graph: Graph) -> int | None:
@@ -29,54 +24,56 @@ def _total(graph: Graph, folded: set[Tensor]) -> int:
     total = 0
     convolved: dict[Tensor, int] = {}  # the multiply-adds of the convolution that each tensor comes straight from
     for node in graph.nodes:
-        is_foldable = node.inputs and not node.bodies and node.op not in ("fill", "variable", "custom", "unknown")
+        is_foldable = node.inputs and not node.bodies and node.op not in (Op.FILL, Op.VARIABLE, Op.CUSTOM, Op.UNKNOWN)
         if is_foldable and all(tensor.constant or tensor in folded for tensor in node.inputs):
             folded.update(node.outputs)
             continue
         total += (own := _inside(node, folded) if node.bodies else _node(node))
-        if OPS[node.op].family == "conv":
+        if node.op.family == "conv":
             convolved[node.outputs[0]] = own
-        elif node.op == "reshape" and node.inputs[0] in convolved:
+        elif node.op == Op.RESHAPE and node.inputs[0] in convolved:
             convolved[node.outputs[0]] = convolved[node.inputs[0]]
-        elif node.op == "batch_to_space" and (padded := convolved.get(node.inputs[0])):
+        elif node.op == Op.BATCH_TO_SPACE and (padded := convolved.get(node.inputs[0])):
             # TensorFlow spells dilation so, with results for the padding that it then crops.
             total -= padded - padded * node.outputs[0].size // node.inputs[0].size
     return total
 
 
 def _node(node: Node) -> int:
-    family, attrs = OPS[node.op].family, node.attrs
-    if "macs" in attrs:  # the reader worked it out, for an op that the rules below do not cover
-        return int(attrs["macs"])
-    if family == "conv":
+    attrs = node.attrs
+    if node.macs is not None:
+        return node.macs
+    if attrs is None and node.op.family in ("conv", "matmul", "recurrent", "attention"):
+        raise ValueError("an op with open shapes")
+    if isinstance(attrs, Window) and node.op.family == "conv":
         walked, other = node.outputs[0], node.inputs[0]
-        if node.op == "conv_transpose":
+        if node.op == Op.CONV_TRANSPOSE:
             walked, other = other, walked
-        return int(walked.size * prod(attrs["kernel"]) * channels(node, other) // attrs["groups"])
-    if family == "matmul":
-        return int(node.outputs[0].size * attrs["depth"])
-    if family == "recurrent":
-        cells = attrs["steps"] * attrs["batch"] * attrs["directions"]
-        return int(cells * cell_products(node.op, attrs, node.inputs[0].dims[-1]))
-    if family == "attention":
-        projection = node.inputs[1].size * prod(node.inputs[0].dims[:-1]) if attrs["projected_from"] else 0
-        return int(attrs["keys"] * (attrs["query_size"] + node.outputs[0].size) + projection)
+        return walked.size * prod(attrs.kernel) * other.dims[-1 if attrs.channels_last else 1] // attrs.groups
+    if isinstance(attrs, MatMul):
+        return node.outputs[0].size * attrs.depth
+    if isinstance(attrs, Recurrent):
+        return attrs.steps * attrs.batch * attrs.directions * cell_products(node.op, attrs, node.inputs[0].dims[-1])
+    if isinstance(attrs, Attention):
+        projection = node.inputs[1].size * prod(node.inputs[0].dims[:-1]) if attrs.projected_from else 0
+        return attrs.keys * (attrs.query_size + node.outputs[0].size) + projection
     return 0
 
 
-def cell_products(op: str, attrs: Mapping[str, Any], features: int) -> int:
+def cell_products(op: Op, attrs: Recurrent, features: int) -> int:
     """The multiply-adds of one step of a recurrent cell. With a projection, it is that which is fed back."""
-    hidden, projection = attrs["hidden"], attrs.get("projection", 0)
-    return int(attrs.get("gates", GATES[op]) * hidden * (features + (projection or hidden)) + hidden * projection)
+    hidden, projection = attrs.hidden, attrs.projection
+    return (attrs.gates or GATES[op]) * hidden * (features + (projection or hidden)) + hidden * projection
 
 
 def _inside(node: Node, folded: set[Tensor]) -> int:
     totals = [_total(body, folded) for body in node.bodies]
-    if node.op == "if":
+    if node.op == Op.IF:
         return max(totals)
-    if any(totals) and node.op == "loop" and node.attrs["trips"] is None:
+    trips = node.attrs.trips if node.op == Op.LOOP else 1
+    if any(totals) and trips is None:
         raise ValueError("a loop of unknown length")
-    return int(sum(totals) * max(node.attrs.get("trips", 1) or 0, 0))
+    return sum(totals) * max(trips or 0, 0)
 
 
 def parameters(graph: Graph) -> int:
@@ -85,10 +82,10 @@ def parameters(graph: Graph) -> int:
     unpacked: dict[Tensor, int] = {}  # the counts of weights that are stored several to a byte
     for node in graph.walk():
         weights.update(t for t in node.inputs if t.constant and _is_weight(t))
-        if node.op == "fill" and node.inputs and all(t.constant for t in node.inputs):
+        if node.op == Op.FILL and node.inputs and all(t.constant for t in node.inputs):
             weights.update(t for t in node.outputs if _is_weight(t))
-        if "packed" in node.attrs:
-            slot, count = node.attrs["packed"]
+        if node.packed:
+            slot, count = node.packed
             unpacked[node.inputs[slot]] = count
     return sum(unpacked.get(tensor, tensor.size) for tensor in weights if tensor.shape is not None)
 

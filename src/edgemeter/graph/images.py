@@ -1,35 +1,32 @@
 """Which tensors are images with their channels first, or last. Formats record that only on some ops."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
+from edgemeter.graph.attrs import Axis, Image, Reduce
 from edgemeter.graph.model import Shape, Tensor
-from edgemeter.graph.ops import OPS
+from edgemeter.graph.ops import Op, ops_named
 
-_FOLLOWS_FAMILY = frozenset(("unary", "binary", "reduce"))
-_FOLLOWS = frozenset(("concat", "split", "slice", "pad", "identity", "softmax", "instance_norm", "group_norm"))
+# The ops that work in any layout, and keep it.
+FOLLOWS_LAYOUT = ops_named("concat split slice pad identity softmax instance_norm group_norm").union(
+    op for op in Op if op.family in ("unary", "binary", "reduce")
+)
 
 
-class Op(Protocol):
-    op: str
+class AnyNode(Protocol):
+    op: Op
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
-    attrs: dict[str, Any]
+    attrs: Any
 
 
-def follows_layout(op: str) -> bool:
-    """Whether the op works in any layout, and keeps it."""
-    return op in _FOLLOWS or OPS[op].family in _FOLLOWS_FAMILY
-
-
-def images(ops: Iterable[Op], channels_last: bool) -> set[Tensor]:
+def images(ops: Sequence[AnyNode], channels_last: bool) -> set[Tensor]:
     """The tensors that an op of this layout reads or writes, and those that keep their layout from there."""
-    pending: list[Tensor] = []
+    laid_out = [each for each in ops if isinstance(each.attrs, Image) and each.attrs.channels_last is channels_last]
+    pending = [tensor for each in laid_out for tensor in (each.inputs[0], each.outputs[0])]
     neighbours: dict[Tensor, list[Sequence[Tensor]]] = {}
-    for each in ops:
-        if each.attrs.get("channels_last") is channels_last:
-            pending += (each.inputs[0], each.outputs[0])
-        elif "channels_last" not in each.attrs and follows_layout(each.op):
+    for each in ops if pending else ():
+        if each.op in FOLLOWS_LAYOUT and not isinstance(each.attrs, Image):
             group = [tensor for tensor in (*each.inputs, *each.outputs) if not tensor.constant]
             for tensor in group:
                 neighbours.setdefault(tensor, []).append(group)
@@ -54,20 +51,19 @@ def permuted(shape: Shape, order: Shape) -> Shape:
     return tuple(full[axis] for axis in order)
 
 
-def permuted_attrs(attrs: dict[str, Any], order: Shape) -> dict[str, Any]:
-    """The attributes that name axes, for tensors that were transposed by `order`."""
-    moved: dict[str, Any] = {}
-    if "axis" in attrs:
-        moved["axis"] = order.index(attrs["axis"] % len(order))
-    if attrs.get("axes"):
-        moved["axes"] = tuple(sorted(order.index(axis % len(order)) for axis in attrs["axes"]))
-    return attrs | moved
+def permuted_attrs(attrs: Any, order: Shape) -> Any:
+    """With the axes that they name moved, for tensors that were transposed by `order`."""
+    if isinstance(attrs, Axis):
+        return Axis(order.index(attrs.axis % len(order)))
+    if isinstance(attrs, Reduce) and attrs.axes:
+        return Reduce(tuple(sorted(order.index(axis % len(order)) for axis in attrs.axes)))
+    return attrs
 
 
-def permuted_perm(node: Op, flipped: set[Tensor], to_last: bool) -> Shape:
+def permuted_perm(node: AnyNode, flipped: set[Tensor], to_last: bool) -> Shape:
     """What is left of a transposition once the `flipped` tensors are in the other layout."""
     rank = len(node.inputs[0].dims)
-    perm = [axis % rank for axis in node.attrs["perm"] or range(rank)[::-1]]
+    perm = [axis % rank for axis in node.attrs.perm or range(rank)[::-1]]
     order = layout_permutation(rank, to_last)
     if node.inputs[0] in flipped:
         perm = [order.index(axis) for axis in perm]

@@ -1,22 +1,24 @@
 """Tensors, nodes and the Graph. Weights stay on disk."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain, filterfalse
 from math import prod
+from operator import attrgetter
 from typing import Any
 
-Shape = tuple[int, ...]
+import msgspec
+
+from edgemeter.graph.attrs import Shape as Shape
+from edgemeter.graph.dtypes import ITEM_BYTES
+from edgemeter.graph.ops import Op
 
 MAX_NODES = 1_000_000
 MAX_NESTING = 32
 MAX_RANK = 32
 MAX_ELEMENTS = 1 << 48
-
-_BITS = {"bool": 8, "string": 64, "resource": 64, "variant": 64, "unknown": 32, "bfloat16": 16}
-for _bits in (2, 4, 8, 16, 32, 64, 128):
-    _BITS.update({f"{stem}{_bits}": _bits for stem in ("int", "uint", "float", "complex")})
-ITEM_BYTES = {dtype: bits / 8 for dtype, bits in _BITS.items()}
 
 
 class DamagedModel(ValueError):
@@ -50,11 +52,10 @@ class Quantization:
     axis: int = 0
 
 
-@dataclass(eq=False, slots=True)
-class Tensor:
+class Tensor(msgspec.Struct, eq=False, gc=False):
     name: str
     shape: Shape | None  # None: only a run can tell
-    dtype: str
+    dtype: str  # a key of DTYPES
     constant: bool = False
     quantization: Quantization | None = None
     value: Any = None  # a NumPy array: small constants, computed shapes, and the weights of a probe
@@ -74,18 +75,44 @@ class Tensor:
     def size(self) -> int:
         return prod(self.shape or self.dims)
 
+    @property
+    def nbytes(self) -> float:
+        return self.size * ITEM_BYTES[self.dtype]
 
-@dataclass(eq=False, slots=True)
-class Node:
+
+class Node(msgspec.Struct, eq=False, gc=False):
     """One op. Data comes first among the inputs, then weights, then bias; omitted inputs are left out."""
 
     name: str
-    op: str  # a key of OPS
+    op: Op
     source_op: str  # what the model's own format calls it
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
-    attrs: dict[str, Any] = field(default_factory=dict)
+    attrs: Any = None  # of a type in `op.schema.attrs`, once all of its shapes are known
+    activation: Op | None = None  # that the op applies to its result
     bodies: tuple["Graph", ...] = ()  # the branches of an `if`; the body of a `loop` or a `call`
+    scope: str | None = None  # its module's path, where the file records one apart from the name
+    macs: int | None = None  # its multiply-adds, where they don't follow from its schema
+    packed: tuple[int, int] | None = None  # an input that holds several weights to a byte, and the count of them
+    settings: bytes | None = None  # equal for ops that compute the same function. None: the format doesn't say
+
+    @property
+    def module(self) -> str:
+        """The path of the module or layer that the op came from, such as `layer1.0.conv1`. Empty if none is known.
+
+        Exporters put it before the op's own name, as in `/layer1/layer1.0/conv1/Conv` or `block_1/conv/Conv2D`.
+        """
+        if self.scope is not None:
+            return self.scope
+        path: list[str] = []
+        for part in filter(None, self.name.partition(";")[0].split("/")[:-1]):
+            if path and part.startswith(f"{path[-1]}."):  # PyTorch repeats a container's name before an index
+                path.pop()
+            path.append(part)
+        return ".".join(path)
+
+
+inputs_of, outputs_of = attrgetter("inputs"), attrgetter("outputs")
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -104,6 +131,7 @@ class Graph:
     notes: list[str] = field(default_factory=list)
     origin: Any = None  # for a converted or unpacked model: what keeps its file alive, with the user's own as `files`
     given: Any = None  # the shapes and the named dimensions that it was read with
+    bind: Callable[..., "Graph"] | None = None  # makes the Graph at other input shapes, with no file read again
     settled: bool = True  # False: some shapes are open or stale until the runtime has been asked
 
     def walk(self) -> Iterator[Node]:
@@ -130,6 +158,12 @@ class Graph:
         return f"<Graph {self.name!r}: {self.format}, {len(self.nodes)} ops>"
 
 
+def unread_results(nodes: list[Node]) -> list[Tensor]:
+    """The outputs of a model that does not list them."""
+    read = set(chain.from_iterable(map(inputs_of, nodes)))
+    return list(filterfalse(read.__contains__, chain.from_iterable(map(outputs_of, nodes))))
+
+
 def checked_shape(dims: Any) -> Shape:
     """`dims` as a shape, unless no real tensor could have it."""
     shape = tuple(dims)
@@ -138,3 +172,12 @@ def checked_shape(dims: Any) -> Shape:
     if len(shape) > MAX_RANK or prod(shape) > MAX_ELEMENTS:
         raise PastLimit(f"a tensor of shape {list(shape[:8])} has more than {MAX_RANK} axes or 2^48 elements")
     return shape
+
+
+def whole_numbers(given: Iterable[Any]) -> Shape:
+    """From a format whose numbers have no types."""
+    listed = tuple(given)
+    with suppress(TypeError, ValueError, OverflowError):
+        if (whole := tuple(map(int, listed))) == listed:
+            return whole
+    raise DamagedModel(f'{list(listed)!r:.40} is not whole numbers, such as 8 and not "8"')

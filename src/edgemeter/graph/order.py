@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterable
 
+from edgemeter.graph.model import DamagedModel
+
 
 def running_order(roots: Iterable[str], needs: Callable[[str], Iterable[str]]) -> list[str]:
-    """`roots` and all that they need, each after what it needs. A cycle raises ValueError."""
+    """`roots` and all that they need, each after what it needs. A cycle raises DamagedModel."""
     done: dict[str, None] = {}
     for root in roots:
         stack, entered = [(root, iter(needs(root)))], {root}
@@ -15,7 +17,7 @@ def running_order(roots: Iterable[str], needs: Callable[[str], Iterable[str]]) -
                 done[name] = None
                 stack.pop()
             elif wanted in entered:
-                raise ValueError(f"{wanted!r} depends on itself")
+                raise DamagedModel(f"{wanted!r} depends on itself")
             else:
                 entered.add(wanted)
                 stack.append((wanted, iter(needs(wanted))))

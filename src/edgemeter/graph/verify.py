@@ -1,96 +1,73 @@
-"""What each op must have, and the check of a Graph against that."""
+"""The check of a Graph against its ops' schemas."""
 
-from collections.abc import Iterator, Mapping
-from numbers import Integral
-from typing import Any, NamedTuple
+from collections.abc import Iterator
 
-from edgemeter.graph.model import ITEM_BYTES, DamagedModel, Graph, Node
-from edgemeter.graph.ops import OPS
+import msgspec
 
+from edgemeter.graph.attrs import Attention, Transpose, Window
+from edgemeter.graph.dtypes import DTYPES
+from edgemeter.graph.model import DamagedModel, Graph, Node
+from edgemeter.graph.ops import Op, ops_named
 
-class Schema(NamedTuple):
-    inputs: int = 1  # at least
-    rank: int = 0  # of the first input and of the result, at least
-    attrs: Mapping[str, Any] = {}  # with the type of each. A tuple holds whole numbers
-
-
-_LAYOUT = {"channels_last": bool}
-_WINDOW = _LAYOUT | dict.fromkeys(("kernel", "strides", "dilations", "pads"), tuple)
-_AXES = (tuple, type(None))  # None: all of them
-
-# By the op, or else by its family.
-SCHEMAS = {
-    "conv": Schema(2, 3, _WINDOW | {"groups": Integral}),
-    "pool": Schema(1, 3, _WINDOW),
-    "matmul": Schema(2, 0, {"depth": Integral}),
-    "recurrent": Schema(2, 1, dict.fromkeys(("hidden", "steps", "batch", "directions"), Integral)),
-    "attention": Schema(
-        1, 1, dict.fromkeys(("heads", "kv_heads", "queries", "keys", "query_size", "projected_from"), Integral)
-    ),
-    "lrn": Schema(1, 2, _LAYOUT | {"size": Integral}),
-    "batch_norm": Schema(1, 1, _LAYOUT),
-    "reduce": Schema(1, 0, {"axes": _AXES}),
-    "resize": Schema(1, 2, _LAYOUT | {"mode": str}),
-    "transpose": Schema(1, 0, {"perm": _AXES}),
-    "rearrange": Schema(1, 1),
-    "concat": Schema(1, 1, {"axis": Integral}),
-    "pack": Schema(1, 0, {"axis": Integral}),
-    "unpack": Schema(1, 0, {"axis": Integral}),
-    "pad": Schema(1, 0, {"mode": str}),
-    "gather": Schema(2),
-    "gather_nd": Schema(2),
-    "detection": Schema(2),
-    "fill": Schema(0),
-    "variable": Schema(0),
-}
+_CAN_START_EMPTY = ops_named("concat pad fill range")
+_INDEXING = ops_named("gather gather_nd pack unpack")
 
 
 def verify(graph: Graph) -> None:
     """Raises DamagedModel for the first op that could not be sized. Ops with open shapes are never sized."""
     for node in graph.walk():
-        if node.op not in OPS:
-            raise DamagedModel(f"{node.name} has the op {node.op!r}, which edgemeter lacks")
+        if not isinstance(node.op, Op):
+            raise DamagedModel(f"{node.name} has the op {node.op!r}, which is not a member of Op")
         is_open = any(tensor.shape is None for tensor in (*node.inputs, *node.outputs))
-        if not is_open and OPS[node.op].family not in ("opaque", "control") and (fault := next(_faults(node), None)):
+        if not is_open and node.op.family != "opaque" and (fault := next(_faults(node), None)):
             raise DamagedModel(f"the {node.source_op} {node.name} {fault}")
 
 
 def _faults(node: Node) -> Iterator[str]:
     """Each check relies on those before it, so only the first fault may be taken."""
-    family, attrs = OPS[node.op].family, node.attrs
-    schema = SCHEMAS.get(node.op) or SCHEMAS.get(family) or Schema()
+    op, attrs, schema = node.op, node.attrs, node.op.schema
+    if type(attrs) not in schema.attrs:
+        yield f"needs attributes of the type {schema.attrs[0].__name__}"
+    try:
+        msgspec.convert(attrs and msgspec.structs.asdict(attrs), type(attrs))
+    except msgspec.ValidationError as error:
+        yield f"has an invalid attribute: {error}"
+    if op.family == "control":
+        return
     if len(node.inputs) < schema.inputs:
         yield f"has {len(node.inputs)} inputs, and needs {schema.inputs}"
-    if not node.outputs and (node.op != "variable" or not node.inputs):
+    if not node.outputs and (op is not Op.VARIABLE or not node.inputs):
         yield "has no result"
-    yield from (f"has a tensor of type {t.dtype}" for t in (*node.inputs, *node.outputs) if t.dtype not in ITEM_BYTES)
-    for name, kind in schema.attrs.items():
-        value = attrs.get(name, NotImplemented)
-        parts = value if isinstance(value, tuple) else ()
-        if not isinstance(value, kind) or not all(isinstance(each, Integral) for each in parts):
-            yield f"has no valid {name}"
-    if not node.inputs or not node.outputs:
-        return
-    source, result = node.inputs[0].dims, node.outputs[0].dims
-    if min(len(source), len(result)) < schema.rank:
-        yield f"needs tensors with at least {schema.rank} axes"
-    if "kernel" in schema.attrs:
-        axes = {len(source) - 2, len(result) - 2, len(attrs["pads"]) / 2}
-        if len(axes | {len(attrs[key]) for key in ("kernel", "strides", "dilations")}) > 1:
+    for tensor in (*node.inputs, *node.outputs):
+        if tensor.dtype not in DTYPES:
+            yield f"has a tensor of type {tensor.dtype}"
+        if (tensor.dims or (1,))[-1] % DTYPES[tensor.dtype].block_elements:
+            yield f"has a {tensor.dtype} tensor whose rows are not whole blocks"
+    if node.inputs and node.outputs:
+        yield from _shape_faults(node)
+
+
+def _shape_faults(node: Node) -> Iterator[str]:
+    op, attrs, source, result = node.op, node.attrs, node.inputs[0].dims, node.outputs[0].dims
+    if min(len(source), len(result)) < op.schema.rank:
+        yield f"needs tensors with at least {op.schema.rank} axes"
+    if isinstance(attrs, Window):
+        counts = (len(attrs.kernel), len(attrs.strides), len(attrs.dilations), len(attrs.pads) / 2)
+        if len({len(source) - 2, len(result) - 2, *counts}) > 1:
             yield "has a window that does not fit its tensors' axes"
-        if min(*attrs["kernel"], *attrs["strides"], *attrs["dilations"], attrs.get("groups", 1)) < 1:
+        if min(*attrs.kernel, *attrs.strides, *attrs.dilations, attrs.groups) < 1:
             yield "has a kernel, a stride, a dilation or groups below 1"
-    perm = attrs["perm"] if family == "transpose" else None
+    perm = attrs.perm if isinstance(attrs, Transpose) else None
     if perm and (not source or sorted(axis % len(source) for axis in perm) != list(range(len(source)))):
         yield "does not name each axis once"
-    if family == "attention" and min(attrs["heads"], attrs["queries"]) < 1:
+    if isinstance(attrs, Attention) and min(attrs.heads, attrs.queries) < 1:
         yield "has no heads or no queries"
     if any(tensor.size for tensor in node.outputs):
-        can_be_empty = node.op in ("concat", "pad", "fill", "range") or family in ("reduce", "matmul", "reshape")
+        can_be_empty = op in _CAN_START_EMPTY or op.family in ("reduce", "matmul", "reshape")
         if not can_be_empty and not (node.inputs[0].size and node.outputs[0].size):
             yield "makes a result from an empty tensor"
-        indexed = node.inputs[-1].dims if node.op == "gather_nd" else result if node.op == "pack" else source
-        if node.op in ("gather", "gather_nd", "pack", "unpack") and not indexed:
+        indexed = node.inputs[-1].dims if op is Op.GATHER_ND else result if op is Op.PACK else source
+        if op in _INDEXING and not indexed:
             yield "indexes a scalar"
-    if family == "detection" and len(node.inputs[1].dims) < 2:
+    if op.family == "detection" and len(node.inputs[1].dims) < 2:
         yield "has scores without classes"

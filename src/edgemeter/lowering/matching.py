@@ -4,10 +4,13 @@ from collections.abc import Callable
 from types import EllipsisType
 from typing import Any, NamedTuple
 
+import msgspec
+
 from edgemeter.graph.model import Tensor
+from edgemeter.graph.ops import ops_named
 from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode
 
-_COMMUTE = frozenset(("add", "mul"))
+_COMMUTE = ops_named("add mul")
 
 
 class Var(NamedTuple):
@@ -41,83 +44,81 @@ class Pat:
         name: str | None = None,
         where: Callable[[KernelGraph, KernelNode], object] | None = None,
     ) -> None:
-        self.ops, self.name, self.where = tuple(ops.split()), name, where
+        self.ops, self.key, self.where = ops_named(ops), name or self, where
         self.operands = tuple(each for each in operands if not isinstance(each, EllipsisType))
         self.is_open = len(self.operands) < len(operands)
 
 
 Operand = Pat | Var | Const | Either
-_Bound = tuple[
-    tuple[Pat | Var | None, Any], ...
-]  # a Pat and its node, a Var and its tensor, or None and a node met again
+_ANY_CONSTANT = Const()
 
 
-class Match(NamedTuple):
+class Match(msgspec.Struct, gc=False):
     graph: KernelGraph
     root: KernelNode
-    nodes: list[KernelNode]  # each after those that feed it, so the root is last
-    named: dict[str, KernelNode]
-    tensors: dict[str, Tensor]
+    named: dict[Any, Any]  # each Pat's kernel and each Var's tensor, by its name if it has one
+
+    def kernels(self) -> list[KernelNode]:
+        """In running order, so the root is last."""
+        return sorted((each for each in self.named.values() if type(each) is KernelNode), key=lambda each: each.place)
 
 
-def matches(graph: KernelGraph, pattern: Pat, root: KernelNode) -> list[Match]:
-    """Every way in which `pattern` ends at `root`, such that nothing outside it reads its inner results."""
-    found = []
-    for bound in _match_node(graph, pattern, root, ()):
-        nodes, named, tensors, again = [], {}, {}, []
-        for operand, value in bound:
-            if operand is None:
-                again.append(value)
-            elif isinstance(operand, Var):
-                tensors[operand.name] = value
-            else:
-                nodes.append(value)
-                if operand.name:
-                    named[operand.name] = value
-        for node in nodes[:-1]:
-            result, *others = node.outputs  # such as the statistics of PyTorch's batch norm, which nothing reads
-            if others and any(graph.consumers.get(each) for each in others):
-                break
-            if result in graph.outputs or len(graph.consumers[result]) > 1 + again.count(node):
+def find(
+    graph: KernelGraph, pattern: Pat, root: KernelNode, when: Callable[[Match], object] | None = None
+) -> Match | None:
+    """The first way in which `pattern` ends at `root`, such that nothing outside it reads its inner results."""
+    # A way is what is left to match, as a linked list of operands with their tensors; what has been matched; and
+    # the inner results with several readers, once for each reader that is in the pattern.
+    ways: list[tuple[Any, dict[Any, Any], tuple[Tensor, ...]]] = [((pattern, None, None), {}, ())]
+    while ways:
+        todo, named, shared = ways.pop()
+        while todo:
+            operand, tensor, todo = todo
+            if type(operand) is Pat:
+                kernel = root if tensor is None else graph.producer.get(tensor)
+                if kernel is None or kernel.op not in operand.ops or kernel.dead:
+                    break
+                if tensor is not None:
+                    if graph.uses[tensor] > 1:
+                        shared += (tensor,)
+                    if len(kernel.outputs) > 1 and any(map(graph.uses.get, kernel.outputs[1:])):
+                        break
+                    if operand.key in named:
+                        if named[operand.key] is kernel:
+                            continue
+                        break
+                if operand.where and not operand.where(graph, kernel):
+                    break
+                named[operand.key] = kernel
+                inputs, wanted = kernel.inputs, operand.operands
+                if not operand.is_open:
+                    wanted += (_ANY_CONSTANT,) * (len(inputs) - len(wanted))
+                if not wanted:
+                    continue
+                if len(inputs) < len(wanted):
+                    break
+                if kernel.op in _COMMUTE and len(inputs) == 2:
+                    rest = (wanted[1], inputs[0], todo) if len(wanted) > 1 else todo
+                    ways.append(((wanted[0], inputs[1], rest), named.copy(), shared))
+                index = len(wanted)
+                while index:
+                    index -= 1
+                    todo = wanted[index], inputs[index], todo
+            elif type(operand) is Either:
+                for choice in operand.choices[:0:-1]:
+                    ways.append(((choice, tensor, todo), named.copy(), shared))
+                todo = operand.choices[0], tensor, todo
+            elif type(operand) is Var:
+                if named.setdefault(operand.name, tensor) is not tensor:
+                    break
+            elif not _is_const(graph, tensor, operand.value):
                 break
         else:
-            found.append(Match(graph, root, nodes, named, tensors))
-    return found
-
-
-def _match_node(graph: KernelGraph, pattern: Pat, node: KernelNode, bound: _Bound) -> list[_Bound]:
-    if node.op not in pattern.ops or node.dead or (pattern.where and not pattern.where(graph, node)):
-        return []
-    inputs, operands, found = node.inputs, pattern.operands, []
-    if len(inputs) < len(operands):
-        return []
-    for order in (inputs, inputs[::-1]) if operands and node.op in _COMMUTE and len(inputs) == 2 else (inputs,):
-        if pattern.is_open or all(_is_const(graph, each, None) for each in order[len(operands) :]):
-            ways = [bound]
-            for index, operand in enumerate(operands):
-                so_far, ways = ways, []
-                for way in so_far:
-                    ways += _match_tensor(graph, operand, order[index], way)
-            for way in ways:
-                found.append((*way, (pattern, node)))  # a comprehension's call costs more
-    return found
-
-
-def _match_tensor(graph: KernelGraph, operand: Operand, tensor: Tensor, bound: _Bound) -> list[_Bound]:
-    if isinstance(operand, Pat):
-        producer = graph.producer.get(tensor)
-        if producer is None or producer.op not in operand.ops:
-            return []
-        for earlier, node in bound:
-            if earlier is operand:
-                return [(*bound, (None, node))] if node is producer else []
-        return _match_node(graph, operand, producer, bound)
-    if isinstance(operand, Either):
-        return [way for choice in operand.choices for way in _match_tensor(graph, choice, tensor, bound)]
-    if isinstance(operand, Var):
-        earlier_tensor = next((value for key, value in bound if key == operand), tensor)
-        return [(*bound, (operand, tensor))] if earlier_tensor is tensor else []
-    return [bound] if _is_const(graph, tensor, operand.value) else []
+            if not shared or all(graph.uses[each] == shared.count(each) for each in shared):
+                match = Match(graph, root, named)
+                if when is None or when(match):
+                    return match
+    return None
 
 
 def _is_const(graph: KernelGraph, tensor: Tensor, value: float | None) -> bool:
@@ -125,4 +126,4 @@ def _is_const(graph: KernelGraph, tensor: Tensor, value: float | None) -> bool:
         return tensor.constant or tensor in graph.static
     if not graph.is_static(tensor) or tensor.size != 1:
         return False
-    return tensor.value is None or abs(float(tensor.value.flat[0]) / value - 1) < 1e-3
+    return tensor.value is None or abs(tensor.value.item() / value - 1) < 1e-3

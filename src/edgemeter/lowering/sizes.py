@@ -5,11 +5,14 @@ For an op that only streams data, a row is one contiguous run and `columns` is i
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 from math import log2, prod
 from typing import NamedTuple
 
+from edgemeter.graph.attrs import Pad, Row, Slice, Window
 from edgemeter.graph.counts import GATES, cell_products
 from edgemeter.graph.model import Shape, Tensor
+from edgemeter.graph.ops import Op
 from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode
 
 
@@ -27,98 +30,96 @@ class Loops(NamedTuple):
     edge: float = 0  # the share of a line whose windows overlap the padding
 
 
-Sized = tuple[str, Loops]  # a variant names the code path that a runtime is likely to take
+Sized = tuple[str, tuple[float, ...]]  # a variant names the code path that a runtime is likely to take; then Loops
+# Looking an op up in its enum takes longer than most of a sizer.
+_CAST, _CONV_TRANSPOSE, _DEPTHWISE_CONV, _QUANTIZE = Op.CAST, Op.CONV_TRANSPOSE, Op.DEPTHWISE_CONV, Op.QUANTIZE
 
 
-def _window(step: KernelNode, walked: Shape, source: Shape, columns: int, depth: int, groups: int) -> Loops:
-    attrs = step.attrs
-    kernel, strides, dilations, pads = attrs["kernel"], attrs["strides"], attrs["dilations"], attrs["pads"]
-    inner = slice(1, -1) if attrs["channels_last"] else slice(2, None)
-    sizes, valid, edge = walked[inner], 1.0, 0.0
-    if any(pads):
-        for axis, (size, limit) in enumerate(zip(sizes, source[inner], strict=True)):
-            taps, stride, dilation = kernel[axis], strides[axis], dilations[axis]
-            lost = touched = 0.0
-            for pad in (pads[axis], (size - 1) * stride + (taps - 1) * dilation + 1 - limit - pads[axis]):
-                if pad > 0:  # windows overhang by pad, pad - stride, ...
-                    count = min(-(-pad // stride), size)
-                    lost += count * max((pad - (count - 1) * stride / 2) / dilation, 1)
-                    touched += count
-            valid *= max(1 - lost / (size * taps), 1 / taps)
-            edge = min(touched / size, 1)
-    rows = walked[0] * prod(sizes)
-    return Loops(
-        rows,
-        columns,
-        depth,
-        groups,
-        prod(kernel),
-        kernel[-1],
-        prod(strides),
-        max(dilations),
-        sizes[-1],
-        valid,
-        edge,
-    )
+def _sliding(window: Window, walked: Shape, source: Shape) -> tuple[int, tuple[float, ...]]:
+    """The rows of a window's Loops, and its fields from `taps` on. Channels have no part in them."""
+    if window.channels_last:
+        return _geometry(window, walked[0], walked[1:-1], source[1:-1])
+    return _geometry(window, walked[0], walked[2:], source[2:])
 
 
-def _conv(plan: KernelGraph, step: KernelNode) -> Sized:
-    attrs, source, result = step.attrs, step.inputs[0].dims, step.outputs[0].dims
-    axis, groups = -1 if attrs["channels_last"] else 1, attrs["groups"]
+@lru_cache(1 << 12)
+def _geometry(window: Window, batch: int, sizes: Shape, limits: Shape) -> tuple[int, tuple[float, ...]]:
+    kernel, strides, dilations, pads = window.kernel, window.strides, window.dilations, window.pads
+    valid, edge = 1.0, 0.0
+    for axis, (size, limit) in enumerate(zip(sizes, limits, strict=True)) if any(pads) else ():
+        taps, stride, dilation = kernel[axis], strides[axis], dilations[axis]
+        lost = touched = 0.0
+        for pad in (pads[axis], (size - 1) * stride + (taps - 1) * dilation + 1 - limit - pads[axis]):
+            if pad > 0:  # windows overhang by pad, pad - stride, ...
+                count = min(-(-pad // stride), size)
+                lost += count * max((pad - (count - 1) * stride / 2) / dilation, 1)
+                touched += count
+        valid *= max(1 - lost / (size * taps), 1 / taps)
+        edge = min(touched / size, 1)
+    return batch * prod(sizes), (prod(kernel), kernel[-1], prod(strides), max(dilations), sizes[-1], valid, edge)
+
+
+def _conv(graph: KernelGraph, kernel: KernelNode) -> Sized:
+    window, source, result = kernel.attrs, kernel.inputs[0].shape or (), kernel.outputs[0].shape or ()
+    axis, groups = -1 if window.channels_last else 1, window.groups
     depth, columns = source[axis] // groups, result[axis] // groups
-    if step.op == "conv_transpose":
-        tiles = attrs["kernel"] == attrs["strides"]
-        return "tiled" if tiles else "", _window(step, source, result, columns, depth, groups)
-    blocked = "blocked_" if step.layout == "blocked" else ""
-    if depth == 1 and columns == 1 and (groups > 1 or step.op == "depthwise_conv"):
-        loops = _window(step, result, source, groups, 1, 1)
-        size = "taps4" if loops.taps <= 4 else "taps9" if loops.taps <= 9 else "taps25" if loops.taps <= 25 else "wide"
-        return blocked + size + "_1d" * (len(source) == 3), loops
-    loops = _window(step, result, source, columns, depth, groups)
-    if groups > 1:
-        return blocked + "grouped", loops
-    if "direct" in attrs:
-        return "blocked_direct", loops
-    if loops.taps == 1 and (loops.stride == 1 or blocked):
-        return blocked + "pointwise", loops
-    return blocked + ("narrow" if depth < 8 else "window") + "_1d" * (len(source) == 3), loops
+    if kernel.op is _CONV_TRANSPOSE:
+        rows, rest = _sliding(window, source, result)
+        return "tiled" if window.kernel == window.strides else "", (rows, columns, depth, groups, *rest)
+    rows, rest = _sliding(window, result, source)
+    taps, is_blocked, has_1d_form = rest[0], kernel.layout == "blocked", False
+    if depth == 1 and columns == 1 and (groups > 1 or kernel.op is _DEPTHWISE_CONV):
+        variant = "taps4" if taps <= 4 else "taps9" if taps <= 9 else "taps25" if taps <= 25 else "wide"
+        columns, groups, has_1d_form = groups, 1, True
+    elif groups > 1:
+        variant = "grouped"
+    elif is_blocked and not kernel.input_layout:
+        variant = "direct"
+    elif taps == 1 and (rest[2] == 1 or is_blocked):
+        variant = "pointwise"
+    else:
+        variant, has_1d_form = "narrow" if depth < 8 else "window", True
+    if has_1d_form and len(source) == 3:
+        variant += "_1d"
+    return f"blocked_{variant}" if is_blocked else variant, (rows, columns, depth, groups) + rest
 
 
-def _pool(plan: KernelGraph, step: KernelNode) -> Sized:
-    source, result = step.inputs[0].dims, step.outputs[0].dims
-    loops = _window(step, result, source, result[-1 if step.attrs["channels_last"] else 1], 1, 1)
-    return step.layout or "", loops
+def _pool(graph: KernelGraph, kernel: KernelNode) -> Sized:
+    result = kernel.outputs[0].dims
+    rows, rest = _sliding(kernel.attrs, result, kernel.inputs[0].dims)
+    return kernel.layout or "", (rows, result[-1 if kernel.attrs.channels_last else 1], 1, 1, *rest)
 
 
-def _matmul(plan: KernelGraph, step: KernelNode) -> Sized:
-    result, other = step.outputs[0], step.inputs[1]
+def _matmul(graph: KernelGraph, kernel: KernelNode) -> Sized:
+    result, other = kernel.outputs[0], kernel.inputs[1]
     columns = result.dims[-1] if result.dims and len(other.dims) > 1 else 1
-    groups = prod(other.dims[:-2]) if step.op == "matmul" else 1
+    groups = prod(other.dims[:-2]) if kernel.op == Op.MATMUL else 1
     rows = max(result.size // (columns * groups), 1)
     return "vector" if rows == 1 else "", Loops(
-        rows, columns, step.attrs["depth"], groups, stride=1 + step.attrs.get("transposed", 0)
+        rows, columns, kernel.attrs.depth, groups, stride=1 + kernel.attrs.transposed
     )
 
 
-def _recurrent(plan: KernelGraph, step: KernelNode) -> Sized:
-    attrs = step.attrs
-    columns, steps = attrs.get("gates", GATES[step.op]) * attrs["hidden"], attrs["steps"] * attrs["directions"]
-    depth = cell_products(step.op, attrs, step.inputs[0].dims[-1]) / columns
-    return "", Loops(attrs["batch"], columns, depth, steps, span=attrs["hidden"])
+def _recurrent(graph: KernelGraph, kernel: KernelNode) -> Sized:
+    attrs = kernel.attrs
+    columns, steps = (attrs.gates or GATES[kernel.op]) * attrs.hidden, attrs.steps * attrs.directions
+    depth = cell_products(kernel.op, attrs, kernel.inputs[0].dims[-1]) / columns
+    return "", Loops(attrs.batch, columns, depth, steps, span=attrs.hidden)
 
 
-def _binary(plan: KernelGraph, step: KernelNode) -> Sized:
-    result = step.outputs[0]
+def _binary(graph: KernelGraph, kernel: KernelNode) -> Sized:
+    result = kernel.outputs[0]
     size = result.size
-    if step.op == "batch_norm":
+    if kernel.attrs:  # a batch norm
         columns = prod(result.dims[2:])
         return "", Loops(size // columns, columns)
-    suffix = "_rescaled" if result.quantization and _extreme_scales(step) else ""
-    smallest = min(step.inputs, key=lambda tensor: tensor.size)
-    if smallest.size in (1, size):
-        return ("same" if smallest.size == size else "scalar") + suffix, Loops(1, size)
+    suffix = "_rescaled" if result.quantization and _extreme_scales(kernel) else ""
+    shapes = [tensor.shape or () for tensor in kernel.inputs]
+    smallest = min(shapes, key=prod)
+    if prod(smallest) in (1, size):
+        return ("same" if prod(smallest) == size else "scalar") + suffix, Loops(1, size)
     # The innermost axes along which the small operand either runs with the result or stands still.
-    pairs = [pair for pair in zip(result.dims[::-1], smallest.dims[::-1] + (1,) * 32, strict=False) if pair[0] > 1]
+    pairs = [pair for pair in zip(result.dims[::-1], smallest[::-1] + (1,) * 32, strict=False) if pair[0] > 1]
     runs, columns = pairs[0][1] > 1, 1
     for full, own in pairs:
         if (own > 1) != runs:
@@ -127,66 +128,66 @@ def _binary(plan: KernelGraph, step: KernelNode) -> Sized:
     return ("row" if runs else "column") + suffix, Loops(size // columns, columns)
 
 
-def _extreme_scales(step: KernelNode) -> bool:
+def _extreme_scales(kernel: KernelNode) -> bool:
     """Fast integer kernels cover a limited ratio between the scales of the inputs and of the result."""
-    scales = [t.quantization.scale if t.quantization else None for t in (*step.inputs[:2], step.outputs[0])]
+    scales = [t.quantization.scale if t.quantization else None for t in (*kernel.inputs[:2], kernel.outputs[0])]
     a, b, result = (*scales, None)[:3]
-    if not (a and b and result) or step.node.source_op not in ("ADD", "SUB", "MUL"):
+    if not (a and b and result) or kernel.node.source_op not in ("ADD", "SUB", "MUL"):
         return False
-    if step.op == "mul":
+    if kernel.op == Op.MUL:
         return not 2**-16 <= a * b / result < 256
     return not (2**-10 <= a / result < 256 and 2**-10 <= b / result < 256)
 
 
-def _unary(plan: KernelGraph, step: KernelNode) -> Sized:
-    source, result = step.inputs[0], step.outputs[0]
+def _unary(graph: KernelGraph, kernel: KernelNode) -> Sized:
+    source, result = kernel.inputs[0], kernel.outputs[0]
     variant = ""
-    if step.op == "quantize" and "int" in source.dtype:
+    if kernel.op is _QUANTIZE and "int" in source.dtype:
         variant = "again"
-    elif step.op == "cast":
+    elif kernel.op is _CAST:
         variant = "to_float" if "float" in result.dtype else "to_int"
     return variant, Loops(1, result.size)
 
 
-def _rows(plan: KernelGraph, step: KernelNode) -> Sized:
-    source = step.outputs[0] if step.op.endswith("norm") else step.inputs[0]
+def _rows(graph: KernelGraph, kernel: KernelNode) -> Sized:
+    source = kernel.outputs[0] if kernel.op.endswith("norm") else kernel.inputs[0]
     shape = source.dims or (1,)
-    axis = step.attrs.get("axis", -1) % len(shape)
-    columns = step.attrs.get("row") or shape[axis]
-    stride = 1 if "row" in step.attrs else prod(shape[axis + 1 :])
-    taps = log2(columns + 1) if step.op == "fft" else 1
+    if isinstance(kernel.attrs, Row):
+        columns, stride = kernel.attrs.length or shape[-1], 1
+    else:
+        axis = (kernel.attrs.axis if kernel.attrs else -1) % len(shape)
+        columns, stride = shape[axis], prod(shape[axis + 1 :])
+    taps = log2(columns + 1) if kernel.op == Op.FFT else 1
     return "strided" if stride > 1 else "", Loops(source.size // columns, columns, taps=taps, stride=stride)
 
 
-def _reduce(plan: KernelGraph, step: KernelNode) -> Sized:
-    source, kept = step.inputs[0], step.outputs[0].size
+def _reduce(graph: KernelGraph, kernel: KernelNode) -> Sized:
+    source, kept = kernel.inputs[0], kernel.outputs[0].size
     shape = source.dims
-    axes = {axis % len(shape) for axis in step.attrs["axes"] or range(len(shape))} if shape else set()
+    axes = {axis % len(shape) for axis in kernel.attrs.axes or range(len(shape))} if shape else set()
     flags = [(axis in axes, size) for axis, size in enumerate(shape) if size > 1][::-1] or [(True, 1)]
     columns = 1
     for reduced, size in flags:
         if reduced != flags[0][0]:
             break
         columns *= size
-    variant = step.layout or ("inner" if flags[0][0] else "outer")
+    variant = kernel.layout or ("inner" if flags[0][0] else "outer")
     return variant, Loops(source.size // columns, columns, span=source.size // kept)
 
 
-def _resize(plan: KernelGraph, step: KernelNode) -> Sized:
-    result = step.outputs[0]
-    columns = result.dims[-1 if step.attrs["channels_last"] else 1]
-    whole = all(b % a == 0 for a, b in zip(step.inputs[0].dims, result.dims, strict=False))
-    variant = step.attrs["mode"] + ("_blocked" if step.layout == "blocked" else "")
-    stride = result.size / step.inputs[0].size
-    return variant, Loops(
-        result.size // columns, columns, stride=stride, edge=1 - whole, span=1 + step.attrs.get("repeats", 0)
-    )
+def _resize(graph: KernelGraph, kernel: KernelNode) -> Sized:
+    result = kernel.outputs[0]
+    columns = result.dims[-1 if kernel.attrs.channels_last else 1]
+    whole = all(b % a == 0 for a, b in zip(kernel.inputs[0].dims, result.dims, strict=False))
+    variant = kernel.attrs.mode + ("_blocked" if kernel.layout == "blocked" else "")
+    stride = result.size / kernel.inputs[0].size
+    return variant, Loops(result.size // columns, columns, stride=stride, edge=1 - whole, span=1 + kernel.attrs.repeats)
 
 
-def _transpose(plan: KernelGraph, step: KernelNode) -> Sized:
-    source = step.inputs[0]
+def _transpose(graph: KernelGraph, kernel: KernelNode) -> Sized:
+    source = kernel.inputs[0]
     shape = source.dims
-    perm = [axis % len(shape) for axis in step.attrs["perm"] or range(len(shape))[::-1]]
+    perm = [axis % len(shape) for axis in kernel.attrs.perm or range(len(shape))[::-1]]
     real = [axis for axis in range(len(shape)) if shape[axis] > 1]
     blocks: list[list[int]] = []  # axes that stay neighbours move as one: [last axis, elements]
     for position in (real.index(axis) for axis in perm if shape[axis] > 1):
@@ -201,39 +202,38 @@ def _transpose(plan: KernelGraph, step: KernelNode) -> Sized:
     return variant, Loops(source.size // blocks[-1][1], blocks[-1][1], span=innermost, stride=len(blocks))
 
 
-def _reshape(plan: KernelGraph, step: KernelNode) -> Sized:
+def _reshape(graph: KernelGraph, kernel: KernelNode) -> Sized:
     """Whether the data is copied depends on who else can see it."""
-    source, result = step.inputs[0], step.outputs[0]
-    if result in plan.outputs:
+    source, result = kernel.inputs[0], kernel.outputs[0]
+    if result in graph.outputs:
         return "output", Loops(1, result.size)
-    return "input" if source not in plan.producer else "" if plan.sole_consumer(source) else "shared", Loops(
-        1, result.size
-    )
+    variant = "input" if source not in graph.producer else "" if graph.uses[source] == 1 else "shared"
+    return variant, Loops(1, result.size)
 
 
-def _copy(plan: KernelGraph, step: KernelNode) -> Sized:
-    result, attrs = step.outputs[0], step.attrs
-    shape, source = result.dims, step.inputs[0].dims if step.inputs else ()
-    size, variant = sum(tensor.size for tensor in step.outputs), ""
-    if step.op == "gather":
-        columns = prod(source[attrs.get("axis", 0) % len(source) + 1 :])
-    elif step.op == "gather_nd":
-        columns = prod(source[step.inputs[1].dims[-1] :])
-    elif step.op in ("pack", "unpack"):
-        whole = shape if step.op == "pack" else source
-        columns = prod(whole[attrs["axis"] % len(whole) + 1 :])
-    elif step.op == "concat":
-        columns = max(prod(shape[attrs["axis"] % len(shape) :]) // len(step.inputs), 1)
-        variant = "rescaled" if _rescales(step.inputs, result) else ""
+def _copy(graph: KernelGraph, kernel: KernelNode) -> Sized:
+    result, attrs = kernel.outputs[0], kernel.attrs
+    shape, source = result.dims, kernel.inputs[0].dims if kernel.inputs else ()
+    size, variant = sum(tensor.size for tensor in kernel.outputs), ""
+    if kernel.op == Op.GATHER:
+        columns = prod(source[(attrs.axis if attrs else 0) % len(source) + 1 :])
+    elif kernel.op == Op.GATHER_ND:
+        columns = prod(source[kernel.inputs[1].dims[-1] :])
+    elif kernel.op in (Op.PACK, Op.UNPACK):
+        whole = shape if kernel.op == Op.PACK else source
+        columns = prod(whole[attrs.axis % len(whole) + 1 :])
+    elif kernel.op == Op.CONCAT:
+        columns = max(prod(shape[attrs.axis % len(shape) :]) // len(kernel.inputs), 1)
+        variant = "rescaled" if _rescales(kernel.inputs, result) else ""
     else:  # one run spans the trailing axes that are kept whole, and the innermost one that is not
         columns = 1
         for own, other in zip(shape[::-1], source[::-1] + (1,) * 32, strict=False):
-            columns *= min(own, other) if step.op == "tile" else own  # a tile copies its source's runs
+            columns *= min(own, other) if kernel.op == Op.TILE else own  # a tile copies its source's runs
             if own != other:
                 break
-        if max(map(abs, attrs.get("steps") or (1,))) > 1:
+        if isinstance(attrs, Slice) and max(map(abs, attrs.steps or (1,))) > 1:
             variant = "strided"
-        elif attrs.get("mode") == "mirror":
+        elif isinstance(attrs, Pad) and attrs.mode == "mirror":
             variant = "mirror"
     return variant, Loops(size // columns, columns, span=shape[-1] if shape else 1)
 
@@ -242,25 +242,25 @@ def _rescales(parts: tuple[Tensor, ...], result: Tensor) -> bool:
     return result.quantization is not None and any(part.quantization != result.quantization for part in parts)
 
 
-def _rearrange(plan: KernelGraph, step: KernelNode) -> Sized:
-    size, columns = step.outputs[0].size, min(step.outputs[0].dims[-1], step.inputs[0].dims[-1])
+def _rearrange(graph: KernelGraph, kernel: KernelNode) -> Sized:
+    size, columns = kernel.outputs[0].size, min(kernel.outputs[0].dims[-1], kernel.inputs[0].dims[-1])
     return "", Loops(size // columns, columns)
 
 
-def _lrn(plan: KernelGraph, step: KernelNode) -> Sized:
-    result = step.outputs[0]
-    columns = result.dims[-1 if step.attrs["channels_last"] else 1]
-    return "", Loops(result.size // columns, columns, taps=step.attrs["size"])
+def _lrn(graph: KernelGraph, kernel: KernelNode) -> Sized:
+    result = kernel.outputs[0]
+    columns = result.dims[-1 if kernel.attrs.channels_last else 1]
+    return "", Loops(result.size // columns, columns, taps=kernel.attrs.size)
 
 
-def _reorder(plan: KernelGraph, step: KernelNode) -> Sized:
-    source = step.inputs[0]
-    columns = source.dims[step.attrs["axis"]]
-    return step.attrs["variant"], Loops(source.size // columns, columns)
+def _reorder(graph: KernelGraph, kernel: KernelNode) -> Sized:
+    source = kernel.inputs[0]
+    columns = source.dims[kernel.attrs.axis]
+    return kernel.attrs.variant, Loops(source.size // columns, columns)
 
 
-def _detection(plan: KernelGraph, step: KernelNode) -> Sized:
-    return "", Loops(*step.inputs[1].dims[-2:])
+def _detection(graph: KernelGraph, kernel: KernelNode) -> Sized:
+    return "", Loops(*kernel.inputs[1].dims[-2:])
 
 
 SIZERS: dict[str, Callable[[KernelGraph, KernelNode], Sized]] = {

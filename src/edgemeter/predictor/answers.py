@@ -6,7 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from edgemeter.formats.nn_meter.json_lines import Line
-from edgemeter.predictor.engine import Engine, LoadedModel, Outcome, PredictOptions
+from edgemeter.graph.model import Graph
+from edgemeter.predictor.engine import Engine, Outcome, PredictOptions, load_model
 from edgemeter.records.collecting import collector_paused
 from edgemeter.records.errors import EdgemeterError
 
@@ -18,12 +19,12 @@ def answer(engines: Sequence[Engine], models: Sequence[Any], predict_options: Pr
     opened: list[Any] = []
     for model in models:
         try:
-            opened.append(model if isinstance(model, EdgemeterError) else LoadedModel(model, predict_options))
+            opened.append(model if isinstance(model, EdgemeterError) else load_model(model, predict_options))
         except EdgemeterError as error:
             opened.append(error)
     outcomes = zip(*(engine.predict(opened, predict_options) for engine in engines), strict=True)
     return [
-        (each.name, list(found)) if isinstance(each, LoadedModel) else (_name(model, each), each)
+        (each.name, list(found)) if isinstance(each, Graph) else (_name(model, each), each)
         for model, each, found in zip(models, opened, outcomes, strict=True)
     ]
 

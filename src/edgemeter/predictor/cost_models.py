@@ -1,5 +1,6 @@
 """A predictor's cost models as arrays, so that any number of kernels is priced in one call."""
 
+from collections.abc import Sequence
 from struct import Struct
 from threading import Lock
 from typing import NamedTuple
@@ -7,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from edgemeter.graph.ops import OPS
-from edgemeter.lowering.kernels import SIZE_FIELDS
+from edgemeter.graph.dtypes import BLOCK_DTYPES
+from edgemeter.graph.ops import Op
+from edgemeter.lowering.rows import SIZE_FIELDS
 from edgemeter.predictor.features import Array, Features
 from edgemeter.predictor.file import TREE_NODE, PredictorFile
 
@@ -20,6 +22,7 @@ _CHUNK = 256  # kernels, whose places in the trees then stay in the cache
 _SLOW_PATHS = frozenset(("rescaled", "strided", "mirror", "blocked"))
 # Whose cost stands in for a precision that was not probed.
 _NEAREST_PRECISION = {"qdq": "int8", "uint8": "int8", "int16": "int8", "int4": "dynamic", "int64": "int32"}
+_NEAREST_PRECISION |= {name: "dynamic" if name == "q8_0" else "int4" for name in BLOCK_DTYPES}
 _NUMBERING = Lock()
 
 
@@ -55,6 +58,10 @@ class CostModels:
             row[: len(model.trees)] = model.trees
         self._corrected = np.array([bool(model.trees) for model in models])
 
+    def numbers(self, keys: Sequence[str]) -> list[int | None]:
+        found = list(map(self._numbers.get, keys))
+        return list(map(self.number, keys)) if None in found else found
+
     def number(self, kind: str) -> int | None:
         """None for a kind that no cost model stands in for."""
         if kind not in self._numbers:
@@ -72,8 +79,8 @@ class CostModels:
         return self._matches[kind]
 
     def _nearest(self, op: str, precision: str, variant: str) -> Match | None:
-        ops = [op]
-        while fallback := OPS[ops[-1]].fallback:
+        ops = [Op(op)]
+        while fallback := ops[-1].fallback:
             ops.append(fallback)
         precisions = [precision]
         while precisions[-1] != "float32":

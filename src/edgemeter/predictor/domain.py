@@ -8,7 +8,7 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from edgemeter.lowering.kernels import SIZE_FIELDS
+from edgemeter.lowering.rows import SIZE_FIELDS
 from edgemeter.predictor.features import Array
 
 _WRITES = SIZE_FIELDS.index("writes")

@@ -9,17 +9,16 @@ from typing import Any, NamedTuple
 from edgemeter.formats.catalog import FORMATS
 from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.formats.nn_meter.json_lines import Line
-from edgemeter.formats.reading import named_ir, read_ir_named
+from edgemeter.formats.reading import read_ir_named
 from edgemeter.graph.model import DamagedModel, Graph
 from edgemeter.graph.verify import verify
-from edgemeter.lowering.kernel_graph import Rules
-from edgemeter.lowering.kernels import Lowered, lower
+from edgemeter.lowering.kernel_graph import KernelGraph, Rules
+from edgemeter.lowering.kernels import lower
 from edgemeter.predictor.cost_models import CostModels
 from edgemeter.predictor.domain import OodScore, descriptor_of
 from edgemeter.predictor.estimating import Estimate, estimate_many
 from edgemeter.predictor.file import ANY_FORMAT, PredictorFile
 from edgemeter.predictor.kernel_table import KernelTable, kernel_table
-from edgemeter.predictor.one_pass import OnePass, suits
 from edgemeter.predictor.prediction import KernelCost, Prediction
 from edgemeter.predictor.warnings import kernel_warnings, unlike_float_cnn, unseen_ops
 from edgemeter.records.collecting import collector_paused
@@ -50,24 +49,11 @@ class PredictOptions(NamedTuple):
         return PredictOptions(shapes or {}, signature, costs)
 
 
-class LoadedModel:
-    """A model that has been read as far as every predictor needs. IR becomes a Graph only if one asks."""
-
-    def __init__(self, model: Any, predict_options: PredictOptions) -> None:
-        self.ir: Mapping[str, Any] | None = None
-        self._graph: Graph | None = None
-        self._asking = predict_options
-        if isinstance(model, Line):
-            self.name, self.ir = model.named_ir()
-        elif (named := named_ir(model)) is not None:
-            self.name, self.ir = named
-        else:
-            self._graph = load_graph(model, predict_options.shapes, predict_options.signature)
-            self.name = self._graph.name
-
-    def graph(self) -> Graph:
-        self._graph = self._graph or read_ir_named(self.name, self.ir or {}, *self._asking[:2])
-        return self._graph
+def load_model(model: Any, options: PredictOptions) -> Graph:
+    """A model, or a line of JSON Lines."""
+    if isinstance(model, Line):
+        return read_ir_named(*model.named_ir(), options.shapes, options.signature)
+    return load_graph(model, options.shapes, options.signature)
 
 
 class Engine:
@@ -77,8 +63,6 @@ class Engine:
         self._trained = {kind.partition("/")[0] for kind, model in stored.kinds.items() if model.samples}
         self._ood_score = stored.familiar and OodScore(stored.familiar)
         self._out_of_scope = lru_cache(1024)(self._judge_scope)
-        as_tflite = stored.model_format in (ANY_FORMAT, "tflite") and suits(self.rules)
-        self._one_pass = OnePass(self.cost_models) if as_tflite else None
 
     @collector_paused()
     def predict(self, models: Sequence[Any], predict_options: PredictOptions) -> list[Outcome]:
@@ -96,11 +80,7 @@ class Engine:
         ]
 
     def _table(self, model: Any, predict_options: PredictOptions) -> KernelTable:
-        opened = model if isinstance(model, LoadedModel) else LoadedModel(model, predict_options)
-        plain = opened.ir is not None and not any(predict_options)
-        if plain and self._one_pass and (table := self._one_pass.table(opened.name, opened.ir or {})):
-            return table
-        graph = opened.graph()
+        graph = load_model(model, predict_options)
         return kernel_table(
             self.cost_models,
             graph,
@@ -161,7 +141,7 @@ class Engine:
         )
 
 
-def lower_for(graph: Graph, rules: Rules, model_format: str, skip: frozenset[str] = frozenset()) -> Lowered:
+def lower_for(graph: Graph, rules: Rules, model_format: str, skip: frozenset[str] = frozenset()) -> KernelGraph:
     """The kernels of `graph`, on a runtime that has these rules and reads this format."""
     target = None
     if graph.format != model_format:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from edgemeter.lowering.kernels import WEIGHT_BYTES
+from edgemeter.lowering.kernel_graph import Row
+from edgemeter.lowering.rows import WEIGHT_BYTES
 from edgemeter.predictor.cost_models import ROW, CostModels
 from edgemeter.predictor.features import Array, Features
 
@@ -16,8 +17,6 @@ Z90 = 1.645
 
 # Spreads of a logarithm, for time that the cost models were not trained on.
 _OUTSIDE_SPREAD, _STAND_IN_SPREAD = 0.2, 0.5
-
-Row = tuple[str, tuple[float, ...], int]  # a kernel's kind, its size, and how often it runs
 
 
 class Estimate(NamedTuple):
@@ -28,7 +27,7 @@ class Estimate(NamedTuple):
     mean_writes: float
     mean_work: float
     kernel_ms: list[float]
-    kinds: list[int]  # each kernel's, by the Pricer's numbers
+    kinds: list[int]  # each kernel's, by the numbers of the CostModels
     outside: NDArray[np.bool_]
 
     def interval(self, spread: float) -> tuple[float, float]:
@@ -36,7 +35,7 @@ class Estimate(NamedTuple):
         return self.total_ms / factor, self.total_ms * factor
 
 
-def estimate_many(cost_models: CostModels, models: Sequence[tuple[list[bytes], list[int] | None]]) -> list[Estimate]:
+def estimate_many(cost_models: CostModels, models: Sequence[tuple[list[bytes], list[int]]]) -> list[Estimate]:
     """Each model is its kernels' rows, and how often each runs. Equal kernels are priced once, and share one error.
 
     Sums run in order, so that a model's figures are the same to the last bit in any batch.
@@ -60,8 +59,8 @@ def estimate_many(cost_models: CostModels, models: Sequence[tuple[list[bytes], l
     features = Features(sizes, by_model(sizes[:, WEIGHT_BYTES] * copies)[owner])
     chosen = cost_models.rows[numbers]
     kernel_ms = cost_models.estimate(chosen, features)[which]
-    if any(times for _, times in models):
-        kernel_ms *= list(chain.from_iterable(times or [1] * len(rows) for rows, times in models))
+    if any(times.count(1) < len(times) for _, times in models):
+        kernel_ms *= list(chain.from_iterable(times for _, times in models))
     own = np.asarray(np.bincount(which, kernel_ms), np.float64)
     outside, counts = cost_models.outside(chosen, features), by_model(np.asarray(copies, np.float64))
     sums = (

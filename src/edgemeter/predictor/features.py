@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgemeter.graph.ops import OPS
-from edgemeter.lowering.kernels import SIZE_FIELDS
+from edgemeter.lowering.rows import SIZE_FIELDS
 
 Array = NDArray[np.float64]
 

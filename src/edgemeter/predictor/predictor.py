@@ -151,11 +151,11 @@ def op_shares(predictor: Predictor, graph: Graph) -> dict[str, float]:
     """Each op's share of the model's time, in our own names for ops, which hold for every format."""
     engine = predictor._engine
     kernels = lower_for(graph, engine.rules, engine.stored.model_format).kernels
-    kernels = [kernel for kernel in kernels if engine.cost_models.match(kernel.kind)]
+    kernels = [kernel for kernel in kernels if engine.cost_models.match(kernel.key)]
     found, shares = (
-        estimate_known(engine.cost_models, [kernel[:3] for kernel in kernels]),
+        estimate_known(engine.cost_models, [kernel.row() for kernel in kernels]),
         defaultdict[str, float](float),
     )
     for kernel, ms in zip(kernels, found.kernel_ms, strict=True):
-        shares[kernel.kind.partition("/")[0]] += ms / found.total_ms
+        shares[kernel.key.partition("/")[0]] += ms / found.total_ms
     return dict(shares)

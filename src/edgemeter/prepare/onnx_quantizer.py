@@ -12,6 +12,7 @@ import numpy as np
 
 from edgemeter.formats.extras import need
 from edgemeter.graph.model import Graph, Node
+from edgemeter.graph.ops import Op
 from edgemeter.prepare.checking import Sample
 from edgemeter.prepare.onnx_files import copied, graphs_in, load_onnx, nodes_in, replace_all, serialized
 
@@ -137,8 +138,8 @@ def _needs_float32(node: Node) -> bool:
 
     Before opset 19, the ops that mark where a model was trained to be quantized take no fp16.
     """
-    computes_shapes = node.op != "shape" and any(tensor.value is not None for tensor in node.outputs)
-    return computes_shapes or node.op in ("quantize", "dequantize")
+    computes_shapes = node.op != Op.SHAPE and any(tensor.value is not None for tensor in node.outputs)
+    return computes_shapes or node.op in (Op.QUANTIZE, Op.DEQUANTIZE)
 
 
 def _named(model: Any, results: set[str]) -> list[str]:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from edgemeter.graph.model import Graph, Node, Tensor
+from edgemeter.graph.ops import Op
 from edgemeter.prepare.differences import Array, Part
 
 _KEEPS_ORDER = frozenset(("reshape", "identity", "cast", "quantize", "dequantize"))
@@ -24,11 +25,11 @@ def _parts(output: Tensor, makers: dict[Tensor, Node]) -> list[Part]:
         if node and depth < _MAX_DEPTH and all(each.shape is not None for each in node.inputs):
             if node.op in _KEEPS_ORDER and node.inputs[0].size == tensor.size:
                 return labels(node.inputs[0], depth + 1).reshape(tensor.dims)
-            if node.op == "transpose" and node.attrs.get("perm"):
-                return labels(node.inputs[0], depth + 1).transpose(node.attrs["perm"])
-            if node.op == "concat" and len(sources) + len(node.inputs) <= _MAX_PARTS:
-                return np.concatenate([labels(each, depth + 1) for each in node.inputs], node.attrs["axis"])
-        sources.append(node is not None and node.op in ("sigmoid", "softmax"))
+            if node.op == Op.TRANSPOSE and node.attrs and node.attrs.perm:
+                return labels(node.inputs[0], depth + 1).transpose(node.attrs.perm)
+            if node.op == Op.CONCAT and len(sources) + len(node.inputs) <= _MAX_PARTS:
+                return np.concatenate([labels(each, depth + 1) for each in node.inputs], node.attrs.axis)
+        sources.append(node is not None and node.op in (Op.SIGMOID, Op.SOFTMAX))
         return np.full(tensor.dims, len(sources) - 1, np.int16)
 
     try:

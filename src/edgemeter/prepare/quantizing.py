@@ -12,6 +12,7 @@ import msgspec
 from edgemeter.formats.extras import quietly
 from edgemeter.formats.input_shapes import SharedShapes
 from edgemeter.graph.model import Graph, Node
+from edgemeter.graph.ops import Op
 from edgemeter.prepare.checking import MAX_CHECKED, FailedCheck, Reference, Sample
 from edgemeter.prepare.converting import read_result
 from edgemeter.prepare.onnx_quantizer import OnnxQuantizer
@@ -182,7 +183,11 @@ class _Job:
             )
         elif len(found.data) >= 0.95 * sum(map(os.path.getsize, before.files())):
             self.source.warnings.append("the result is no smaller: the quantizer found few weights that it could take")
-        if self.kind == "int8" and before.format == "tflite" and any(node.op in ("if", "loop") for node in self.nodes):
+        if (
+            self.kind == "int8"
+            and before.format == "tflite"
+            and any(node.op in (Op.IF, Op.LOOP) for node in self.nodes)
+        ):
             notes.append(
                 "inside branches and loops only the weights are int8, since the calibrator does not enter them"
             )

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from edgemeter.graph.model import Graph, Tensor
+from edgemeter.graph.ops import Op
 from edgemeter.prepare.checking import Array, Reference, Sample, broken, compare, take_reference, unloadable
 from edgemeter.prepare.parts import parts_of
 from edgemeter.prepare.samples import Slot
@@ -64,7 +65,7 @@ def reference_of(graph: Graph, samples: list[Sample]) -> Reference:
 
 def _other_branches(graph: Graph, samples: list[Sample]) -> list[Sample]:
     """Samples with a switch turned the other way, for each switch that never changes in them."""
-    if not any(node.op == "if" for node in graph.walk()):
+    if not any(node.op == Op.IF for node in graph.walk()):
         return []
     switches = [i for i, tensor in enumerate(graph.inputs) if tensor.dtype == "bool" and tensor.size == 1]
     fixed = [i for i in switches if len({bool(sample[i].all()) for sample in samples}) == 1]

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edgemeter.graph.model import ITEM_BYTES, Graph, Node, Tensor
-from edgemeter.graph.ops import OPS
+from edgemeter.graph.model import Graph, Node, Tensor
+from edgemeter.graph.ops import Op
 from edgemeter.records.errors import EdgemeterError, UsageError, brief, some
 from edgemeter.records.files import StrPath, open_input, refuse_stand_in
 
@@ -38,7 +38,7 @@ def describe_inputs(graph: Graph, files: InputFiles, seed: int) -> list[dict[str
     for name in files.keys() - set(names):
         raise EdgemeterError(graph.name, f"no input is called {name!r}", f"Use one of: {some(names, 10)}")
     for tensor in (*graph.inputs, *(t for node in graph.nodes for t in node.outputs if t.shape is not None)):
-        if tensor.size * ITEM_BYTES[tensor.dtype] > MAX_TENSOR_BYTES:
+        if tensor.nbytes > MAX_TENSOR_BYTES:
             cause = f"tensor {tensor.name} of shape {list(tensor.dims)} is over the {MAX_TENSOR_BYTES >> 30} GB limit"
             raise EdgemeterError(graph.name, cause, "Use a smaller input")
     specs = []
@@ -82,13 +82,13 @@ def _valid_range(graph: Graph, tensor: Tensor) -> tuple[float, float]:
     nodes = list(graph.walk())
     aliases = {tensor}
     for node in nodes:
-        if node.op in _PASSES_INDICES and not aliases.isdisjoint(node.inputs[: 3 if node.op == "select" else 1]):
+        if node.op in _PASSES_INDICES and not aliases.isdisjoint(node.inputs[: 3 if node.op == Op.SELECT else 1]):
             aliases.update(node.outputs)
     uses = [node for node in nodes if not aliases.isdisjoint(node.inputs)]
     if rows := [count for node in uses if (count := _rows_indexed(node, aliases))]:
         return 0, min(rows) - 1
     for node in uses:  # a switch, such as a sample rate: take the first value that the model tests for
-        if node.op == "equal" and tensor.size == 1:
+        if node.op == Op.EQUAL and tensor.size == 1:
             for other in node.inputs:
                 if other.value is not None and other.size == 1:
                     return int(other.value.flat[0]), int(other.value.flat[0])
@@ -97,8 +97,8 @@ def _valid_range(graph: Graph, tensor: Tensor) -> tuple[float, float]:
 
 def _rows_indexed(node: Node, indices: set[Tensor]) -> int | None:
     table = node.inputs[0]
-    if OPS[node.op].family != "copy" or not node.op.startswith("gather") or table in indices or not table.shape:
+    if node.op.family != "copy" or not node.op.startswith("gather") or table in indices or not table.shape:
         return None
-    if node.op == "gather":
-        return table.shape[int(node.attrs.get("axis", 0)) % len(table.shape)]
+    if node.op == Op.GATHER:
+        return table.shape[getattr(node.attrs, "axis", 0) % len(table.shape)]
     return min(table.shape)

@@ -48,7 +48,7 @@ def measure_anchors(
             path.write_bytes(write_model(draw_net(specs[sample.arm], model_format, sample.seed, sample.scale)))
             graph = read_model(path)
             # A journal from another release may hold a seed that now draws another network.
-            if [kernel[:3] for kernel in lower(graph, rules).kernels] == sample.kernels:
+            if sorted(kernel.row() for kernel in lower(graph, rules).kernels) == sorted(sample.kernels):
                 chosen.append((sample, Job(graph, target)))
         results = measure_jobs([job for _, job in chosen], _SECONDS_EACH, corrector.reference_ms)
     return [

@@ -208,7 +208,7 @@ class _Prober:
         speed = _FULL_SIZE_YARDSTICK_MS / gate.floor_ms if gate.readings else 1
         scale = round(max(min(self.budget_s / _FULL_SIZE_BUDGET_S, 1) * min(speed, 1), 0.05), 2)
         graph, data = runnable(draw_net(arm, self.format, seed, scale), arm.name)
-        kernels = [kernel[:3] for kernel in lower(graph, self.rules).kernels]
+        kernels = [kernel.row() for kernel in lower(graph, self.rules).kernels]
         made_s = time.monotonic() - start
         # Its true cost is known once its batch is back. A guess now keeps one arm from filling the batch.
         charged_s = max(self.schedule.typical_s(arm), made_s)

@@ -2,6 +2,7 @@
 
 from edgemeter.formats.catalog import FORMATS
 from edgemeter.formats.writing import new_builder
+from edgemeter.graph.attrs import Axis
 from edgemeter.graph.builder import GraphBuilder
 from edgemeter.lowering.rules.rule import SIDE, Absorbed, Folded, Input, KeepsBlocks, Listed, Piece, depthwise, then
 from edgemeter.lowering.rules.switches import KEEPERS
@@ -67,7 +68,7 @@ class Discovery:
             net = new_builder(self.format)
             source = net.constant((rows, 512), probe.dtype) if fixed else net.input((rows, 512), probe.dtype)
             table = net.op(probe.op, [source], dtype="float32")
-            net.op("gather", [table, net.input((1,), "int32")], (1, 512), axis=0)
+            net.op("gather", [table, net.input((1,), "int32")], (1, 512), attrs=Axis(0))
             times.append(self._time(net))
         return times[0] - times[2] < (times[1] - times[2]) / 20
 

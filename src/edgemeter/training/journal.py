@@ -9,7 +9,7 @@ from typing import Annotated, Literal, Self
 import msgspec
 
 from edgemeter.graph.ops import OPS
-from edgemeter.lowering.kernels import SIZE_FIELDS
+from edgemeter.lowering.rows import SIZE_FIELDS
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import decode_stored, write_error
 from edgemeter.records.setup import Setup

@@ -5,7 +5,8 @@ The IR has no types, weights or list of inputs, and comes in two flavours: Tenso
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -18,8 +19,22 @@ from edgemeter.formats.onnx import attrs as onnx_attrs
 from edgemeter.formats.onnx import ops as onnx_ops
 from edgemeter.formats.tensorflow import ops as tf_ops
 from edgemeter.formats.tflite.flatbuffer import Bytes
-from edgemeter.graph.model import MAX_NODES, Graph, Node, Shape, Tensor, checked_shape
-from edgemeter.graph.ops import OPS
+from edgemeter.graph.attrs import Transpose
+from edgemeter.graph.model import (
+    MISFITS,
+    DamagedModel,
+    Graph,
+    Node,
+    PastLimit,
+    Shape,
+    Tensor,
+    check_count,
+    checked_shape,
+    misfit,
+    unread_results,
+    whole_numbers,
+)
+from edgemeter.graph.ops import Op, ops_named
 from edgemeter.graph.order import running_order
 from edgemeter.records.errors import EdgemeterError, brief
 from edgemeter.records.files import MAX_TEXT_BYTES, decode_json, decode_text
@@ -28,10 +43,10 @@ IR = Mapping[str, Any]
 FORMAT = "nn-meter-ir"
 
 # Besides arithmetic, the ops whose constant operands are data, and so are nodes.
-TAKES_CONSTANTS = frozenset(
-    ("matmul", "concat", "pack", "gather", "gather_nd", "gather_elements", "scatter", "update_slice")
-)
+TAKES_CONSTANTS = ops_named("matmul concat pack gather gather_nd gather_elements scatter update_slice")
 
+_ONLY_IN_TENSORFLOW = ("Placeholder", "Conv2D", "DepthwiseConv2dNative")
+_BATCH_NORM, _IDENTITY, _RESHAPE = Op.BATCH_NORM, Op.IDENTITY, Op.RESHAPE  # faster than from the enum
 _UNTYPED = "(untyped)"
 _AXES = ("reduction_indices", "axis", "split_dim")
 
@@ -61,26 +76,69 @@ def read_ir_file(name: str, data: Bytes, options: ReadOptions) -> Graph:
 
 
 def read_ir(name: str, ir: IR, input_shapes: InputShapes) -> Graph:
-    if len(ir) > MAX_NODES:
-        raise EdgemeterError(name, f"more than {MAX_NODES:,} ops", "Split the model")
+    check_count(len(ir))
     if "" in ir:
         cause = "the model's nodes had no names, so nn-Meter wrote them over one another"
         raise EdgemeterError(name, cause, "Use the ONNX file itself, or `edgemeter get_ir MODEL`")
-    types = {entry["attr"].get("type") for entry in ir.values()}
-    tensorflow = "Placeholder" in types or any("name" in entry["attr"] for entry in ir.values())
-    reader = (_TensorFlow if tensorflow or types & {"Conv2D", "DepthwiseConv2dNative"} else _Onnx)(name, ir)
-    reader.fix_inputs(input_shapes)
-    for key in running_order(ir, lambda key: [each for each in ir[key].get("inbounds", ()) if each in ir]):
-        reader.add(key, ir[key]["attr"], ir[key].get("inbounds", ()))
+    key = ""
+    try:
+        attrs = (entry["attr"] for entry in ir.values())
+        is_tensorflow = any("name" in given or given.get("type") in _ONLY_IN_TENSORFLOW for given in attrs)
+        reader = (_TensorFlow if is_tensorflow else _Onnx)(name, ir)
+        reader.fix_inputs(input_shapes)
+        for key in _running_order(ir):
+            entry = ir[key]
+            reader.add(key, entry["attr"], entry.get("inbounds", ()))
+    except (DamagedModel, PastLimit):
+        raise
+    except (*MISFITS, AttributeError) as error:  # only now are the types checked, which saves sound models the time
+        _check_types(ir)
+        if isinstance(error, AttributeError):
+            raise
+        kind = ir[key]["attr"].get("type", "node") if key else ""
+        raise misfit(kind, key) if key else DamagedModel("an input has no shape") from error
     if not reader.nodes:
-        raise ValueError("it has no ops")
-    used = {tensor for node in reader.nodes for tensor in node.inputs}
-    outputs = [tensor for node in reader.nodes for tensor in node.outputs if tensor not in used]
-    return Graph(name, FORMAT, reader.nodes, list(reader.inputs.values()), outputs, notes=reader.notes)
+        raise DamagedModel("it has no ops")
+    inputs = list(reader.inputs.values())
+    return Graph(name, FORMAT, reader.nodes, inputs, unread_results(reader.nodes), notes=reader.notes)
 
 
-def _constant(name: str, shape: Sequence[int], dtype: str = "float32") -> Tensor:
-    return Tensor(name, checked_shape(shape), dtype, constant=True)
+class _Described(msgspec.Struct):
+    type: str = ""
+    attr: dict[str, Any] | None = None
+    input_shape: list[list[int]] | None = None
+    output_shape: list[list[int]] | None = None
+
+
+class _Entry(msgspec.Struct):
+    attr: _Described
+    inbounds: list[str] = []
+
+
+def _check_types(ir: IR) -> None:
+    for key, entry in ir.items():
+        try:
+            msgspec.convert(entry, _Entry)
+        except msgspec.ValidationError as error:
+            raise DamagedModel(f"in the node {key}: {error}") from error
+
+
+def _running_order(ir: IR) -> Iterable[str]:
+    later = set(ir)
+    for key, entry in ir.items():
+        if not later.isdisjoint(entry.get("inbounds", ())):
+            return running_order(ir, lambda key: [each for each in ir[key].get("inbounds", ()) if each in ir])
+        later.remove(key)
+    return ir
+
+
+@lru_cache(1 << 14)
+def _whole_shape(*dims: int) -> Shape:
+    return checked_shape(whole_numbers(dims))
+
+
+def _constant(name: str, shape: Sequence[int]) -> Tensor:
+    return Tensor(name, _whole_shape(*shape), "float32", True)
 
 
 class _Reader:
@@ -91,6 +149,7 @@ class _Reader:
         self.notes: list[str] = []
         self.made: dict[str, tuple[Tensor, ...]] = {}
         self._taken: Counter[Tensor] = Counter()
+        self._shapes: dict[Shape, Shape | None] = {}
 
     def declared_inputs(self) -> dict[str, Sequence[int]]:
         raise NotImplementedError
@@ -116,7 +175,7 @@ class _Reader:
             if len(known) < len(dims) - 1 or (dims[0] > 0 and not elements):
                 return None
             dims = [size if size > 0 else elements // prod(known) if elements else self.batch for size in dims]
-        return checked_shape(map(int, dims))
+        return _whole_shape(*dims)
 
     def results(self, key: str, shapes: Sequence[Sequence[int]], reshaped: Tensor | None) -> tuple[Tensor, ...]:
         elements = reshaped.size if reshaped and reshaped.shape is not None else None
@@ -140,61 +199,86 @@ class _TensorFlow(_Reader):
         return {key: (given.get("output_shape") or [given["attr"]["shape"]])[0] for key, given in found.items()}
 
     def add(self, key: str, given: IR, inbounds: Sequence[str]) -> None:
-        kind, raw = str(given["type"]), given.get("attr") or {}
-        if kind == "Placeholder":
-            self.made[key] = (self.inputs[key],)
+        kind, made = given["type"], self.made
+        if kind == "Placeholder" or kind == "Const":
+            made[key] = (self.inputs[key] if kind == "Placeholder" else _literal(key, given),)
             return
-        if kind == "Const":
-            tensor = _constant(key, (given.get("output_shape") or [raw.get("tensor_shape", ())])[0])
-            if tensor.size == 1 and np.size(raw.get("constant", ())) == 1:
-                tensor.value = np.array(raw["constant"], np.float32).reshape(tensor.dims)
-            self.made[key] = (tensor,)
-            return
-        stated = given.get("input_shape") or []
-        wanted = [self.shape(dims) for dims in stated] if any(len(self.made.get(i, ())) > 1 for i in inbounds) else []
-        inputs = [self.port(each, wanted) for each in inbounds if each in self.made]
-        op = tf_ops.to_op(kind)
-        if op == "identity" and all(tensor.constant for tensor in inputs):  # a weight being read
-            self.made[key] = tuple(inputs[:1]) or (_constant(key, (given.get("output_shape") or [()])[0]),)
-            return
+        op, is_known, constants = tf_ops.to_op(kind), True, 0
+        inputs: tuple[Tensor, ...] = ()
+        for producer in inbounds:
+            if found := made.get(producer):
+                tensor = found[0]
+                if len(found) > 1:
+                    tensor = self.port(producer, [self.shape(dims) for dims in given.get("input_shape") or ()])
+                inputs += (tensor,)
+                constants += tensor.constant
+                is_known = is_known and tensor.shape is not None
+        if constants or not inputs:
+            if op is _IDENTITY and constants == len(inputs):  # a weight being read
+                made[key] = inputs[:1] or (_constant(key, (given.get("output_shape") or [()])[0]),)
+                return
+            inputs = self._operands(key, op, inputs, given.get("input_shape"))
+            is_known = is_known and None not in [tensor.shape for tensor in inputs]
+        stated = given.get("output_shape") or ()
+        if len(stated) == 1 and op is not _RESHAPE:
+            if (shape := self._shapes.get(dims := tuple(stated[0]))) is None:
+                shape = self._shapes[dims] = self.shape(dims)
+            made[key] = (Tensor(key, shape, "float32"),)
+            is_known = is_known and shape is not None
+        else:
+            outputs = self.results(key, stated, next(iter(inputs)) if op is _RESHAPE else None)
+            is_known = is_known and None not in [tensor.shape for tensor in outputs]
+        self.nodes.append(node := Node(key, op, kind, inputs, made[key]))
+        if is_known and op.family not in ("unary", "opaque", "reshape"):
+            _describe(node, given.get("attr") or {}, given)
+
+    def _operands(self, key: str, op: Op, inputs: tuple[Tensor, ...], stated: Any) -> tuple[Tensor, ...]:
+        """Without the constants that only stand for attributes or for weights."""
         if not inputs and stated:  # a fragment with no Placeholder
-            inputs = [self.inputs.setdefault(key, Tensor(f"{key}/input", self.shape(stated[0]), "float32"))]
-        if OPS[op].family != "binary" and op not in TAKES_CONSTANTS:
-            inputs = [tensor for tensor in inputs if not tensor.constant] or inputs
-        elif op == "concat":
-            inputs = [tensor for tensor in inputs if tensor.shape != ()]  # its axis
-        outputs = self.results(key, given.get("output_shape") or [], inputs[0] if op == "reshape" else None)
-        node = Node(key, op, kind, tuple(inputs), outputs)
-        self.nodes.append(node)
-        if op != "unknown" and all(tensor.shape is not None for tensor in (*inputs, *outputs)):
-            node.inputs += _left_out(node, raw, stated)
-            tf_ops.describe(node, with_axes(op, raw))
-            if op == "transpose":
-                node.attrs["perm"] = tuple(node.attrs["perm"] or _guess_perm(inputs[0].dims, outputs[0].dims))
+            return (self.inputs.setdefault(key, Tensor(f"{key}/input", self.shape(stated[0]), "float32")),)
+        if op.family == "binary":
+            return inputs
+        if op not in TAKES_CONSTANTS:
+            return tuple(tensor for tensor in inputs if not tensor.constant) or inputs
+        return tuple(tensor for tensor in inputs if tensor.shape != () or op != Op.CONCAT)  # its axis
 
 
-def with_axes(op: str, raw: IR) -> IR:
-    """With the op's axes under one key, whichever it has them under."""
-    axes = next((raw[name] for name in _AXES if name in raw), -1 if op == "concat" else None)
-    return raw if axes is None else {**raw, "axes": tuple(np.ravel(axes).tolist())}
+def _literal(key: str, given: IR) -> Tensor:
+    raw = given.get("attr") or {}
+    tensor = _constant(key, (given.get("output_shape") or [raw.get("tensor_shape", ())])[0])
+    if tensor.size == 1 and (value := np.array(raw.get("constant", ()))).size == 1:
+        tensor.value = value.astype(np.float32).reshape(tensor.dims)
+    return tensor
 
 
-def _left_out(node: Node, raw: IR, stated: Sequence[Sequence[int]]) -> tuple[Tensor, ...]:
-    """The weights that the IR only implies."""
-    family, name = OPS[node.op].family, f"{node.name}/weights"
-    if len(node.inputs) != 1 or family not in ("conv", "matmul", "binary"):
-        return ()
-    source, result = node.inputs[0].dims, node.outputs[0].dims
+def _describe(node: Node, raw: IR, given: IR) -> None:
+    op, family = node.op, node.op.family
+    if family in ("conv", "binary", "matmul"):
+        if len(node.inputs) == 1:
+            node.inputs += (_constant(f"{node.name}/weights", _implied_weights(node, raw, given)),)
+    elif family != "pool":
+        axes = next((raw[name] for name in _AXES if name in raw), -1 if op == Op.CONCAT else None)
+        raw = raw if axes is None else {**raw, "axes": axes if isinstance(axes, list | tuple) else (axes,)}
+    tf_ops.describe(node, raw)
+    if family == "transpose" and not node.attrs.perm:
+        node.attrs = Transpose(tuple(_guess_perm(node.inputs[0].dims, node.outputs[0].dims)))
+
+
+def _implied_weights(node: Node, raw: IR, given: IR) -> Sequence[int]:
+    family = node.op.family
+    if family == "conv" and (stated := raw.get("weight_shape")):
+        return stated  # type: ignore[no-any-return]
+    source, result = node.inputs[0].shape or (), node.outputs[0].shape or ()
     channel = 1 if raw.get("data_format") == "NCHW" else -1
+    if node.op is _BATCH_NORM:
+        return 4, source[channel]
     if family == "conv":
-        implied = (source[channel], result[channel] // (source[channel] if node.op == "depthwise_conv" else 1))
-        return (_constant(name, raw.get("weight_shape") or (*raw["kernel_shape"], *implied)),)
+        per_input = source[channel] if node.op == Op.DEPTHWISE_CONV else 1
+        return *raw["kernel_shape"], source[channel], result[channel] // per_input
     if family == "matmul":
-        return (_constant(name, (source[-1], result[-1])),)
-    if node.op == "batch_norm":
-        return (_constant(name, (4, source[channel])),)
-    listed = [dims for dims in stated if tuple(dims[1:]) != source[1:]]
-    return (_constant(name, listed[0] if listed else result[channel:][:1]),)
+        return source[-1], result[-1]
+    listed = [dims for dims in given.get("input_shape") or () if tuple(dims[1:]) != source[1:]]
+    return listed[0] if listed else result[channel:][:1]
 
 
 def _guess_perm(source: Shape, result: Shape) -> list[int]:
@@ -216,11 +300,11 @@ class _Onnx(_Reader):
             self._untyped(key, inbounds)
             return
         kind, raw = str(given["type"]), {name: _plain(value) for name, value in (given.get("attr") or {}).items()}
-        op = "split" if kind == "Slice" and len(given["output_shape"]) > 1 else onnx_ops.to_op("", kind)
+        op = Op.SPLIT if kind == "Slice" and len(given["output_shape"]) > 1 else onnx_ops.to_op("", kind)
         inputs = self._operands(key, [self.shape(_nchw(dims)) for dims in given["input_shape"]], list(inbounds))
-        outputs = self.results(key, list(map(_nchw, given["output_shape"])), inputs[0] if op == "reshape" else None)
-        family = OPS[op].family
-        if family not in ("conv", "matmul", "binary", "recurrent") and op != "concat":
+        outputs = self.results(key, list(map(_nchw, given["output_shape"])), inputs[0] if op == Op.RESHAPE else None)
+        family = op.family
+        if family not in ("conv", "matmul", "binary", "recurrent") and op != Op.CONCAT:
             inputs = inputs[:1]
         node = Node(key, op, kind, tuple(inputs), outputs)
         self.nodes.append(node)
@@ -263,7 +347,7 @@ class _Onnx(_Reader):
         if all(tensor.constant for tensor in inputs) and self.ir[key].get("outbounds"):
             self.made[key] = (_constant(key, ()),)
         else:
-            self.nodes.append(Node(key, "unknown", _UNTYPED, tuple(inputs), self.results(key, [], None)))
+            self.nodes.append(Node(key, Op.UNKNOWN, _UNTYPED, tuple(inputs), self.results(key, [], None)))
 
 
 def _nchw(dims: Sequence[int]) -> Shape:

@@ -8,13 +8,14 @@ from typing import Any
 
 from edgemeter.formats.nn_meter.reader import TAKES_CONSTANTS
 from edgemeter.formats.tensorflow.ops import from_op
+from edgemeter.graph.attrs import Axis
 from edgemeter.graph.images import images, layout_permutation, permuted, permuted_attrs, permuted_perm
 from edgemeter.graph.model import Graph, Node, Shape, Tensor
-from edgemeter.graph.ops import OPS
+from edgemeter.graph.ops import Op
 from edgemeter.graph.windows import same_pads
 from edgemeter.records.errors import EdgemeterError, some
 
-_SAME_AS = {"global_average_pool": "mean", "global_max_pool": "reduce_max", "clip": "relu6"}
+_SAME_AS = {Op.GLOBAL_AVERAGE_POOL: Op.MEAN, Op.GLOBAL_MAX_POOL: Op.REDUCE_MAX, Op.CLIP: Op.RELU6}
 _NO_NAME = frozenset(("control", "opaque", "recurrent", "attention", "detection"))
 
 
@@ -44,7 +45,7 @@ class _Writer:
         self.readers: dict[Tensor, list[Node]] = {}
         self.written: set[Node] = set()
         for node in graph.nodes:
-            if node.op == "shape" or (not node.bodies and all(map(self.is_static, node.inputs))):
+            if node.op == Op.SHAPE or (not node.bodies and all(map(self.is_static, node.inputs))):
                 self.static.update(node.outputs)
                 self.written.add(node)
             for tensor in node.inputs:
@@ -92,38 +93,35 @@ class _Writer:
         data = [(self.source(tensor), self.shape(tensor)) for tensor in node.inputs if not self.is_static(tensor)]
         shapes, results = [self.shape(tensor) for tensor in node.outputs], node.outputs
         op = _SAME_AS.get(node.op, node.op)
-        family = OPS[op].family
-        perm = permuted_perm(node, self.flipped, True) if op == "transpose" and node.attrs else None
-        if op == "identity" or (perm and perm == tuple(range(len(perm)))):
+        family = op.family
+        perm = permuted_perm(node, self.flipped, True) if op == Op.TRANSPOSE and node.attrs else None
+        if op == Op.IDENTITY or (perm and perm == tuple(range(len(perm)))):
             key = data[0][0]
         elif family in _NO_NAME or (family in ("conv", "pool") and len(shapes[0]) not in (3, 4)):
             self.opaque[node.source_op] = None
             key = self.add(node.name, node.source_op, data, shapes)
         elif family in ("conv", "pool"):
             key = self._window(node, data[0], shapes[0])
-        elif op in ("hard_swish", "hard_sigmoid"):
+        elif op in (Op.HARD_SWISH, Op.HARD_SIGMOID):
             key = self._spelled_out(node, data[0])
-        elif family == "binary" and op != "batch_norm":
+        elif family == "binary" and op != Op.BATCH_NORM:
             key, results = self._binary(node, data, shapes[0])
         else:
             if family == "matmul":
-                op = (
-                    "dense"
-                    if node.op == "dense" or (self.is_static(node.inputs[1]) and len(node.inputs[1].dims) == 2)
-                    else "matmul"
-                )
+                has_matrix = self.is_static(node.inputs[1]) and len(node.inputs[1].dims) == 2
+                op = Op.DENSE if node.op == Op.DENSE or has_matrix else Op.MATMUL
             operands: Sequence[tuple[str, Sequence[int]]] = data
             if op in TAKES_CONSTANTS:
                 given = iter(data)
                 operands = [self.constant(t.name, t.dims) if self.is_static(t) else next(given) for t in node.inputs]
             # nn-Meter takes a Slice for the split of an image.
-            kind = "StridedSlice" if op == "slice" and len(data[0][1]) != 4 else from_op(op)
+            kind = "StridedSlice" if op == Op.SLICE and len(data[0][1]) != 4 else from_op(op)
             key = self.add(node.name, kind, operands, shapes, self._attributes(node, shapes[0], perm))
         self.made.update(dict.fromkeys(results, self._activated(node, key)))
 
     def _activated(self, node: Node, key: str) -> str:
         """An activation inside an op becomes an op of its own."""
-        if not (activation := node.attrs.get("activation")):
+        if not (activation := node.activation):
             return key
         kind, shape = from_op(_SAME_AS.get(activation, activation)), self.shape(node.outputs[0])
         return self.add(f"{node.name}/{kind}", kind, [(key, shape)], [shape])
@@ -137,8 +135,8 @@ class _Writer:
     def _window(self, node: Node, data: tuple[str, Shape], result: Shape) -> str:
         """A window along one axis is written as one line of an image."""
         attrs, (key, source) = node.attrs, data
-        kernel, strides, dilations = ([1, *attrs[name]][-2:] for name in ("kernel", "strides", "dilations"))
-        pads, wanted = attrs["pads"], result
+        kernel, strides, dilations = ([1, *each][-2:] for each in (attrs.kernel, attrs.strides, attrs.dilations))
+        pads, wanted = attrs.pads, result
         if len(source) == 3:
             pads, result = (0, pads[0], 0, pads[1]), (result[0], 1, *result[1:])
             image = (source[0], 1, *source[1:])
@@ -146,11 +144,11 @@ class _Writer:
         same = any(pads) and tuple(pads) == same_pads(source[1:3], kernel, strides, dilations)
         attr = {"strides": strides, "padding": "SAME" if same else "VALID", "data_format": "NHWC"}
         attr["pads"] = [0] * 4 if same else [pads[0], pads[2], pads[1], pads[3]]
-        if OPS[node.op].family == "pool":
+        if node.op.family == "pool":
             attr["ksize"] = kernel
         else:
-            depth = source[-1] // attrs["groups"]
-            matrix = [source[-1], result[-1] // source[-1]] if node.op == "depthwise_conv" else [depth, result[-1]]
+            depth = source[-1] // attrs.groups
+            matrix = [source[-1], result[-1] // source[-1]] if node.op == Op.DEPTHWISE_CONV else [depth, result[-1]]
             attr |= {"kernel_shape": kernel, "dilations": dilations, "weight_shape": kernel + matrix}
         key = self.add(node.name, from_op(node.op), [(key, source)], [result], attr)
         if wanted != result:
@@ -162,7 +160,7 @@ class _Writer:
         key = self.add(f"{name}/add", "Add", [data, self.constant(f"{name}/add", (), 3.0)], [shape])
         key = self.add(f"{name}/Relu6", "Relu6", [(key, shape)], [shape])
         key = self.add(f"{name}/mul", "Mul", [(key, shape), self.constant(f"{name}/mul", (), 1 / 6)], [shape])
-        return self.add(name, "Mul", [data, (key, shape)], [shape]) if node.op == "hard_swish" else key
+        return self.add(name, "Mul", [data, (key, shape)], [shape]) if node.op == Op.HARD_SWISH else key
 
     def _per_channel(self, node: Node) -> bool:
         fixed, shape = [tensor for tensor in node.inputs if self.is_static(tensor)], self.shape(node.outputs[0])
@@ -171,10 +169,10 @@ class _Writer:
     def _binary(self, node: Node, data: list[tuple[str, Shape]], shape: Shape) -> tuple[str, tuple[Tensor, ...]]:
         """A scale and an offset for each channel are a batch norm, which nn-Meter prices apart from a sum."""
         layout, readers = {"data_format": "NHWC"}, self.readers.get(node.outputs[0], [])
-        if self._per_channel(node) and node.op == "add":
+        if self._per_channel(node) and node.op == Op.ADD:
             return self.add(node.name, "BiasAdd", data, [shape], layout), node.outputs
-        scales = self._per_channel(node) and node.op == "mul" and not node.attrs.get("activation")
-        if scales and len(readers) == 1 and readers[0].op == "add" and self._per_channel(readers[0]):
+        scales = self._per_channel(node) and node.op == Op.MUL and not node.activation
+        if scales and len(readers) == 1 and readers[0].op == Op.ADD and self._per_channel(readers[0]):
             self.written.add(offset := readers[0])
             return self._activated(offset, self.add(node.name, "FusedBatchNorm", data, [shape], layout)), offset.outputs
         operands: list[tuple[str, Sequence[int]]] = list(data)
@@ -195,14 +193,14 @@ class _Writer:
             attrs = permuted_attrs(attrs, layout_permutation(len(source.dims), True))
         if perm:
             return {"perm": list(perm)}
-        if node.op == "batch_norm":
+        if node.op == Op.BATCH_NORM:
             return {"data_format": "NHWC"}
-        if node.op == "reshape":
+        if node.op == Op.RESHAPE:
             return {"shape": list(result)}
-        if OPS[node.op].family == "reduce":
-            return {"reduction_indices": list(attrs.get("axes") or range(len(source.dims)))}
-        if node.op == "lrn":
-            return {"depth_radius": attrs["size"] // 2}
-        if "axis" in attrs:
-            return {"split_dim" if node.op == "split" else "axis": [attrs["axis"] % max(len(result), 1)]}
+        if node.op.family == "reduce":
+            return {"reduction_indices": list(attrs.axes or range(len(source.dims)))}
+        if node.op == Op.LRN:
+            return {"depth_radius": attrs.size // 2}
+        if isinstance(attrs, Axis):
+            return {"split_dim" if node.op == Op.SPLIT else "axis": [attrs.axis % max(len(result), 1)]}
         return {}

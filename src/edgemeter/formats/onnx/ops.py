@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from edgemeter.graph.ops import OPS
+from edgemeter.graph.ops import OPS, Op
 
 MICROSOFT = "com.microsoft"
 
@@ -15,56 +15,56 @@ DTYPES = tuple(_DTYPES.split())
 
 # Only where the name is not ours in CamelCase. The first name of a row is the one that probes are written with.
 ALIASES = {
-    "conv": "Conv FusedConv ConvInteger",
-    "dense": "Gemm FusedGemm QGemm MatMulNBits MatMulBnb4",
-    "matmul": "MatMul FusedMatMul MatMulInteger DynamicQuantizeMatMul MatMulIntegerToFloat Einsum",
-    "lstm": "LSTM DynamicQuantizeLSTM",
-    "gru": "GRU",
-    "rnn": "RNN",
-    "attention": "Attention QAttention MultiHeadAttention GroupQueryAttention",
-    "l2_pool": "LpPool",
-    "lrn": "LRN",
-    "add": "Add Sum Mean",
-    "maximum": "Max",
-    "minimum": "Min",
-    "prelu": "PRelu",
-    "batch_norm": "BatchNormalization",
-    "select": "Where",
-    "greater_equal": "GreaterOrEqual",
-    "less_equal": "LessOrEqual",
-    "logical_and": "And",
-    "logical_or": "Or",
-    "logical_xor": "Xor",
-    "logical_not": "Not BitwiseNot",
-    "bitwise": "BitShift BitwiseAnd BitwiseOr BitwiseXor",
-    "relu": "Relu ThresholdedRelu",
-    "is_nan": "IsNaN",
-    "cast": "Cast CastLike",
-    "gelu": "Gelu FastGelu BiasGelu",
-    "silu": "QuickGelu Swish",
-    "quantize": "QuantizeLinear",
-    "dequantize": "DequantizeLinear",
-    "dynamic_quantize": "DynamicQuantizeLinear",
-    "layer_norm": "LayerNormalization SkipLayerNormalization EmbedLayerNormalization",
-    "rms_norm": "RMSNormalization SimplifiedLayerNormalization SkipSimplifiedLayerNormalization",
-    "instance_norm": "InstanceNormalization",
-    "group_norm": "GroupNormalization",
-    "l2_norm": "LpNormalization",
-    "cumsum": "CumSum",
-    "fft": "DFT",
-    "mean": "ReduceMean",
-    "sum": "ReduceSum",
-    "reduce_norm": "ReduceL2 ReduceL1 ReduceSumSquare ReduceLogSum",
-    "resize": "Resize Upsample",
-    "reverse": "ReverseSequence",
-    "reshape": "Reshape Flatten Squeeze Unsqueeze",
-    "identity": "Identity Dropout",
-    "shape": "Shape Size",
-    "broadcast": "Expand",
-    "fill": "ConstantOfShape EyeLike",
-    "gather_nd": "GatherND",
-    "scatter": "ScatterND ScatterElements Scatter TensorScatter",
-    "loop": "Loop Scan",
+    Op.CONV: "Conv FusedConv ConvInteger",
+    Op.DENSE: "Gemm FusedGemm QGemm MatMulNBits MatMulBnb4",
+    Op.MATMUL: "MatMul FusedMatMul MatMulInteger DynamicQuantizeMatMul MatMulIntegerToFloat Einsum",
+    Op.LSTM: "LSTM DynamicQuantizeLSTM",
+    Op.GRU: "GRU",
+    Op.RNN: "RNN",
+    Op.ATTENTION: "Attention QAttention MultiHeadAttention GroupQueryAttention",
+    Op.L2_POOL: "LpPool",
+    Op.LRN: "LRN",
+    Op.ADD: "Add Sum Mean",
+    Op.MAXIMUM: "Max",
+    Op.MINIMUM: "Min",
+    Op.PRELU: "PRelu",
+    Op.BATCH_NORM: "BatchNormalization",
+    Op.SELECT: "Where",
+    Op.GREATER_EQUAL: "GreaterOrEqual",
+    Op.LESS_EQUAL: "LessOrEqual",
+    Op.LOGICAL_AND: "And",
+    Op.LOGICAL_OR: "Or",
+    Op.LOGICAL_XOR: "Xor",
+    Op.LOGICAL_NOT: "Not BitwiseNot",
+    Op.BITWISE: "BitShift BitwiseAnd BitwiseOr BitwiseXor",
+    Op.RELU: "Relu ThresholdedRelu",
+    Op.IS_NAN: "IsNaN",
+    Op.CAST: "Cast CastLike",
+    Op.GELU: "Gelu FastGelu BiasGelu",
+    Op.SILU: "QuickGelu Swish",
+    Op.QUANTIZE: "QuantizeLinear",
+    Op.DEQUANTIZE: "DequantizeLinear",
+    Op.DYNAMIC_QUANTIZE: "DynamicQuantizeLinear",
+    Op.LAYER_NORM: "LayerNormalization SkipLayerNormalization EmbedLayerNormalization",
+    Op.RMS_NORM: "RMSNormalization SimplifiedLayerNormalization SkipSimplifiedLayerNormalization",
+    Op.INSTANCE_NORM: "InstanceNormalization",
+    Op.GROUP_NORM: "GroupNormalization",
+    Op.L2_NORM: "LpNormalization",
+    Op.CUMSUM: "CumSum",
+    Op.FFT: "DFT",
+    Op.MEAN: "ReduceMean",
+    Op.SUM: "ReduceSum",
+    Op.REDUCE_NORM: "ReduceL2 ReduceL1 ReduceSumSquare ReduceLogSum",
+    Op.RESIZE: "Resize Upsample",
+    Op.REVERSE: "ReverseSequence",
+    Op.RESHAPE: "Reshape Flatten Squeeze Unsqueeze",
+    Op.IDENTITY: "Identity Dropout",
+    Op.SHAPE: "Shape Size",
+    Op.BROADCAST: "Expand",
+    Op.FILL: "ConstantOfShape EyeLike",
+    Op.GATHER_ND: "GatherND",
+    Op.SCATTER: "ScatterND ScatterElements Scatter TensorScatter",
+    Op.LOOP: "Loop Scan",
 }
 _TO_OP = {name: op for op, names in ALIASES.items() for name in names.split()}
 
@@ -83,12 +83,12 @@ OPERANDS = {
 
 
 @lru_cache(maxsize=1024)
-def to_op(domain: str, op_type: str) -> str:
+def to_op(domain: str, op_type: str) -> Op:
     if domain not in ("", MICROSOFT):
-        return "custom"
+        return Op.CUSTOM
     name = op_type.removeprefix("QLinear")
     snake = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
-    return _TO_OP.get(name) or (snake if snake in OPS and snake not in ALIASES else "unknown")
+    return _TO_OP.get(name) or (OPS[snake] if snake in OPS and OPS[snake] not in ALIASES else Op.UNKNOWN)
 
 
 def operand_slots(op_type: str, count: int) -> tuple[int, ...]:

@@ -1,6 +1,5 @@
 """An ONNX file to a Graph."""
 
-import hashlib
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
@@ -17,6 +16,7 @@ from edgemeter.formats.onnx.ops import operand_slots, to_op
 from edgemeter.formats.onnx.shapes import ShapeConflict, dtype_of, fixed_shape, infer
 from edgemeter.formats.onnx.skim import STRIPPED, skim
 from edgemeter.formats.tflite.flatbuffer import Bytes
+from edgemeter.graph.attrs import Loop
 from edgemeter.graph.model import (
     MAX_NODES,
     MISFITS,
@@ -31,6 +31,7 @@ from edgemeter.graph.model import (
     checked_shape,
     misfit,
 )
+from edgemeter.graph.ops import Op
 from edgemeter.records.errors import EdgemeterError, brief
 
 Scope = MutableMapping[str, Tensor]
@@ -168,14 +169,14 @@ class _Reader:
         results = [Tensor(str(name), None, "unknown") if name else None for name in proto.output]
         outputs = tuple(filter(None, results))
         op = to_op(proto.domain, op_type)
-        chosen = range(len(slots)) if op == "custom" else operand_slots(op_type, len(slots))
+        chosen = range(len(slots)) if op == Op.CUSTOM else operand_slots(op_type, len(slots))
         name = str(proto.name) or (outputs[0].name if outputs else f"{op_type}_{self.count}")
         node = Node(name, op, op_type, tuple(filter(None, (slots[slot] for slot in chosen))), outputs)
         raw = {a.name: _plain(a) for a in proto.attribute}
         try:
-            if op == "if":
+            if op == Op.IF:
                 self._branches(node, raw, scope)
-            elif op == "loop":
+            elif op == Op.LOOP:
                 self._loop(node, slots, raw, scope)
             else:
                 infer(proto, slots, results, self.opsets)
@@ -185,15 +186,14 @@ class _Reader:
             if tensor.shape is None and tensor.name in self.known:
                 tensor.shape, tensor.dtype = self.known[tensor.name]
             elif tensor.name in hints and tensor.shape is None:
-                tensor.shape = fixed_shape(hints[tensor.name]) if op in ("custom", "unknown") else None
+                tensor.shape = fixed_shape(hints[tensor.name]) if op in (Op.CUSTOM, Op.UNKNOWN) else None
                 tensor.dtype = dtype_of(hints[tensor.name].tensor_type.elem_type)
             scope[tensor.name] = tensor
         if all(tensor.shape is not None for tensor in (*node.inputs, *outputs)):
             describe(node, slots, raw, self.opsets[""])
         _mark_quantization(node, slots, raw)
         if not node.bodies:  # equal for nodes that compute the same function of their inputs
-            settings = b"".join(attribute.SerializeToString() for attribute in proto.attribute)
-            node.attrs["settings"] = hashlib.blake2b(settings, digest_size=8).digest()
+            node.settings = b"".join(attribute.SerializeToString() for attribute in proto.attribute)
         return node
 
     def _branches(self, node: Node, raw: dict[str, Any], scope: ChainMap[str, Tensor]) -> None:
@@ -233,7 +233,7 @@ class _Reader:
             trips = max(int(limit.value.flat[0]), 0)
         elif not scans and (start := slots[1]) and start.value is not None and not start.value.any():
             trips = 0
-        node.bodies, node.attrs["trips"] = (body,), trips
+        node.bodies, node.attrs = (body,), Loop(trips)
         carried, results = (inputs[: len(inputs) - scans], body.outputs) if scans else (inputs[2:], body.outputs[1:])
         if all(before.shape == after.shape for before, after in zip(carried, results, strict=False)):
             for i, (tensor, result) in enumerate(zip(node.outputs, results, strict=False)):
@@ -253,7 +253,7 @@ def _subgraph(raw: dict[str, Any], key: str) -> onnx.GraphProto:
 def _never_stops(body: Graph, condition: Tensor | None) -> bool:
     if condition is None:
         return True
-    sources = {node.outputs[0]: node.inputs[0] for node in body.nodes if node.op == "identity"}
+    sources = {node.outputs[0]: node.inputs[0] for node in body.nodes if node.op == Op.IDENTITY}
     again = sources.get(body.outputs[0], body.outputs[0])
     stays_true = again is body.inputs[1] or (again.value is not None and again.value.all())
     return bool(stays_true and condition.value is not None and condition.value.all())
@@ -277,11 +277,11 @@ def _sorted(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
 def _mark_quantization(node: Node, slots: Slots, raw: dict[str, Any]) -> None:
     """ONNX keeps scales on the ops; the Graph keeps them on the tensors."""
     marks: list[tuple[Tensor | None, int]] = []  # a tensor, and the slot of its scale
-    if node.op in ("quantize", "dequantize"):
-        marks = [(node.outputs[0] if node.op == "quantize" else slots[0], 1)]
+    if node.op in (Op.QUANTIZE, Op.DEQUANTIZE):
+        marks = [(node.outputs[0] if node.op == Op.QUANTIZE else slots[0], 1)]
     elif node.source_op.startswith("QLinear") or node.source_op == "QGemm":
         operands = operand_slots(node.source_op, len(slots))
-        if node.op == "concat":
+        if node.op == Op.CONCAT:
             marks = [(node.outputs[0], 0)]
         else:
             operands = operands[:2]

@@ -4,12 +4,14 @@ from typing import Any
 
 import numpy as np
 import onnx
+from msgspec.structs import asdict
 from onnx import helper
 
 from edgemeter.formats.onnx.ops import ALIASES, DTYPES, MICROSOFT
 from edgemeter.formats.probe_values import values_for
+from edgemeter.graph.attrs import Axis, Transpose
 from edgemeter.graph.model import Graph, Node, Tensor
-from edgemeter.graph.ops import OPS
+from edgemeter.graph.ops import Op
 
 OPSET = 17
 _QLINEAR = frozenset(("Add", "Mul", "AveragePool", "GlobalAveragePool", "Sigmoid", "LeakyRelu", "Softmax"))
@@ -91,20 +93,20 @@ class _Writer:
 
     def node(self, node: Node) -> None:
         result, data = node.outputs[0], node.inputs[0]
-        if node.op in ("quantize", "dequantize"):
-            scaled = result if node.op == "quantize" else data
+        if node.op in (Op.QUANTIZE, Op.DEQUANTIZE):
+            scaled = result if node.op == Op.QUANTIZE else data
             self.emit(ALIASES[node.op], [self.name(data), *self.scales(scaled)], [result.name])
             return
-        if node.op == "dense" and not node.attrs["transposed"] and self.precision != "dynamic":
+        if node.op == Op.DENSE and not node.attrs.transposed and self.precision != "dynamic":
             product = Tensor(self.fresh(), result.shape, result.dtype, quantization=result.quantization)
             bias = Tensor(self.fresh(), result.dims[-1:], result.dtype, True, result.quantization)
-            self.node(Node("", "matmul", "", node.inputs[:2], (product,)))
-            self.node(Node("", "add", "", (product, bias), (result,)))
+            self.node(Node("", Op.MATMUL, "", node.inputs[:2], (product,)))
+            self.node(Node("", Op.ADD, "", (product, bias), (result,)))
             return
         op_type, extra, attrs = self._encode(node)
         outputs = [tensor.name for tensor in node.outputs]
-        if self.precision == "dynamic" and node.op in ("conv", "dense") and node.inputs[1].dtype == "int8":
-            self._dynamic(node, attrs if node.op == "conv" else {})
+        if self.precision == "dynamic" and node.op in (Op.CONV, Op.DENSE) and node.inputs[1].dtype == "int8":
+            self._dynamic(node, attrs if node.op == Op.CONV else {})
         elif not data.quantization or data.dtype == "float32":
             self.emit(op_type, [*map(self.name, node.inputs), *extra], outputs, **attrs)
         elif self.precision == "qdq" or not self._integer(node, op_type, extra, attrs):
@@ -137,52 +139,56 @@ class _Writer:
         self.emit("DynamicQuantizeLinear", [data.name], [quantized, scale, zero_point])
         # Each matrix has its own scale, as in a real model: equal ones would be merged, which stops a fusion.
         weight_scale, weight_zero = self.literal(1e-3 + self.count * 1e-7, "float32"), self.literal(0, "int8")
-        op_type = "ConvInteger" if node.op == "conv" else "MatMulInteger"
+        op_type = "ConvInteger" if node.op == Op.CONV else "MatMulInteger"
         sums = self.emit(op_type, [quantized, self.name(weights), zero_point, weight_zero], **attrs)
         scaled = self.emit("Mul", [self.emit("Cast", [sums], to=1), self.emit("Mul", [scale, weight_scale])])
-        shape = (-1, *(1,) * (len(data.dims) - 2)) if node.op == "conv" else (-1,)
+        shape = (-1, *(1,) * (len(data.dims) - 2)) if node.op == Op.CONV else (-1,)
         self.emit("Add", [scaled, self.literal(values_for(bias).reshape(shape), "float32")], [node.outputs[0].name])
 
     def _encode(self, node: Node) -> tuple[str, list[str], dict[str, Any]]:
         """The operator, the constant inputs that follow the node's own, and its attributes."""
-        op, attrs, family, shape = node.op, node.attrs, OPS[node.op].family, node.outputs[0].dims
-        op_type = ALIASES.get("conv" if op == "depthwise_conv" else op, op.title().replace("_", "")).split()[0]
+        op, attrs, family, shape = node.op, node.attrs, node.op.family, node.outputs[0].dims
+        op_type = ALIASES.get(Op.CONV if op == Op.DEPTHWISE_CONV else op, op.title().replace("_", "")).split()[0]
         if family in ("conv", "pool"):
-            window = {"kernel_shape": attrs["kernel"], "strides": attrs["strides"], "pads": attrs["pads"]}
+            window = {"kernel_shape": attrs.kernel, "strides": attrs.strides, "pads": attrs.pads}
             if family == "conv":
-                window.update(dilations=attrs["dilations"], group=attrs["groups"])
+                window.update(dilations=attrs.dilations, group=attrs.groups)
             return op_type, [], window
-        if op == "relu6":
+        if op == Op.RELU6:
             return "Clip", [self.literal(0, "float32"), self.literal(6, "float32")], {}
-        if op == "resize":
+        if op == Op.RESIZE:
             scales = self.literal(np.divide(shape, node.inputs[0].dims), "float32")
             whole = all(after % before == 0 for after, before in zip(shape, node.inputs[0].dims, strict=True))
             exact = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
             extra = ["", scales] if whole else ["", "", self.literal(shape, "int64")]
-            return op_type, extra, {"mode": attrs["mode"], **(exact if attrs["repeats"] else {})}
-        if op == "pad":
-            pads = self.literal(np.array(attrs["pads"]).T.ravel(), "int64")
-            return op_type, [pads], {"mode": "reflect"} if attrs["mode"] == "mirror" else {}
-        operands: dict[str, list[Any]] = {
-            "reshape": [shape],
-            "broadcast": [shape],
-            "sum": [attrs.get("axes")],
-            "cumsum": [attrs.get("axis")],
-            "top_k": [shape[-1:]],
-            "slice": [attrs.get("starts"), attrs.get("ends"), range(len(shape)), attrs.get("steps")],
-            "tile": [[after // before for after, before in zip(shape, node.inputs[0].dims, strict=False)]],
-        }
-        plain: dict[str, Any] = {key: attrs[key] for key in ("axis", "perm", "size") if key in attrs and op != "cumsum"}
-        if op == "arg_max":
-            plain["axis"] = attrs["axes"][0]
-        elif op_type.startswith("Reduce") and op != "sum":
-            plain["axes"] = attrs["axes"]
-        elif op == "dense":
+            return op_type, extra, {"mode": attrs.mode, **(exact if attrs.repeats else {})}
+        if op == Op.PAD:
+            pads = self.literal(attrs.amounts, "int64")
+            return op_type, [pads], {"mode": "reflect"} if attrs.mode == "mirror" else {}
+        operands: list[Any] = []
+        plain: dict[str, Any] = {}
+        if op in (Op.RESHAPE, Op.BROADCAST, Op.TOP_K):
+            operands = [shape[-1:] if op == Op.TOP_K else shape]
+        elif op == Op.SLICE:
+            operands = [attrs.starts, attrs.ends, range(len(shape)), attrs.steps]
+        elif op == Op.TILE:
+            operands = [[after // before for after, before in zip(shape, node.inputs[0].dims, strict=False)]]
+        elif op in (Op.SUM, Op.CUMSUM):
+            operands = [attrs.axes if op == Op.SUM else attrs.axis]
+        if isinstance(attrs, Axis | Transpose) and op != Op.CUMSUM:
+            plain = asdict(attrs)
+        elif op == Op.LRN:
+            plain["size"] = attrs.size
+        elif op == Op.ARG_MAX:
+            plain["axis"] = attrs.axes[0]
+        elif op_type.startswith("Reduce") and op != Op.SUM:
+            plain["axes"] = attrs.axes
+        elif op == Op.DENSE:
             plain["transB"] = 1
-        elif op == "cast":
+        elif op == Op.CAST:
             plain["to"] = DTYPES.index(node.outputs[0].dtype)
         elif family == "recurrent":
             plain.update(hidden_size=shape[-1], direction="bidirectional" if shape[1] == 2 else "forward")
-        elif op in ("depth_to_space", "space_to_depth"):
+        elif op in (Op.DEPTH_TO_SPACE, Op.SPACE_TO_DEPTH):
             plain["blocksize"] = 2
-        return op_type, [self.literal(operand, "int64") for operand in operands.get(op, [])], plain
+        return op_type, [self.literal(operand, "int64") for operand in operands], plain

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from edgemeter.graph.model import Node, Tensor
+from edgemeter.graph.ops import Op
 
 Read = Callable[[], tuple[list[Node], list[Tensor]]]
 
@@ -27,7 +28,7 @@ class Frames:
         frames = max((self._inside.get(tensor, ()) for tensor in live), key=len, default=())
         if kind == "Enter":
             frames += (proto.attr["frame_name"].s.decode("utf-8", "replace"),)
-            loop = self._loops.setdefault(frames[0], Node(frames[0], "unknown", "While", (), ()))
+            loop = self._loops.setdefault(frames[0], Node(frames[0], Op.UNKNOWN, "While", (), ()))
             loop.inputs += tuple(live) * (len(frames) == 1)
         if frames:
             return [self._in_loop(name, kind, frames)]
@@ -80,5 +81,5 @@ class Frames:
             return live[0]
         self.notes.append("a TensorFlow 1 condition depends on the data, and both of its branches were counted")
         result = Tensor(name, live[0].shape if len({tensor.shape for tensor in live}) == 1 else None, live[0].dtype)
-        self.nodes.append(Node(name, "select", "Merge", tuple(live), (result,)))
+        self.nodes.append(Node(name, Op.SELECT, "Merge", tuple(live), (result,)))
         return result

@@ -4,9 +4,11 @@ A list is kept as the tensor that stacking it would give.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from edgemeter.graph.model import Node, Tensor, checked_shape
+from edgemeter.graph.ops import Op
 
 MAX_TRIPS = 1 << 24
 
@@ -60,7 +62,7 @@ def list_op(name: str, kind: str, inputs: list[Tensor]) -> tuple[list[Node], lis
     whole = inputs[0]
     if kind == "TensorListGetItem":
         item = Tensor(name, None if whole.dtype == "variant" else whole.dims[1:], whole.dtype)
-        return [Node(name, "slice", kind, (whole,), (item,))], [item]
+        return [Node(name, Op.SLICE, kind, (whole,), (item,))], [item]
     item = inputs[2]
     result = Tensor(name, None if item.shape is None else (whole.dims[0], *item.shape), item.dtype)
-    return [Node(name, "slice", kind, (item,), (replace(item, name=name, value=None, constant=False),))], [result]
+    return [Node(name, Op.SLICE, kind, (item,), (replace(item, name=name, value=None, constant=False),))], [result]

@@ -1,8 +1,9 @@
 """A TensorFlow GraphDef to a Graph. Function calls are expanded, and variables count as constants."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from edgemeter.formats.input_shapes import Declared, InputShapes, declared_dims, renamed, resolve_inputs
 from edgemeter.formats.tensorflow import ops as tf_ops
@@ -10,7 +11,9 @@ from edgemeter.formats.tensorflow.ends import VARIABLES, Ends, data_inputs, depe
 from edgemeter.formats.tensorflow.frames import Frames
 from edgemeter.formats.tensorflow.loops import count_trips, list_op
 from edgemeter.formats.tensorflow.shapes import Inference, Result, ShapeConflict, fixed, stated_dims
+from edgemeter.graph.attrs import Loop
 from edgemeter.graph.model import MAX_NESTING, MAX_NODES, Graph, Node, Tensor
+from edgemeter.graph.ops import Op
 from edgemeter.graph.order import running_order
 from edgemeter.records.errors import EdgemeterError, brief
 
@@ -167,9 +170,9 @@ class _Reader:
         if not inputs and outputs and outputs[0].dtype in ("resource", "string"):  # a table's handle
             return [], [replace(tensor, constant=True) for tensor in outputs]
         node = Node(
-            name, op, kind, tuple(tf_ops.arrange(kind, inputs)), tuple(outputs[: 1 if op == "batch_norm" else None])
+            name, op, kind, tuple(tf_ops.arrange(kind, inputs)), tuple(outputs[: 1 if op == Op.BATCH_NORM else None])
         )
-        if op != "unknown" and all(tensor.shape is not None for tensor in (*inputs, *node.outputs)):
+        if op != Op.UNKNOWN and all(tensor.shape is not None for tensor in (*inputs, *node.outputs)):
             tf_ops.describe(node, {key: _plain_value(proto.attr[key]) for key in proto.attr})
         return [node], outputs
 
@@ -202,7 +205,7 @@ class _Reader:
             Tensor(f"{name}:{i}", each[0].shape if len({tensor.shape for tensor in each}) == 1 else None, each[0].dtype)
             for i, each in enumerate(zip(*(body.outputs for body in bodies), strict=True))
         ]
-        return [Node(name, "if", proto.op, tuple(inputs), tuple(outputs), {}, bodies)], outputs
+        return [Node(name, Op.IF, proto.op, tuple(inputs), tuple(outputs), bodies=bodies)], outputs
 
     def _loop(self, proto: Any, name: str, inputs: list[Tensor], depth: int) -> tuple[list[Node], list[Tensor]]:
         def run(function: str, state: Sequence[Tensor]) -> tuple[list[Node], list[Tensor]]:
@@ -217,7 +220,7 @@ class _Reader:
         ]
         made = tuple(tensor for tensor in outputs if tensor not in state)
         body = Graph(self.name, "tensorflow", nodes, list(state), results)
-        return [Node(name, "loop", proto.op, tuple(inputs), made, {"trips": trips}, (body,))], outputs
+        return [Node(name, Op.LOOP, proto.op, tuple(inputs), made, Loop(trips), bodies=(body,))], outputs
 
 
 def _plain_value(value: Any) -> Any:

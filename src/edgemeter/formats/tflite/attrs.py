@@ -1,12 +1,25 @@
 """A TFLite operator's options and constant operands, as the Graph's attributes."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from edgemeter.formats.tflite.flatbuffer import Table, root
 from edgemeter.formats.tflite.ops import ACTIVATIONS
+from edgemeter.graph.attrs import (
+    Attrs,
+    Axis,
+    Loop,
+    Lrn,
+    MatMul,
+    Pad,
+    Recurrent,
+    Reduce,
+    Resize,
+    Slice,
+    Transpose,
+    Window,
+)
 from edgemeter.graph.model import Node, Shape, Tensor, checked_shape
-from edgemeter.graph.ops import OPS
+from edgemeter.graph.ops import Op
 from edgemeter.graph.windows import same_pads
 
 Slots = Sequence[Tensor | None]
@@ -39,42 +52,44 @@ def arrange_inputs(source_op: str, slots: Slots) -> tuple[Tensor, ...]:
     return tuple(tensor for tensor in slots if tensor is not None)
 
 
-def read_attrs(node: Node, slots: Slots, options: Table | None) -> dict[str, Any]:
-    options = options or _DEFAULTS
-    name, family = node.source_op, OPS[node.op].family
-    attrs: dict[str, Any] = {}
-    if family in ("conv", "pool"):
-        return _window(node, options)
-    if family == "recurrent":
-        return _recurrent(node, slots, options)
-    if name in _ACTIVATION_SLOT:
-        attrs["activation"] = ACTIVATIONS[options.scalar(_ACTIVATION_SLOT[name], "B")]
-    if name in _AXIS_SLOT:
-        attrs["axis"] = options.scalar(_AXIS_SLOT[name], "i")
-    elif node.op == "dense":
-        attrs["depth"] = node.inputs[1].dims[-1]
-    elif node.op == "matmul":
-        attrs["transposed"] = bool(options.scalar(1, "B"))
-        attrs["depth"] = node.inputs[0].dims[-2 if options.scalar(0, "B") else -1]
-    elif node.op == "resize":
-        attrs.update(mode="linear" if name == "RESIZE_BILINEAR" else "nearest", channels_last=True)
-    elif node.op == "lrn":
-        attrs.update(size=2 * options.scalar(0, "i") + 1, channels_last=True)
-    elif node.op == "pad":
-        attrs["mode"] = {"PAD": "zeros", "PADV2": "constant"}.get(name, "mirror")
-    elif name == "STRIDED_SLICE":
-        attrs["steps"] = _integers(node.inputs[3])
-    elif node.op == "transpose":
-        attrs["perm"] = _integers(node.inputs[1])
-    elif family == "reduce":
-        attrs["axes"] = _integers(node.inputs[1])
-    elif node.op in ("split", "cumsum"):
-        attrs["axis"] = (_integers(node.inputs[-1]) or (-1,))[0]
+def describe(node: Node, slots: Slots, options: Table | None) -> None:
+    options, name = options or _DEFAULTS, node.source_op
+    node.attrs = _attrs(node, slots, options)
+    if isinstance(node.attrs, Window):
+        node.activation = ACTIVATIONS[options.scalar(_WINDOWS.get(name, _POOL)[2], "B")]
+    elif name in _ACTIVATION_SLOT:
+        node.activation = ACTIVATIONS[options.scalar(_ACTIVATION_SLOT[name], "B")]
     elif name == "SVDF":
-        attrs["macs"] = node.inputs[0].dims[0] * (node.inputs[1].size + node.inputs[2].size)
-    elif node.op == "loop":
-        attrs["trips"] = None
-    return attrs
+        node.macs = node.inputs[0].dims[0] * (node.inputs[1].size + node.inputs[2].size)
+
+
+def _attrs(node: Node, slots: Slots, options: Table) -> Attrs | None:
+    name, op = node.source_op, node.op
+    if op.family in ("conv", "pool"):
+        return _window(node, options)
+    if op.family == "recurrent":
+        return _recurrent(node, slots, options)
+    if op.family == "reduce":
+        return Reduce(_integers(node.inputs[1]))
+    if name in _AXIS_SLOT:
+        return Axis(options.scalar(_AXIS_SLOT[name], "i"))
+    if name == "STRIDED_SLICE":
+        return Slice(_integers(node.inputs[3]))
+    if op == Op.DENSE:
+        return MatMul(node.inputs[1].dims[-1])
+    if op == Op.MATMUL:
+        return MatMul(node.inputs[0].dims[-2 if options.scalar(0, "B") else -1], bool(options.scalar(1, "B")))
+    if op == Op.RESIZE:
+        return Resize(True, "linear" if name == "RESIZE_BILINEAR" else "nearest")
+    if op == Op.LRN:
+        return Lrn(True, 2 * options.scalar(0, "i") + 1)
+    if op == Op.PAD:
+        return Pad("zeros" if name == "PAD" else "constant" if name == "PADV2" else "mirror")
+    if op == Op.TRANSPOSE:
+        return Transpose(_integers(node.inputs[1]))
+    if op in (Op.SPLIT, Op.CUMSUM):
+        return Axis((_integers(node.inputs[-1]) or (-1,))[0])
+    return Loop(None) if op == Op.LOOP else None
 
 
 def shape_detections(node: Node, options: Sequence[int]) -> None:
@@ -91,8 +106,8 @@ def _integers(tensor: Tensor) -> Shape | None:
     return None if tensor.value is None else tuple(int(value) for value in tensor.value.flat)
 
 
-def _window(node: Node, options: Table) -> dict[str, Any]:
-    stride_slots, dilation_slots, activation_slot = _WINDOWS.get(node.source_op, _POOL)
+def _window(node: Node, options: Table) -> Window:
+    stride_slots, dilation_slots, _ = _WINDOWS.get(node.source_op, _POOL)
     data = node.inputs[0].dims
     strides = tuple(max(options.scalar(slot, "i"), 1) for slot in stride_slots)
     dilations = tuple(max(options.scalar(slot, "i"), 1) for slot in dilation_slots) or (1, 1)
@@ -105,34 +120,25 @@ def _window(node: Node, options: Table) -> dict[str, Any]:
         weights = node.inputs[1].dims
         kernel = weights[1:3]
         if data:
-            groups = max(data[-1] if node.op == "depthwise_conv" else data[-1] // weights[-1], 1)
+            groups = max(data[-1] if node.op == Op.DEPTHWISE_CONV else data[-1] // weights[-1], 1)
     pads: Shape = (0,) * 2 * len(strides)
-    walked = node.outputs[0].dims if node.op == "conv_transpose" else data
+    walked = node.outputs[0].dims if node.op == Op.CONV_TRANSPOSE else data
     if options.scalar(0, "B") == 0 and walked:
         pads = same_pads(walked[1:-1], kernel, strides, dilations)
-    return {
-        "channels_last": True,
-        "kernel": kernel,
-        "strides": strides,
-        "dilations": dilations,
-        "pads": pads,
-        "groups": groups,
-        "activation": ACTIVATIONS[options.scalar(activation_slot, "B")],
-    }
+    return Window(True, kernel, strides, dilations, pads, groups)
 
 
-def _recurrent(node: Node, slots: Slots, options: Table) -> dict[str, Any]:
+def _recurrent(node: Node, slots: Slots, options: Table) -> Recurrent:
     both = node.source_op.startswith("BIDIRECTIONAL")
     data = node.inputs[0].dims
-    attrs = {}
-    if node.op == "rnn":
+    gates, projection = None, 0
+    if node.op == Op.RNN:
         hidden, time_major = node.inputs[1].dims[0], options.scalar(0, "B")
     else:
         forget = slots[2] if len(slots) > 5 else None  # the basic cell has one matrix for all four gates
         hidden = forget.dims[0] if forget else node.outputs[0].dims[-1]
         time_major = options.scalar(4, "B", 1) if both else options.scalar(3, "B")
         if forget:  # without input weights, the input gate is coupled to the forget gate
-            attrs = {"gates": 4 if slots[1] else 3, "projection": slots[16].dims[0] if slots[16] else 0}
+            gates, projection = 4 if slots[1] else 3, slots[16].dims[0] if slots[16] else 0
     steps, batch = (1, data[0]) if len(data) < 3 else data[:2] if time_major else data[1::-1]
-    attrs.update(steps=steps, batch=batch, hidden=hidden, directions=2 if both else 1)
-    return attrs | {"time_major": bool(time_major) and len(data) > 2}
+    return Recurrent(hidden, steps, batch, 2 if both else 1, bool(time_major) and len(data) > 2, gates, projection)

@@ -1,6 +1,6 @@
 """TFLite's builtin operators and types, in our vocabulary."""
 
-from edgemeter.graph.ops import OPS
+from edgemeter.graph.ops import OPS, Op
 
 # In the order of the schema's BuiltinOperator codes.
 _BUILTINS = """
@@ -40,51 +40,51 @@ uint32 uint16 int4 bfloat16 int2 uint4 float8 float8
 """
 DTYPES = tuple(_DTYPES.split())
 
-ACTIVATIONS = (None, "relu", "clip", "relu6", "tanh", "sign")
+ACTIVATIONS = (None, Op.RELU, Op.CLIP, Op.RELU6, Op.TANH, Op.SIGN)
 
 # Only where the name differs from ours. The first name of a row is the one that probes are written with.
 ALIASES = {
-    "conv": "CONV_2D CONV_3D",
-    "depthwise_conv": "DEPTHWISE_CONV_2D",
-    "conv_transpose": "TRANSPOSE_CONV CONV_3D_TRANSPOSE",
-    "dense": "FULLY_CONNECTED",
-    "matmul": "BATCH_MATMUL",
-    "lstm": "UNIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_LSTM LSTM",
-    "rnn": "UNIDIRECTIONAL_SEQUENCE_RNN BIDIRECTIONAL_SEQUENCE_RNN RNN",
-    "max_pool": "MAX_POOL_2D",
-    "average_pool": "AVERAGE_POOL_2D",
-    "l2_pool": "L2_POOL_2D",
-    "lrn": "LOCAL_RESPONSE_NORMALIZATION",
-    "add": "ADD ADD_N",
-    "select": "SELECT_V2 SELECT",
-    "mod": "FLOOR_MOD",
-    "bitwise": "BITWISE_XOR RIGHT_SHIFT",
-    "clip": "RELU_N1_TO_1 RELU_0_TO_1",
-    "sigmoid": "LOGISTIC",
-    "quantize": "QUANTIZE FAKE_QUANT",
-    "l2_norm": "L2_NORMALIZATION",
-    "top_k": "TOPK_V2",
-    "fft": "RFFT2D",
-    "resize": "RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR",
-    "space_to_batch": "SPACE_TO_BATCH_ND",
-    "batch_to_space": "BATCH_TO_SPACE_ND",
-    "reverse": "REVERSE_V2 REVERSE_SEQUENCE",
-    "reshape": "RESHAPE SQUEEZE EXPAND_DIMS BITCAST",
-    "shape": "SHAPE RANK BROADCAST_ARGS VAR_HANDLE CALL_ONCE",
-    "slice": "SLICE STRIDED_SLICE",
-    "concat": "CONCATENATION",
-    "split": "SPLIT SPLIT_V",
-    "pad": "PAD PADV2 MIRROR_PAD",
-    "gather": "GATHER EMBEDDING_LOOKUP",
-    "broadcast": "BROADCAST_TO",
-    "fill": "FILL ZEROS_LIKE",
-    "scatter": "SCATTER_ND SPARSE_TO_DENSE",
-    "update_slice": "DYNAMIC_UPDATE_SLICE",
-    "variable": "READ_VARIABLE ASSIGN_VARIABLE",
-    "detection_postprocess": "TFLite_Detection_PostProcess",
-    "loop": "WHILE",
-    "call": "STABLEHLO_COMPOSITE",
+    Op.CONV: "CONV_2D CONV_3D",
+    Op.DEPTHWISE_CONV: "DEPTHWISE_CONV_2D",
+    Op.CONV_TRANSPOSE: "TRANSPOSE_CONV CONV_3D_TRANSPOSE",
+    Op.DENSE: "FULLY_CONNECTED",
+    Op.MATMUL: "BATCH_MATMUL",
+    Op.LSTM: "UNIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_LSTM LSTM",
+    Op.RNN: "UNIDIRECTIONAL_SEQUENCE_RNN BIDIRECTIONAL_SEQUENCE_RNN RNN",
+    Op.MAX_POOL: "MAX_POOL_2D",
+    Op.AVERAGE_POOL: "AVERAGE_POOL_2D",
+    Op.L2_POOL: "L2_POOL_2D",
+    Op.LRN: "LOCAL_RESPONSE_NORMALIZATION",
+    Op.ADD: "ADD ADD_N",
+    Op.SELECT: "SELECT_V2 SELECT",
+    Op.MOD: "FLOOR_MOD",
+    Op.BITWISE: "BITWISE_XOR RIGHT_SHIFT",
+    Op.CLIP: "RELU_N1_TO_1 RELU_0_TO_1",
+    Op.SIGMOID: "LOGISTIC",
+    Op.QUANTIZE: "QUANTIZE FAKE_QUANT",
+    Op.L2_NORM: "L2_NORMALIZATION",
+    Op.TOP_K: "TOPK_V2",
+    Op.FFT: "RFFT2D",
+    Op.RESIZE: "RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR",
+    Op.SPACE_TO_BATCH: "SPACE_TO_BATCH_ND",
+    Op.BATCH_TO_SPACE: "BATCH_TO_SPACE_ND",
+    Op.REVERSE: "REVERSE_V2 REVERSE_SEQUENCE",
+    Op.RESHAPE: "RESHAPE SQUEEZE EXPAND_DIMS BITCAST",
+    Op.SHAPE: "SHAPE RANK BROADCAST_ARGS VAR_HANDLE CALL_ONCE",
+    Op.SLICE: "SLICE STRIDED_SLICE",
+    Op.CONCAT: "CONCATENATION",
+    Op.SPLIT: "SPLIT SPLIT_V",
+    Op.PAD: "PAD PADV2 MIRROR_PAD",
+    Op.GATHER: "GATHER EMBEDDING_LOOKUP",
+    Op.BROADCAST: "BROADCAST_TO",
+    Op.FILL: "FILL ZEROS_LIKE",
+    Op.SCATTER: "SCATTER_ND SPARSE_TO_DENSE",
+    Op.UPDATE_SLICE: "DYNAMIC_UPDATE_SLICE",
+    Op.VARIABLE: "READ_VARIABLE ASSIGN_VARIABLE",
+    Op.DETECTION_POSTPROCESS: "TFLite_Detection_PostProcess",
+    Op.LOOP: "WHILE",
+    Op.CALL: "STABLEHLO_COMPOSITE",
 }
 
-TO_OP = {name: name.lower() for name in BUILTINS if name.lower() in OPS and name != "CALL"}
+TO_OP = {name: OPS[name.lower()] for name in BUILTINS if name.lower() in OPS and name != "CALL"}
 TO_OP.update({name: op for op, names in ALIASES.items() for name in names.split()})

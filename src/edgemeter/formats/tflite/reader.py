@@ -8,7 +8,7 @@ import numpy as np
 
 from edgemeter.formats.catalog import ReadOptions
 from edgemeter.formats.input_shapes import Declared, check_batches, renamed, resolve_inputs
-from edgemeter.formats.tflite.attrs import arrange_inputs, read_attrs, shape_detections
+from edgemeter.formats.tflite.attrs import arrange_inputs, describe, shape_detections
 from edgemeter.formats.tflite.flatbuffer import Bytes, Table, root, step_over
 from edgemeter.formats.tflite.ops import BUILTINS, DTYPES, TO_OP
 from edgemeter.graph.model import (
@@ -25,6 +25,7 @@ from edgemeter.graph.model import (
     checked_shape,
     misfit,
 )
+from edgemeter.graph.ops import Op
 from edgemeter.records.errors import EdgemeterError, UsageError, some
 
 _SMALL_BYTES = 256
@@ -95,9 +96,9 @@ def _declared(table: Table, tensor: Tensor) -> Declared:
 
 def _stale(node: Node) -> bool:
     """Converters store 1 for a free size, and nothing for what a custom op or an old model computes."""
-    if node.op == "reshape" and node.source_op != "BITCAST":
+    if node.op == Op.RESHAPE and node.source_op != "BITCAST":
         return node.inputs[0].size != node.outputs[0].size
-    return node.op in ("conv", "depthwise_conv", "dense", "concat", "pack") and not node.outputs[0].shape
+    return node.op in (Op.CONV, Op.DEPTHWISE_CONV, Op.DENSE, Op.CONCAT, Op.PACK) and not node.outputs[0].shape
 
 
 class _Reader:
@@ -109,13 +110,13 @@ class _Reader:
         self.buffers = [self._buffer(table) for table in model.each_table(4)]
 
     @staticmethod
-    def _code(table: Table) -> tuple[str, str]:
+    def _code(table: Table) -> tuple[str, Op]:
         code = max(table.scalar(0, "b"), table.scalar(3, "i"))
         name = BUILTINS[code] if 0 <= code < len(BUILTINS) else f"BUILTIN_{code}"
         if name == "CUSTOM":
             name = table.text(1) or name
-            return name, "custom" if name in BUILTINS else TO_OP.get(name, "custom")
-        return name, TO_OP.get(name, "unknown")
+            return name, Op.CUSTOM if name in BUILTINS else TO_OP.get(name, Op.CUSTOM)
+        return name, TO_OP.get(name, Op.UNKNOWN)
 
     def _buffer(self, table: Table) -> tuple[int, int]:
         offset, size = table.scalar(1, "Q"), table.scalar(2, "Q")
@@ -169,20 +170,20 @@ class _Reader:
         node = Node(name, op, source_op, arrange_inputs(source_op, slots), outputs)
         options: Any = table.table(4) or table.table(12)
         try:
-            node.attrs = read_attrs(node, slots, options)
-            if op == "detection_postprocess":
+            describe(node, slots, options)
+            if op == Op.DETECTION_POSTPROCESS:
                 shape_detections(node, table.vector(5, "B", 4096))
         except PastLimit:
             raise
         except MISFITS as error:
             raise misfit(source_op, name) from error
-        if op in ("if", "loop", "call") and options is None:
+        if op in (Op.IF, Op.LOOP, Op.CALL) and options is None:
             raise misfit(source_op, name)
-        if op == "if":
+        if op == Op.IF:
             node.bodies = tuple(self._body(options, slot, callers) for slot in (0, 1))
-        elif op == "loop":
+        elif op == Op.LOOP:
             node.bodies = tuple(self._body(options, slot, callers) for slot in (1, 0))
-        elif op == "call":
+        elif op == Op.CALL:
             node.bodies = (self._body(options, 1, callers),)
         return node
 

@@ -10,7 +10,7 @@ from flatbuffers import flexbuffers
 from edgemeter.formats.probe_values import values_for
 from edgemeter.formats.tflite.ops import ACTIVATIONS, ALIASES, BUILTINS, DTYPES
 from edgemeter.graph.model import Graph, Node, Quantization, Tensor
-from edgemeter.graph.ops import OPS
+from edgemeter.graph.ops import Op
 
 Encoded = tuple[str, list[Tensor | None], str | None, dict[str, Any]]  # name, inputs, options table, its fields
 
@@ -20,8 +20,8 @@ _FIXED_RANGE = {
     "sigmoid": (1 / 256, 0),
     "tanh": (1 / 128, 128),
     "l2_norm": (1 / 128, 128),
+    "log_softmax": (1 / 16, 255),
 }
-_FIXED_RANGE["log_softmax"] = (1 / 16, 255)
 _PLAIN_OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "softmax": ("SoftmaxOptions", {"beta": 1.0}),
     "leaky_relu": ("LeakyReluOptions", {"alpha": 0.1}),
@@ -29,6 +29,14 @@ _PLAIN_OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "l2_norm": ("L2NormOptions", {}),
     "depth_to_space": ("DepthToSpaceOptions", {"blockSize": 2}),
     "space_to_depth": ("SpaceToDepthOptions", {"blockSize": 2}),
+}
+_DETECTION_OPTIONS = {
+    "nms_score_threshold": 0.1,
+    "nms_iou_threshold": 0.6,
+    "y_scale": 10.0,
+    "x_scale": 10.0,
+    "h_scale": 5.0,
+    "w_scale": 5.0,
 }
 
 
@@ -38,7 +46,7 @@ def write_tflite(graph: Graph) -> bytes:
         if node.op in _FIXED_RANGE and result.quantization:
             scale, zero_point = _FIXED_RANGE[node.op]
             result.quantization = Quantization(scale, zero_point - 128 * (result.dtype == "int8"))
-        elif OPS[node.op].family in ("reshape", "transpose", "pool") and result.quantization:
+        elif node.op.family in ("reshape", "transpose", "pool") and result.quantization:
             result.quantization = node.inputs[0].quantization
     indices: dict[Tensor, int] = {}
     codes: dict[str, int] = {}
@@ -124,52 +132,57 @@ def _integers(values: Any) -> Tensor:
 
 
 def _encode(node: Node) -> Encoded:
-    op, attrs, family = node.op, node.attrs, OPS[node.op].family
+    op, attrs, family = node.op, node.attrs, node.op.family
     name = ALIASES.get(op, op.upper()).split()[0]
     inputs: list[Tensor | None] = list(node.inputs)
     shape = node.outputs[0].dims
-    fused = {"fusedActivationFunction": ACTIVATIONS.index(attrs.get("activation"))}
+    fused = {"fusedActivationFunction": ACTIVATIONS.index(node.activation)}
     if family in ("conv", "pool"):
         return _window(node, name, fused)
-    if op == "dense":
+    if op == Op.DENSE:
         return name, inputs, "FullyConnectedOptions", {**fused, "keepNumDims": len(shape) > 2}
-    if op == "matmul":
-        return name, inputs, "BatchMatMulOptions", {"adjY": attrs["transposed"]}
-    if op == "lstm":  # gate matrices, no peepholes, biases, no projection, states
+    if op == Op.MATMUL:
+        return name, inputs, "BatchMatMulOptions", {"adjY": attrs.transposed}
+    if op == Op.LSTM:  # gate matrices, no peepholes, biases, no projection, states
         inputs = [*inputs[:9], None, None, None, *inputs[9:13], None, None, *inputs[13:], *[None] * 4]
         return name, inputs, "UnidirectionalSequenceLSTMOptions", {"fusedActivationFunction": 4}
-    if op in ("add", "sub", "mul", "div"):
+    if op in (Op.ADD, Op.SUB, Op.MUL, Op.DIV):
         return name, inputs, f"{op.title()}Options", fused
-    if op == "arg_max":
+    if op == Op.ARG_MAX:
         return (
             name,
-            [*inputs, _integers(attrs["axes"][0])],
+            [*inputs, _integers(attrs.axes[0])],
             "ArgMaxOptions",
             {"outputType": DTYPES.index("int64")},
         )
     if family == "reduce":
-        return name, [*inputs, _integers(attrs["axes"])], "ReducerOptions", {"keepDims": True}
-    if op == "resize":
-        name, table = (
-            (name, "Bilinear") if attrs["mode"] == "linear" else ("RESIZE_NEAREST_NEIGHBOR", "NearestNeighbor")
-        )
-        fields: dict[str, Any] = {"halfPixelCenters": not attrs["repeats"]}
+        return name, [*inputs, _integers(attrs.axes)], "ReducerOptions", {"keepDims": True}
+    if op == Op.RESIZE:
+        name, table = (name, "Bilinear") if attrs.mode == "linear" else ("RESIZE_NEAREST_NEIGHBOR", "NearestNeighbor")
+        fields: dict[str, Any] = {"halfPixelCenters": not attrs.repeats}
         return name, [*inputs, _integers(shape[1:3])], f"Resize{table}Options", fields
-    if op == "lrn":
-        fields = {"radius": attrs["size"] // 2, "bias": 1.0, "alpha": 2e-5, "beta": 0.75}
+    if op == Op.LRN:
+        fields = {"radius": attrs.size // 2, "bias": 1.0, "alpha": 2e-5, "beta": 0.75}
         return name, inputs, "LocalResponseNormalizationOptions", fields
-    if op == "detection_postprocess":
-        return name, inputs, None, attrs
-    if op == "cumsum":
-        return name, [*inputs, _integers(attrs["axis"])], "CumsumOptions", {}
+    if op == Op.DETECTION_POSTPROCESS:
+        limits = {
+            "max_detections": shape[1],
+            "max_classes_per_detection": 1,
+            "num_classes": node.inputs[1].dims[-1] - 1,
+        }
+        return name, inputs, None, _DETECTION_OPTIONS | limits
+    if op == Op.TRANSPOSE:
+        return name, [*inputs, _integers(attrs.perm)], None, {}
+    if op == Op.REVERSE:
+        return name, [*inputs, _integers([attrs.axis])], None, {}
+    if op == Op.CUMSUM:
+        return name, [*inputs, _integers(attrs.axis)], "CumsumOptions", {}
     if family == "copy":
         return _copy(node, name)
     operands: dict[str, list[Any]] = {
         "reshape": [shape],
-        "transpose": [attrs.get("perm")],
         "top_k": [shape[-1]],
         "fft": [(1, node.inputs[0].dims[-1])],
-        "reverse": [[attrs.get("axis")]],
         "space_to_batch": [(2, 2), ((0, 0), (0, 0))],
         "batch_to_space": [(2, 2), ((0, 0), (0, 0))],
     }
@@ -180,44 +193,45 @@ def _encode(node: Node) -> Encoded:
 def _window(node: Node, name: str, fields: dict[str, Any]) -> Encoded:
     attrs = node.attrs
     inputs: list[Tensor | None] = list(node.inputs)
-    fields.update(padding=0 if attrs["same"] else 1, strideH=attrs["strides"][0], strideW=attrs["strides"][1])
-    if node.op == "conv_transpose":
+    fields.update(padding=0 if attrs.same else 1, strideH=attrs.strides[0], strideW=attrs.strides[1])
+    if node.op == Op.CONV_TRANSPOSE:
         return (
             name,
             [_integers(node.outputs[0].dims), inputs[1], inputs[0], inputs[2]],
             "TransposeConvOptions",
             fields,
         )
-    if OPS[node.op].family == "pool":
-        fields.update(filterHeight=attrs["kernel"][0], filterWidth=attrs["kernel"][1])
+    if node.op.family == "pool":
+        fields.update(filterHeight=attrs.kernel[0], filterWidth=attrs.kernel[1])
         return name, inputs, "Pool2DOptions", fields
-    fields.update(dilationHFactor=attrs["dilations"][0], dilationWFactor=attrs["dilations"][1])
-    if node.op == "conv":
+    fields.update(dilationHFactor=attrs.dilations[0], dilationWFactor=attrs.dilations[1])
+    if node.op == Op.CONV:
         return name, inputs, "Conv2DOptions", fields
-    fields["depthMultiplier"] = node.outputs[0].dims[-1] // attrs["groups"]
+    fields["depthMultiplier"] = node.outputs[0].dims[-1] // attrs.groups
     return name, inputs, "DepthwiseConv2DOptions", fields
 
 
 def _copy(node: Node, name: str) -> Encoded:
     op, attrs, shape, source = node.op, node.attrs, node.outputs[0].dims, node.inputs[0].dims
     inputs: list[Tensor | None] = list(node.inputs)
-    if op in ("concat", "gather"):
-        return name, inputs, f"{name.title()}Options", {"axis": attrs["axis"]}
-    if op == "pack":
-        return name, inputs, "PackOptions", {"axis": attrs["axis"], "valuesCount": len(inputs)}
-    if op == "unpack":
-        return name, inputs, "UnpackOptions", {"axis": attrs["axis"], "num": len(node.outputs)}
-    if op == "split":
-        return name, [_integers(attrs["axis"]), *inputs], "SplitOptions", {"numSplits": len(node.outputs)}
-    if op == "pad":
-        mirror = attrs["mode"] == "mirror"
-        inputs.append(_integers(attrs["pads"]))
+    if op in (Op.CONCAT, Op.GATHER):
+        return name, inputs, f"{name.title()}Options", {"axis": attrs.axis}
+    if op == Op.PACK:
+        return name, inputs, "PackOptions", {"axis": attrs.axis, "valuesCount": len(inputs)}
+    if op == Op.UNPACK:
+        return name, inputs, "UnpackOptions", {"axis": attrs.axis, "num": len(node.outputs)}
+    if op == Op.SPLIT:
+        return name, [_integers(attrs.axis), *inputs], "SplitOptions", {"numSplits": len(node.outputs)}
+    if op == Op.PAD:
+        mirror = attrs.mode == "mirror"
+        inputs.append(_integers(np.reshape(attrs.amounts, (2, -1)).T))
         return ("MIRROR_PAD", inputs, "MirrorPadOptions", {}) if mirror else (name, inputs, None, {})
-    if op == "slice" and max(attrs["steps"]) > 1:
-        inputs += map(_integers, (attrs["starts"], attrs["ends"], attrs["steps"]))
+    if op == Op.SLICE and max(attrs.steps) > 1:
+        inputs += map(_integers, (attrs.starts, attrs.ends, attrs.steps))
         return "STRIDED_SLICE", inputs, "StridedSliceOptions", {}
+    if op == Op.SLICE:
+        return name, [*inputs, _integers(attrs.starts), _integers(shape)], None, {}
     operands: dict[str, list[Any]] = {
-        "slice": [attrs.get("starts"), shape],
         "tile": [[after // before for after, before in zip(shape, source, strict=False)]],
         "broadcast": [shape],
     }

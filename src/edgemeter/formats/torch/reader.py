@@ -1,17 +1,17 @@
 """A PyTorch export to a Graph, from the JSON in its archive. PyTorch is not needed, and no pickle is opened."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from edgemeter.formats.input_shapes import InputShapes, check_batches, resolve_inputs
 from edgemeter.formats.torch import ops as torch_ops
 from edgemeter.formats.torch.sizes import bind, size_of, symbols_in
 from edgemeter.graph.model import MAX_NESTING, MAX_NODES, Graph, Node, Tensor, check_count, checked_shape
-from edgemeter.graph.ops import OPS
+from edgemeter.graph.ops import Op
 from edgemeter.records.errors import EdgemeterError, some
 
 Json = Mapping[str, Any]
@@ -61,6 +61,12 @@ def _tensor_names(arguments: Sequence[Json]) -> Iterator[str]:
         yield from _tensor_names(argument.get("as_optional_tensors", ()))
 
 
+def _module(entry: Json) -> str:
+    """The innermost of the modules that were being called, which are listed as `key,path,class;key,path,class`."""
+    innermost = str((entry.get("metadata") or {}).get("nn_module_stack", "")).rpartition(";")[2].split(",")
+    return innermost[1] if len(innermost) > 2 else ""
+
+
 class _Reader:
     def __init__(self, name: str) -> None:
         self.name, self.count = name, 0
@@ -90,11 +96,13 @@ class _Reader:
                 nodes += inner
             else:
                 outputs = [self.tensor(graph, key) for key in keys]
-                nodes.append(Node(keys[0], torch_ops.to_op(kind), kind, tuple(inputs), tuple(outputs)))
+                nodes.append(
+                    Node(keys[0], torch_ops.to_op(kind), kind, tuple(inputs), tuple(outputs), scope=_module(entry))
+                )
                 if kind == "cond":
                     operands = inputs["as_tensor" in arguments[0] :]
                     branches = [self._enter(body, operands, depth) for body in bodies]
-                    nodes[-1].op = "if"
+                    nodes[-1].op = Op.IF
                     nodes[-1].bodies = tuple(Graph(self.name, "pytorch", n, [], ends) for n, ends in branches)
                 elif all(tensor.shape is not None for tensor in (*inputs, *outputs)):
                     given = {each["name"]: _value(each["arg"], scope) for each in entry["inputs"]}
@@ -108,7 +116,7 @@ class _Reader:
 
 def _described(node: Node, given: Json) -> list[Node]:
     """The op with its attributes, as one node or as several."""
-    if node.op == "unknown":
+    if node.op == Op.UNKNOWN:
         torch_ops.count_unpriced(node)
         return [node]
     if not torch_ops.lacks_batch(node):
@@ -119,15 +127,15 @@ def _described(node: Node, given: Json) -> list[Node]:
     node.inputs, node.outputs = (source, *node.inputs[1:]), (result,)
     _describe(node, given)
     return [
-        Node(source.name, "reshape", "unsqueeze", ends[:1], (source,)),
+        Node(source.name, Op.RESHAPE, "unsqueeze", ends[:1], (source,)),
         node,
-        Node(result.name, "reshape", "squeeze", (result,), ends[1:]),
+        Node(result.name, Op.RESHAPE, "squeeze", (result,), ends[1:]),
     ]
 
 
 def _describe(node: Node, given: Json) -> None:
     torch_ops.describe(node, given)
-    if OPS[node.op].family == "binary" and len(node.inputs) == 1:  # the other operand is a plain number
+    if node.op.family == "binary" and len(node.inputs) == 1:  # the other operand is a plain number
         number = given.get("other", given.get("exponent"))
         value = np.array(number, np.float32) if isinstance(number, int | float) else None
         node.inputs += (Tensor(f"{node.name}/number", (), node.inputs[0].dtype, constant=True, value=value),)

@@ -1,9 +1,10 @@
 """Normalizations and activations that exporters spell out, and that a runtime or a converter makes one op again."""
 
 from functools import partial
-from math import prod
 
 from edgemeter.graph import blocks
+from edgemeter.graph.attrs import Row
+from edgemeter.graph.ops import Op
 from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode
 from edgemeter.lowering.matching import Const, Either, Match, Operand, Pat, Var
 from edgemeter.lowering.rules.rule import Absorbed, Piece, Rule, unary
@@ -12,24 +13,25 @@ from edgemeter.lowering.rules.rule import Absorbed, Piece, Rule, unary
 _X, _C = Var("x"), Const()
 
 
-def _fuse(op: str, match: Match) -> None:
-    graph, first, source = match.graph, match.named["first"], match.tensors["x"]
-    attrs = {"row": source.size // max(prod(match.named["mean"].outputs[0].dims), 1)} if "mean" in match.named else {}
-    for node in match.nodes:
-        if node is not first:
-            graph.merge(node, first, take_outputs=node is match.root)
+def _fuse(op: Op, match: Match) -> None:
+    graph, first, source = match.graph, match.named["first"], match.named["x"]
+    mean = match.named.get("mean")
+    attrs = Row(source.size // max(mean.outputs[0].size, 1)) if mean else None
+    for kernel in match.kernels():
+        if kernel is not first:
+            graph.merge(kernel, first, take_outputs=kernel is match.root)
     graph.set_inputs(first, [source])
-    first.become(op, **attrs)
+    graph.recast(first, op, attrs)
     first.epilogue = ()
 
 
 def _is_float_activation(match: Match) -> bool:
     is_float = match.named["first"].outputs[0].dtype.startswith("float")
-    return is_float and not match.graph.is_static(match.tensors["x"])
+    return is_float and not match.graph.is_static(match.named["x"])
 
 
-def _keeps_last_axis(_: KernelGraph, node: KernelNode) -> bool:
-    return node.outputs[0].dims[-1:] == (1,)
+def _keeps_last_axis(_: KernelGraph, kernel: KernelNode) -> bool:
+    return kernel.outputs[0].dims[-1:] == (1,)
 
 
 def _normalized(data: Operand, first: str | None) -> tuple[Pat, ...]:
@@ -53,15 +55,15 @@ def _gelus() -> tuple[Pat, ...]:
 def _hard_swishes() -> tuple[Pat, ...]:
     """x * relu6(x + 3) / 6, with its two products in any order. In TFLite, the sum may hold the clamp."""
 
-    def plain(_: KernelGraph, node: KernelNode) -> bool:
-        return not node.epilogue
+    def plain(_: KernelGraph, kernel: KernelNode) -> bool:
+        return not kernel.epilogue
 
     def sixths(data: Operand, *, is_inner: bool = True) -> tuple[Pat, Pat]:
         where = plain if is_inner else None
         return Pat("mul", data, Const(1 / 6), where=where), Pat("div", data, Const(6), where=where)
 
     clamped = Either(
-        Pat("add", _X, Const(3), name="first", where=lambda _, node: node.epilogue == ("relu6",)),
+        Pat("add", _X, Const(3), name="first", where=lambda _, kernel: kernel.epilogue == ("relu6",)),
         Pat("relu6 clip", Pat("add", _X, Const(3), name="first", where=plain), ...),
     )
     return (
@@ -73,7 +75,7 @@ def _hard_swishes() -> tuple[Pat, ...]:
 
 def _chain(op: str, patterns: tuple[Pat, ...], spelled: Piece, native: Piece) -> Rule:
     probe = Absorbed((1, 16, 64), native, spelled, spelled)
-    return Rule(f"chain:{op}", probe, "onnx profiler", "chain", patterns, partial(_fuse, op), _is_float_activation)
+    return Rule(f"chain:{op}", probe, "onnx profiler", "chain", patterns, partial(_fuse, Op(op)), _is_float_activation)
 
 
 _CENTRED = Pat("sub", _X, Pat("mean", _X, name="first", where=_keeps_last_axis))
@@ -94,5 +96,5 @@ RULES = (
         lambda net, x: net.op("mul", [x, net.op("hard_sigmoid", [x])]),
         unary("hard_swish"),
     ),
-    Rule("convert:hard_swish", None, "", "chain", _hard_swishes(), partial(_fuse, "hard_swish")),
+    Rule("convert:hard_swish", None, "", "chain", _hard_swishes(), partial(_fuse, Op.HARD_SWISH)),
 )

@@ -2,9 +2,12 @@
 
 from functools import partial
 
+from msgspec.structs import replace
+
 from edgemeter.graph import blocks
 from edgemeter.graph.builder import GraphBuilder
 from edgemeter.graph.model import Tensor
+from edgemeter.graph.ops import Op, ops_named
 from edgemeter.graph.windows import spatial
 from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode
 from edgemeter.lowering.matching import Match, Pat, Var
@@ -52,62 +55,73 @@ _PADDED: dict[str, tuple[str, Piece]] = {
 }
 
 
-def role(plan: KernelGraph, step: KernelNode) -> str:
-    """What a step is to the op before it: its own op, or a special case of add or mul."""
-    if step.op not in ("add", "mul", "div") or len(step.inputs) != 2:
-        return "clip" if step.op == "relu6" else step.op
-    fixed = [tensor for tensor in step.inputs if plan.is_static(tensor)]
-    if fixed:
-        if fixed[0].size != max(fixed[0].dims, default=1):
-            return "offset"
-        return "bias" if step.op == "add" else "scale"
-    if step.inputs[0].shape != step.inputs[1].shape:
-        return f"broadcast_{step.op}"
-    return "residual" if step.op == "add" else step.op
+_ROLE_BY_OPERANDS = ops_named("add mul div")
+_ADD, _RELU6 = Op.ADD, Op.RELU6
 
 
-def _anchor(plan: KernelGraph, step: KernelNode) -> str:
-    if step.layout == "blocked" and step.family == "conv":
-        return "blocked_conv"
-    if step.family == "matmul":
-        if step.node.source_op == "MatMulInteger":
-            return "integer_matmul"
-        flat = len(step.outputs[0].dims) == 2 or step.op == "dense"
-        return "dense" if flat and plan.is_static(step.inputs[1]) else "matmul"
-    return "conv" if step.op == "depthwise_conv" else step.op
+def role(graph: KernelGraph, kernel: KernelNode) -> str:
+    """What a kernel is to the op before it: its own op, or a special case of add or mul."""
+    op, inputs = kernel.op, kernel.inputs
+    if op not in _ROLE_BY_OPERANDS or len(inputs) != 2:
+        return "clip" if op is _RELU6 else op
+    for tensor in inputs:
+        if graph.is_static(tensor):
+            return "offset" if tensor.size != max(tensor.dims, default=1) else "bias" if op is _ADD else "scale"
+    if inputs[0].shape != inputs[1].shape:
+        return f"broadcast_{op}"
+    return "residual" if op is _ADD else op
 
 
-def _anchor_pattern(name: str, ops: str) -> Pat:
-    return Pat(ops, ..., name="anchor", where=lambda graph, node: _anchor(graph, node) == name)
+def _product(graph: KernelGraph, kernel: KernelNode) -> str:
+    """Which anchor a matrix product is."""
+    if kernel.node.source_op == "MatMulInteger":
+        return "integer_matmul"
+    flat = len(kernel.outputs[0].dims) == 2 or kernel.op == Op.DENSE
+    return "dense" if flat and graph.is_static(kernel.inputs[1]) else "matmul"
 
 
-def _as_epilogue(match: Match) -> None:
-    anchor, what = match.named["anchor"], role(match.graph, match.root)
-    if what in _ACTIVATIONS or what == "residual":
-        anchor.epilogue += (what,)
-    anchor.epilogue += match.root.epilogue
-    match.graph.merge(match.root, anchor, take_outputs=True)
+def _anchor(name: str, ops: str) -> Pat:
+    if "matmul" in ops:
+        return Pat(ops, ..., name="anchor", where=lambda graph, kernel: _product(graph, kernel) == name)
+    if "depthwise_conv" in ops:
+        blocked = name == "blocked_conv"
+        return Pat(ops, ..., name="anchor", where=lambda _, kernel: (kernel.layout == "blocked") is blocked)
+    return Pat(ops, ..., name="anchor")
+
+
+def _as_epilogue(work: tuple[str, ...], match: Match) -> None:
+    """`work` is empty for what is folded into the weights."""
+    anchor, root = match.named["anchor"], match.root
+    if work == ("residual",):
+        anchor.residuals = tuple(tensor for tensor in root.inputs if tensor is not anchor.outputs[0])
+    anchor.epilogue += work + root.epilogue
+    match.graph.merge(root, anchor, True)
 
 
 def _keeps_size(match: Match) -> bool:
-    return match.named["anchor"].outputs[0].size == match.root.outputs[0].size
+    return bool(match.named["anchor"].outputs[0].size == match.root.outputs[0].size)
 
 
 def _fits(what: str, match: Match) -> bool:
-    graph, anchor, step = match.graph, match.named["anchor"], match.root
-    if anchor.outputs[0].dtype != "float32" or not _keeps_size(match):
+    graph, anchor, root = match.graph, match.named["anchor"], match.root
+    result = anchor.outputs[0]
+    if result.dtype != "float32" or (result.shape != root.outputs[0].shape and not _keeps_size(match)):
         return False
-    if anchor.epilogue and (anchor.epilogue != ("residual",) or what not in _ACTIVATIONS):
+    if what in _ACTIVATIONS:
+        return not anchor.epilogue or anchor.epilogue == ("residual",)
+    if anchor.epilogue:
         return False
     if what == "residual":
         if anchor.layout != "blocked":
-            return step.node.source_op != "Sum"
-        return all((producer := graph.producer.get(each)) and producer.layout == "blocked" for each in step.inputs)
-    if what in _AFFINE and anchor.family == "conv":  # these are folded into the weights
-        fixed = [tensor for tensor in (*step.inputs, *anchor.inputs[1:]) if tensor is not anchor.outputs[0]]
-        return anchor.node.op == anchor.op and all(map(graph.is_static, fixed))
+            return root.node.source_op != "Sum"
+        return all((producer := graph.producer.get(each)) and producer.layout == "blocked" for each in root.inputs)
+    if anchor.family == "conv":  # the rest are folded into the weights
+        for tensor in root.inputs + anchor.inputs[1:]:
+            if tensor is not result and not graph.is_static(tensor):
+                return False
+        return anchor.node.op is anchor.op
     if what == "scale" and anchor.family == "matmul":
-        return min(tensor.size for tensor in step.inputs) == 1 or f"{anchor.op}+batch_norm" in graph.rules
+        return min(tensor.size for tensor in root.inputs) == 1 or f"{anchor.op}+batch_norm" in graph.rules
     return True
 
 
@@ -119,35 +133,36 @@ def _epilogue(anchor: str, what: str) -> Rule:
         alone = then(first, lambda net, x: (second_operand(net, x), x)[1]) if what == "residual" else first
         # Some fusions skip an op whose result is the model's output, so another follows.
         probe = Absorbed(shape, then(alone, unary("neg")), then(first, second, unary("neg")), second)
-    inner = _anchor_pattern(anchor, _ANCHORS[anchor][0] if probe else anchor)
-    pattern = Pat(ops, inner, ..., where=lambda graph, node: role(graph, node) == what)
+    has_role = None if what in ops.split() else lambda graph, kernel: role(graph, kernel) == what
+    pattern = Pat(ops, _anchor(anchor, _ANCHORS[anchor][0] if probe else anchor), ..., where=has_role)
+    rewrite = partial(_as_epilogue, () if what in _AFFINE else (what,))
     needs = "blocks" if anchor == "blocked_conv" else ""
-    return Rule(f"{anchor}+{what}", probe, needs, "epilogue", (pattern,), _as_epilogue, partial(_fits, what))
+    return Rule(f"{anchor}+{what}", probe, needs, "epilogue", (pattern,), rewrite, partial(_fits, what))
 
 
 def _rescaling() -> Rule:
-    product = _anchor_pattern("integer_matmul", "dense matmul")
-    pattern = Pat("cast mul add", product, ..., where=lambda g, node: node.op != "add" or role(g, node) == "bias")
+    product, rewrite = _anchor("integer_matmul", "dense matmul"), partial(_as_epilogue, ())
+    pattern = Pat("cast mul add", product, ..., where=lambda g, each: each.op is not _ADD or role(g, each) == "bias")
     probe = Listed((8, 64), lambda net, x: net.dense(x, 64), "dynamic", "Cast", range(1))
-    return Rule("integer_matmul+rescale", probe, "onnx profiler", "epilogue", (pattern,), _as_epilogue, _keeps_size)
+    return Rule("integer_matmul+rescale", probe, "onnx profiler", "epilogue", (pattern,), rewrite, _keeps_size)
 
 
 def _read_in_place(match: Match) -> None:
     """The root reads the input of the op before it."""
-    first, root = match.nodes
+    first, root = match.kernels()
     match.graph.set_inputs(root, [first.inputs[0] if each is first.outputs[0] else each for each in root.inputs])
     match.graph.merge(first, root, take_outputs=False)
 
 
 def absorb_padding(match: Match) -> None:
     """If only the image's edges are padded."""
-    pad, root = match.nodes
-    before, after, last = pad.inputs[0].dims, pad.outputs[0].dims, root.attrs["channels_last"]
+    pad, root = match.kernels()
+    before, after, last = pad.inputs[0].dims, pad.outputs[0].dims, root.attrs.channels_last
     added = [b - a for a, b in zip(spatial(before, last), spatial(after, last), strict=True)]
     channel = -1 if last else 1
     if (before[0], before[channel]) == (after[0], after[channel]) and min(added) >= 0:
         extra = (*(total // 2 for total in added), *(total - total // 2 for total in added))
-        root.become(root.op, pads=tuple(map(sum, zip(root.attrs["pads"], extra, strict=True))))
+        root.attrs = replace(root.attrs, pads=tuple(map(sum, zip(root.attrs.pads, extra, strict=True))))
         _read_in_place(match)
 
 
@@ -155,8 +170,8 @@ def _padding(anchor: str, precision: str) -> Rule:
     def pad(net: GraphBuilder, x: Tensor) -> Tensor:
         return net.pad_edges(x, 1)
 
-    def is_wanted(_: KernelGraph, node: KernelNode) -> bool:
-        return node.attrs["mode"] == "zeros" and (node.inputs[0].dtype == "float32") == is_float
+    def is_wanted(_: KernelGraph, kernel: KernelNode) -> bool:
+        return kernel.attrs.mode == "zeros" and (kernel.inputs[0].dtype == "float32") == is_float
 
     (ops, piece), is_float = _PADDED[anchor], precision == "float32"
     probe, pattern = (
@@ -167,12 +182,12 @@ def _padding(anchor: str, precision: str) -> Rule:
 
 
 def _transposition() -> Rule:
-    def swaps_last(_: KernelGraph, node: KernelNode) -> bool:
-        rank = len(node.inputs[0].dims)
-        return node.attrs.get("perm") == (*range(rank - 2), rank - 1, rank - 2)
+    def swaps_last(_: KernelGraph, kernel: KernelNode) -> bool:
+        rank = len(kernel.inputs[0].dims)
+        return bool(kernel.attrs.perm == (*range(rank - 2), rank - 1, rank - 2))
 
     def rewrite(match: Match) -> None:
-        match.root.become("matmul", transposed=True)
+        match.root.attrs = replace(match.root.attrs, transposed=True)
         _read_in_place(match)
 
     def flip(net: GraphBuilder, x: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """A float op between dequantize and quantize nodes becomes an integer op."""
 
 from edgemeter.graph.model import Tensor
+from edgemeter.graph.ops import Op
 from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode
 from edgemeter.lowering.matching import Match, Pat
 from edgemeter.lowering.rules.rule import Listed, Piece, Rule, then, unary, unbiased
@@ -32,59 +33,58 @@ def _as_integer_op(match: Match) -> None:
 
     TFLite's converter writes its own integer op, and sees the integer weights that a runtime would have folded.
     """
-    plan, step = match.graph, match.root
-    by_converter = "convert:qdq" in plan.rules
-    folded = plan.integers if by_converter else {}
-    floats = [tensor for tensor in step.inputs if tensor.dtype.startswith("float") and tensor.size]
-    floats = floats[:1] if step.op in ("resize", "pad") else floats
+    graph, kernel = match.graph, match.root
+    by_converter = "convert:qdq" in graph.rules
+    folded = graph.integers if by_converter else {}
+    floats = [tensor for tensor in kernel.inputs if tensor.dtype.startswith("float") and tensor.size]
+    floats = floats[:1] if kernel.op in (Op.RESIZE, Op.PAD) else floats
     producers = [
-        producer for tensor in floats if (producer := plan.producer.get(tensor)) and producer.op == "dequantize"
+        producer for tensor in floats if (producer := graph.producer.get(tensor)) and producer.op == Op.DEQUANTIZE
     ]
-    tails = [_quantizer(plan, tensor) for tensor in step.outputs]
+    tails = [_quantizer(graph, tensor) for tensor in kernel.outputs]
     if not producers or len(producers) + sum(tensor in folded for tensor in floats) < len(floats) or not all(tails):
         return
     ends = [*(producer.inputs[0] for producer in producers), *(tail[-1].outputs[0] for tail in tails)]
-    if any(tensor in plan.signed and (step.family == "binary" or not tensor.constant) for tensor in ends):
+    if any(tensor in graph.signed and (kernel.family == "binary" or not tensor.constant) for tensor in ends):
         return
     integers = {tensor: folded[tensor] for tensor in floats if tensor in folded}
     integers |= {producer.outputs[0]: producer.inputs[0] for producer in producers}
-    plan.set_inputs(step, [integers.get(tensor, tensor) for tensor in step.inputs])
+    graph.set_inputs(kernel, [integers.get(tensor, tensor) for tensor in kernel.inputs])
     for producer in producers:
-        if not producer.dead and not plan.consumers[producer.outputs[0]] and producer.outputs[0] not in plan.outputs:
-            plan.merge(producer, step, take_outputs=False)
-    step.outputs = tuple(tail[-1].outputs[0] for tail in tails)
-    plan.producer.update(dict.fromkeys(step.outputs, step))
+        if not producer.dead and not graph.uses[producer.outputs[0]]:
+            graph.merge(producer, kernel, take_outputs=False)
+    kernel.outputs = tuple(tail[-1].outputs[0] for tail in tails)
+    graph.producer.update(dict.fromkeys(kernel.outputs, kernel))
     for absorbed in (each for tail in tails for each in tail):
-        plan.merge(absorbed, step, take_outputs=False)
-    if not by_converter:
-        step.become(step.op, qdq=True)
+        graph.merge(absorbed, kernel, take_outputs=False)
+    kernel.from_qdq = not by_converter
 
 
-def stays_signed(plan: KernelGraph) -> set[Tensor]:
+def stays_signed(graph: KernelGraph) -> set[Tensor]:
     """Some runtimes fuse only unsigned data, and convert signed data only where one op reads it."""
-    stuck: set[Tensor] = set()
-    for step in () if "convert:qdq" in plan.rules else plan.steps:
-        if step.op == "dequantize" and (source := step.inputs[0]).dtype == "int8":
-            readers = sum(len(plan.consumers.get(each.outputs[0], ())) for each in plan.consumers[source])
+    stuck, consumers = set[Tensor](), graph.consumers  # asked for before any rewrite
+    for kernel in () if "convert:qdq" in graph.rules else graph.kernels:
+        if kernel.op == Op.DEQUANTIZE and (source := kernel.inputs[0]).dtype == "int8":
+            readers = sum(len(consumers.get(each.outputs[0], ())) for each in consumers[source])
             if source.constant or readers > 1:
                 rule = "qdq:constant_operand" if source.constant else "qdq:shared_input"
-                stuck.update(() if rule in plan.rules else (source,))
+                stuck.update(() if rule in graph.rules else (source,))
     return stuck
 
 
-def _quantizer(plan: KernelGraph, tensor: Tensor) -> list[KernelNode]:
-    """The quantize step that takes `tensor`, after any clamp that its range makes needless."""
-    consumer = plan.sole_consumer(tensor)
-    if consumer and consumer.op in ("relu", "clip") and (rest := _quantizer(plan, consumer.outputs[0])):
+def _quantizer(graph: KernelGraph, tensor: Tensor) -> list[KernelNode]:
+    """The quantize kernel that takes `tensor`, after any clamp that its range makes needless."""
+    consumer = graph.consumers[tensor][0] if graph.uses.get(tensor) == 1 else None
+    if consumer and consumer.op in (Op.RELU, Op.CLIP) and (rest := _quantizer(graph, consumer.outputs[0])):
         return [consumer, *rest]
-    return [consumer] if consumer and consumer.op == "quantize" else []
+    return [consumer] if consumer and consumer.op == Op.QUANTIZE else []
 
 
 def _rule(op: str) -> Rule:
     probe = None
     if op in _PROBES:  # between two quantized ops, one that stays in float needs a dequantize of its own
         probe = Listed(32, then(_PROBES["conv"], _PROBES[op], unary("sigmoid")), "qdq", "DequantizeLinear", range(1, 2))
-    patterns = () if op in _SWITCHES else (Pat("conv depthwise_conv" if op == "conv" else op, ...),)
+    patterns = () if op in _SWITCHES else (Pat("conv depthwise_conv" if op == Op.CONV else op, ...),)
     return Rule(f"qdq:{op}", probe, "onnx profiler", "qdq", patterns, _as_integer_op)
 
 

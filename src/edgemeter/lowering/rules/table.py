@@ -4,15 +4,16 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
+from edgemeter.graph.ops import Op
 from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode, Rules
-from edgemeter.lowering.matching import Either, Operand, Pat, matches
+from edgemeter.lowering.matching import Either, Operand, Pat, find
 from edgemeter.lowering.rules import chains, converters, pairs, qdq, switches
 from edgemeter.lowering.rules.rule import Rule, Stage
 
 RULES = {rule.name: rule for module in (qdq, chains, converters, pairs, switches) for rule in module.RULES}
 
 # By the op that a pattern ends in, then by an op that must feed it, or by None.
-Index = dict[str, dict[str | None, list[tuple[Rule, Pat]]]]
+Index = dict[Op, dict[Op | None, list[tuple[Rule, Pat]]]]
 
 
 def unknown_rules(names: Iterable[str]) -> list[str]:
@@ -21,10 +22,35 @@ def unknown_rules(names: Iterable[str]) -> list[str]:
 
 
 @lru_cache(256)
-def index_of(names: Rules, stage: Stage) -> Index:
+def with_converter(names: Rules, model_format: str | None) -> Rules:
+    return names | converters.CONVERTERS[model_format] if model_format else names
+
+
+def apply(graph: KernelGraph, stage: Stage, roots: Iterable[KernelNode]) -> None:
+    """Tries each of the stage's patterns that can end at a root, for as long as that is a kernel."""
+    # The layout pass makes new ops in the middle of the last stage.
+    index, producer = _index(graph.rules, stage, None if stage == "epilogue" else graph.ops), graph.producer
+    for root in roots if index or stage == "epilogue" else ():
+        if root.op not in index or root.dead:
+            continue
+        by_feeder, tried = index[root.op], None
+        candidates = by_feeder.get(None) or []
+        for tensor in root.inputs:
+            if tensor in producer and (feeder := producer[tensor].op) in by_feeder and feeder is not tried:
+                candidates, tried = candidates + by_feeder[feeder] if candidates else by_feeder[feeder], feeder
+        for rule, pattern in candidates:
+            if (match := find(graph, pattern, root, rule.when)) and rule.rewrite:
+                rule.rewrite(match)
+                if root.dead:
+                    break
+
+
+@lru_cache(1024)
+def _index(names: Rules, stage: Stage, present: frozenset[Op] | None) -> Index:
+    """Without the patterns that need an op which is not `present`."""
     index: Index = {}
     for rule in (rule for rule in RULES.values() if rule.stage == stage and rule.name in names):
-        for pattern in rule.patterns:
+        for pattern in (each for each in rule.patterns if present is None or _can_match(each, present)):
             needed = (set(_feeders(operand)) for operand in pattern.operands)
             for feeder in next((ops for ops in needed if None not in ops), {None}):
                 for op in pattern.ops:
@@ -32,32 +58,14 @@ def index_of(names: Rules, stage: Stage) -> Index:
     return index
 
 
-def _feeders(operand: Operand) -> Iterator[str | None]:
+def _can_match(operand: Operand, present: frozenset[Op]) -> bool:
+    if isinstance(operand, Pat):
+        return not present.isdisjoint(operand.ops) and all(_can_match(each, present) for each in operand.operands)
+    return not isinstance(operand, Either) or any(_can_match(choice, present) for choice in operand.choices)
+
+
+def _feeders(operand: Operand) -> Iterator[Op | None]:
     if isinstance(operand, Either):
         yield from (op for choice in operand.choices for op in _feeders(choice))
     else:
         yield from operand.ops if isinstance(operand, Pat) else (None,)
-
-
-def apply(graph: KernelGraph, index: Index, root: KernelNode) -> None:
-    """Tries each pattern that can end at `root`, for as long as that is a kernel."""
-    candidates, feeders = index[root.op], []
-    for tensor in root.inputs:
-        producer = graph.producer.get(tensor)
-        if producer and producer.op in candidates and producer.op not in feeders:
-            feeders.append(producer.op)
-    for feeder in (*feeders, None) if None in candidates else feeders:
-        for rule, pattern in candidates[feeder]:
-            for match in matches(graph, pattern, root):
-                if rule.rewrite and (rule.when is None or rule.when(match)):
-                    rule.rewrite(match)
-                    if root.dead:
-                        return
-                    break
-
-
-def apply_all(graph: KernelGraph, stage: Stage, roots: Iterable[KernelNode]) -> None:
-    if index := index_of(graph.rules, stage):
-        for root in roots:
-            if root.op in index and not root.dead:
-                apply(graph, index, root)

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 
 from edgemeter.formats.tflite.ops import BUILTINS, DTYPES
 from edgemeter.graph.model import Graph
+from edgemeter.graph.ops import Op
 from edgemeter.prepare.checking import Array
 from edgemeter.prepare.running import Runner, slots_of
 from edgemeter.prepare.samples import Feeding, gather
@@ -137,9 +139,9 @@ def _densified(graph: Graph) -> dict[int | None, Array]:
     from edgemeter.runtimes.catalog import RUNTIMES
     from edgemeter.runtimes.target import Target
 
-    if not (nodes := [node for node in graph.nodes if node.op == "densify"]):
+    if not (nodes := [node for node in graph.nodes if node.op == Op.DENSIFY]):
         return {}
-    asked = replace(graph, outputs=[replace(node.outputs[0], quantization=None) for node in nodes])
+    asked = replace(graph, outputs=[structs.replace(node.outputs[0], quantization=None) for node in nodes])
     with Runner(asked, Target(RUNTIMES["litert"], "none")) as run:
         arrays = run(gather(graph.name, slots_of(graph), Feeding(), [])[0])
     return {node.inputs[0].slot: array for node, array in zip(nodes, arrays, strict=True)}

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from edgemeter.lowering.kernels import WEIGHT_BYTES
-from edgemeter.predictor.estimating import Row
+from edgemeter.lowering.kernel_graph import Row
+from edgemeter.lowering.rows import WEIGHT_BYTES
 from edgemeter.predictor.features import Array, Features
 
 

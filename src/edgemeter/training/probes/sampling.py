@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from edgemeter.graph.builder import GraphBuilder
-from edgemeter.graph.model import ITEM_BYTES, Shape, Tensor
+from edgemeter.graph.model import Shape, Tensor
 
 FLOAT = ("float32",)
 INTEGER = ("int8", "uint8", "qdq")
@@ -66,17 +66,17 @@ def rough_size(net: GraphBuilder) -> tuple[float, float, float]:
     macs = weight_bytes = largest = 0.0
     for node in net.nodes:
         data, result = node.inputs[0], node.outputs[0]
-        weight_bytes += sum(tensor.size * ITEM_BYTES[tensor.dtype] for tensor in node.inputs if tensor.constant)
+        weight_bytes += sum(tensor.nbytes for tensor in node.inputs if tensor.constant)
         largest = max(largest, result.size, 0 if data.constant else data.size)
         macs += 4 * result.size
         if node.op in ("conv", "depthwise_conv", "conv_transpose"):
             walked = data if node.op == "conv_transpose" else result
-            narrow = node.attrs["groups"] > 1 or net.channels(result) < 8  # these waste most of a vector
+            narrow = node.attrs.groups > 1 or net.channels(result) < 8  # these waste most of a vector
             macs += walked.size / net.channels(walked) * node.inputs[1].size * (4 if narrow else 1)
         elif node.op in ("dense", "matmul"):
             macs += result.size * data.dims[-1]
         elif node.op in ("lstm", "gru"):
             macs += 16 * result.size * (data.dims[-1] + result.dims[-1])
-        elif "kernel" in node.attrs:
-            macs += 4 * result.size * math.prod(node.attrs["kernel"])
+        elif node.op.family == "pool":
+            macs += 4 * result.size * math.prod(node.attrs.kernel)
     return macs, weight_bytes, largest

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Literal
 
 from edgemeter.graph import blocks
+from edgemeter.graph.attrs import Axis, Lrn, Slice
 from edgemeter.graph.builder import GraphBuilder
 from edgemeter.graph.model import Quantization, Tensor
 from edgemeter.training.probes.sampling import FLOAT, STATIC, ProbeGenerator, Sampler
@@ -76,14 +78,8 @@ def convert(net: GraphBuilder, draw: Sampler) -> None:
     if not net.channels_last:  # the writer quantizes every input and dequantizes every output
         x = net.input(shape)
         if draw.chance(0.5):
-            net.op(
-                "slice",
-                [x],
-                [1] * len(shape),
-                starts=[0] * len(shape),
-                ends=[1] * len(shape),
-                steps=[1] * len(shape),
-            )
+            ones = (1,) * len(shape)
+            net.op("slice", [x], ones, attrs=Slice(ones, (0,) * len(shape), ones))
         else:
             net.op("reshape", [x], (x.size,))
         return
@@ -112,7 +108,7 @@ def rows(op: str, net: GraphBuilder, draw: Sampler) -> None:
         shape = (*x.dims[:-1], draw.spread(1, min(x.dims[-1], 100)))
         net.multi(op, [x], [net.tensor(shape), net.tensor(shape, "int32" if net.channels_last else "int64")])
     else:
-        net.op(op, [x], axis=1 if not net.channels_last and draw.chance(0.15) else len(x.dims) - 1)
+        net.op(op, [x], attrs=Axis(1 if not net.channels_last and draw.chance(0.15) else len(x.dims) - 1))
 
 
 def normalize(op: str, net: GraphBuilder, draw: Sampler) -> None:
@@ -120,7 +116,7 @@ def normalize(op: str, net: GraphBuilder, draw: Sampler) -> None:
     if op == "batch_norm":
         net.activation(blocks.batch_norm(net, x), draw.choice((None, "relu")))
     elif op == "lrn":
-        net.op(op, [x], size=draw.choice((3, 5, 5, 7)))
+        net.op(op, [x], attrs=Lrn(net.channels_last, draw.choice((3, 5, 5, 7))))
     else:
         net.op(op, [x, *(net.constant((net.channels(x),)) for _ in range(2))], x.dims)
 
@@ -204,10 +200,12 @@ def move(op: str, net: GraphBuilder, draw: Sampler) -> None:
         net.split(net.input(along(max(shape[axis] // count, 1) * count), dtype), count, axis)
     elif op == "slice":
         step, start = 2 if draw.chance(0.2) else 1, draw.randrange(shape[axis])
-        starts, steps = ([value if i == axis else rest for i in range(rank)] for value, rest in ((start, 0), (step, 1)))
-        net.op(op, [x], along(-(-(shape[axis] - start) // step)), starts=starts, ends=shape, steps=steps)
+        starts = tuple(start if i == axis else 0 for i in range(rank))
+        steps = tuple(step if i == axis else 1 for i in range(rank))
+        net.op(op, [x], along(-(-(shape[axis] - start) // step)), attrs=Slice(steps, starts, x.dims))
     elif op == "pad":
-        mode, amount = "mirror" if draw.chance(0.25) else "zeros", draw.spread(1, shape[axis])
+        mode: Literal["zeros", "mirror"] = "mirror" if draw.chance(0.25) else "zeros"
+        amount = draw.spread(1, shape[axis])
         edges = draw.chance(0.4) and rank == 4
         pads = [(0, amount - (mode == "mirror")) if i == axis else (0, 0) for i in range(rank)]
         net.pad_edges(x, 1) if edges else net.pad(x, pads, mode)
@@ -219,7 +217,7 @@ def move(op: str, net: GraphBuilder, draw: Sampler) -> None:
             op,
             [x, *(net.input(shape, dtype) for _ in range(count - 1))],
             [*shape[: axis + 1], count, *shape[axis + 1 :]],
-            axis=axis + 1,
+            attrs=Axis(axis + 1),
         )
     elif op == "unpack":
         count = draw.randint(2, 4)
@@ -227,10 +225,10 @@ def move(op: str, net: GraphBuilder, draw: Sampler) -> None:
             op,
             [net.input(along(count), dtype)],
             [net.tensor(shape[:axis] + shape[axis + 1 :], dtype) for _ in range(count)],
-            axis=axis,
+            Axis(axis),
         )
     else:
-        net.op(op, [x], axis=axis)
+        net.op(op, [x], attrs=Axis(axis))
 
 
 def gather(op: str, net: GraphBuilder, draw: Sampler) -> None:
@@ -242,7 +240,7 @@ def gather(op: str, net: GraphBuilder, draw: Sampler) -> None:
     table = net.constant((entries, width)) if not net.quantized and draw.chance(0.5) else net.input((entries, width))
     index_type = "int32" if net.channels_last else "int64"
     indices = net.input((count,) if op == "gather" else (count, 1), index_type)
-    net.op(op, [table, indices], (count, width), None, **({"axis": 0} if op == "gather" else {}))
+    net.op(op, [table, indices], (count, width), None, Axis(0) if op == "gather" else None)
 
 
 def rearrange(op: str, net: GraphBuilder, draw: Sampler) -> None:
@@ -261,17 +259,7 @@ def detection(net: GraphBuilder, draw: Sampler) -> None:
         net.constant((boxes, 4), value=200 if net.quantized else 0.5),
     ]
     outputs = [net.tensor(shape, "float32") for shape in ((1, most, 4), (1, most), (1, most), (1,))]
-    limits = {"max_detections": most, "max_classes_per_detection": 1, "num_classes": classes}
-    scales = {"y_scale": 10.0, "x_scale": 10.0, "h_scale": 5.0, "w_scale": 5.0}
-    net.multi(
-        "detection_postprocess",
-        inputs,
-        outputs,
-        nms_score_threshold=0.1,
-        nms_iou_threshold=0.6,
-        **limits,
-        **scales,
-    )
+    net.multi("detection_postprocess", inputs, outputs)
 
 
 def tiny_chain(net: GraphBuilder, draw: Sampler) -> None:

@@ -57,6 +57,8 @@ def _shape_faults(node: Node) -> Iterator[str]:
             yield "has a window that does not fit its tensors' axes"
         if min(*attrs.kernel, *attrs.strides, *attrs.dilations, attrs.groups) < 1:
             yield "has a kernel, a stride, a dilation or groups below 1"
+    if op.family == "unary" and source != result:
+        yield "changes the shape of its input"
     perm = attrs.perm if isinstance(attrs, Transpose) else None
     if perm and (not source or sorted(axis % len(source) for axis in perm) != list(range(len(source)))):
         yield "does not name each axis once"

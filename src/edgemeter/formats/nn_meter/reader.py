@@ -204,7 +204,7 @@ class _TensorFlow(_Reader):
             made[key] = (self.inputs[key] if kind == "Placeholder" else _literal(key, given),)
             return
         op, is_known, constants = tf_ops.to_op(kind), True, 0
-        inputs: tuple[Tensor, ...] = ()
+        inputs: Any = ()
         for producer in inbounds:
             if found := made.get(producer):
                 tensor = found[0]
@@ -226,7 +226,7 @@ class _TensorFlow(_Reader):
             made[key] = (Tensor(key, shape, "float32"),)
             is_known = is_known and shape is not None
         else:
-            outputs = self.results(key, stated, next(iter(inputs)) if op is _RESHAPE else None)
+            outputs = self.results(key, stated, inputs[0] if op is _RESHAPE else None)
             is_known = is_known and None not in [tensor.shape for tensor in outputs]
         self.nodes.append(node := Node(key, op, kind, inputs, made[key]))
         if is_known and op.family not in ("unary", "opaque", "reshape"):

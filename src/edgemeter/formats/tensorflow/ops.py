@@ -200,7 +200,7 @@ def _window_of(
         for given in (kernel, strides, dilations)
     )
     if {len(kernel), len(strides), len(dilations)} != {count} or min(*kernel, *strides, *dilations, groups) < 1:
-        raise ValueError("an impossible window")
+        raise DamagedModel("a convolution or a pool has an impossible window")
     pads: Shape = (0,) * 2 * count
     if _word("padding", padding, ("VALID", "SAME", "EXPLICIT")) == "SAME":
         pads = same_pads(sizes, kernel, strides, dilations)

@@ -15,14 +15,14 @@ import numpy as np
 
 import edgemeter
 from edgemeter.api.measuring import Request, measure_request
+from edgemeter.api.predictions.predictor import stored_of
 from edgemeter.graph.ops import OPS
 from edgemeter.lowering.kernels import lower
 from edgemeter.lowering.rows import SIZE_FIELDS
 from edgemeter.predictor.file import write_predictor
-from edgemeter.predictor.predictor import stored_of
 from edgemeter.records.durations import seconds
 from edgemeter.training.building import journal_path
-from edgemeter.training.fit.journal_fit import fit
+from edgemeter.training.fit.journal_fit import fit_journal
 from edgemeter.training.journal import Journal
 
 MIN_MS = 0.5
@@ -89,7 +89,7 @@ def without_judged_shapes(path, predictor, measured):
         with Journal(journal_path(path)) as journal:
             kept = [sample for sample in journal.samples if judged_shapes.isdisjoint(layer_shapes(sample.kernels))]
         print(f"left out {len(journal.samples) - len(kept):,} of {len(journal.samples):,} probes")
-        write_predictor(clean, fit(journal.header, kept, judged.FORMATS[predictor.setup.runtime]))
+        write_predictor(clean, fit_journal(journal.header, kept, judged.FORMATS[predictor.setup.runtime]))
     return edgemeter.Predictor.load(clean)
 
 

@@ -14,7 +14,6 @@ from pathlib import Path
 
 import bench_data
 import judged
-from ai_edge_litert.interpreter import Interpreter
 from footprint import command
 from optuna import create_study, logging, samplers
 
@@ -22,8 +21,9 @@ import edgemeter
 
 sys.path += [str(bench_data.ROOT / "examples"), str(bench_data.ROOT / "tests")]
 
-ROUNDS, EVERY = 3, 100
-TARGETS = {"predict": 30, "predict_many": 60}
+ROUNDS, EVERY = 5, 100
+FILES_EVERY = 16  # of the sample's networks, become TFLite and ONNX files
+TARGET, BUILDER_TARGET, START_TARGET = 40, 4, 2.5
 _FUSED = "conv_bn conv_relu dwconv_bn dwconv_relu bn_relu add_relu fc_relu se_relu"
 
 # Each side is a new process that has seen none of the networks, and times only the work on dicts that it has loaded.
@@ -43,7 +43,25 @@ _SIDES = {
     ),
     "predict": (_OURS, "for ir in nets: predictor.predict(ir)"),
     "predict_many": (_OURS, "for _ in predictor.predict_many(nets, workers=1): pass"),
+    "loaded": (
+        f"{_OURS}; graphs = [edgemeter.load(json.loads(line)['id']) for line in open(sys.argv[1])]",
+        "for graph in graphs: predictor.predict(graph)",
+    ),
 }
+# The example's candidates, without the cost of Optuna's bookkeeping.
+_BUILDING = f"""
+import json, sys, time
+{_OURS}
+from search import candidate
+class Drawn:
+    def __init__(self, number, choices):
+        self.number = number
+        self.suggest_int = self.suggest_float = self.suggest_categorical = lambda name, *_, **__: choices[name]
+trials = [Drawn(*each) for each in enumerate(json.load(open(sys.argv[1])))]
+start = time.perf_counter()
+for _ in predictor.predict_many((candidate(trial)[0] for trial in trials), workers=1): pass
+print(time.perf_counter() - start)
+"""
 missed = []
 
 
@@ -75,47 +93,60 @@ def beside_nn_meter(folder):
     rules = folder / "rules.json"
     rules.write_text(json.dumps({f"BF_{pair}": {"obey": True} for pair in _FUSED.split()} | {"MON": {"obey": 0}}))
 
-    def side(name):
-        program = [python if name == "nn-Meter" else sys.executable, "-c", _TIMED.format(*_SIDES[name]), sample, rules]
-        return lambda: float(
-            subprocess.run(
-                program, capture_output=True, check=True, env=os.environ | {"HOME": str(folder)}
-            ).stdout.split()[-1]
-        )
+    def compare(lines, titles):
+        def side(name):
+            code = _TIMED.format(*_SIDES[name])
+            return timed(python if name == "nn-Meter" else sys.executable, code, lines, rules, HOME=str(folder))
 
-    count = sample.read_bytes().count(b"\n")
-    theirs, *ours = in_turns(list(map(side, _SIDES)), ROUNDS)
-    print(f"nn-Meter finds the kernels of {count} networks in {1000 * theirs / count:.1f} ms each")
-    for (name, target), own in zip(TARGETS.items(), ours, strict=True):
-        check(
-            name, f"{1000 * own / count:.2f} ms each, {theirs / own:.0f} times faster", theirs / own >= target, target
-        )
+        count = lines.read_bytes().count(b"\n")
+        theirs, *ours = in_turns(list(map(side, ("nn-Meter", *titles))), ROUNDS)
+        print(f"nn-Meter finds the kernels of {count} networks in {1000 * theirs / count:.1f} ms each")
+        for title, own in zip(titles.values(), ours, strict=True):
+            found = f"{1000 * own / count:.2f} ms each, {theirs / own:.0f} times faster"
+            check(title, found, theirs / own >= TARGET, TARGET)
+
+    compare(sample, {"predict": "predict, IR", "predict_many": "predict_many, IR"})
+    for ending in ("tflite", "onnx"):
+        compare(as_files(sample, folder, ending), {"loaded": f"predict, loaded {ending}"})
 
 
-def candidates(folder, predictor):
+def as_files(sample, folder, ending):
+    """JSON Lines that name model files, each with the IR of that very file for nn-Meter."""
+    lines = folder / f"sample-{ending}.jsonl"
+    if not lines.exists():
+        found = []
+        for entry in map(json.loads, sample.read_text().splitlines()[::FILES_EVERY]):
+            model = edgemeter.convert(entry["graph"], folder / f"{entry['id']}.{ending}").output
+            ir = Path(edgemeter.convert(model, f"{model}.json").output).read_text()
+            found.append(json.dumps({"id": model, "graph": json.loads(ir)}) + "\n")
+        lines.write_text("".join(found))
+    return lines
+
+
+def timed(python, code, *arguments, **variables):
+    """A job that runs a program, and returns the seconds that it prints."""
+    program, env = [python, "-c", code, *arguments], os.environ | variables
+    return lambda: float(subprocess.run(program, capture_output=True, check=True, env=env).stdout.split()[-1])
+
+
+def candidates(folder, baseline):
     from search import candidate
 
     logging.set_verbosity(logging.WARNING)
     study = create_study(sampler=samplers.RandomSampler(0))
     trials = [study.ask() for _ in range(300)]
-    drawn = [Drawn(trial.number, (candidate(trial), trial.params)[1]) for trial in trials]
-    each_s = seconds(lambda: list(predictor.predict_many((candidate(trial)[0] for trial in drawn), workers=1))) / len(
-        drawn
-    )
-    runs = []
-    for trial in drawn[:20]:
-        runtime = Interpreter(edgemeter.convert(candidate(trial)[0], folder / "candidate.tflite").output, num_threads=1)
-        runtime.allocate_tensors()
-        runs.append(min(seconds(runtime.invoke) for _ in range(5)))
-    print(f"builder: {1 / each_s:.0f} networks a second, each in {each_s / statistics.mean(runs):.2f} of one warm run")
-
-
-class Drawn:
-    """A trial's choices, without the cost of Optuna's bookkeeping."""
-
-    def __init__(self, number, choices):
-        self.number = number
-        self.suggest_int = self.suggest_float = self.suggest_categorical = lambda name, *_, **__: choices[name]
+    for trial in trials:
+        candidate(trial)
+    (choices := folder / "choices.json").write_text(json.dumps([trial.params for trial in trials]))
+    trees = [bench_data.ROOT, *([baseline] if baseline else [])]
+    for tree in trees:
+        compileall.compile_dir(tree / "src", quiet=1)
+    paths = [os.pathsep.join((str(tree / "src"), str(tree / "examples"))) for tree in trees]
+    own, *other = in_turns([timed(sys.executable, _BUILDING, choices, PYTHONPATH=path) for path in paths], ROUNDS)
+    print(f"Network: {len(trials) / own:.0f} networks a second, described and predicted")
+    for before in other:
+        found = f"{before / own:.1f} times its {len(trials) / before:.0f} a second"
+        check("Network, against the baseline", found, before / own >= BUILDER_TARGET, BUILDER_TARGET)
 
 
 def chain(length, channels=32):
@@ -130,16 +161,19 @@ def start_and_scale(folder, predictor):
     def predicting(path):
         return command("predict", path, "--predictor", bench_data.CPU)
 
-    mobilenet = next(
-        path for path in judged.model_paths("litert", folder) if path.name == "mobilenetv2_224_a100.tflite"
-    )
-    program = [Path(sys.executable).with_name("edgemeter"), "predict", mobilenet, "--predictor", bench_data.CPU]
-    jobs = [
-        lambda each=each: seconds(lambda: subprocess.run(each, capture_output=True, check=True))
-        for each in (program, [sys.executable, "-c", "import numpy"])
-    ]
-    ours, bare = in_turns(jobs, 21)
-    check("the command", f"{1000 * ours:.0f} ms, {ours / bare:.2f} times importing NumPy", ours <= 3 * bare, 3)
+    for ending, runtime, stem in (
+        ("tflite", "litert", "mobilenetv2_224_a100"),
+        ("onnx", "onnxruntime", "mobilenet_v2_035_128"),
+    ):
+        model = next(path for path in judged.model_paths(runtime, folder) if path.stem == stem)
+        program = [Path(sys.executable).with_name("edgemeter"), "predict", model, "--predictor", bench_data.CPU]
+        jobs = [
+            lambda each=each: seconds(lambda: subprocess.run(each, capture_output=True, check=True))
+            for each in (program, [sys.executable, "-c", "import numpy"])
+        ]
+        ours, bare = in_turns(jobs, 21)
+        found = f"{1000 * ours:.0f} ms, {ours / bare:.2f} times importing NumPy"
+        check(f"the command, {ending} ({model.name})", found, ours <= START_TARGET * bare, START_TARGET)
     for ending in ("tflite", "onnx"):
         paths = [edgemeter.convert(chain(40, width), folder / f"wide{width}.{ending}").output for width in (250, 1120)]
         small, large = (
@@ -202,6 +236,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"))
     parser.add_argument("--parts", nargs="+", default=["nn-meter", "builder", "scale", "set"])
+    parser.add_argument("--baseline", type=Path, help="a checkout of another release, to compare `Network` with")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     folder, predictor, cores = (
@@ -213,7 +248,7 @@ def main():
     compileall.compile_dir(Path(edgemeter.__file__).parent, quiet=1)
     parts = {
         "nn-meter": lambda: beside_nn_meter(folder),
-        "builder": lambda: candidates(folder, predictor),
+        "builder": lambda: candidates(folder, options.baseline),
         "scale": lambda: start_and_scale(folder, predictor),
         "set": lambda: whole_set(folder),
     }

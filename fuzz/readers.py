@@ -14,9 +14,9 @@ import atheris
 
 with atheris.instrument_imports(include=["edgemeter"]):
     import edgemeter
+    from edgemeter.api.predictions.predictor import Predictor
     from edgemeter.formats.reading import read_bytes
     from edgemeter.formats.table import read_table
-    from edgemeter.predictor.predictor import Predictor
     from edgemeter.records.errors import InternalError
     from edgemeter.runtimes.logs.reading import read_log
 

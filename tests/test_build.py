@@ -118,7 +118,7 @@ HEADER = Header(setup=edgemeter.Setup(threads=1), rules=())
 
 
 def test_the_fit_recovers_a_known_law_from_sums_alone(lawful_samples):
-    stored = fitting.fit(HEADER, lawful_samples, "tflite")
+    stored = fitting.fit_journal(HEADER, lawful_samples, "tflite")
     edgemeter.Predictor("fitted", stored).save("fitted.predictor")
     predictor, draw = edgemeter.Predictor.load("fitted.predictor"), random.Random(2)
     errors = [predictor.predict(graph).latency_ms / ms - 1 for graph, ms in (chain(draw, 8) for _ in range(20))]
@@ -131,7 +131,7 @@ def test_validation_networks_are_not_trained_on(lawful_samples):
         msgspec.structs.replace(s, bursts=steady((2 * s.bursts[0][0], 0.1)) * 2) if s.use == "validate" else s
         for s in lawful_samples
     ]
-    honest, misled = (fitting.fit(HEADER, samples, "tflite") for samples in (lawful_samples, doubled))
+    honest, misled = (fitting.fit_journal(HEADER, samples, "tflite") for samples in (lawful_samples, doubled))
     assert (misled.kinds, misled.tree_nodes, misled.spread) == (
         honest.kinds,
         honest.tree_nodes,
@@ -145,7 +145,7 @@ def test_without_lightgbm_the_additive_part_stands(lawful_samples, monkeypatch):
         raise OSError("libgomp.so.1: cannot open shared object file")
 
     monkeypatch.setattr("lightgbm.train", missing)
-    stored = fitting.fit(HEADER, lawful_samples, "tflite")
+    stored = fitting.fit_journal(HEADER, lawful_samples, "tflite")
     assert "libgomp" in stored.validation.warnings[0]
     assert stored.validation.median_error < 0.15
 
@@ -211,6 +211,6 @@ def test_the_first_journal_format_still_opens():
     shutil.copy(FIXTURES / "litert_v1.journal", "old.journal")
     with Journal(Path("old.journal")) as journal:
         assert len(journal.samples) == Path("old.journal").read_text().count("\n") - 1
-        stored = fitting.fit(journal.header, journal.samples, "tflite")
+        stored = fitting.fit_journal(journal.header, journal.samples, "tflite")
     assert (stored.setup.runtime, "conv+relu" in stored.rules) == ("litert", True)
     assert len(stored.kinds) > 5

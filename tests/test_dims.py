@@ -4,6 +4,7 @@ import pickle
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from helpers import LITERT, conv, edit_tflite, info, node, onnx_file, weights
 from tf_models import keras
@@ -53,6 +54,13 @@ def test_a_loaded_graph_takes_other_sizes_and_keeps_the_rest():
     assert shapes(edgemeter.inspect(graph, dims={"sequence": 1})) == [(1, 1, 16), (1, 16, 24), (1, 25)]
     assert shapes(edgemeter.inspect(graph)) == [(1, 8, 16), (1, 16, 24), (1, 32)]
     assert edgemeter.measure(graph, dims={"past": 2}, duration=0.01).input_shapes["mask"] == (1, 10)
+
+
+def test_an_onnx_model_is_parsed_once_for_any_number_of_sizes():
+    graphs = [edgemeter.load(model, dims=DIMS) for model in (decoder(), onnx.load(decoder()))]
+    Path(decoder()).unlink()
+    for graph in graphs:
+        assert [edgemeter.load(graph, dims={"past": n}).outputs[0].shape for n in (1, 9)] == [(1, 8, 1), (1, 8, 9)]
 
 
 def test_batch_names_a_batch_that_has_no_name():

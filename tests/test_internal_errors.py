@@ -1,13 +1,18 @@
 """A fault of ours is never blamed on the user's file, and damage is never taken for a fault of ours."""
 
+import json
 import random
+import zipfile
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import LITERT, conv
+from tf_models import keras
 
 import edgemeter
-from edgemeter.formats.reading import read_bytes
+from edgemeter.formats.reading import read_bytes, reading
+from edgemeter.formats.torch.reader import read_program
 from edgemeter.graph.verify import verify
 from edgemeter.lowering import sizes
 from edgemeter.records.errors import InternalError
@@ -37,6 +42,37 @@ def test_a_planted_fault_is_one_line_and_debug_shows_where(cli, monkeypatch, end
     lines = cli("--debug", *command, is_our_fault=True).err.splitlines()
     assert lines[0].startswith("Traceback") and any("in planted" in line for line in lines)
     assert lines[-1] == result.error
+
+
+@pytest.mark.parametrize("where", ["tensorflow.ops.describe", "torch.ops.describe"])
+def test_a_fault_in_a_frameworks_reader_is_ours_too(monkeypatch, where):
+    monkeypatch.setattr(f"edgemeter.formats.{where}", planted)
+    layers = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+    with pytest.raises(InternalError, match="planted"):
+        edgemeter.load(layers if "tensorflow" in where else torch.nn.Linear(4, 2), input_shapes={"": (1, 4)})
+
+
+def test_mutants_of_a_pytorch_export_are_read_or_refused():
+    layers = torch.nn.Sequential(torch.nn.Conv2d(2, 2, 3), torch.nn.MaxPool2d(2), torch.nn.Linear(3, 2))
+    torch.export.save(torch.export.export(layers, (torch.ones(1, 2, 8, 8),)), "model.pt2")
+    with zipfile.ZipFile("model.pt2") as archive:
+        document = archive.read(next(name for name in archive.namelist() if name.endswith("models/model.json")))
+    predictor, draws, refused = edgemeter.Predictor.load(LITERT), random.Random(0), 0
+    for _ in range(1500):
+        inner = mutant = json.loads(document)["graph_module"]
+        while True:
+            key = draws.choice(list(inner) if isinstance(inner, dict) else range(len(inner)))
+            if not (isinstance(inner[key], dict | list) and inner[key]) or draws.random() < 0.1:
+                break
+            inner = inner[key]
+        inner[key] = draws.choice((None, 0, -1, 2.5, "", "x", [], [1], {}))
+        try:
+            with reading("mutant", "PyTorch"):
+                predictor.predict(read_program("mutant", json.dumps({"graph_module": mutant}).encode(), {}))
+        except edgemeter.EdgemeterError as error:
+            assert not isinstance(error, InternalError), error
+            refused += 1
+    assert 100 < refused < 1400
 
 
 def test_a_fault_in_a_sizer_is_not_blamed_on_the_model(cli, monkeypatch):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import multiprocessing
 import os
 import random
 import signal
@@ -16,9 +17,9 @@ from servers import descendants
 
 import edgemeter
 from edgemeter import EdgemeterError, Network, Predictor
+from edgemeter.api.predictions.predictor import engine_of
 from edgemeter.lowering.kernels import lower
 from edgemeter.lowering.rows import SIZE_FIELDS
-from edgemeter.predictor.predictor import engine_of
 from edgemeter.records.collecting import collector_paused
 
 
@@ -112,17 +113,34 @@ def test_a_stream_gives_the_same_numbers_in_order_on_any_number_of_workers(name,
         assert list(predictor.predict_many(iter(models), workers=workers)) == expected
 
 
-def test_an_endless_stream_is_read_lazily_and_outlives_its_helpers():
-    before = set(descendants(os.getpid()))
+def test_an_endless_stream_is_read_lazily_and_outlives_its_workers():
     stream = Predictor.load(PHONE).predict_many(
         ({"id": f"net_{seed}", "graph": random_candidate(seed).ir} for seed in count()), workers=2
     )
     names = [found.model for found in islice(stream, 40)]
-    os.kill(min(set(descendants(os.getpid())) - before), signal.SIGKILL)
+    started = [each.pid for each in multiprocessing.active_children()]
+    os.kill(started[0], signal.SIGKILL)
     names += [found.model for found in islice(stream, 260)]
     stream.close()
     assert names == [f"net_{seed}" for seed in range(300)]
-    assert set(descendants(os.getpid())) <= before
+    assert len(started) == 2 and not set(descendants(os.getpid())) & set(started)
+
+
+def test_workers_need_no_main_guard_import_nothing_from_here_and_end_with_a_killed_caller():
+    Path("random.py").write_text("raise SystemExit('imported from the current folder')")
+    Path("scripts").mkdir()
+    Path("scripts/search.py").write_text(f"""
+import edgemeter, itertools, multiprocessing, time
+net = edgemeter.Network()
+net.conv(net.input(8, 8), 8)
+stream = edgemeter.predict_many(itertools.repeat(net.ir), {PHONE!r}, workers=2)
+print(len(list(itertools.islice(stream, 200))), len(multiprocessing.active_children()), flush=True)
+time.sleep(60)
+""")
+    caller = subprocess.Popen([sys.executable, "scripts/search.py"], stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    assert caller.stdout.readline() == b"200 2\n"
+    caller.kill()
+    assert b"imported from" not in caller.communicate(timeout=20)[1]  # the pipes close once every worker is gone
 
 
 def test_a_prediction_leaves_nothing_behind():

@@ -19,12 +19,12 @@ if TYPE_CHECKING:
     from edgemeter.api.models import example, inspect, load
     from edgemeter.api.plugins import plugins
     from edgemeter.api.predicting import predict, predict_many, predictors
+    from edgemeter.api.predictions.predictor import Predictor
     from edgemeter.api.preparing import convert, freeze, quantize, weights
     from edgemeter.api.reporting import report
     from edgemeter.formats.network import Network
     from edgemeter.graph.model import Graph
     from edgemeter.predictor.prediction import Prediction
-    from edgemeter.predictor.predictor import Predictor
     from edgemeter.records.device_report import DeviceReport
     from edgemeter.records.errors import EdgemeterError
     from edgemeter.records.evaluation import Evaluation
@@ -88,7 +88,7 @@ _HOMES = {
     "measure_many": "api.farms.spreading",
     "predict_many": "api.predicting",
     "Prediction": "predictor.prediction",
-    "Predictor": "predictor.predictor",
+    "Predictor": "api.predictions.predictor",
     "Preparation": "records.preparation",
     "Setup": "records.setup",
     "build": "api.building",

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from edgemeter.api.farms.farm import device_list
 from edgemeter.api.measuring import Request
+from edgemeter.api.predictions.predictor import Predictor
 from edgemeter.api.store import default_path
 from edgemeter.devices.device import Device
 from edgemeter.predictor.file import SUFFIX, check_predictor_output
-from edgemeter.predictor.predictor import Predictor
 from edgemeter.records.durations import seconds
 from edgemeter.records.errors import UsageError
 from edgemeter.records.files import StrPath, write_error

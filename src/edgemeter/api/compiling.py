@@ -56,7 +56,7 @@ def _compiled(job: Job, trials: int) -> tuple[list[Job], Compilation]:
             cause = f"compiled by TVM, {error.cause}"
             raise EdgemeterError(graph.name, cause, "Use another runtime") from error
     graph.notes += notes
-    untuned = [replace(job, target=replace(job.target, delegate="none"), profile=False)] * bool(tuning)
+    untuned = [replace(job, target=replace(job.target, delegate="none"), profile=False)] if tuning else []
     return [job, *untuned], Compilation(max_difference=check.max_difference, **tuning)
 
 

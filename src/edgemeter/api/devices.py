@@ -27,7 +27,9 @@ def list_devices() -> list[DeviceReport]:
         except EdgemeterError as error:
             return [msgspec.structs.replace(found[0], warnings=(str(error),)), *found[1:]]
         for address, state in ((f"adb://{serial}", state) for serial, state in attached.items()):
-            found.append(DeviceReport(address, address, None, (f"adb says it is {state}",) * (state != "device")))
+            found.append(
+                DeviceReport(address, address, None, (f"adb says it is {state}",) if state != "device" else ())
+            )
     return found
 
 

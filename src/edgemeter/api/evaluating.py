@@ -7,15 +7,15 @@ import msgspec
 
 from edgemeter.api.measuring import Request, measure_request, request_like
 from edgemeter.api.predicting import as_predictor
+from edgemeter.api.predictions.predictor import Predictor
 from edgemeter.api.sources import Source, Tables, as_list
 from edgemeter.formats.input_shapes import InputShapes, SharedShapes, with_dims
 from edgemeter.graph.model import Graph
 from edgemeter.predictor.prediction import Prediction
-from edgemeter.predictor.predictor import Predictor
 from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.evaluation import Comparison, Evaluation, Failure, score
 from edgemeter.records.files import StrPath
-from edgemeter.records.measurement import Measurement, doubts_about
+from edgemeter.records.measurement import Measurement, warnings_about
 from edgemeter.runtimes.inputs import InputFiles
 from edgemeter.runtimes.target import DEFAULT_TIMEOUT_S
 
@@ -104,7 +104,7 @@ def _scored(predictor: Predictor, pairs: list[tuple[Prediction, Measurement]], f
     warnings = [f"the predictor was built on another setup ({'; '.join(differences)})"] if differences else []
     if found.drift and abs(found.drift - 1) > _NOTABLE_DRIFT:
         warnings.append("a drift this large slows some models more than others, so it is removed only roughly")
-    warnings += [f"{p.model}: {doubt}" for p, m in pairs for doubt in doubts_about(m)]
+    warnings += [f"{p.model}: {warning}" for p, m in pairs for warning in warnings_about(m)]
     warnings += [f"{p.model}: the prediction is a lower bound" for p, _ in pairs if p.lower_bound]
     return msgspec.structs.replace(
         found, predictor=predictor.name, setup=predictor.setup, failures=tuple(failures), warnings=tuple(warnings)

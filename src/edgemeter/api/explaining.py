@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import msgspec
 
 from edgemeter.api.predicting import as_predictor
+from edgemeter.api.predictions.predictor import Predictor
 from edgemeter.api.results import Given, name_of, records_in
 from edgemeter.api.sources import conditions_of, graphs_in, was_measured
 from edgemeter.diagnosis import single
@@ -19,7 +20,6 @@ from edgemeter.formats.nn_meter.json_lines import holds_many
 from edgemeter.formats.reading import read_model
 from edgemeter.graph.model import Graph
 from edgemeter.predictor.prediction import Prediction
-from edgemeter.predictor.predictor import Predictor
 from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.explanation import Explanation, Side, ranked
 from edgemeter.records.files import StrPath
@@ -165,7 +165,7 @@ def _denormals(result: Result) -> list[str] | None:
 
 def _op_shares(names: Sequence[str], models_file: StrPath | None) -> Mapping[str, Mapping[str, float]]:
     """Of the models that can be read."""
-    from edgemeter.predictor.predictor import op_shares
+    from edgemeter.api.predictions.predictor import op_shares
 
     predictor, wanted, found = Predictor.load(_WEIGHS_OPS), set(names), {}
     for source in [models_file] if models_file else filter(os.path.isfile, names):

@@ -11,16 +11,16 @@ import msgspec
 
 from edgemeter.api.measuring import Request, measure_request, request_like
 from edgemeter.api.predicting import as_predictor
+from edgemeter.api.predictions.predictor import Predictor, stored_of
 from edgemeter.api.sources import Reference, Source, Tables, as_list
 from edgemeter.formats.input_shapes import InputShapes, SharedShapes, with_dims
 from edgemeter.graph.model import Graph
 from edgemeter.lowering.kernel_graph import KernelGraph
 from edgemeter.predictor.engine import lower_for
 from edgemeter.predictor.file import ANY_FORMAT, SUFFIX, PredictorFile, check_predictor_output, locate, write_predictor
-from edgemeter.predictor.predictor import Predictor, stored_of
 from edgemeter.records.errors import EdgemeterError, UsageError, some
 from edgemeter.records.files import StrPath
-from edgemeter.records.measurement import Measurement, doubts_about
+from edgemeter.records.measurement import Measurement, warnings_about
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.inputs import InputFiles
 from edgemeter.runtimes.target import DEFAULT_TIMEOUT_S
@@ -192,9 +192,9 @@ class _Rows:
         return merged.updated(stated or Setup())
 
     def finish(self, stored: PredictorFile, yardstick_ms: float | None, started: float) -> Predictor:
-        warnings = [f"{known.model}: {doubt}" for _, known in self.found for doubt in doubts_about(known)]
+        warnings = [f"{known.model}: {warning}" for _, known in self.found for warning in warnings_about(known)]
         if blanks := self.tables.blanks:
-            warnings.append(f"{blanks:,} row{'s' * (blanks > 1)} had no latency")
+            warnings.append(f"{blanks:,} row{'s' if blanks > 1 else ''} had no latency")
         found = stored.validation and msgspec.structs.replace(stored.validation, warnings=tuple(warnings))
         seconds = round(time.monotonic() - started, 2)
         stored = msgspec.structs.replace(stored, yardstick_ms=yardstick_ms, seconds=seconds, validation=found)

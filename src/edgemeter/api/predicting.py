@@ -5,15 +5,14 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from edgemeter.api.predictions.answers import Answer, PredictOptions, only
+from edgemeter.api.predictions.predictor import Predictor, engine_of
+from edgemeter.api.predictions.streaming import each_model, stream
 from edgemeter.formats.input_shapes import InputShapes, with_dims
 from edgemeter.graph.model import Graph
 from edgemeter.graph.ops import Op
-from edgemeter.predictor.answers import Answer
-from edgemeter.predictor.engine import PredictOptions
 from edgemeter.predictor.file import stored_paths
 from edgemeter.predictor.prediction import Prediction, judged
-from edgemeter.predictor.predictor import Predictor, engine_of
-from edgemeter.predictor.streaming import each_model, only, stream
 from edgemeter.records.budget import check_budget
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import StrPath

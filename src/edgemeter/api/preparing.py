@@ -168,7 +168,7 @@ def _float_model(source: Source, target: str, choices: Choices) -> Graph:
         fix = f"End the output in .{source.kind.lower()}" if source.kind != "IR" else "Give the model that it came from"
         raise EdgemeterError(source.name, f"{source.kind} can't be quantized to .{target}", fix)
     graph = replace(load_graph(source.path, choices.feeding.shapes, choices.signature), name=source.name)
-    source.files += graph.files()[1:] * (source.path in source.files)
+    source.files += graph.files()[1:] if source.path in source.files else []
     return graph
 
 

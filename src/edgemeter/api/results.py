@@ -77,7 +77,7 @@ def _saved(name: str, text: str, warnings: list[str]) -> list[Record]:
     found: list[Record] = []
     decoder, at = json.JSONDecoder(parse_float=_finite, parse_constant=_finite), 0
     try:
-        while match := re.compile(r"[^\s\x1a\0]").search(text, at):
+        while match := re.compile(r"\S").search(text, at):
             document: dict[str, Any]
             document, at = decoder.raw_decode(text, match.start())
             if "error" in document:

@@ -7,11 +7,10 @@ import click
 from edgemeter.cli import options
 from edgemeter.cli.output import Output
 from edgemeter.cli.progress import progress
-from edgemeter.cli.training import summary
-from edgemeter.reports import terminal
+from edgemeter.cli.training import summary, summary_lines
 
 if TYPE_CHECKING:
-    from edgemeter.predictor.predictor import Predictor
+    from edgemeter.api.predictions.predictor import Predictor
 
 
 @click.command(
@@ -75,9 +74,7 @@ def calibrate(models: tuple[str, ...], predictor: str, output: str, as_json: boo
 
 
 def _report(out: Output, found: "Predictor", output: str) -> int:
-    out.result(
-        {"predictor": output, "seconds": found.seconds, **summary(found)}, lambda: terminal.predictor_summary(found)
-    )
+    out.result({"predictor": output, "seconds": found.seconds, **summary(found)}, lambda: summary_lines(found))
     out.warn("", found.validation.warnings if found.validation else ["one network leaves none to check the result on"])
     if not any(getattr(found.setup, name) for name in ("device", "cpu", "runtime")):
         out.warn("", ["the table does not say where it was measured; --setup device=NAME records that"])

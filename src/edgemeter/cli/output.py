@@ -72,7 +72,7 @@ class Output:
             click.echo(_json(record), self._stream)
         elif text := lines():
             text = styled(text) if self.spaced and _takes_colour(self._stream) else text
-            click.echo("\n" * self._printed + "\n".join(text), self._stream)
+            click.echo(("\n" if self._printed else "") + "\n".join(text), self._stream)
             self._printed = self.spaced
 
     def warn(self, subject: str, warnings: Iterable[str]) -> None:

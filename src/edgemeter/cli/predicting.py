@@ -10,14 +10,14 @@ import click
 
 from edgemeter.cli import nn_meter, options
 from edgemeter.cli.output import Output, say
-from edgemeter.cli.training import build_with_progress, summary
+from edgemeter.cli.training import build_with_progress, summary, summary_lines
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.reports import terminal
 
 if TYPE_CHECKING:
-    from edgemeter.predictor.engine import PredictOptions
+    from edgemeter.api.predictions.answers import PredictOptions
+    from edgemeter.api.predictions.predictor import Predictor
     from edgemeter.predictor.prediction import Prediction
-    from edgemeter.predictor.predictor import Predictor
 
 _MAX_RANKED = 100
 
@@ -62,9 +62,9 @@ def predict(
 ) -> int:
     """Predict the latency of models, without timing them. A JSON Lines file is many models."""
     from edgemeter.api.predicting import answers
-    from edgemeter.predictor.engine import PredictOptions
+    from edgemeter.api.predictions.answers import PredictOptions
+    from edgemeter.api.predictions.predictor import Predictor
     from edgemeter.predictor.prediction import judged
-    from edgemeter.predictor.predictor import Predictor
 
     given: Iterable[Any] = models
     if flags := options.given(flags):
@@ -92,13 +92,13 @@ def predict(
                 lines = partial(_result_line, found) if flags else partial(terminal.prediction, found, top)
                 out.result(found, list if side_by_side else lines)
                 subject = model if len(named) < 2 else f"{model} on {predictor.name}"
-                out.warn(subject, found.warnings[len(predictor.notes) * bool(named) :])
+                out.warn(subject, found.warnings[(len(predictor.notes) if named else 0) :])
                 out.gate(f"{model} on {predictor.name}", found.verdict, found.verdict_reason)
-                ranked += [found] * (len(ranked) <= _MAX_RANKED)
+                ranked += [found] if len(ranked) <= _MAX_RANKED else []
             if side_by_side and not as_json:
                 grid.append((model, [None if isinstance(each, EdgemeterError) else each for each in outcomes]))
     if grid:
-        out.result({}, partial(terminal.side_by_side, named, grid))
+        out.result({}, partial(terminal.side_by_side, [(each.name, each.setup) for each in named], grid))
     elif 1 < len(ranked) <= _MAX_RANKED and not as_json and not flags:
         out.result({}, partial(terminal.ranking, ranked, max_ms))
     return out.status
@@ -140,8 +140,8 @@ def _result_line(found: "Prediction") -> list[str]:
 @options.as_json
 def predictors(as_json: bool) -> int:
     """List the stored predictors, and those in the package."""
+    from edgemeter.api.predictions.predictor import Predictor
     from edgemeter.predictor.file import stored_paths
-    from edgemeter.predictor.predictor import Predictor
 
     out = Output(as_json)
     for path in stored_paths():
@@ -149,6 +149,6 @@ def predictors(as_json: bool) -> int:
             found = Predictor.load(path)
             out.result(
                 {"name": found.name, "path": str(path), **summary(found)},
-                partial(terminal.predictor_summary, found),
+                partial(summary_lines, found),
             )
     return out.status

@@ -11,7 +11,7 @@ from edgemeter.cli.progress import progress
 from edgemeter.reports import terminal
 
 if TYPE_CHECKING:
-    from edgemeter.predictor.predictor import Predictor
+    from edgemeter.api.predictions.predictor import Predictor
     from edgemeter.training.building import Progress
 
 
@@ -25,7 +25,8 @@ def build_with_progress(**settings: Any) -> "Predictor":
             show(
                 state.elapsed_s / state.budget_s,
                 state.stage,
-                f"{state.probes or 0:,} probes, " * (state.probes is not None) + f"{minutes}:{seconds:02} left",
+                (f"{state.probes or 0:,} probes, " if state.probes is not None else "")
+                + f"{minutes}:{seconds:02} left",
             )
 
         try:
@@ -33,6 +34,12 @@ def build_with_progress(**settings: Any) -> "Predictor":
         except KeyboardInterrupt:
             say("note", "the probes so far are kept; run the same command to resume")
             raise
+
+
+def summary_lines(predictor: "Predictor") -> list[str]:
+    from edgemeter.api.predictions.predictor import stored_of
+
+    return terminal.predictor_summary(predictor.name, stored_of(predictor))
 
 
 def summary(predictor: "Predictor") -> dict[str, Any]:
@@ -57,7 +64,7 @@ def build(as_json: bool, **settings: Any) -> None:
         "seconds": predictor.seconds,
         **summary(predictor),
     }
-    out.result(record, lambda: [*terminal.predictor_summary(predictor), f"  built in {predictor.seconds:.0f} s"])
+    out.result(record, lambda: [*summary_lines(predictor), f"  built in {predictor.seconds:.0f} s"])
     out.warn("", predictor.validation.warnings if predictor.validation else ())
 
 

@@ -32,7 +32,7 @@ def choose_cpus(cpus: str | Iterable[int], allowed: Sequence[int], clusters: Seq
     if not (chosen := parse_cpus(text)):
         raise UsageError("--cpus", f"{cpus!r} names no cores", "Write a list such as 4-6, a mask such as 0x70, or big")
     if missing := sorted(set(chosen) - set(allowed)):  # the kernel would narrow the set without a word
-        fix = f"Choose from {list(allowed)}" + "; a mask starts with 0x" * text.isdigit()
+        fix = f"Choose from {list(allowed)}" + ("; a mask starts with 0x" if text.isdigit() else "")
         raise UsageError("--cpus", f"core {missing[0]} is not available", fix)
     return chosen
 

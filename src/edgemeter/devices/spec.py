@@ -67,7 +67,7 @@ def named_devices() -> dict[str, DeviceSpec]:
     import tomllib
 
     try:
-        document = tomllib.loads(without_comments(re.sub(r"\r+\n?", "\n", read_text(path))).rstrip("\x1a\0"))
+        document = tomllib.loads(without_comments(re.sub(r"\r+\n?", "\n", read_text(path))))
         if isinstance(version := document.get("version"), int) and version > FORMAT_VERSION:
             cause = f"device format {version} is newer than this release reads ({FORMAT_VERSION})"
             raise EdgemeterError(path, cause, "Upgrade edgemeter")

@@ -67,7 +67,7 @@ class State:
         earlier = {policy.path: policy for policy in before.policies}
         for policy in self.of(cpus):
             was = earlier.get(policy.path, policy)
-            for name in ("scaling_max_freq", *("scaling_cur_freq",) * bool(was.fixed_khz)):
+            for name in ("scaling_max_freq", *(("scaling_cur_freq",) if was.fixed_khz else ())):
                 old, new = was.khz(name), policy.khz(name)
                 if old and new and new < 0.98 * old:
                     return f"the clock of core {policy.cpus[0]} was cut from {old // 1000} to {new // 1000} MHz"

@@ -34,7 +34,7 @@ def factors_between(a: Setup, b: Setup, first: Settings, second: Settings) -> li
     found = []
     if (first["runtime"], first["binary"]) != (second["runtime"], second["binary"]):
         names = [settings["binary"] or settings["runtime"] for settings in (first, second)]
-        keys = ("runtime", "binary", *("delegate",) * (first["runtime"] != second["runtime"]))
+        keys = ("runtime", "binary", *(("delegate",) if first["runtime"] != second["runtime"] else ()))
         cause: Cause = "abi" if a.abi != b.abi and first["binary"] else "runtime"
         found.append(Factor(cause, {key: second[key] for key in keys}, f"the runtime, from {names[0]} to {names[1]}"))
     each: tuple[tuple[Cause, str, str, str], ...] = (
@@ -55,8 +55,8 @@ def remedies(found: Explanation, settings: Settings) -> list[Factor]:
     if "fallback" in causes and settings["delegate"] != "none":
         tried.append(Factor("delegate", {"delegate": "none"}, "the delegate, to none"))
     if causes & {"unstable", "contention", "throttling"}:
-        tried += [Factor("affinity", {"cpus": "big"}, "the cores, to the big ones")] * (settings["cpus"] is None)
-        tried += [Factor("threads", {"threads": 1}, "the threads, to 1")] * (settings["threads"] > 1)
+        tried += [Factor("affinity", {"cpus": "big"}, "the cores, to the big ones")] if settings["cpus"] is None else []
+        tried += [Factor("threads", {"threads": 1}, "the threads, to 1")] if settings["threads"] > 1 else []
     return tried
 
 

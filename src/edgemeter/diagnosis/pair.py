@@ -54,7 +54,7 @@ def explain_pair(sources: Sequence[str], a: Result, b: Result, denormals: Sequen
         moved = drift(a, b) if not changed else None
         evidence = f"B is {ratio - 1:+.1%} from A, and results like these can differ by {math.expm1(band):.0%}"
         evidence += f"; the machine's own pace moved by {moved - 1:+.1%}" if moved and abs(moved - 1) > 0.02 else ""
-        evidence += f". No effect shows from {some([each.text for each in changed])}" * bool(changed)
+        evidence += f". No effect shows from {some([each.text for each in changed])}" if changed else ""
         step = advice("To resolve a smaller gap, measure for longer", again(b, duration="30s"))
         findings.append(Finding("noise", evidence, step, "shown", gap, None if findings else 1.0))
     warnings = []

@@ -116,8 +116,8 @@ def fallback(found: Measurement) -> Iterator[Finding]:
     share = cost and cost / sum(layer.latency_ms for layer in found.layers)
     times = by_type([layer for layer in found.layers if layer.op in coverage.fallback])
     names = [f"{op} {ms(time)}" for op, time in times.items()] or list(coverage.fallback)
-    evidence = f"{count or 'some'} op{'s' * (count != 1)} ran outside the {found.setup.delegate or ''} delegate"
-    evidence += f" ({some(names)})" * bool(names)
+    evidence = f"{count or 'some'} op{'s' if count != 1 else ''} ran outside the {found.setup.delegate or ''} delegate"
+    evidence += f" ({some(names)})" if names else ""
     evidence += f", and {coverage.delegated_ops} inside" if coverage.delegated_ops else ""
     evidence += f", in {coverage.partitions} partitions" if (coverage.partitions or 0) > 1 else ""
     evidence += f"; they take {share:.0%} of the profile" if share else ""
@@ -164,10 +164,10 @@ def _hot_spots(result: Result) -> Iterator[Finding]:
         members = [layer for layer in light if op_type(layer) == kind]
         outweighs = members[0].latency_ms > top.latency_ms
         if time >= (_LIGHT_LAYERS if outweighs else _LIGHT_TYPE) * total:
-            what = f"{len(members)} {kind.rstrip('?')} layer{'s' * (len(members) > 1)}"
+            what = f"{len(members)} {kind.rstrip('?')} layer{'s' if len(members) > 1 else ''}"
             yield spot(
                 members,
-                what + ", the largest of which outweighs any convolution" * (outweighs and len(members) > 1),
+                what + (", the largest of which outweighs any convolution" if outweighs and len(members) > 1 else ""),
                 "Look for a cheaper op",
             )
     if len(heavy) >= _ENOUGH_LAYERS and top.latency_ms >= _ONE_LAYER * total:

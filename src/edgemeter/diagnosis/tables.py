@@ -99,7 +99,11 @@ def explain_tables(
         differences=tuple(each.text for each in changed),
         unknown={"a": setups.unknown_fields(a[0]), "b": setups.unknown_fields(b[0])},
         models=tuple(pair for _, pair in apart),
-        warnings=(*[f"only one side has {some(alone)}"] * bool(alone), *_mixed(sources[0], a), *_mixed(sources[1], b)),
+        warnings=(
+            *([f"only one side has {some(alone)}"] if alone else []),
+            *_mixed(sources[0], a),
+            *_mixed(sources[1], b),
+        ),
     )
 
 

@@ -2,7 +2,6 @@
 
 import mmap
 import os
-import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pkgutil import resolve_name
@@ -13,13 +12,10 @@ from edgemeter.formats.input_shapes import InputShapes, Known, resolve_inputs
 from edgemeter.formats.network import Network, graph_of
 from edgemeter.formats.recognising import HEAD_BYTES, check_size, recognise
 from edgemeter.formats.tflite.flatbuffer import Bytes
-from edgemeter.graph.model import MISFITS, DamagedModel, Graph, PastLimit
+from edgemeter.graph.model import DamagedModel, Graph, PastLimit
 from edgemeter.graph.verify import verify
 from edgemeter.records.errors import EdgemeterError, InternalError, brief
 from edgemeter.records.files import MAX_TEXT_BYTES, StrPath, open_input
-
-# Other readers raise DamagedModel. These walk untyped JSON or call a framework, where damage raises what it meets.
-_UNCHECKED = dict.fromkeys(("PyTorch", "TensorFlow", "Keras"), (*MISFITS, struct.error, AttributeError, RuntimeError))
 
 
 def model_file(path: str) -> str:
@@ -69,6 +65,19 @@ def read_bytes(
         if found.name not in FORMATS.builtin:
             verify(graph)
     return graph
+
+
+def rebind(graph: Graph, input_shapes: InputShapes | None, known: Known | None = None) -> Graph:
+    """The same model at other input shapes. Its file is read again only if its reader left no `bind`."""
+    if graph.origin or not (graph.bind or graph.path):
+        raise EdgemeterError(graph.name, "this Graph has no file to take other sizes from", "Pass the model itself")
+    if graph.bind:
+        with reading(graph.name, FORMATS[graph.format].title):
+            found = graph.bind(ReadOptions(input_shapes or {}, None, known))
+    else:
+        found = read_model(graph.path or "", input_shapes, graph.signature, known)
+    found.name, found.path = graph.name, graph.path
+    return found if graph.path else _without_file(found)
 
 
 def read_ir_named(name: str, ir: Mapping[str, Any], shapes: InputShapes, signature: str | None = None) -> Graph:
@@ -171,20 +180,14 @@ def reading(name: str, kind: str, signature: str | None = None, *, is_whole: boo
     except PastLimit as error:
         raise EdgemeterError(name, f"{error}, which is the limit", "Split the model, or use smaller inputs") from error
     except DamagedModel as error:
-        raise _damaged(name, kind, brief(error, 120)) from error
+        if is_whole:
+            cause = f"edgemeter cannot follow this {kind} model ({brief(error, 120)})"
+            raise EdgemeterError(name, cause, "Export it to ONNX or TFLite, and give that file") from error
+        cause = f"the {kind} model is cut short or damaged ({brief(error, 120)})"
+        raise EdgemeterError(name, cause, "Download or export it again") from error
     except (EdgemeterError, MemoryError, OSError):
         raise
     except RecursionError as error:
         raise EdgemeterError(name, "it is nested too deeply", "Export it with simpler control flow") from error
     except Exception as error:
-        if kind not in _UNCHECKED or not isinstance(error, _UNCHECKED[kind]):
-            raise InternalError.of(name, error) from error
-        if is_whole:
-            cause = f"edgemeter cannot follow this {kind} model ({brief(error, 120)})"
-            raise EdgemeterError(name, cause, "Export it to ONNX or TFLite, and give that file") from error
-        plain = isinstance(error, ValueError) and not isinstance(error, UnicodeError)
-        raise _damaged(name, kind, brief(error, 120) if plain else "its structure is incomplete") from error
-
-
-def _damaged(name: str, kind: str, reason: str) -> EdgemeterError:
-    return EdgemeterError(name, f"the {kind} model is cut short or damaged ({reason})", "Download or export it again")
+        raise InternalError.of(name, error) from error

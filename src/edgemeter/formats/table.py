@@ -87,7 +87,7 @@ def _records(
             if len(spanned) > 1 and (sum(map(is_row, spanned)) > 1 or any(map(is_row, quoted))):
                 cause = f"line {first + 1} opens a quote that takes in the rows after it"
                 raise EdgemeterError(path, cause, "Close that quote, or remove it")
-            yield first + 1, [cell.strip(" \t\n\xa0\u200b\ufeff") for cell in raw]
+            yield first + 1, [cell.strip(" \t\n\xa0\u200b") for cell in raw]
             first = start + reader.line_num
     except csv.Error as error:
         cause = f"line {first + 1} is not a row of a table ({brief(error)})"

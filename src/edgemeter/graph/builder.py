@@ -204,7 +204,9 @@ class GraphBuilder:
             matrix = self.constant(shape, "uint8" if self.precision == "uint8" and self.channels_last else "int8")
         per_channel = self.channels_last and matrix.dtype == "int8"
         scale = float(np.float32(2 / fan_in**0.5 / 127))
-        matrix.quantization = Quantization(scale, 128 * (matrix.dtype == "uint8"), units if per_channel else 1, axis)
+        matrix.quantization = Quantization(
+            scale, 128 if matrix.dtype == "uint8" else 0, units if per_channel else 1, axis
+        )
         bias = self.constant((units,), "int32" if x.quantization else "float32")
         if x.quantization and x.quantization.scale:
             bias.quantization = Quantization(x.quantization.scale * scale, 0, matrix.quantization.scales)

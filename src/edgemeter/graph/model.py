@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import chain, filterfalse
 from math import prod
@@ -35,6 +35,17 @@ MISFITS = (LookupError, ValueError, ArithmeticError, TypeError)
 
 def misfit(source_op: str, name: str) -> DamagedModel:
     return DamagedModel(f"the operands or attributes of the {source_op} {name} do not fit it")
+
+
+@contextmanager
+def reading_op(source_op: str, name: str) -> Iterator[None]:
+    """Around the code that reads one op's operands and attributes from a file."""
+    try:
+        yield
+    except (DamagedModel, PastLimit):
+        raise
+    except MISFITS as error:
+        raise misfit(source_op, name) from error
 
 
 def check_count(ops: int) -> None:
@@ -131,7 +142,9 @@ class Graph:
     notes: list[str] = field(default_factory=list)
     origin: Any = None  # for a converted or unpacked model: what keeps its file alive, with the user's own as `files`
     given: Any = None  # the shapes and the named dimensions that it was read with
-    bind: Callable[..., "Graph"] | None = None  # makes the Graph at other input shapes, with no file read again
+    bind: Callable[..., "Graph"] | None = (
+        None  # ReadOptions to the Graph at other input shapes, with nothing parsed again
+    )
     settled: bool = True  # False: some shapes are open or stale until the runtime has been asked
 
     def walk(self) -> Iterator[Node]:

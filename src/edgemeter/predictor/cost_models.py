@@ -1,4 +1,4 @@
-"""A predictor's cost models as arrays, so that any number of kernels is priced in one call."""
+"""A predictor's cost models as arrays, so that any number of kernels is estimated in one call."""
 
 from collections.abc import Sequence
 from struct import Struct
@@ -14,7 +14,7 @@ from edgemeter.lowering.rows import SIZE_FIELDS
 from edgemeter.predictor.features import Array, Features
 from edgemeter.predictor.file import TREE_NODE, PredictorFile
 
-ROW = Struct(f"{1 + len(SIZE_FIELDS)}d")  # a kernel: the number of its kind, then its size
+ROW = Struct(f"{1 + len(SIZE_FIELDS)}d")  # a kernel: the number of its key, then its size
 
 _RANGE_SLACK = 2.0  # the additive part carries this far past the largest probe
 _MAX_CORRECTION = 3.0
@@ -28,7 +28,7 @@ _NUMBERING = Lock()
 
 class Match(NamedTuple):
     row: int
-    kind: str
+    key: str
 
 
 class CostModels:
@@ -38,13 +38,13 @@ class CostModels:
         self.ranged = sorted({name for model in models for name in model.limits})
         self.coefficients = np.array([[model.coefficients.get(t, 0.0) for t in self.terms] for model in models])
         self.limits = np.array([[model.limits.get(name, np.inf) for name in self.ranged] for model in models])
-        self.spreads = np.array([model.spread for model in models])
-        self._matches: dict[str, Match | None] = {kind: Match(row, kind) for row, kind in enumerate(stored.kinds)}
-        self._trained = {kind: model.samples for kind, model in stored.kinds.items()}
-        # Every kind that has been met has a number, the predictor's own first, and by it a cost model's row.
-        self.kinds, self.rows = list(stored.kinds), np.arange(len(models))
-        self.stands_in = np.array([not model.samples for model in models])
-        self._numbers: dict[str, int | None] = {kind: number for number, kind in enumerate(self.kinds)}
+        self.sigmas = np.array([model.spread for model in models])
+        self._matches: dict[str, Match | None] = {key: Match(row, key) for row, key in enumerate(stored.kinds)}
+        self._trained = {key: model.samples for key, model in stored.kinds.items()}
+        # Every key that has been met has a number, the predictor's own first, and by it a cost model's row.
+        self.keys, self.rows = list(stored.kinds), np.arange(len(models))
+        self.falls_back = np.array([not model.samples for model in models])
+        self._numbers: dict[str, int | None] = {key: number for number, key in enumerate(self.keys)}
 
         nodes = np.frombuffer(stored.tree_nodes, TREE_NODE)
         nodes = np.append(nodes, np.array([(0, nodes.size, 0)], TREE_NODE))  # a leaf worth 0 pads short forests
@@ -62,21 +62,21 @@ class CostModels:
         found = list(map(self._numbers.get, keys))
         return list(map(self.number, keys)) if None in found else found
 
-    def number(self, kind: str) -> int | None:
-        """None for a kind that no cost model stands in for."""
-        if kind not in self._numbers:
+    def number(self, key: str) -> int | None:
+        """None for a key that no cost model stands in for."""
+        if key not in self._numbers:
             with _NUMBERING:
-                if match := self.match(kind):
-                    self.rows, self.stands_in = np.append(self.rows, match.row), np.append(self.stands_in, True)
-                    self.kinds.append(kind)
-                self._numbers.setdefault(kind, len(self.kinds) - 1 if match else None)
-        return self._numbers[kind]
+                if match := self.match(key):
+                    self.rows, self.falls_back = np.append(self.rows, match.row), np.append(self.falls_back, True)
+                    self.keys.append(key)
+                self._numbers.setdefault(key, len(self.keys) - 1 if match else None)
+        return self._numbers[key]
 
-    def match(self, kind: str) -> Match | None:
-        """The kind's own cost model, or else the nearest one: another variant, a like op, another precision."""
-        if kind not in self._matches:
-            self._matches[kind] = self._nearest(*kind.split("/"))
-        return self._matches[kind]
+    def match(self, key: str) -> Match | None:
+        """The key's own cost model, or else the nearest one: another variant, a like op, another precision."""
+        if key not in self._matches:
+            self._matches[key] = self._nearest(*key.split("/"))
+        return self._matches[key]
 
     def _nearest(self, op: str, precision: str, variant: str) -> Match | None:
         ops = [Op(op)]
@@ -86,8 +86,8 @@ class CostModels:
         while precisions[-1] != "float32":
             precisions.append(_NEAREST_PRECISION.get(precisions[-1], "float32"))
         for prefix in (f"{each}/{level}/" for level in precisions for each in ops):
-            if found := [kind for kind in self._trained if kind.startswith(prefix)]:
-                best = max(found, key=lambda kind: (_likeness(kind.split("/")[2], variant), self._trained[kind]))
+            if found := [key for key in self._trained if key.startswith(prefix)]:
+                best = max(found, key=lambda key: (_likeness(key.split("/")[2], variant), self._trained[key]))
                 return Match(list(self._trained).index(best), best)
         return None
 

@@ -19,48 +19,48 @@ _Reach = Annotated[float, msgspec.Meta(ge=0, le=10)]
 
 
 class TrainingDomain(msgspec.Struct, frozen=True, kw_only=True):
-    """Centres of the training networks' outlines. Past `radius` from all of them, the error grows by `slope`."""
+    """Centres of the training networks' descriptors. Past `radius` from all of them, the error grows by `slope`."""
 
     centres: Annotated[tuple[dict[str, _Figure], ...], msgspec.Meta(min_length=1, max_length=256)]
     radius: _Reach
     slope: _Reach
 
 
-def descriptor(kinds: Sequence[str], sizes: Array) -> dict[str, float]:
+def descriptor(keys: Sequence[str], sizes: Array) -> dict[str, float]:
     """The share of each op among the kernels, and the logarithms of their count, size and arithmetic."""
-    return descriptor_of(Counter(kinds), sizes[:, _WRITES].mean(), sizes[:, _LOOPS].prod(axis=1).mean())
+    return descriptor_of(Counter(keys), sizes[:, _WRITES].mean(), sizes[:, _LOOPS].prod(axis=1).mean())
 
 
-def descriptor_of(kinds: Mapping[str, int], mean_writes: float, mean_work: float) -> dict[str, float]:
-    total = sum(kinds.values())
+def descriptor_of(keys: Mapping[str, int], mean_writes: float, mean_work: float) -> dict[str, float]:
+    total = sum(keys.values())
     found = {
         "(count)": 0.25 * math.log(total),
         "(size)": 0.15 * math.log(mean_writes + 1),
         "(intensity)": 0.1 * math.log((mean_work + 1) / (mean_writes + 1)),
     }
-    for kind, count in kinds.items():
-        op = kind[: kind.index("/")]
+    for key, count in keys.items():
+        op = key[: key.index("/")]
         found[op] = found.get(op, 0.0) + 1.5 * count / total
     return found
 
 
-def descriptor_matrix(outlines: Sequence[dict[str, float]]) -> tuple[list[str], Array]:
-    names = sorted({name for each in outlines for name in each})
-    return names, np.array([[each.get(name, 0.0) for name in names] for each in outlines])
+def descriptor_matrix(descriptors: Sequence[dict[str, float]]) -> tuple[list[str], Array]:
+    names = sorted({name for each in descriptors for name in each})
+    return names, np.array([[each.get(name, 0.0) for name in names] for each in descriptors])
 
 
 class OodScore:
     """Distances from a `TrainingDomain`'s centres."""
 
-    def __init__(self, familiar: TrainingDomain) -> None:
-        self.familiar = familiar
-        self.names, self.centres = descriptor_matrix(familiar.centres)
+    def __init__(self, domain: TrainingDomain) -> None:
+        self.domain = domain
+        self.names, self.centres = descriptor_matrix(domain.centres)
         self._squares, self._doubled = (self.centres**2).sum(axis=1), 2 * self.centres
 
     def distance(self, found: dict[str, float]) -> float:
         nearest = min((self._squares - self._doubled.dot([found.get(name, 0.0) for name in self.names])).tolist())
         return math.sqrt(max(nearest + math.hypot(*found.values()) ** 2, 0))
 
-    def spread(self, found: dict[str, float]) -> float:
+    def sigma(self, found: dict[str, float]) -> float:
         """Of the logarithm of the model's time."""
-        return self.familiar.slope * math.sqrt(max(self.distance(found) - self.familiar.radius, 0))
+        return self.domain.slope * math.sqrt(max(self.distance(found) - self.domain.radius, 0))

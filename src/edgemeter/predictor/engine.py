@@ -1,15 +1,11 @@
-"""From a batch of models to their predictions."""
+"""From a batch of Graphs to their predictions."""
 
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
 
 from edgemeter.formats.catalog import FORMATS
-from edgemeter.formats.input_shapes import InputShapes
-from edgemeter.formats.nn_meter.json_lines import Line
-from edgemeter.formats.reading import read_ir_named
 from edgemeter.graph.model import DamagedModel, Graph
 from edgemeter.graph.verify import verify
 from edgemeter.lowering.kernel_graph import KernelGraph, Rules
@@ -21,90 +17,57 @@ from edgemeter.predictor.file import ANY_FORMAT, PredictorFile
 from edgemeter.predictor.kernel_table import KernelTable, kernel_table
 from edgemeter.predictor.prediction import KernelCost, Prediction
 from edgemeter.predictor.warnings import kernel_warnings, unlike_float_cnn, unseen_ops
-from edgemeter.records.collecting import collector_paused
-from edgemeter.records.errors import EdgemeterError, InternalError, UsageError, brief, some
-from edgemeter.runtimes.loading import load_graph
+from edgemeter.records.errors import EdgemeterError, InternalError, brief, some
 
 Outcome = Prediction | EdgemeterError
 
-_CONVERSION_SPREAD = 0.2
-_STRANGE = 0.06  # the added spread that is worth a warning
-
-
-class PredictOptions(NamedTuple):
-    """The options of a prediction. The keys of `costs` are in lower case."""
-
-    shapes: InputShapes
-    signature: str | None
-    costs: dict[str, float]
-
-    @staticmethod
-    def of(shapes: InputShapes | None, signature: str | None, op_costs: Mapping[str, float] | None) -> "PredictOptions":
-        try:
-            costs = {name.lower(): float(ms) for name, ms in (op_costs or {}).items()}
-        except (AttributeError, TypeError, ValueError) as error:
-            raise UsageError("op_costs", "it is not names with numbers", 'Write it as {"MyOp": 0.4}') from error
-        if not all(0 <= ms < math.inf for ms in costs.values()):
-            raise UsageError("--op-cost", "a cost is negative or not finite", "Give milliseconds")
-        return PredictOptions(shapes or {}, signature, costs)
-
-
-def load_model(model: Any, options: PredictOptions) -> Graph:
-    """A model, or a line of JSON Lines."""
-    if isinstance(model, Line):
-        return read_ir_named(*model.named_ir(), options.shapes, options.signature)
-    return load_graph(model, options.shapes, options.signature)
+_CONVERSION_SIGMA = 0.2
+_OOD_WARNING = 0.06  # the added sigma that is worth a warning
 
 
 class Engine:
     def __init__(self, name: str, stored: PredictorFile) -> None:
         self.name, self.stored = name, stored
         self.rules, self.cost_models = frozenset(stored.rules), CostModels(stored)
-        self._trained = {kind.partition("/")[0] for kind, model in stored.kinds.items() if model.samples}
+        self._trained = {key.partition("/")[0] for key, model in stored.kinds.items() if model.samples}
         self._ood_score = stored.familiar and OodScore(stored.familiar)
         self._out_of_scope = lru_cache(1024)(self._judge_scope)
 
-    @collector_paused()
-    def predict(self, models: Sequence[Any], predict_options: PredictOptions) -> list[Outcome]:
-        """A model that can't be predicted gives its error in its place."""
+    def predict(self, graphs: Sequence[Graph | EdgemeterError], costs: Mapping[str, float]) -> list[Outcome]:
+        """A model that can't be predicted gives its error in its place. `costs` are the user's, by op."""
         tables: list[KernelTable | EdgemeterError] = []
-        for model in models:
+        for graph in graphs:
             try:
-                tables.append(model if isinstance(model, EdgemeterError) else self._table(model, predict_options))
+                tables.append(graph if isinstance(graph, EdgemeterError) else self._table(graph, costs))
             except EdgemeterError as error:
                 tables.append(error)
-        priced = [(table.rows, table.times) for table in tables if isinstance(table, KernelTable)]
-        estimates = iter(estimate_many(self.cost_models, priced) if priced else ())
+        rows = [(table.rows, table.times) for table in tables if isinstance(table, KernelTable)]
+        estimates = iter(estimate_many(self.cost_models, rows) if rows else ())
         return [
             self._prediction(table, next(estimates)) if isinstance(table, KernelTable) else table for table in tables
         ]
 
-    def _table(self, model: Any, predict_options: PredictOptions) -> KernelTable:
-        graph = load_model(model, predict_options)
-        return kernel_table(
-            self.cost_models,
-            graph,
-            lower_for(graph, self.rules, self.stored.model_format, frozenset(predict_options.costs)),
-            predict_options.costs,
-        )
+    def _table(self, graph: Graph, costs: Mapping[str, float]) -> KernelTable:
+        lowered = lower_for(graph, self.rules, self.stored.model_format, frozenset(costs))
+        return kernel_table(self.cost_models, graph, lowered, costs)
 
     def _judge_scope(self, numbers: frozenset[int]) -> tuple[str | None, set[int]]:
-        """How a model of these kinds is unlike a float CNN, and the kinds whose op was never trained on."""
-        kinds = {self.cost_models.kinds[number]: number for number in numbers}
-        return unlike_float_cnn(kinds), {kinds[kind] for kind in kinds if kind.partition("/")[0] not in self._trained}
+        """How a model of these keys is unlike a float CNN, and the keys whose op was never trained on."""
+        keys = {self.cost_models.keys[number]: number for number in numbers}
+        return unlike_float_cnn(keys), {keys[key] for key in keys if key.partition("/")[0] not in self._trained}
 
     def _prediction(self, table: KernelTable, found: Estimate) -> Outcome:
         if not 0 <= found.total_ms < math.inf:
             return EdgemeterError(
                 table.model, "its sizes give no finite time", "Check that it runs, and export it again"
             )
-        stored, counts = self.stored, Counter(found.kinds)
-        kinds = {self.cost_models.kinds[number]: count for number, count in counts.items()}
+        stored, counts = self.stored, Counter(found.keys)
+        keys = {self.cost_models.keys[number]: count for number, count in counts.items()}
         foreign = stored.model_format not in (table.format, ANY_FORMAT)
-        strange = (
-            self._ood_score.spread(descriptor_of(kinds, found.mean_writes, found.mean_work)) if self._ood_score else 0.0
+        ood_sigma = (
+            self._ood_score.sigma(descriptor_of(keys, found.mean_writes, found.mean_work)) if self._ood_score else 0.0
         )
-        low_ms, high_ms = found.interval(math.hypot(stored.spread, _CONVERSION_SPREAD * foreign, strange))
+        low_ms, high_ms = found.interval(math.hypot(stored.spread, _CONVERSION_SIGMA * foreign, ood_sigma))
         warnings = [*stored.notes, *table.notes, *kernel_warnings(found, table, self.cost_models)]
         if stored.scope:
             unlike, unseen = self._out_of_scope(frozenset(counts))
@@ -112,7 +75,7 @@ class Engine:
                 unlike = unseen_ops(found, table, unseen)
             if unlike:
                 warnings.append(f"this model {unlike}, but the predictor saw only {stored.scope}; calibrate or measure")
-        if strange >= _STRANGE:
+        if ood_sigma >= _OOD_WARNING:
             warnings.append("the model is unlike the networks that the predictor was fitted to; the interval is wider")
         if foreign:
             warnings.append(
@@ -137,7 +100,7 @@ class Engine:
             free=table.free,
             unsupported=tuple(table.unsupported),
             warnings=tuple(warnings),
-            untimed_share=min(found.stand_in_ms / ((found.total_ms + extra_ms) or 1), 1.0),
+            untimed_share=min(found.fallback_ms / ((found.total_ms + extra_ms) or 1), 1.0),
         )
 
 

@@ -1,4 +1,4 @@
-"""The totals of models' kernels, and how sure they are. Any number of models is priced in one call."""
+"""The totals of models' kernels, and how sure they are. Any number of models is estimated in one call."""
 
 import math
 from collections.abc import Sequence
@@ -15,28 +15,28 @@ from edgemeter.predictor.features import Array, Features
 
 Z90 = 1.645
 
-# Spreads of a logarithm, for time that the cost models were not trained on.
-_OUTSIDE_SPREAD, _STAND_IN_SPREAD = 0.2, 0.5
+# Sigmas of a logarithm, for time that the cost models were not trained on.
+_OUTSIDE_SIGMA, _FALLBACK_SIGMA = 0.2, 0.5
 
 
 class Estimate(NamedTuple):
     total_ms: float
-    spread: float  # of the logarithm of the total, from the kernels alone
+    sigma: float  # of the logarithm of the total, from the kernels alone
     outside_ms: float  # in kernels outside the trained range
-    stand_in_ms: float  # in kernels priced by another kind's cost model
+    fallback_ms: float  # in kernels estimated by another key's cost model
     mean_writes: float
     mean_work: float
     kernel_ms: list[float]
-    kinds: list[int]  # each kernel's, by the numbers of the CostModels
+    keys: list[int]  # each kernel's, by the numbers of the CostModels
     outside: NDArray[np.bool_]
 
-    def interval(self, spread: float) -> tuple[float, float]:
-        factor = math.exp(Z90 * math.hypot(spread, self.spread))
+    def interval(self, sigma: float) -> tuple[float, float]:
+        factor = math.exp(Z90 * math.hypot(sigma, self.sigma))
         return self.total_ms / factor, self.total_ms * factor
 
 
 def estimate_many(cost_models: CostModels, models: Sequence[tuple[list[bytes], list[int]]]) -> list[Estimate]:
-    """Each model is its kernels' rows, and how often each runs. Equal kernels are priced once, and share one error.
+    """Each model is its kernels' rows, and how often each runs. Equal kernels are estimated once, and share one error.
 
     Sums run in order, so that a model's figures are the same to the last bit in any batch.
     """
@@ -65,21 +65,21 @@ def estimate_many(cost_models: CostModels, models: Sequence[tuple[list[bytes], l
     outside, counts = cost_models.outside(chosen, features), by_model(np.asarray(copies, np.float64))
     sums = (
         by_model(own),
-        by_model((own * cost_models.spreads[chosen]) ** 2),
+        by_model((own * cost_models.sigmas[chosen]) ** 2),
         by_model(own * outside),
-        by_model(own * cost_models.stands_in[numbers]),
+        by_model(own * cost_models.falls_back[numbers]),
         by_model(features["writes"] * copies) / counts,
         by_model(features["macs"] * copies) / counts,
     )
-    each_ms, kinds, beyond = kernel_ms.tolist(), numbers[which].tolist(), outside[which]
+    each_ms, keys, beyond = kernel_ms.tolist(), numbers[which].tolist(), outside[which]
     bounds = pairwise(accumulate((len(rows) for rows, _ in models), initial=0))
     found = []
-    for (total, squares, outside_ms, stand_in_ms, *means), (start, end) in zip(
+    for (total, squares, outside_ms, fallback_ms, *means), (start, end) in zip(
         np.array(sums).T.tolist(), bounds, strict=True
     ):
-        error_ms = math.hypot(math.sqrt(squares), outside_ms * _OUTSIDE_SPREAD, stand_in_ms * _STAND_IN_SPREAD)
-        figures = total, error_ms / total if total else 0.0, outside_ms, stand_in_ms, means[0], means[1]
-        found.append(Estimate(*figures, each_ms[start:end], kinds[start:end], beyond[start:end]))
+        error_ms = math.hypot(math.sqrt(squares), outside_ms * _OUTSIDE_SIGMA, fallback_ms * _FALLBACK_SIGMA)
+        figures = total, error_ms / total if total else 0.0, outside_ms, fallback_ms, means[0], means[1]
+        found.append(Estimate(*figures, each_ms[start:end], keys[start:end], beyond[start:end]))
     return found
 
 

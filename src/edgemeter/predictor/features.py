@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from edgemeter.graph.ops import OPS
 from edgemeter.lowering.rows import SIZE_FIELDS
 
 Array = NDArray[np.float64]
@@ -125,38 +124,9 @@ _DERIVED: dict[str, Callable[[Features], Array]] = {
 }
 KNOWN = frozenset((*SIZE_FIELDS, "footprint", *_DERIVED))
 
-_STREAM = "calls reads writes runs tiles_n16 traffic_past_1mb traffic_past_32mb"
-_WINDOW = f"{_STREAM} macs macs_n8 macs_n16 macs_n32 macs_inside macs_at_edge macs_per_line taps_visited lines"
-_WEIGHTS = "matrix_elements weights_past_1mb weights_past_16mb weights_past_48mb"
-_WAITS = "waited_weights_past_1mb waited_weights_past_16mb waited_weights_past_48mb"
-_PRODUCT = f"{_STREAM} {_WEIGHTS} groups window_reads macs macs_n8 macs_n16 macs_n32 macs_n8_k8 macs_n16_k4"
-_TILES = "macs_n16_m5 macs_n16_m6 tiles_n8 clamped curved summed"
-_TERMS = {
-    "conv": f"{_PRODUCT} {_TILES} {_WINDOW} tap_tiles clamped_apart {_WAITS}",
-    "matmul": f"{_PRODUCT} {_TILES} {_WAITS}",
-    "recurrent": f"calls writes runs groups macs {_WEIGHTS}",
-    "pool": _WINDOW,
-    "binary": f"{_STREAM} clamped",
-    "rows": f"{_STREAM} macs",
-    "lrn": "calls writes macs",
-    "unary": "calls writes traffic_past_1mb traffic_past_32mb",
-    "reshape": "calls writes traffic_past_1mb",
-    "copy": f"{_STREAM} operands",
-    "reorder": f"{_STREAM} tiles_n8",
-    "detection": "calls runs macs",
-    "run": "calls reads writes runs_past_1mb",
-}
-_TRAITS = """
+_TREE_FEATURES = """
 rows columns depth groups taps span stride dilation width valid edge operands reuses_input clamp curve residual
 weight_bytes footprint traffic macs reduction columns_alignment depth_alignment span_alignment columns_tail
 """
-TRAITS = tuple(_TRAITS.split())  # what the learned correction may look at
+TREE_FEATURES = tuple(_TREE_FEATURES.split())  # what the learned correction may look at
 RANGED = ("macs", "traffic", "weight_bytes", "taps")  # what the trained range is stated in
-
-
-def terms_for(kind: str) -> list[str]:
-    """The features that a kind's time is a sum of, each with a coefficient of zero or more."""
-    op = kind.split("/")[0]
-    terms = dict.fromkeys(_TERMS.get(OPS[op].family, _STREAM).split())
-    # Its weights are too few for a probe to show what fetching them costs, so such a term would only fit noise.
-    return [term for term in terms if op != "depthwise_conv" or "weights_past" not in term]

@@ -20,26 +20,26 @@ def kernel_warnings(found: Estimate, table: KernelTable, cost_models: CostModels
             f"{share:.0%} of the time is in kernels outside the trained range, such as {table.names[worst]} "
             f"({table.ops[worst]}); the interval is wider for that"
         )
-    if (share := found.stand_in_ms / (found.total_ms or 1)) >= _WORTH_A_WARNING:
-        number = found.kinds[int(np.argmax(cost_models.stands_in[found.kinds] * found.kernel_ms))]
-        own, used = cost_models.kinds[number].rstrip("/"), cost_models.kinds[cost_models.rows[number]].rstrip("/")
+    if (share := found.fallback_ms / (found.total_ms or 1)) >= _WORTH_A_WARNING:
+        number = found.keys[int(np.argmax(cost_models.falls_back[found.keys] * found.kernel_ms))]
+        own, used = cost_models.keys[number].rstrip("/"), cost_models.keys[cost_models.rows[number]].rstrip("/")
         yield (
             f"{share:.0%} of the time is in kernels that were never timed, such as {own}, "
             f"priced {'by the work that it does' if own == used else f'as {used}'}; the interval is wider for that"
         )
 
 
-def unlike_float_cnn(kinds: Collection[str]) -> str | None:
-    """How a model with these kinds of kernel differs from a float convolutional network, if it does."""
-    precisions = {kind.split("/")[1] for kind in kinds if kind.startswith((*_CONVOLUTIONS, "dense/"))}
+def unlike_float_cnn(keys: Collection[str]) -> str | None:
+    """How a model with these kernel keys differs from a float convolutional network, if it does."""
+    precisions = {key.split("/")[1] for key in keys if key.startswith((*_CONVOLUTIONS, "dense/"))}
     if others := sorted(precisions - {"float32"}):
         return f"computes in {some(['int8' if each == 'qdq' else each for each in others])}"
-    return None if any(kind.startswith(_CONVOLUTIONS) for kind in kinds) else "has no convolutions"
+    return None if any(key.startswith(_CONVOLUTIONS) for key in keys) else "has no convolutions"
 
 
 def unseen_ops(found: Estimate, table: KernelTable, unseen: Container[int]) -> str | None:
-    """`unseen` are the kinds whose op the predictor was not trained on."""
-    costs = [(ms, op) for ms, op, kind in zip(found.kernel_ms, table.ops, found.kinds, strict=True) if kind in unseen]
+    """`unseen` are the keys whose op the predictor was not trained on."""
+    costs = [(ms, op) for ms, op, key in zip(found.kernel_ms, table.ops, found.keys, strict=True) if key in unseen]
     matters = sum(ms for ms, _ in costs) >= _WORTH_A_WARNING * found.total_ms
     ops = list(dict.fromkeys([*table.unsupported, *(op for _, op in sorted(costs, reverse=True) if matters)]))
     return f"has other ops ({some(ops, 3)})" if ops else None

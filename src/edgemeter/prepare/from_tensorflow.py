@@ -51,7 +51,7 @@ def _named(frozen: Document, shapes: Shapes) -> tuple[Any, Ends]:
         node.name, node.input[:] = renamed(node.name), list(map(renamed, node.input))
     outputs = {}
     for port in describe(frozen, ends.outputs):
-        outputs[port.name] = wanted[port.name] + "_output" * (port.name in ends.inputs)
+        outputs[port.name] = wanted[port.name] + ("_output" if port.name in ends.inputs else "")
         code = tensorflow().as_dtype("float32" if port.dtype == "unknown" else port.dtype).as_datatype_enum
         become(graph_def.node.add(name=outputs[port.name]), "Identity", [renamed(ends.outputs[port.name])], T=code)
     return edges.pruned(graph_def, outputs.values()), Ends({key: wanted[key] for key in ends.inputs}, outputs)

@@ -41,8 +41,8 @@ def serialized(subject: str, model: Any) -> bytes:
 
 def _sort(graph: Any) -> None:
     nodes = {str(index): node for index, node in enumerate(graph.node)}
-    makers = {name: key for key, node in nodes.items() for name in node.output if name}
-    order = running_order(nodes, lambda key: [makers[name] for name in _reads(nodes[key]) if name in makers])
+    producers = {name: key for key, node in nodes.items() for name in node.output if name}
+    order = running_order(nodes, lambda key: [producers[name] for name in _reads(nodes[key]) if name in producers])
     if order != list(nodes):
         replace_all(graph.node, (nodes[key] for key in order))
 

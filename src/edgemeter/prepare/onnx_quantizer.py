@@ -129,7 +129,9 @@ class OnnxQuantizer:
             for node in graph.node:
                 for tensor in (stored.pop(name) for name in node.input if name in stored):
                     if tensor.data_type == onnx.TensorProto.FLOAT and sum(size > 1 for size in tensor.dims) > 1:
-                        found[node.op_type + " in a branch or loop" * (graph is not main)] += math.prod(tensor.dims)
+                        found[node.op_type + (" in a branch or loop" if graph is not main else "")] += math.prod(
+                            tensor.dims
+                        )
         return found
 
 

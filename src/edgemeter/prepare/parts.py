@@ -12,16 +12,16 @@ _MAX_PARTS, _MAX_DEPTH = 64, 200
 
 def parts_of(graph: Graph) -> list[list[Part]]:
     """For each output."""
-    makers = {tensor: node for node in graph.nodes for tensor in node.outputs}
-    return [_parts(tensor, makers) for tensor in graph.outputs]
+    producers = {tensor: node for node in graph.nodes for tensor in node.outputs}
+    return [_parts(tensor, producers) for tensor in graph.outputs]
 
 
-def _parts(output: Tensor, makers: dict[Tensor, Node]) -> list[Part]:
+def _parts(output: Tensor, producers: dict[Tensor, Node]) -> list[Part]:
     sources: list[bool] = []  # whether each is a probability
 
     def labels(tensor: Tensor, depth: int) -> Array:
         """For each element, its place in `sources`."""
-        node = makers.get(tensor)
+        node = producers.get(tensor)
         if node and depth < _MAX_DEPTH and all(each.shape is not None for each in node.inputs):
             if node.op in _KEEPS_ORDER and node.inputs[0].size == tensor.size:
                 return labels(node.inputs[0], depth + 1).reshape(tensor.dims)

@@ -167,12 +167,14 @@ class _Job:
         fix = f"try {other}" if other else "keep it in float32"
         if patterns:
             fix = f"add `{as_options(patterns)}` to leave the ops that cause this in float"
-        return EdgemeterError(name, error.cause, f"Nothing was written; {fix}{', or calibrate with --data' * is_noise}")
+        return EdgemeterError(
+            name, error.cause, f"Nothing was written; {fix}{', or calibrate with --data' if is_noise else ''}"
+        )
 
     def remarks(self, found: Quantized, skipped: list[Node]) -> list[str]:
         before, notes = self.graphs[0], []
         if skipped:
-            notes.append(f"{len(skipped)} op{'s' * (len(skipped) > 1)} left in float")
+            notes.append(f"{len(skipped)} op{'s' if len(skipped) > 1 else ''} left in float")
         left = self.quantizer.float_weights(found.data)
         if left.total() >= _WORTH_NAMING:
             where = some([f"{op} ({count:,})" for op, count in left.most_common()])

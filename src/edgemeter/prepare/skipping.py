@@ -32,7 +32,7 @@ def skipped_nodes(model: str, nodes: Sequence[Node], patterns: Sequence[str]) ->
             types[k] for k in (node.op, node.source_op.lower()) if k in types
         ]
         used.update(met)
-        found += [node] * bool(met)
+        found += [node] if met else []
     for pattern in (pattern for pattern in patterns if pattern not in used):
         raise EdgemeterError(model, f"--skip {pattern} matches no op", "Give an op's name, scope or type, or a glob")
     return found

@@ -118,7 +118,7 @@ class TfliteQuantizer:
                     tensor.name = old.tensors[ends[slot]].name
                 elif label := _LABEL.fullmatch(tensor.name or b""):
                     name = self.original.subgraphs[int(label[1])].tensors[int(label[2])].name or b""
-                    tensor.name = name + (label[3] or b"_inner" * (slot in displaced))
+                    tensor.name = name + (label[3] or (b"_inner" if slot in displaced else b""))
         model.signatureDefs = self.original.signatureDefs and [
             _moved(signature, self.original.subgraphs, model.subgraphs) for signature in self.original.signatureDefs
         ]

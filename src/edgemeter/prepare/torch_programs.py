@@ -14,6 +14,7 @@ from edgemeter.formats import archives
 from edgemeter.formats.extras import need, quietly
 from edgemeter.formats.reading import reading
 from edgemeter.formats.torch.reader import choose_program
+from edgemeter.graph.model import reading_op
 from edgemeter.records.errors import EdgemeterError, brief
 from edgemeter.records.files import MAX_TEXT_BYTES
 
@@ -36,13 +37,14 @@ def load_program(path: str, signature: str | None) -> Any:
     names = archives.zip_names(path)
     member = choose_program(path, archives.torch_programs(names), signature)
     with reading(path, "PyTorch"):
-        document = _cleaned(path, "", json.loads(archives.zip_member(path, member, MAX_TEXT_BYTES)))
-        _flatten_calls(document["graph_module"])
-        weights, constants = (_tensors(path, member, kind, names) for kind in ("weights", "constants"))
+        with reading_op("program", member):
+            document = _cleaned(path, "", json.loads(archives.zip_member(path, member, MAX_TEXT_BYTES)))
+            _flatten_calls(document["graph_module"])
+            weights, constants = (_tensors(path, member, kind, names) for kind in ("weights", "constants"))
         serde = need("torch._export.serde.serialize", path)
         with quietly():
-            program = serde._bytes_to_dataclass(serde.ExportedProgram, json.dumps(document).encode())
             try:
+                program = serde._bytes_to_dataclass(serde.ExportedProgram, json.dumps(document).encode())
                 return serde.ExportedProgramDeserializer().deserialize(program, weights, constants, b"")
             except Exception as error:
                 raise EdgemeterError(path, f"this PyTorch cannot read it ({brief(error, 160)})", _FIX) from error

@@ -12,7 +12,7 @@ _MAX_S = 7 * 24 * 3600
 def seconds(value: str | float, option: str) -> float:
     """`90`, `90s`, `200ms`, `1m30s`, `2h`. A bare number is seconds."""
     text = str(value).replace(" ", "").lower()
-    text += "s" * bool(re.fullmatch(r"[0-9.]+", text))
+    text += "s" if re.fullmatch(r"[0-9.]+", text) else ""
     if isinstance(value, int | float):
         total = float(value)
     elif re.fullmatch(f"({_PART}){{1,3}}", text):

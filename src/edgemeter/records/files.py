@@ -2,17 +2,21 @@
 
 import codecs
 import contextlib
+import math
 import os
 import re
 import stat
 from collections.abc import Iterable, Iterator
 from io import BufferedReader, TextIOWrapper
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 import msgspec
 
 from edgemeter.records.errors import EdgemeterError, UsageError, brief
+
+if TYPE_CHECKING:
+    from charset_normalizer import CharsetMatch
 
 StrPath = str | os.PathLike[str]
 T = TypeVar("T")
@@ -21,6 +25,7 @@ MAX_TEXT_BYTES = 256 << 20
 COMMENT_MARKS = ("#", "//", "```")
 
 _BLANK_BYTES = 4096
+_HEAD_BYTES = 1 << 16
 _STAND_INS = (
     (("version https://git-lfs",), "a Git LFS pointer", "Run `git lfs pull`"),
     (("<!doctype", "<html", "<head", "<?xml"), "a web page", "Download the raw file"),
@@ -87,38 +92,51 @@ def read_text(path: StrPath) -> str:
 
 
 def decode_text(data: bytes) -> str:
-    return data.decode(encoding_of(data), "replace")
+    return _without_marks(str(_as_text(data)))
 
 
-def encoding_of(data: bytes) -> str:
-    """`data` may be the start of a file, cut anywhere."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if data[1:8:2] == b"\0\0\0\0" and b"\0" not in data[0:8:2]:
-        return "utf-16-le"
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(data)
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8-sig"
+def _as_text(data: bytes) -> "CharsetMatch":
+    """UTF-16 by its byte-order mark, else the first encoding that fits. Latin-1 fits any bytes.
+
+    Samples of one character keep the library from judging by how natural the text looks, which logs do not.
+    """
+    from charset_normalizer import from_bytes
+
+    data = data.removeprefix(codecs.BOM_UTF8).rstrip(b"\x1a")
+    encodings = ["utf_8", "utf_16", "cp1252", "latin_1"]
+    return from_bytes(data, 1, 1, math.inf, encodings, preemptive_behaviour=False)[0]
+
+
+def _without_marks(text: str) -> str:
+    """Byte-order marks, and the NUL and Ctrl-Z that serial consoles and old tools leave."""
+    return text.replace("\ufeff", "").replace("\0", "").replace("\x1a", "")
+
+
+def encoding_of(file: BinaryIO) -> str:
+    """Of a JSON Lines file, by its head. A long one is cut before a brace, so that no character is cut in two."""
+    head = file.read(_HEAD_BYTES)
+    file.seek(0)
+    return _as_text(head if len(head) < _HEAD_BYTES else head[: head.rfind(b"{") // 2 * 2]).encoding
+
+
+def lines_of(path: StrPath, file: BinaryIO, encoding: str) -> Iterator[str]:
+    text = TextIOWrapper(file, encoding, "replace")
+    for number, line in enumerate(iter(lambda: text.readline(MAX_TEXT_BYTES), ""), 1):
+        if len(line) >= MAX_TEXT_BYTES:
+            cause = f"line {number} is longer than the limit of {MAX_TEXT_BYTES >> 20} MB"
+            raise EdgemeterError(path, cause, "Check the path")
+        yield _without_marks(line)
 
 
 def text_lines(path: StrPath) -> Iterator[tuple[int, str]]:
-    """The numbered lines of a text file of any size."""
+    """The numbered lines of a JSON Lines file of any size."""
     with open_input(path) as file:
-        encoding = encoding_of(file.read(1 << 16))
-        file.seek(0)
-        text = TextIOWrapper(file, encoding, "replace")
-        for number, line in enumerate(iter(lambda: text.readline(MAX_TEXT_BYTES), ""), 1):
-            if len(line) >= MAX_TEXT_BYTES:
-                cause = f"line {number} is longer than the limit of {MAX_TEXT_BYTES >> 20} MB"
-                raise EdgemeterError(path, cause, "Check the path")
-            yield number, line
+        yield from enumerate(lines_of(path, file, encoding_of(file)), 1)
 
 
 def plain_lines(text: str) -> str:
-    """With one kind of line end, and none of the marks that old tools leave at the end of a file."""
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a\0")
+    """With one kind of line end."""
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def without_comments(text: str) -> str:

@@ -154,7 +154,7 @@ def with_budget(found: Measurement, max_ms: float | None, percent: float | None)
     return msgspec.structs.replace(found, **judge_measurement(max_ms, percent, time_ms)._asdict())
 
 
-def doubts_about(found: Measurement) -> list[str]:
+def warnings_about(found: Measurement) -> list[str]:
     """Why its latency should not be taken as that of one undisturbed run."""
     shared = [warning for warning in found.warnings if "ran at once" in warning]
     return [*shared, "its measurement was too noisy to trust"] if found.noisy else shared
@@ -212,7 +212,7 @@ def salvaging(path: StrPath | None) -> Iterator[None]:
         yield
     except Interrupted as stop:
         if path is not None and stop.measurements:
-            names = (f"{os.fspath(path)}{f'.partial{number}' * bool(number)}" for number in count())
+            names = (f"{os.fspath(path)}{f'.partial{number}' if number else ''}" for number in count())
             save_measurements(free := next(name for name in names if not os.path.lexists(name)), stop.measurements)
             notify(f"what was measured so far is in {free}")
         raise

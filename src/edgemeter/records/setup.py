@@ -55,7 +55,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
         parts = [
             " ".join(filter(None, (self.runtime, self.runtime_version))),
             self.delegate and f"delegate {self.delegate}",
-            self.threads and f"{self.threads} thread{'s' * (self.threads > 1)}",
+            self.threads and f"{self.threads} thread{'s' if self.threads > 1 else ''}",
             self.device if self.device != "local" and self.product is None and self.device_abi else self.product,
             self.cpu or (None if self.device_abi else self.device),
             self.abi,

@@ -79,14 +79,14 @@ def op_types(series: Mapping[str, Mapping[str, float]]) -> str | None:
     every = {op: max(each.get(op, 0.0) for each in series.values()) for times in series.values() for op in times}
     ops = sorted(every, key=lambda op: -every[op])
     shown, rest = ops[:_MAX_BARS], ops[_MAX_BARS:]
-    labels = [printable(op if len(op) <= 24 else f"{op[:13]}…{op[-10:]}") for op in shown] + [
-        f"{len(rest)} more"
-    ] * bool(rest)
+    labels = [printable(op if len(op) <= 24 else f"{op[:13]}…{op[-10:]}") for op in shown] + (
+        [f"{len(rest)} more"] if rest else []
+    )
 
     def draw(axes: Any) -> None:
         thickness = 0.8 / len(series)
         for index, ((name, times), colour) in enumerate(zip(series.items(), (_FIRST, _SECOND), strict=False)):
-            values = [times.get(op, 0.0) for op in shown] + [sum(times.get(op, 0.0) for op in rest)] * bool(rest)
+            values = [times.get(op, 0.0) for op in shown] + ([sum(times.get(op, 0.0) for op in rest)] if rest else [])
             places = [row + (index + 0.5) * thickness - 0.4 for row in range(len(values))]
             bars = axes.barh(places, values, thickness, color=colour, label=name)
             axes.bar_label(bars, [f"{value:.3g}" for value in values], padding=3, fontsize=9)

@@ -44,7 +44,10 @@ def article(record: Result | Evaluation | Explanation, sides: Sequence[Result] =
 def _result(found: Result) -> Article:
     if isinstance(found, Prediction):
         caption = f"90% interval {ms(found.low_ms)} to {ms(found.high_ms)}"
-        figure, facts = "at least " * found.lower_bound + ms(found.latency_ms), [("predictor", found.predictor)]
+        figure, facts = (
+            ("at least " if found.lower_bound else "") + ms(found.latency_ms),
+            [("predictor", found.predictor)],
+        )
     else:
         figure, caption = ms(found.latency_ms), found.statistic or ""
         times = {"mean": found.mean_ms, "min": found.min_ms, "max": found.max_ms, "deviation": found.std_ms}

@@ -41,9 +41,8 @@ def _ports(side: str, ports: Iterable[Port]) -> list[tuple[str, str]]:
         shape = (
             "" if port.shape is None else f" [{', '.join('?' if size is None else str(size) for size in port.shape)}]"
         )
-        return (
-            f"{port.name}  {port.dtype}{shape}"
-            + f", scale {port.scale or 0:g}, zero point {port.zero_point}" * bool(port.scale)
+        return f"{port.name}  {port.dtype}{shape}" + (
+            f", scale {port.scale or 0:g}, zero point {port.zero_point}" if port.scale else ""
         )
 
     return [(side, text(port)) for port in ports]
@@ -53,9 +52,10 @@ def _check(check: Check) -> str:
     if check.obstacle:
         return "not run"
     said = f"largest difference {check.max_difference:.3g}"
-    said += f" in {check.worst_output}" * bool(check.worst_output)
-    said += f" ({check.scaled_difference:.3g} of its scale)" * (check.scaled_difference != check.max_difference)
-    said += f", tolerance {check.tolerance:g}, on {check.samples} sample{'s' * (check.samples > 1)} in {check.runtime}"
+    said += f" in {check.worst_output}" if check.worst_output else ""
+    said += f" ({check.scaled_difference:.3g} of its scale)" if check.scaled_difference != check.max_difference else ""
+    samples = f"{check.samples} samples" if check.samples > 1 else f"{check.samples} sample"
+    said += f", tolerance {check.tolerance:g}, on {samples} in {check.runtime}"
     changed = check.same_top_class is not None and (check.scaled_difference or 0) > 1e-4
     return said + (f"; the top class is the same on {check.same_top_class:.0%}" if changed else "")
 

@@ -8,8 +8,8 @@ from edgemeter.records.durations import ms
 from edgemeter.records.errors import printable
 
 if TYPE_CHECKING:
+    from edgemeter.predictor.file import PredictorFile
     from edgemeter.predictor.prediction import KernelCost, Prediction
-    from edgemeter.predictor.predictor import Predictor
     from edgemeter.records.device_report import DeviceReport
     from edgemeter.records.evaluation import Evaluation, Scores
     from edgemeter.records.inspection import Inspection
@@ -105,8 +105,8 @@ def measurement(found: "Measurement", top: int) -> list[str]:
             )
             rows.append(("records", str(built.records)))
     if found.temperature_c is not None:
-        rows.append(("heat", f"{found.temperature_c:.0f} °C at the end" + ", throttled" * bool(found.throttled)))
-    head = printable(f"{found.model}: {ms(found.latency_ms)}" + f" ({found.statistic})" * bool(found.statistic))
+        rows.append(("heat", f"{found.temperature_c:.0f} °C at the end" + (", throttled" if found.throttled else "")))
+    head = printable(f"{found.model}: {ms(found.latency_ms)}" + (f" ({found.statistic})" if found.statistic else ""))
     return [head, *table(rows, "<<"), *_costliest(found.layers, top)]
 
 
@@ -114,8 +114,8 @@ def _coverage(found: "Delegation") -> str:
     taken, left, parts = found.delegated_ops, found.fallback_ops, found.partitions
     said = [
         f"took {taken} of {taken + left} ops" if taken is not None and left is not None else "",
-        f"{parts} partition{'s' * (parts != 1)}" if parts is not None else "",
-        f"left {_counts(found.fallback)}" if found.fallback else "left nothing" * (left == 0),
+        f"{parts} partition{'s' if parts != 1 else ''}" if parts is not None else "",
+        f"left {_counts(found.fallback)}" if found.fallback else ("left nothing" if left == 0 else ""),
     ]
     return "; ".join(filter(None, said))
 
@@ -126,7 +126,7 @@ def plugin(found: "Plugin") -> list[str]:
 
 def device(found: "DeviceReport", *, details: bool) -> list[str]:
     setup = found.setup
-    head = printable(found.name + f" ({found.address})" * (found.address != found.name))
+    head = printable(found.name + (f" ({found.address})" if found.address != found.name else ""))
     if not (details and setup):
         return [head]
     clusters = (f"{','.join(map(str, c.cpus))} up to {(c.max_khz or 0) / 1000:g} MHz" for c in setup.clusters or ())
@@ -164,14 +164,16 @@ def prediction(found: "Prediction", top: int) -> list[str]:
 
 
 def side_by_side(
-    predictors: Sequence["Predictor"], rows: Sequence[tuple[str, Sequence["Prediction | None"]]]
+    predictors: Sequence[tuple[str, object]], rows: Sequence[tuple[str, Sequence["Prediction | None"]]]
 ) -> list[str]:
+    """`predictors` are names with their setups."""
+
     def cell(found: "Prediction | None") -> str:
         return f"{_total(found)} ±{(found.high_ms - found.low_ms) / 2 / found.latency_ms:.0%}" if found else "error"
 
     body = [(short(model), *map(cell, results)) for model, results in rows]
-    grid = table([("model", *(each.name for each in predictors)), *body], "<" + ">" * len(predictors))
-    return [*grid, "", *table([(each.name, str(each.setup)) for each in predictors], "<<")]
+    grid = table([("model", *(name for name, _ in predictors)), *body], "<" + ">" * len(predictors))
+    return [*grid, "", *table([(name, str(setup)) for name, setup in predictors], "<<")]
 
 
 def ranking(predictions: Sequence["Prediction"], max_ms: float | None) -> list[str]:
@@ -203,14 +205,14 @@ def evaluation(found: "Evaluation") -> list[str]:
         (
             short(row.model),
             ms(row.measured_ms),
-            ">= " * bool(row.unsupported) + ms(row.latency_ms),
+            (">= " if row.unsupported else "") + ms(row.latency_ms),
             f"{row.error:+.1%}",
         )
         for row in shown
     ]
     lines = [*table([("model", "measured", "predicted", "error"), *body], "<>>>"), ""]
-    lines[:0] = [f"the {len(shown)} largest errors (--json has all):"] * (len(shown) < found.count)
-    lines.append(f"{found.count} model{'s' * (found.count > 1)}: {scores(found)}")
+    lines[:0] = [f"the {len(shown)} largest errors (--json has all):"] if len(shown) < found.count else []
+    lines.append(f"{found.count} model{'s' if found.count > 1 else ''}: {scores(found)}")
     if found.drift is None or found.raw is None:
         return [*lines, "drift: unknown, so none was removed"]
     way = "slower" if found.drift > 1 else "faster"
@@ -220,20 +222,20 @@ def evaluation(found: "Evaluation") -> list[str]:
     return [*lines, drift, f"with it: {scores(found.raw)}"]
 
 
-def _validation(predictor: "Predictor") -> str:
+def _validation(predictor: "PredictorFile") -> str:
     found = predictor.validation
     return f"on {found.count} networks that it did not train on: {scores(found)}" if found else "not validated"
 
 
-def predictor_summary(predictor: "Predictor") -> list[str]:
+def predictor_summary(name: str, predictor: "PredictorFile") -> list[str]:
     lines = [_validation(predictor), *predictor.notes]
     if done := predictor.calibration:
         lines[:1] = [
-            f"calibrated from {done.source} on {done.count} measurement{'s' * (done.count > 1)}, "
+            f"calibrated from {done.source} on {done.count} measurement{'s' if done.count > 1 else ''}, "
             f"which took {done.factor:.3g} times its predictions (freedom: {done.freedom})",
             f"before: {scores(done.before)}",
             f"after, {lines[0]}",
         ]
-    lines += [f"it saw only {predictor.scope}"] * bool(predictor.scope)
+    lines += [f"it saw only {predictor.scope}"] if predictor.scope else []
     lines += [predictor.credit] if predictor.credit else []
-    return [printable(f"{predictor.name}: {predictor.setup}"), *(printable(f"  {line}") for line in lines)]
+    return [printable(f"{name}: {predictor.setup}"), *(printable(f"  {line}") for line in lines)]

@@ -41,7 +41,7 @@ def vlab_report(found: Measurement) -> dict[str, Any]:
         **dict.fromkeys(_UNKNOWN.split()),
         "GFLOPs": None if found.macs is None else 2 * found.macs / 1e9,
         "benchmark_type": "TYPE1",
-        "date": stamp[0] + "." * (not stamp[1]) if stamp else found.date,
+        "date": stamp[0] + ("." if not stamp[1] else "") if stamp else found.date,
         "flash_size": setup.storage_bytes,
         "flash_usage": _percent(found.model_bytes, setup.storage_bytes),
         "inference_engine": _ENGINES.get(setup.runtime or "", setup.runtime),

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from edgemeter.formats.input_shapes import InputShapes, Known, dims_of, with_dims
-from edgemeter.formats.reading import read_model, read_object
+from edgemeter.formats.reading import read_model, read_object, rebind
 from edgemeter.graph.model import Graph
 from edgemeter.records.errors import EdgemeterError, RunError
 from edgemeter.records.files import StrPath
@@ -21,9 +21,12 @@ Model = StrPath | Graph | Mapping[str, Any] | Framework  # a Mapping is nn-Meter
 def load_graph(model: Model, input_shapes: InputShapes | None = None, signature: str | None = None) -> Graph:
     """Where the file and its format's inference leave shapes open, one untimed run settles them."""
     if isinstance(model, Graph):
-        return _bound(model, input_shapes) if dims_of(input_shapes) else model
-    if isinstance(model, str | os.PathLike):
-        graph = _read(model, input_shapes, signature)
+        if dims_of(input_shapes).items() <= dims_of(model.given).items():
+            return model
+        input_shapes = with_dims(model.given, dims_of(input_shapes))  # those not given stay as they were
+        graph = _settled(rebind(model, input_shapes), input_shapes)
+    elif isinstance(model, str | os.PathLike):
+        graph = _settled(read_model(model, input_shapes, signature), input_shapes)
     else:
         graph = read_object(model, input_shapes or {}, signature)
     graph.given = input_shapes
@@ -37,29 +40,17 @@ def input_shapes_at(model: Model, shapes: InputShapes | None, signature: str | N
     return {tensor.name: tensor.dims for tensor in load_graph(model, shapes, signature).inputs}
 
 
-def _bound(graph: Graph, shapes: InputShapes | None) -> Graph:
-    """The same model at other sizes of its named dimensions. Those that are not given stay as they were."""
-    if dims_of(shapes).items() <= dims_of(graph.given).items():
-        return graph
-    if graph.path is None or graph.origin:
-        raise EdgemeterError(graph.name, "this Graph has no file to take other sizes from", "Pass the model itself")
-    found = load_graph(graph.path, with_dims(graph.given, dims_of(shapes)), graph.signature)
-    found.name = graph.name
-    return found
-
-
-def _read(model: StrPath, input_shapes: InputShapes | None, signature: str | None) -> Graph:
-    graph = read_model(model, input_shapes, signature)
+def _settled(graph: Graph, input_shapes: InputShapes | None) -> Graph:
     if graph.settled:
         return graph
     try:
         known = _ask_runtime(graph)
     except EdgemeterError as error:
         if graph.format == "tflite" and input_shapes:  # the stored shapes are for another size
-            raise RunError(model, error.cause, "Check --input-shape") from error
+            raise RunError(graph.name, error.cause, "Check --input-shape") from error
         graph.notes.append(f"some shapes could not be checked, because {error.cause}")
         return graph
-    return read_model(model, input_shapes, signature, known)
+    return rebind(graph, input_shapes, known)
 
 
 def _ask_runtime(graph: Graph) -> Known:

@@ -35,7 +35,7 @@ def measure_by_program(program: Program, job: Job, seconds: float) -> Measuremen
     if job.profile:  # apart, since the profiler slows the run
         try:
             profiled = program.run(replace(call, profile=True, seconds=min(seconds, 1)))
-            warnings += ["no time per op: the program printed no profile"] * (not profiled.layers)
+            warnings += ["no time per op: the program printed no profile"] if not profiled.layers else []
             found = msgspec.structs.replace(
                 found,
                 layers=profiled.layers,

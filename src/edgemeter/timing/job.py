@@ -41,11 +41,11 @@ class Job:
     def warnings(self) -> list[str]:
         target = self.target
         cores = len(target.cpus or target.device.facts.allowed_cpus)
-        shared = f"{target.threads} threads share {cores} core{'s' * (cores > 1)}"
+        shared = f"{target.threads} threads share {cores} core{'s' if cores > 1 else ''}"
         device, system = target.device, target.device.facts.system
         blind = f"on {system or 'this system'}, clocks, heat, memory and waits for a core are not read"
         return [
             *self.graph.notes,
-            *[shared] * (target.threads > cores),
-            *[blind] * (system != "Linux" and not device.is_android),
+            *([shared] if target.threads > cores else []),
+            *([blind] if system != "Linux" and not device.is_android else []),
         ]

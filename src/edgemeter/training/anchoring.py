@@ -31,7 +31,7 @@ def measure_anchors(
 ) -> list[Sample]:
     """Up to `count` new samples whose use is "anchor". Those that were too noisy to trust are dropped."""
     model_format, corrector = target.runtime.format, DriftCorrector(samples)
-    specs = {arm.name: arm for arm in specs_for(model_format) if arm.generator.whole}
+    specs = {spec.name: spec for spec in specs_for(model_format) if spec.generator.whole}
     taken = {(sample.arm, sample.seed) for sample in samples if sample.use == "anchor"}
     low, high = (factor * corrector.reference_ms for factor in _SIZE_IN_YARDSTICKS)
     candidates = [

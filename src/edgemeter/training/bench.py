@@ -142,7 +142,13 @@ class Bench:
     def _time(self, probes: list[Timed], *, force: bool) -> None:
         ms, settling = _BURST_MS * self.target.threads, self.target.runtime.settling_runs
         plans = [
-            Plan(probe.key, probe.run_ms, ms, force=force, extra_warmups=settling * (probe.run_ms < _SETTLES_BELOW_MS))
+            Plan(
+                probe.key,
+                probe.run_ms,
+                ms,
+                force=force,
+                extra_warmups=settling if probe.run_ms < _SETTLES_BELOW_MS else 0,
+            )
             for probe in probes
         ]
         bursts = self.gate.run(self.session, "a probe", plans, 0) if plans else []

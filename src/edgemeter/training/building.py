@@ -18,7 +18,7 @@ from edgemeter.timing.bursts import Burst
 from edgemeter.training.anchoring import measure_anchors
 from edgemeter.training.bench import AnyBench, Bench, Timed
 from edgemeter.training.discovery import Discovery
-from edgemeter.training.fit.journal_fit import fit
+from edgemeter.training.fit.journal_fit import fit_journal
 from edgemeter.training.journal import Header, Journal, Sample
 from edgemeter.training.probes.specs import ProbeSpec, draw_net, runnable, specs_for
 from edgemeter.training.schedule import Schedule
@@ -45,7 +45,7 @@ class Progress:
 
 
 class _Drawn(NamedTuple):
-    arm: ProbeSpec
+    spec: ProbeSpec
     graph: Graph
     data: bytes
     sample: Sample
@@ -63,10 +63,10 @@ def build_predictor(
     started = time.monotonic()
     with Journal(journal_path(output)) as journal:
         started -= journal.elapsed_s
-        doubts = probe_into(journal, target, budget_s, on_progress)
+        warnings = probe_into(journal, target, budget_s, on_progress)
         on_progress(Progress("fitting", time.monotonic() - started, budget_s, len(journal.samples)))
         assert journal.header
-        stored = fit(journal.header, journal.samples, target.runtime.format, doubts)
+        stored = fit_journal(journal.header, journal.samples, target.runtime.format, warnings)
         stored = msgspec.structs.replace(stored, seconds=round(time.monotonic() - started, 1))
         write_predictor(output, stored)
         if not keep_journal:
@@ -198,25 +198,25 @@ class _Prober:
         results = bench.add([(each.graph, each.data) for each in batch], now_s)
         for each, (probe, device_s) in zip(batch, results, strict=True):
             cost_s = round(each.sample.cost_s + device_s, 4)
-            schedule.record(each.arm, cost_s - each.charged_s, accepted=probe is not None)
+            schedule.record(each.spec, cost_s - each.charged_s, accepted=probe is not None)
             if probe:
                 self.untimed[probe] = msgspec.structs.replace(each.sample, cost_s=cost_s)
 
     def _draw(self) -> _Drawn:
         start, gate = time.monotonic(), self.bench.gate
-        arm, seed, use = self.schedule.next()
+        spec, seed, use = self.schedule.next()
         speed = _FULL_SIZE_YARDSTICK_MS / gate.floor_ms if gate.readings else 1
         scale = round(max(min(self.budget_s / _FULL_SIZE_BUDGET_S, 1) * min(speed, 1), 0.05), 2)
-        graph, data = runnable(draw_net(arm, self.format, seed, scale), arm.name)
+        graph, data = runnable(draw_net(spec, self.format, seed, scale), spec.name)
         kernels = [kernel.row() for kernel in lower(graph, self.rules).kernels]
         made_s = time.monotonic() - start
-        # Its true cost is known once its batch is back. A guess now keeps one arm from filling the batch.
-        charged_s = max(self.schedule.typical_s(arm), made_s)
-        self.schedule.charge(arm, charged_s)
+        # Its true cost is known once its batch is back. A guess now keeps one spec from filling the batch.
+        charged_s = max(self.schedule.typical_s(spec), made_s)
+        self.schedule.charge(spec, charged_s)
         sample = Sample(
-            arm=arm.name, seed=seed, scale=scale, use=use, bursts=[], kernels=kernels, cost_s=made_s, elapsed_s=0
+            arm=spec.name, seed=seed, scale=scale, use=use, bursts=[], kernels=kernels, cost_s=made_s, elapsed_s=0
         )
-        return _Drawn(arm, graph, data, sample, charged_s)
+        return _Drawn(spec, graph, data, sample, charged_s)
 
     def _keep(self, done: list[Timed], elapsed_s: float) -> None:
         samples = [

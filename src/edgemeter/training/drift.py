@@ -115,8 +115,8 @@ class DriftCorrector:
         sensitivity = self._sensitivity(_groups(sample))
         slowdowns = [self._slowdown(burst) for burst in sample.bursts]
         logs = [math.log(burst[0]) - sensitivity * slow for burst, slow in zip(sample.bursts, slowdowns, strict=True)]
-        doubt = 0.15 * fmean(slowdowns)  # probes of one recipe differ in sensitivity by about this much
-        noise = math.hypot(doubt, stdev(logs) / len(logs) ** 0.5 if len(logs) > 1 else doubt)
+        sigma = 0.15 * fmean(slowdowns)  # probes of one generator differ in sensitivity by about this much
+        noise = math.hypot(sigma, stdev(logs) / len(logs) ** 0.5 if len(logs) > 1 else sigma)
         return Steady(min(math.exp(median(logs)), fastest), max(0.5 * math.exp(-2 * min(slowdowns)), 0.05), noise)
 
 

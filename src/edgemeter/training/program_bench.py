@@ -74,7 +74,7 @@ class ProgramBench:
         files = {f"{index}.tflite": data for index, data in enumerate(models)}
         folder = self.target.device.put(files, f"probes-{self._batches}")
         calls = [Call("a probe", f"{folder}/{name}", _RUNS, _SECONDS, _WARMUP_S, profile) for name in files]
-        ends = [self._yardstick] * between_yardsticks
+        ends = [self._yardstick] if between_yardsticks else []
         results = self.program.run_many(ends + calls + ends)
         self.target.device.discard(folder)
         return results

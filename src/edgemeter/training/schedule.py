@@ -6,23 +6,25 @@ from collections.abc import Sequence
 import numpy as np
 
 from edgemeter.training.drift import DriftCorrector
-from edgemeter.training.fit.additive import fit_additive
 from edgemeter.training.fit.journal_fit import probe_dataset
+from edgemeter.training.fit.prior import load_prior
+from edgemeter.training.fit.solver import fit
 from edgemeter.training.journal import Sample, Use
 from edgemeter.training.probes.specs import ProbeSpec
 
-_FIRST_PROBES = 3  # of every arm, before time decides
+_FIRST_PROBES = 3  # of every spec, before time decides
 _GIVE_UP_AFTER = 3
+_QUICK_STEPS = 8
 _USES: tuple[Use, ...] = ("train", "validate", "train", "interval", "train", "train", "train", "train")
 
 
 class Schedule:
-    """Every arm gets its share of the time. The shares follow the fit's errors as the build goes."""
+    """Every spec gets its share of the time. The shares follow the fit's errors as the build goes."""
 
     def __init__(self, specs: list[ProbeSpec], done: Sequence[Sample], first_seed: int = 0) -> None:
         self.first_seed = first_seed
-        self.specs = {arm.name: arm for arm in specs}
-        self.doubt = dict.fromkeys(self.specs, 1.0)
+        self.specs = {spec.name: spec for spec in specs}
+        self.boost = dict.fromkeys(self.specs, 1.0)
         self.spent: defaultdict[str, float] = defaultdict(float)
         self.seeds: Counter[str] = Counter()
         self.accepted: Counter[str] = Counter()
@@ -35,49 +37,49 @@ class Schedule:
             self.networks += sample.whole
 
     def next(self) -> tuple[ProbeSpec, int, Use]:
-        def need(arm: ProbeSpec) -> tuple[int, float]:
-            first = min(self.seeds[arm.name], _FIRST_PROBES)
-            late = arm.generator.whole and (
-                first > 0 or arm.precision != "float32"
+        def need(spec: ProbeSpec) -> tuple[int, float]:
+            first = min(self.seeds[spec.name], _FIRST_PROBES)
+            late = spec.generator.whole and (
+                first > 0 or spec.precision != "float32"
             )  # networks are too dear to go first
-            return _FIRST_PROBES if late else first, self.spent[arm.name] / (arm.share * self.doubt[arm.name])
+            return _FIRST_PROBES if late else first, self.spent[spec.name] / (spec.share * self.boost[spec.name])
 
-        arm = min(self.specs.values(), key=need)
-        self.seeds[arm.name] += 1
-        self.networks += arm.generator.whole
+        spec = min(self.specs.values(), key=need)
+        self.seeds[spec.name] += 1
+        self.networks += spec.generator.whole
         return (
-            arm,
-            self.first_seed + self.seeds[arm.name] - 1,
-            _USES[self.networks % len(_USES)] if arm.generator.whole else "train",
+            spec,
+            self.first_seed + self.seeds[spec.name] - 1,
+            _USES[self.networks % len(_USES)] if spec.generator.whole else "train",
         )
 
     def has_tried_all(self) -> bool:
-        return all(self.seeds[name] for name, arm in self.specs.items() if not arm.generator.whole)
+        return all(self.seeds[name] for name, spec in self.specs.items() if not spec.generator.whole)
 
-    def charge(self, arm: ProbeSpec, seconds: float) -> None:
-        self.spent[arm.name] += seconds
+    def charge(self, spec: ProbeSpec, seconds: float) -> None:
+        self.spent[spec.name] += seconds
 
-    def typical_s(self, arm: ProbeSpec) -> float:
+    def typical_s(self, spec: ProbeSpec) -> float:
         """What one of its probes has cost so far."""
-        return self.spent[arm.name] / max(self.seeds[arm.name] - 1, 1)
+        return self.spent[spec.name] / max(self.seeds[spec.name] - 1, 1)
 
-    def record(self, arm: ProbeSpec, seconds: float, *, accepted: bool) -> None:
-        """An arm whose first probes are all refused holds an op that this runtime lacks."""
-        self.spent[arm.name] += seconds
-        self.accepted[arm.name] += accepted
-        self.refused[arm.name] += not accepted
-        if not self.accepted[arm.name] and self.refused[arm.name] >= _GIVE_UP_AFTER:
-            self.specs.pop(arm.name, None)
+    def record(self, spec: ProbeSpec, seconds: float, *, accepted: bool) -> None:
+        """A spec whose first probes are all refused holds an op that this runtime lacks."""
+        self.spent[spec.name] += seconds
+        self.accepted[spec.name] += accepted
+        self.refused[spec.name] += not accepted
+        if not self.accepted[spec.name] and self.refused[spec.name] >= _GIVE_UP_AFTER:
+            self.specs.pop(spec.name, None)
 
     def refocus(self, samples: Sequence[Sample]) -> None:
-        """Give more time to the arms that a quick fit explains worst, or has seen least of."""
+        """Give more time to the specs that a quick fit explains worst, or has seen least of."""
         training = [sample for sample in samples if sample.use == "train"]
         data = probe_dataset(training, DriftCorrector(samples))
-        errors = np.abs(np.log(data.totals(fit_additive(data, sweeps=5)[1]) / data.ms))
-        by_arm = defaultdict(list)
+        errors = np.abs(np.log(fit(data, load_prior("probes", data.members), _QUICK_STEPS).ms / data.ms))
+        by_spec = defaultdict(list)
         for sample, error in zip(training, errors, strict=True):
-            by_arm[sample.arm].append(min(error, 0.5))
-        layers = {name: arm for name, arm in self.specs.items() if not arm.generator.whole}
-        doubt = {name: (sum(by_arm[name]) + 1.0) / (len(by_arm[name]) + 4) for name in layers}
-        usual = np.average(list(doubt.values()), weights=[arm.share for arm in layers.values()])
-        self.doubt.update({name: float(np.clip(value / usual, 0.6, 3)) for name, value in doubt.items()})
+            by_spec[sample.arm].append(min(error, 0.5))
+        layers = {name: spec for name, spec in self.specs.items() if not spec.generator.whole}
+        boost = {name: (sum(by_spec[name]) + 1.0) / (len(by_spec[name]) + 4) for name in layers}
+        usual = np.average(list(boost.values()), weights=[spec.share for spec in layers.values()])
+        self.boost.update({name: float(np.clip(value / usual, 0.6, 3)) for name, value in boost.items()})

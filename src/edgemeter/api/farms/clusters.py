@@ -9,14 +9,13 @@ from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import Any
 
+from edgemeter.api.predictions import streaming, workers
+from edgemeter.api.predictions.answers import Answer, PredictOptions, answer
 from edgemeter.formats.extras import need, quietly
 from edgemeter.formats.nn_meter.json_lines import holds_many, lines_among
-from edgemeter.predictor import streaming
-from edgemeter.predictor import workers as helpers
-from edgemeter.predictor.answers import Answer, answer
-from edgemeter.predictor.engine import Engine, PredictOptions
+from edgemeter.predictor.engine import Engine
 from edgemeter.records.errors import EdgemeterError, UsageError, brief
-from edgemeter.records.files import MAX_TEXT_BYTES, StrPath, encoding_of, open_input
+from edgemeter.records.files import MAX_TEXT_BYTES, StrPath, encoding_of, lines_of, open_input
 
 _PIECE_BYTES = 16 << 20  # a task: long beside its start, and little to do again if its worker dies
 _PIECES_PER_CORE = 4
@@ -78,10 +77,10 @@ def predict_on_ray(
         data.DataContext.get_current().execution_options.preserve_order = True
         cores = int(ray.cluster_resources().get("CPU", 1))
         pieces = [piece for path in paths for piece in _pieces(path, cores)]
-        work = partial(_predict_piece, helpers.pack_config(engines, predict_options))
+        work = partial(_predict_piece, workers.pack_config(engines, predict_options))
         try:
             for row in data.from_items(pieces, override_num_blocks=len(pieces)).map(work).iter_rows():
-                yield from helpers.unpack_answers(row["answers"])
+                yield from workers.unpack_answers(row["answers"])
         except ray.exceptions.RayError as error:
             cause = getattr(error, "cause", None) or error
             fix = "Install the same edgemeter on every node, with the file at the same path"
@@ -93,7 +92,7 @@ def predict_on_ray(
 def _pieces(path: StrPath, cores: int) -> Iterator[dict[str, Any]]:
     """Runs of whole lines."""
     with open_input(path) as file:
-        if (encoding := encoding_of(file.read(1 << 16))).startswith("utf-16"):
+        if (encoding := encoding_of(file)) == "utf_16":
             raise EdgemeterError(path, "UTF-16 can't be cut into pieces", "Save it as UTF-8, or leave out --ray")
         size = min(max(file.seek(0, os.SEEK_END) // (_PIECES_PER_CORE * cores), 1 << 16), _PIECE_BYTES)
         start, line = file.seek(0), 1
@@ -104,18 +103,18 @@ def _pieces(path: StrPath, cores: int) -> Iterator[dict[str, Any]]:
             line += piece.count(b"\n") + (b"\r" in piece and piece.count(b"\r") - piece.count(b"\r\n"))
 
 
-_unpacked = lru_cache(maxsize=1)(helpers.unpack_config)
+_unpacked = lru_cache(maxsize=1)(workers.unpack_config)
 
 
-def _predict_piece(order: bytes, piece: dict[str, Any]) -> dict[str, bytes]:
-    engines, predict_options = _unpacked(order)
+def _predict_piece(config: bytes, piece: dict[str, Any]) -> dict[str, bytes]:
+    engines, predict_options = _unpacked(config)
     with open_input(piece["path"]) as file:
         file.seek(int(piece["start"]))
         data = file.read(int(piece["size"]))
     if zlib.crc32(data) != piece["check"]:
         raise EdgemeterError(piece["path"], "this node has another file of that name", "Share it")
     lines = lines_among(
-        piece["name"], enumerate(io.TextIOWrapper(io.BytesIO(data), piece["encoding"], "replace"), int(piece["line"]))
+        piece["name"], enumerate(lines_of(piece["name"], io.BytesIO(data), piece["encoding"]), int(piece["line"]))
     )
     found = [each for batch in streaming.batches(lines) for each in answer(engines, batch, predict_options)]
-    return {"answers": helpers.pack_answers(found)}
+    return {"answers": workers.pack_answers(found)}

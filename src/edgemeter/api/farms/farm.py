@@ -78,7 +78,8 @@ class Farm:
             elif isinstance(error, EdgemeterError) and is_about(error, device):
                 self.lost[device] = error
                 notify(
-                    f"{name_of(device)} is lost ({error.cause})" + "; its work moves to the others" * bool(self.devices)
+                    f"{name_of(device)} is lost ({error.cause})"
+                    + ("; its work moves to the others" if self.devices else "")
                 )
                 if give_back:
                     give_back(key)

@@ -16,7 +16,7 @@ from edgemeter.predictor.file import PredictorFile, write_predictor
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.training.building import Progress, find_header, probe_into
 from edgemeter.training.drift import at_one_pace
-from edgemeter.training.fit.journal_fit import fit
+from edgemeter.training.fit.journal_fit import fit_journal
 from edgemeter.training.journal import Header, Journal
 
 _SEEDS_EACH = 1 << 20
@@ -34,7 +34,7 @@ def build_on_farm(
     keep_journal: bool,
 ) -> PredictorFile:
     """Each device probes for the budget, into a journal of its own. The time that a lost one had left is shared."""
-    started, doubts = time.monotonic(), list[str]()
+    started, warnings = time.monotonic(), list[str]()
     numbers = {device: zlib.crc32(device.encode()) for device in devices}
     paths = {device: output.absolute().with_name(f"{output.name}.{numbers[device]:08x}.journal") for device in devices}
 
@@ -54,17 +54,21 @@ def build_on_farm(
             if left_s / len(farm.devices) < each_s + _WORTH_MOVING_S:
                 break
             each_s = left_s / len(farm.devices)
-            doubts += (doubt for found in farm.each(probing, lambda: report("probing")).values() for doubt in found)
+            warnings += (
+                warning for found in farm.each(probing, lambda: report("probing")).values() for warning in found
+            )
     if not farm.devices:
         raise [*farm.lost.values()][-1]
     report("fitting")
-    doubts += (f"{name_of(device)} was lost, and the others took over its time" for device in farm.lost)
+    warnings += (f"{name_of(device)} was lost, and the others took over its time" for device in farm.lost)
     with ExitStack() as stack:
         journals = [stack.enter_context(Journal(path)) for path in paths.values() if path.exists()]
         like = [each for each in journals if each.header and each.samples and not _unlike(each.header, header)]
         if not like:
             raise EdgemeterError(output, "no journal reached this folder", "Choose one that every node shares")
-        stored = fit(header, at_one_pace([each.samples for each in like]), model_format, list(dict.fromkeys(doubts)))
+        stored = fit_journal(
+            header, at_one_pace([each.samples for each in like]), model_format, list(dict.fromkeys(warnings))
+        )
         write_predictor(output, stored := msgspec.structs.replace(stored, seconds=round(time.monotonic() - started, 1)))
         for journal in () if keep_journal else like:
             journal.path.unlink()
@@ -98,8 +102,8 @@ def _spent(path: Path) -> float:
 
 def _unlike(a: Header, b: Header) -> list[str]:
     differences = a.setup.differences(msgspec.structs.replace(b.setup, device=None))
-    return differences + ["one has a fixed clock"] * (
-        (a.setup.frequency_khz is None) != (b.setup.frequency_khz is None)
+    return differences + (
+        ["one has a fixed clock"] if (a.setup.frequency_khz is None) != (b.setup.frequency_khz is None) else []
     )
 
 

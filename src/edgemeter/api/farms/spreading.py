@@ -47,7 +47,7 @@ def measure_many(
     tasks = [(_measure_one, model, request) for model in sent if not isinstance(model, EdgemeterError)]
     with salvaging(output), open_farm(devices, ray) as farm:
         measured = iter(farm.share(tasks, lambda done: on_progress(done / len(tasks)) if on_progress else None))
-    results = _with_doubts([each if isinstance(each, EdgemeterError) else next(measured) for each in sent])
+    results = _with_warnings([each if isinstance(each, EdgemeterError) else next(measured) for each in sent])
     save_measurements(output, results)
     return results
 
@@ -59,7 +59,7 @@ def _measure_one(device: str, model: Model, request: Request) -> Result:
     return result
 
 
-def _with_doubts(results: list[Result]) -> list[Result]:
+def _with_warnings(results: list[Result]) -> list[Result]:
     """Latencies from unlike devices don't compare."""
     firsts: dict[str | None, Measurement] = {}
     found: list[Result] = []

@@ -40,7 +40,7 @@ class Entry(NamedTuple):
     def column(self, wanted: str | None, guess: str | None) -> str:
         """The key that holds the latency: the one asked for, else `latency_ms`, `guess` or the only one."""
         keys = [key for key in self.fields if key not in ("id", "graph")]
-        for key in [wanted] if wanted else [*COLUMNS, guess, *keys * (len(keys) == 1)]:
+        for key in [wanted] if wanted else [*COLUMNS, guess, *(keys if len(keys) == 1 else [])]:
             if key is not None and key in keys:
                 return key
         if not keys:
@@ -79,7 +79,7 @@ def _is_node(raw: msgspec.Raw) -> bool:
 
 
 def _is_filler(line: str) -> bool:
-    return line[:1] != "{" and (not line.strip(" \t\r\n\ufeff\x1a\0") or line.lstrip().startswith(COMMENT_MARKS))
+    return line[:1] != "{" and (not line.strip() or line.lstrip().startswith(COMMENT_MARKS))
 
 
 class Line(NamedTuple):
@@ -91,7 +91,7 @@ class Line(NamedTuple):
 
     def entry(self) -> Entry:
         try:
-            fields = decode_json(self.text.strip(" \t\r\n\ufeff\x1a\0"), _FIELDS)
+            fields = decode_json(self.text, _FIELDS)
             name = msgspec.json.decode(fields["id"]) if "id" in fields else f"{self.path}:{self.number}"
         except (msgspec.DecodeError, RecursionError) as error:
             raise _damaged(self.path, self.number, error) from error

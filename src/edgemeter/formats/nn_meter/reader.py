@@ -60,7 +60,7 @@ def parse_ir(name: str, data: Bytes) -> Mapping[str, Any]:
     if len(data) > MAX_TEXT_BYTES:
         raise EdgemeterError(name, f"larger than the limit of {MAX_TEXT_BYTES >> 20} MB for IR", "Check the path")
     try:
-        document: dict[str, Any] = decode_json(decode_text(bytes(data)).rstrip("\x1a\0"))
+        document: dict[str, Any] = decode_json(decode_text(bytes(data)))
     except msgspec.DecodeError as error:
         cause = f"not one whole JSON document ({brief(error, 80)})"
         raise EdgemeterError(name, cause, "Give nn-Meter's IR; only `predict` and tables take JSON Lines") from error
@@ -219,7 +219,7 @@ class _TensorFlow(_Reader):
                 return
             inputs = self._operands(key, op, inputs, given.get("input_shape"))
             is_known = is_known and None not in [tensor.shape for tensor in inputs]
-        stated = given.get("output_shape") or ()
+        stated: Any = given.get("output_shape") or ()
         if len(stated) == 1 and op is not _RESHAPE:
             if (shape := self._shapes.get(dims := tuple(stated[0]))) is None:
                 shape = self._shapes[dims] = self.shape(dims)

@@ -1,10 +1,10 @@
 """An ONNX node's attributes and constant operands, as the Graph's attributes."""
 
-from collections.abc import Sequence
 from math import prod
 from typing import Any
 
 from edgemeter.formats.einsum import describe_einsum
+from edgemeter.formats.onnx.shape_rules import Slots
 from edgemeter.graph.attrs import (
     Attention,
     Attrs,
@@ -22,12 +22,9 @@ from edgemeter.graph.attrs import (
     Transpose,
     Window,
 )
-from edgemeter.graph.model import Node, Shape, Tensor
+from edgemeter.graph.model import Node, Shape
 from edgemeter.graph.ops import Op
 from edgemeter.graph.windows import same_pads
-
-Slots = Sequence[Tensor | None]
-
 
 _ACTIVATIONS = {"Relu": Op.RELU, "Clip": Op.CLIP, "Tanh": Op.TANH, "LeakyRelu": Op.LEAKY_RELU}
 

@@ -2,18 +2,19 @@
 
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
-import onnx
 from google.protobuf.message import DecodeError
-from onnx import AttributeProto, helper, numpy_helper
 
 from edgemeter.formats.catalog import ReadOptions
 from edgemeter.formats.input_shapes import Declared, check_batches, resolve_inputs
 from edgemeter.formats.onnx.attrs import describe
+from edgemeter.formats.onnx.messages import READABLE, array_of, attributes_of, dtype_of, fixed_shape, pb
 from edgemeter.formats.onnx.ops import operand_slots, to_op
-from edgemeter.formats.onnx.shapes import ShapeConflict, dtype_of, fixed_shape, infer
+from edgemeter.formats.onnx.shape_rules import ShapeConflict, Slots
+from edgemeter.formats.onnx.shapes import infer
 from edgemeter.formats.onnx.skim import STRIPPED, skim
 from edgemeter.formats.tflite.flatbuffer import Bytes
 from edgemeter.graph.attrs import Loop
@@ -23,28 +24,29 @@ from edgemeter.graph.model import (
     DamagedModel,
     Graph,
     Node,
-    PastLimit,
     Quantization,
     Shape,
     Tensor,
     check_count,
     checked_shape,
-    misfit,
+    reading_op,
 )
 from edgemeter.graph.ops import Op
 from edgemeter.records.errors import EdgemeterError, brief
 
 Scope = MutableMapping[str, Tensor]
-Slots = Sequence[Tensor | None]
 
 _FEW_OPS_BYTES = 2 * MAX_NODES  # a smaller structure has no room for too many ops
-_READABLE = frozenset(("float16", "float32", "float64", "int8", "uint8", "int16", "int32", "int64", "bool"))
 
 
 def read_onnx(path: str, data: Bytes, options: ReadOptions) -> Graph:
-    input_shapes, _, known = options
+    return _bind(path, _parse(data), options)
+
+
+def _parse(data: Bytes) -> pb.ModelProto:
+    """The model without its weights, and with its functions expanded."""
     try:
-        model = onnx.ModelProto.FromString(structure := skim(data))
+        model: pb.ModelProto = pb.ModelProto.FromString(structure := skim(data))
     except DecodeError as error:
         raise DamagedModel("not a protobuf message") from error
     if not model.HasField("graph") or (not model.opset_import and model.ir_version >= 3):
@@ -52,12 +54,18 @@ def read_onnx(path: str, data: Bytes, options: ReadOptions) -> Graph:
     if model.functions or len(structure) > _FEW_OPS_BYTES:
         check_count(_count_ops(model))
     if model.functions:
-        from onnx import inliner
+        from onnx import checker, inliner
 
         try:
             model = inliner.inline_local_functions(model)
-        except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+        except (RuntimeError, ValueError, checker.ValidationError) as error:
             raise DamagedModel(f"its functions cannot be expanded: {brief(error, 80)}") from error
+    return model
+
+
+def _bind(path: str, model: pb.ModelProto, options: ReadOptions) -> Graph:
+    """The Graph at one size of the inputs."""
+    input_shapes, _, known = options
     stored = {tensor.name for tensor in model.graph.initializer}
     stored.update(tensor.values.name for tensor in model.graph.sparse_initializer)
     free = [info for info in model.graph.input if info.name not in stored]
@@ -72,24 +80,24 @@ def read_onnx(path: str, data: Bytes, options: ReadOptions) -> Graph:
         fix = "Check --input-shape" if input_shapes else "Export the model again"
         raise EdgemeterError(path, f"shapes do not fit at {brief(error)}", fix) from error
     check_batches(graph, declared, input_shapes)
-    graph.notes, graph.external_files = notes, tuple(reader.external)
+    graph.notes, graph.external_files, graph.bind = notes, tuple(reader.external), partial(_bind, path, model)
     graph.settled = known is not None or all(t.shape is not None for n in graph.nodes for t in n.outputs)
     return graph
 
 
-def _declared(kind: onnx.TypeProto) -> Declared:
+def _declared(kind: pb.TypeProto) -> Declared:
     if not kind.tensor_type.HasField("shape"):
         return None
     dims = kind.tensor_type.shape.dim
     return [dim.dim_value if dim.dim_value > 0 else str(dim.dim_param) for dim in dims]
 
 
-def _count_ops(model: onnx.ModelProto) -> int:
+def _count_ops(model: pb.ModelProto) -> int:
     """With subgraphs, and with functions expanded, which can call each other without bound."""
     functions = {(function.domain, function.name): function for function in model.functions}
     sizes: dict[tuple[str, str], int] = {}
 
-    def size(nodes: Sequence[onnx.NodeProto]) -> int:
+    def size(nodes: Sequence[pb.NodeProto]) -> int:
         total = 0
         for node in nodes:
             key = (node.domain, node.op_type)
@@ -103,13 +111,13 @@ def _count_ops(model: onnx.ModelProto) -> int:
 
 
 class _Reader:
-    def __init__(self, path: str, model: onnx.ModelProto, known: Mapping[str, tuple[Shape, str]]) -> None:
+    def __init__(self, path: str, model: pb.ModelProto, known: Mapping[str, tuple[Shape, str]]) -> None:
         self.path, self.known, self.count = path, known, 0
-        self.opsets = {"": 1} | {_domain(entry.domain): entry.version for entry in model.opset_import}
+        self.opset = {_domain(entry.domain): entry.version for entry in model.opset_import}.get("", 1)
         self.overridable = model.ir_version >= 4
         self.external: dict[str, None] = {}
 
-    def graph(self, proto: onnx.GraphProto, inputs: list[Tensor], outer: ChainMap[str, Tensor]) -> Graph:
+    def graph(self, proto: pb.GraphProto, inputs: list[Tensor], outer: ChainMap[str, Tensor]) -> Graph:
         scope = outer.new_child({tensor.name: tensor for tensor in inputs})
         for stored in proto.initializer:
             scope[stored.name] = self._constant(stored.name, stored)
@@ -121,49 +129,44 @@ class _Reader:
         hints = {info.name: info.type for info in (*proto.value_info, *proto.output)}
         nodes = []
         for each in _sorted(proto.node):
-            try:
-                node = self._node(each, scope, hints)
-            except (DamagedModel, PastLimit, ShapeConflict):
-                raise
-            except MISFITS as error:
-                raise misfit(each.op_type, each.name) from error
-            if node:
-                nodes.append(node)
+            with reading_op(each.op_type, each.name):
+                if node := self._node(each, scope, hints):
+                    nodes.append(node)
         outputs = [_lookup(scope, info.name) for info in proto.output]
         return Graph(self.path, "onnx", nodes, inputs, outputs, path=self.path)
 
-    def _constant(self, name: str, proto: onnx.TensorProto) -> Tensor:
+    def _constant(self, name: str, proto: pb.TensorProto) -> Tensor:
         tensor = Tensor(str(name), checked_shape(proto.dims), dtype_of(proto.data_type), constant=True)
         note = str(proto.doc_string)
-        if proto.data_location == onnx.TensorProto.EXTERNAL:
+        if proto.data_location == pb.TensorProto.EXTERNAL:
             self.external.update({str(e.value): None for e in proto.external_data if e.key == "location"})
         elif note.startswith(STRIPPED):
             tensor.offset = int(note.removeprefix(STRIPPED))
-        elif tensor.dtype in _READABLE:
+        elif tensor.dtype in READABLE:
             try:
-                tensor.value = numpy_helper.to_array(proto)
+                tensor.value = array_of(proto)
             except MISFITS as error:
                 raise DamagedModel(f"the data of {name} does not fit its shape") from error
         return tensor
 
-    def _literal(self, name: str, attribute: AttributeProto) -> Tensor:
-        if attribute.type == AttributeProto.TENSOR:
-            return self._constant(name, attribute.t)
-        if attribute.type == AttributeProto.SPARSE_TENSOR:
-            return _sparse(name, attribute.sparse_tensor)
-        value = np.array(helper.get_attribute_value(attribute))
+    def _literal(self, name: str, key: str, given: Any) -> Tensor:
+        if isinstance(given, pb.TensorProto):
+            return self._constant(name, given)
+        if isinstance(given, pb.SparseTensorProto):
+            return _sparse(name, given)
+        value = np.array(given)
         if value.dtype.kind not in "if":
             return Tensor(name, value.shape, "string", constant=True)
-        dtype = "float32" if "float" in attribute.name else "int64"
+        dtype = "float32" if "float" in key else "int64"
         return Tensor(name, value.shape, dtype, constant=True, value=value.astype(dtype))
 
     def _node(
-        self, proto: onnx.NodeProto, scope: ChainMap[str, Tensor], hints: Mapping[str, onnx.TypeProto]
+        self, proto: pb.NodeProto, scope: ChainMap[str, Tensor], hints: Mapping[str, pb.TypeProto]
     ) -> Node | None:
         self.count += 1
-        proto.domain, op_type = _domain(proto.domain), str(proto.op_type)
+        proto.domain, op_type, raw = _domain(proto.domain), str(proto.op_type), attributes_of(proto)
         if op_type == "Constant" and not proto.domain:
-            scope[proto.output[0]] = self._literal(proto.output[0], proto.attribute[0])
+            scope[proto.output[0]] = self._literal(proto.output[0], *raw.popitem())
             return None
         slots = [_lookup(scope, name) if name else None for name in proto.input]
         results = [Tensor(str(name), None, "unknown") if name else None for name in proto.output]
@@ -172,14 +175,13 @@ class _Reader:
         chosen = range(len(slots)) if op == Op.CUSTOM else operand_slots(op_type, len(slots))
         name = str(proto.name) or (outputs[0].name if outputs else f"{op_type}_{self.count}")
         node = Node(name, op, op_type, tuple(filter(None, (slots[slot] for slot in chosen))), outputs)
-        raw = {a.name: _plain(a) for a in proto.attribute}
         try:
             if op == Op.IF:
                 self._branches(node, raw, scope)
             elif op == Op.LOOP:
                 self._loop(node, slots, raw, scope)
             else:
-                infer(proto, slots, results, self.opsets)
+                infer(proto, slots, results, raw, self.opset)
         except ShapeConflict as error:
             raise ShapeConflict(f"{op_type} {name!r}: {error}") from error
         for tensor in outputs:
@@ -190,7 +192,7 @@ class _Reader:
                 tensor.dtype = dtype_of(hints[tensor.name].tensor_type.elem_type)
             scope[tensor.name] = tensor
         if all(tensor.shape is not None for tensor in (*node.inputs, *outputs)):
-            describe(node, slots, raw, self.opsets[""])
+            describe(node, slots, raw, self.opset)
         _mark_quantization(node, slots, raw)
         if not node.bodies:  # equal for nodes that compute the same function of their inputs
             node.settings = b"".join(attribute.SerializeToString() for attribute in proto.attribute)
@@ -244,8 +246,8 @@ class _Reader:
                     tensor.shape = checked_shape((trips, *result.shape))
 
 
-def _subgraph(raw: dict[str, Any], key: str) -> onnx.GraphProto:
-    if not isinstance(found := raw.get(key), onnx.GraphProto):
+def _subgraph(raw: dict[str, Any], key: str) -> pb.GraphProto:
+    if not isinstance(found := raw.get(key), pb.GraphProto):
         raise DamagedModel(f"a branch or a loop has no {key}")
     return found
 
@@ -259,12 +261,12 @@ def _never_stops(body: Graph, condition: Tensor | None) -> bool:
     return bool(stays_true and condition.value is not None and condition.value.all())
 
 
-def _sorted(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
+def _sorted(nodes: Sequence[pb.NodeProto]) -> list[pb.NodeProto]:
     """Running order. The format demands it, but runtimes sort for themselves, so not every file has it."""
     nodes = list(nodes)
-    makers = {name: i for i, node in enumerate(nodes) for name in node.output if name}
-    needs = [{makers[name] for name in node.input if name in makers} for node in nodes]
-    if all(maker < i for i, wanted in enumerate(needs) for maker in wanted):
+    producers = {name: i for i, node in enumerate(nodes) for name in node.output if name}
+    needs = [{producers[name] for name in node.input if name in producers} for node in nodes]
+    if all(producer < i for i, wanted in enumerate(needs) for producer in wanted):
         return nodes
     from graphlib import CycleError, TopologicalSorter
 
@@ -299,7 +301,7 @@ def _first(tensor: Tensor) -> Any:
     return None if tensor.value is None else tensor.value.flat[0].item()
 
 
-def _sparse(name: str, proto: onnx.SparseTensorProto) -> Tensor:
+def _sparse(name: str, proto: pb.SparseTensorProto) -> Tensor:
     return Tensor(str(name), checked_shape(proto.dims), dtype_of(proto.values.data_type), True, sparse=True)
 
 
@@ -311,10 +313,3 @@ def _lookup(scope: Scope, name: str) -> Tensor:
 
 def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else str(name)
-
-
-def _plain(attribute: AttributeProto) -> Any:
-    value = helper.get_attribute_value(attribute)
-    if isinstance(value, bytes):
-        return value.decode("utf-8", "replace")
-    return tuple(value) if isinstance(value, list) else value

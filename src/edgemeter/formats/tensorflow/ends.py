@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+from edgemeter.graph.model import DamagedModel
 from edgemeter.graph.order import running_order
 from edgemeter.records.errors import EdgemeterError
 
@@ -45,15 +46,20 @@ def dependencies(nodes: Mapping[str, Any]) -> Callable[[str], list[str]]:
 
     def before(name: str) -> list[str]:
         if name not in nodes:
-            raise ValueError(f"nothing produces {name!r}")
+            raise DamagedModel(f"nothing produces {name!r}")
         found = map(producer, data_inputs(nodes[name]))
         return [each for each in found if each not in nodes or not nodes[each].op.endswith("NextIteration")]
+
+    def first_before(name: str) -> str:
+        if not (found := before(name)) or found[0] not in nodes:
+            raise DamagedModel(f"the loop's node {name!r} has no input")
+        return found[0]
 
     def needs(name: str) -> list[str]:
         found = before(name)
         if nodes[name].op in ("Exit", "RefExit"):
             for _ in range(3):  # back through its Switch and its Merge
-                name = before(name)[0]
+                name = first_before(name)
             found += entries.get(nodes[name].attr["frame_name"].s, ()) if nodes[name].op in _ENTRIES else ()
         return found
 
@@ -101,12 +107,14 @@ def deduce_ends(name: str, graph_def: Any, stored: Collection[str] = ()) -> Ends
         dropped.update(each for each in order if labels & sources[each])
     kept = [each for each in order if sources[each] and each not in dropped]
     consumed = {other for each in kept for other in needs(each)}
-    consumed.update(producer(nodes[each].input[0]) for each in order if nodes[each].op.endswith("NextIteration"))
+    ways_back = [nodes[each] for each in order if nodes[each].op.endswith("NextIteration")]
+    consumed.update(producer(edge) for node in ways_back for edge in node.input[:1])
     consumed.update(edge[1:] for each in kept for edge in nodes[each].input if edge.startswith("^"))
 
     def is_plumbing(each: str) -> bool:
         op = nodes[each].op
-        return op in _PLUMBING or op in _SHAPE_ONLY or (op == "Identity" and nodes[needs(each)[0]].op in _PLUMBING)
+        passes_on = op == "Identity" and any(nodes[other].op in _PLUMBING for other in needs(each)[:1])
+        return op in _PLUMBING or op in _SHAPE_ONLY or passes_on
 
     ends = [each for each in kept if not (each in consumed or each in fed or loops[each] or is_plumbing(each))]
     # A loop's unused results are its counters and spare state, and so is a variable's new value, unless they are all.

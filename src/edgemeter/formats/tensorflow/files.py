@@ -15,7 +15,7 @@ from edgemeter.formats.tensorflow.ends import Ends, deduce_ends
 from edgemeter.formats.tensorflow.messages import message_type, unwrap_graph_item
 from edgemeter.formats.tensorflow.reader import read_graph_def
 from edgemeter.formats.tflite.flatbuffer import Bytes
-from edgemeter.graph.model import Graph, Tensor, check_count, checked_shape
+from edgemeter.graph.model import DamagedModel, Graph, Tensor, check_count, checked_shape, reading_op
 from edgemeter.records.errors import EdgemeterError, brief, some
 from edgemeter.records.files import MAX_TEXT_BYTES, decode_text, plain_lines
 
@@ -39,10 +39,10 @@ def read_tensorflow(name: str, data: Bytes, options: ReadOptions) -> Graph:
     parsed = parse(name, bytes(data))
     meta, notes = parsed.meta, list[str]()
     chosen = choose_signature(name, meta, signature, notes)
-    stored = {
-        item.name: Tensor(item.name, checked_shape(item.shape), tf.as_dtype(item.dtype).name, constant=True)
-        for item in parsed.items
-    }
+    stored = {}
+    for item in parsed.items:
+        with reading_op("quantized tensor", item.name):
+            stored[item.name] = Tensor(item.name, checked_shape(item.shape), tf.as_dtype(item.dtype).name, True)
     ends = signature_ends(meta.signature_def[chosen]) if chosen else deduce_ends(name, meta.graph_def, stored.keys())
     with quietly():
         graph = read_graph_def(tf, name, meta.graph_def, ends, input_shapes, stored)
@@ -71,7 +71,7 @@ def new_meta(subject: str) -> Any:
 
 
 def parse(name: str, data: bytes, *, may_be_empty: bool = False) -> Parsed:
-    """Raises ValueError for what is none of these. `may_be_empty` admits a GraphDef with no nodes."""
+    """Raises DamagedModel for what is none of these. `may_be_empty` admits a GraphDef with no nodes."""
     from google.protobuf import message, text_format
 
     text = None
@@ -98,8 +98,8 @@ def parse(name: str, data: bytes, *, may_be_empty: bool = False) -> Parsed:
         return empty
     if text is not None and failures:
         furthest = max(failures, key=lambda error: getattr(error, "GetLine", int)() or 0)
-        raise ValueError(brief(furthest, 100))
-    raise ValueError("it holds no whole graph")
+        raise DamagedModel(brief(furthest, 100))
+    raise DamagedModel("it holds no whole graph")
 
 
 def _candidates(name: str) -> Iterator[tuple[str, Any, Any]]:

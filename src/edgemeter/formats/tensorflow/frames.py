@@ -29,7 +29,7 @@ class Frames:
         if kind == "Enter":
             frames += (proto.attr["frame_name"].s.decode("utf-8", "replace"),)
             loop = self._loops.setdefault(frames[0], Node(frames[0], Op.UNKNOWN, "While", (), ()))
-            loop.inputs += tuple(live) * (len(frames) == 1)
+            loop.inputs += tuple(live) if len(frames) == 1 else ()
         if frames:
             return [self._in_loop(name, kind, frames)]
         if kind == "Switch":

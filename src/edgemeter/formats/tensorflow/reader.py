@@ -12,7 +12,7 @@ from edgemeter.formats.tensorflow.frames import Frames
 from edgemeter.formats.tensorflow.loops import count_trips, list_op
 from edgemeter.formats.tensorflow.shapes import Inference, Result, ShapeConflict, fixed, stated_dims
 from edgemeter.graph.attrs import Loop
-from edgemeter.graph.model import MAX_NESTING, MAX_NODES, Graph, Node, Tensor
+from edgemeter.graph.model import MAX_NESTING, MAX_NODES, Graph, Node, Tensor, reading_op
 from edgemeter.graph.ops import Op
 from edgemeter.graph.order import running_order
 from edgemeter.records.errors import EdgemeterError, brief
@@ -41,7 +41,10 @@ def read_graph_def(
     fed = {edge: key for edge, key in fed.items() if producer(edge) in set(order)}
     aliases = {alias: key for edge, key in fed.items() for alias in (edge, edge.removesuffix(":0"))}
     given = renamed(shapes, {alias: key for alias, key in aliases.items() if alias not in fed.values()})
-    declared = {key: reader.declared(nodes[producer(edge)], int(edge.rpartition(":")[2])) for edge, key in fed.items()}
+    declared = {}
+    for edge, key in fed.items():
+        with reading_op("input", key):
+            declared[key] = reader.declared(nodes[producer(edge)], int(edge.rpartition(":")[2]))
     sizes = resolve_inputs(
         name, {key: dims for key, (dims, _) in declared.items()}, given, reader.notes, resizable=False
     )
@@ -116,14 +119,16 @@ class _Reader:
                 raise EdgemeterError(
                     self.name, f"its functions expand to more than {MAX_NODES:,} ops", "Split the model"
                 )
-            edges = data_inputs(proto)
-            if proto.op in ("Merge", "RefMerge"):
-                edges = [edge for edge in edges if not nodes[producer(edge)].op.endswith("NextIteration")]
-            inputs = [lookup(edge) for edge in edges]
-            outputs = frames.step(prefix + name, proto, inputs, self._op(proto, prefix + name, inputs, depth))
+            with reading_op(proto.op, name):
+                edges = data_inputs(proto)
+                if proto.op in ("Merge", "RefMerge"):
+                    edges = [edge for edge in edges if not nodes[producer(edge)].op.endswith("NextIteration")]
+                inputs = [lookup(edge) for edge in edges]
+                outputs = frames.step(prefix + name, proto, inputs, self._op(proto, prefix + name, inputs, depth))
             scope.update((f"{name}:{port}", tensor) for port, tensor in enumerate(outputs))
-        results = [lookup(edge) for edge in wanted]
-        return frames.finish(results), results
+        with reading_op("outputs", ", ".join(wanted)):
+            results = [lookup(edge) for edge in wanted]
+            return frames.finish(results), results
 
     def _op(
         self, proto: Any, name: str, inputs: list[Tensor], depth: int

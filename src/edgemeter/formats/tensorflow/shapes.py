@@ -29,7 +29,7 @@ class Result(NamedTuple):
     value: Any = None
 
 
-class ShapeConflict(ValueError):
+class ShapeConflict(Exception):
     """The node cannot take inputs of these shapes."""
 
 

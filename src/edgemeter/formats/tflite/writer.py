@@ -45,7 +45,7 @@ def write_tflite(graph: Graph) -> bytes:
         result = node.outputs[0]
         if node.op in _FIXED_RANGE and result.quantization:
             scale, zero_point = _FIXED_RANGE[node.op]
-            result.quantization = Quantization(scale, zero_point - 128 * (result.dtype == "int8"))
+            result.quantization = Quantization(scale, zero_point - (128 if result.dtype == "int8" else 0))
         elif node.op.family in ("reshape", "transpose", "pool") and result.quantization:
             result.quantization = node.inputs[0].quantization
     indices: dict[Tensor, int] = {}

@@ -4,15 +4,27 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
+import msgspec
 import numpy as np
 from msgspec.structs import replace
 
 from edgemeter.formats.input_shapes import InputShapes, check_batches, resolve_inputs
 from edgemeter.formats.torch import ops as torch_ops
 from edgemeter.formats.torch.sizes import bind, size_of, symbols_in
-from edgemeter.graph.model import MAX_NESTING, MAX_NODES, Graph, Node, Tensor, check_count, checked_shape
+from edgemeter.graph.model import (
+    MAX_NESTING,
+    MAX_NODES,
+    MISFITS,
+    DamagedModel,
+    Graph,
+    Node,
+    Tensor,
+    check_count,
+    checked_shape,
+    reading_op,
+)
 from edgemeter.graph.ops import Op
-from edgemeter.records.errors import EdgemeterError, some
+from edgemeter.records.errors import EdgemeterError, brief, some
 
 Json = Mapping[str, Any]
 
@@ -28,27 +40,67 @@ def choose_program(path: str, members: Sequence[str], signature: str | None) -> 
     return named[wanted]
 
 
+class _Argument(msgspec.Struct):
+    name: str
+    arg: dict[str, Any]
+
+
+class _Entry(msgspec.Struct):
+    target: str
+    inputs: list[_Argument]
+    outputs: list[dict[str, Any]]
+    metadata: dict[str, Any] | None = None
+
+
+class _TensorMeta(msgspec.Struct):
+    dtype: int
+    sizes: list[dict[str, Any]]
+
+
+class _Body(msgspec.Struct):
+    """The types that a graph or a subgraph must have."""
+
+    inputs: list[dict[str, Any]]
+    outputs: list[dict[str, Any]]
+    nodes: list[_Entry]
+    tensor_values: dict[str, _TensorMeta]
+
+
+def _checked(graph: Json) -> Json:
+    try:
+        msgspec.convert(graph, _Body)
+    except msgspec.ValidationError as error:
+        raise DamagedModel(str(error)) from error
+    return graph
+
+
 def read_program(name: str, document: bytes, shapes: InputShapes) -> Graph:
     import json  # it takes the Infinity and NaN that PyTorch writes
 
     check_count(document.count(b'"target"'))
-    module = json.loads(document)["graph_module"]
-    graph, signature = module["graph"], module["signature"]
-    fed = [spec["user_input"]["arg"] for spec in signature["input_specs"] if "user_input" in spec]
-    sizes = {key: graph["tensor_values"][key]["sizes"] for key in _tensor_names(fed)}
-    declared = {key: [each.get("as_int", "".join(symbols_in(each))) for each in dims] for key, dims in sizes.items()}
+    try:
+        module = json.loads(document)["graph_module"]
+        graph, signature = _checked(module["graph"]), module["signature"]
+        fed = [spec["user_input"]["arg"] for spec in signature["input_specs"] if "user_input" in spec]
+        results = [spec["user_output"]["arg"] for spec in signature["output_specs"] if "user_output" in spec]
+        sizes = {key: graph["tensor_values"][key]["sizes"] for key in _tensor_names(fed)}
+        declared = {key: [n.get("as_int", "".join(symbols_in(n))) for n in dims] for key, dims in sizes.items()}
+    except MISFITS as error:
+        raise DamagedModel(f"its program is incomplete: {brief(error, 80)}") from error
     reader = _Reader(name)
     for key, shape in resolve_inputs(name, declared, shapes, reader.notes, resizable=False).items():
-        if not all(bind(size, wanted, reader.symbols) for size, wanted in zip(sizes[key], shape, strict=True)):
+        with reading_op("input", key):
+            fits = all(bind(size, wanted, reader.symbols) for size, wanted in zip(sizes[key], shape, strict=True))
+        if not fits:
             cause = f"input {key} was not exported to take the shape {list(shape)}"
             raise EdgemeterError(name, cause, "Check --input-shape")
-    scope = {key: reader.tensor(graph, key) for key in _tensor_names(graph["inputs"])}
-    for key, tensor in scope.items():
-        tensor.constant = key not in sizes
-    nodes, _ = reader.walk(graph, scope, 0)
-    results = [spec["user_output"]["arg"] for spec in signature["output_specs"] if "user_output" in spec]
-    outputs = [scope[key] for key in _tensor_names(results)]
-    found = Graph(name, "pytorch", nodes, [scope[key] for key in sizes], outputs, notes=reader.notes)
+    with reading_op("program", name):
+        scope = {key: reader.tensor(graph, key) for key in _tensor_names(graph["inputs"])}
+        for key, tensor in scope.items():
+            tensor.constant = key not in sizes
+        nodes, _ = reader.walk(graph, scope, 0)
+        inputs, outputs = ([scope[key] for key in keys] for keys in (sizes, _tensor_names(results)))
+    found = Graph(name, "pytorch", nodes, inputs, outputs, notes=reader.notes)
     check_batches(found, declared, shapes)
     return found
 
@@ -90,7 +142,7 @@ class _Reader:
                 continue  # a check, or arithmetic on sizes
             kind, arguments = torch_ops.short_name(entry["target"]), [each["arg"] for each in entry["inputs"]]
             inputs = [scope[key] for key in _tensor_names(arguments)]
-            bodies = [each["as_graph"]["graph"] for each in arguments if "as_graph" in each]
+            bodies = [_checked(each["as_graph"]["graph"]) for each in arguments if "as_graph" in each]
             if kind in _WRAPPERS:
                 inner, outputs = self._enter(bodies[0], inputs, depth)
                 nodes += inner
@@ -106,7 +158,8 @@ class _Reader:
                     nodes[-1].bodies = tuple(Graph(self.name, "pytorch", n, [], ends) for n, ends in branches)
                 elif all(tensor.shape is not None for tensor in (*inputs, *outputs)):
                     given = {each["name"]: _value(each["arg"], scope) for each in entry["inputs"]}
-                    nodes += _described(nodes.pop(), given)
+                    with reading_op(kind, keys[0]):
+                        nodes += _described(nodes.pop(), given)
             scope.update(zip(keys, outputs, strict=False))
         return nodes, [scope[key] for key in _tensor_names(graph["outputs"])]
 

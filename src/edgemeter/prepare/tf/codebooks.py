@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from edgemeter.formats.tensorflow.messages import RAW, SIMPLE, TABLE, message_type
-from edgemeter.graph.model import checked_shape
+from edgemeter.graph.model import DamagedModel, checked_shape, reading_op
 from edgemeter.prepare.checking import Array
 from edgemeter.prepare.tf.edges import become_constant, become_placeholder, copied, nodes_by_name, tensorflow
 
@@ -94,7 +94,7 @@ def decode(item: Any) -> Array:
     elif item.vtype == TABLE and index.max(initial=0) < len(table := item.int_table or item.float_table):
         values = np.array(table)[index]
     else:
-        raise ValueError(f"item {item.name} has codes that its table lacks")
+        raise DamagedModel(f"item {item.name} has codes that its table lacks")
     return np.asarray(values, dtype).reshape(checked_shape(item.shape))
 
 
@@ -106,6 +106,8 @@ def with_constants(graph_def: Any, items: Sequence[Any]) -> Any:
     nodes = nodes_by_name(copy)
     for item in items:
         if item.name not in nodes:
-            raise ValueError(f"item {item.name} has no node")
-        become_constant(nodes[item.name], decode(item))
+            raise DamagedModel(f"item {item.name} has no node")
+        with reading_op("quantized tensor", item.name):
+            values = decode(item)
+        become_constant(nodes[item.name], values)
     return copy

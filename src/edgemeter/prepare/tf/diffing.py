@@ -101,7 +101,7 @@ def _shown(value: Any, names: dict[int, str] | None = None) -> str:
             or "{}"
         )
     if hasattr(value, "append"):
-        return f"[{', '.join(_shown(each, names) for each in value[:_SHOWN])}{', ...' * (len(value) > _SHOWN)}]"
+        return f"[{', '.join(_shown(each, names) for each in value[:_SHOWN])}{', ...' if len(value) > _SHOWN else ''}]"
     if isinstance(value, float):
         return str(np.float32(value)) if abs(value) < 1e38 and float(np.float32(value)) == value else repr(value)
     return (

@@ -99,7 +99,7 @@ class Document:
         return [each.variable_name for each in self._messages(key, kind)]
 
     def savers(self) -> list[Any]:
-        own = [self.meta.saver_def] * bool(self.meta.saver_def.restore_op_name)
+        own = [self.meta.saver_def] if self.meta.saver_def.restore_op_name else []
         return self._messages(SAVERS, type(self.meta.saver_def)) or own
 
     def _messages(self, key: str, kind: Any) -> list[Any]:
@@ -166,7 +166,11 @@ def _parsed(source: Source) -> Parsed:
 
 
 def _checkpoint_at(path: str) -> str:
-    folder = path if os.path.isdir(path) else (os.path.dirname(path) or ".") * (os.path.basename(path) == "checkpoint")
+    folder = (
+        path
+        if os.path.isdir(path)
+        else ((os.path.dirname(path) or ".") if os.path.basename(path) == "checkpoint" else "")
+    )
     prefix = latest_checkpoint(folder) if os.path.isdir(folder) else checkpoint_prefix(path)
     if prefix is None or not (os.path.isfile(f"{prefix}.index") or os.path.isfile(prefix)):
         raise EdgemeterError(path, "no one checkpoint is here", "Give its prefix, such as train/model.ckpt-1000")

@@ -53,7 +53,7 @@ def _freeze(document: Document, feeding: Feeding, constants: Mapping[str, Any]) 
         inference.settle_layers(original.graph_def, outputs)
         notes.append(f"{' and '.join(settled)}, in the original too for the check")
     if dropped := inference.drop_updates(graph_def, outputs):
-        notes.append(f"{len(dropped)} update{'s' * (len(dropped) > 1)} of variables dropped")
+        notes.append(f"{len(dropped)} update{'s' if len(dropped) > 1 else ''} of variables dropped")
     graph_def = pruned(graph_def, outputs)
     _check_state(document, graph_def)
 
@@ -76,7 +76,7 @@ def _freeze(document: Document, feeding: Feeding, constants: Mapping[str, Any]) 
             raise EdgemeterError(document.name, cause, "Export it with that state as inputs and outputs")
     _name_what_is_left_out(document, [key for key, edge in ends.inputs.items() if key in used or edge in values])
     if sizes:
-        notes.append(f"{len(sizes)} lookup table{'s' * (len(sizes) > 1)} embedded, with {sum(sizes):,} keys")
+        notes.append(f"{len(sizes)} lookup table{'s' if len(sizes) > 1 else ''} embedded, with {sum(sizes):,} keys")
     stated = Ends({key: ends_in_copy[key] for key in used}, _terminal_outputs(graph_def, ends.outputs, ports[1]))
     meta = _as_meta_graph(document.name, graph_def, stated, *ports)
     return replace(

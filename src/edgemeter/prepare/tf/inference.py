@@ -143,10 +143,10 @@ def settle_layers(graph_def: Any, outputs: list[str]) -> list[str]:
     nodes, notes = nodes_by_name(graph_def), []
     needed = [nodes[name] for name in sorted(edges.upstream(nodes, outputs))]
     if count := sum(_remove_dropout(nodes, node) for node in needed if node.op in ("Mul", "Select", "SelectV2")):
-        notes.append(f"{count} dropout layer{'s' * (count > 1)} removed")
+        notes.append(f"{count} dropout layer{'s' if count > 1 else ''} removed")
     consumers = edges.consumers_of(graph_def)
     if count := sum(_use_averages(nodes, consumers, node) for node in needed if _uses_batch(node)):
-        notes.append(f"{count} batch norm{'s' * (count > 1)} switched to moving averages")
+        notes.append(f"{count} batch norm{'s' if count > 1 else ''} switched to moving averages")
     return notes
 
 

@@ -38,7 +38,7 @@ def merge(parts: Sequence[Document], *, keep_devices: bool) -> Document:
     for node in (node for node in graph_def.node if node.op in _RECEIVES):
         found = sends.get(_channel(node)) or sends.get(_channel(node)[0], [])
         if len(found) != 1 or len(data_inputs(found[0])) != 1:
-            lost.append(f"{node.name}, which {len(found) or 'no'} part{'s' * (len(found) > 1)} sends to")
+            lost.append(f"{node.name}, which {len(found) or 'no'} part{'s' if len(found) > 1 else ''} sends to")
             continue
         send = found[0]
         matched.add(send.name)
@@ -49,7 +49,9 @@ def merge(parts: Sequence[Document], *, keep_devices: bool) -> Document:
     lost += [f"{n.name}, which no part receives" for n in graph_def.node if n.op in _SENDS and n.name not in matched]
     if lost:
         raise EdgemeterError(
-            whole.name, f"unmatched: {'; '.join(lost[:3])}{' and more' * (len(lost) > 3)}", "Give every partition"
+            whole.name,
+            f"unmatched: {'; '.join(lost[:3])}{' and more' if len(lost) > 3 else ''}",
+            "Give every partition",
         )
 
     def followed(edge: str) -> str:

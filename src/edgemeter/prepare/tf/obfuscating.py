@@ -80,7 +80,7 @@ class Renamer:
 
     def edge(self, edge: str, *, inner: bool = False) -> str:
         name, colon, port = edge.removeprefix("^").partition(":")
-        return "^" * edge.startswith("^") + (self.label if inner else self.node)(name) + colon + port
+        return ("^" if edge.startswith("^") else "") + (self.label if inner else self.node)(name) + colon + port
 
     def mapping(self) -> dict[str, str]:
         return self.given | self.kept

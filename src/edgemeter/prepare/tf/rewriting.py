@@ -57,7 +57,7 @@ def _step(kind: str, text: str) -> Edit:
     if kind == "collapse":
         new_name = attrs.pop("name", None)
         return lambda graph: graph.collapse(name, op, new_name and str(new_name), **attrs)
-    return lambda graph: getattr(graph, kind)(name, *[op] * bool(op), **attrs)
+    return lambda graph: getattr(graph, kind)(name, *([op] if op else []), **attrs)
 
 
 def _literal(text: str) -> Any:

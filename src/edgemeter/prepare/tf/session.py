@@ -249,7 +249,7 @@ class Loaded:
         if found is None and required:
             raise EdgemeterError(self.name, f"its vocabulary file {path} is missing", "Put it beside the model")
         if found and required and found not in source.files:
-            source.files += [found] * (source.path in source.files)
+            source.files += [found] if source.path in source.files else []
             source.notes.append(f"the vocabulary {last if found in places else found} was read")
         return os.path.abspath(found) if found else last
 

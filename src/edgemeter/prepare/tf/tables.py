@@ -25,7 +25,7 @@ def embed_tables(graph_def: Any, contents: Callable[[str], tuple[Array, Array]])
     fills, sizes = [], []
     for table in [node for node in graph_def.node if "HashTable" in node.op and "key_dtype" in node.attr]:
         types = {"Tin": table.attr["key_dtype"].type, "Tout": table.attr["value_dtype"].type}
-        version = "V2" * table.op.endswith("V2")
+        version = "V2" if table.op.endswith("V2") else ""
         keys, values = contents(table.name)
         sizes.append(len(keys))
         if table.attr["shared_name"].s:  # it may hold a path from training

@@ -84,7 +84,7 @@ def file_name(layer: Layer, part: str, example: Example | None, *, quantized: bo
     if part in _BATCH_NORM:
         return f"{layer.name}_BatchNorm_{_BATCH_NORM[part]}.npy"
     short = quantized and example is _EXAMPLES[1]
-    stem = layer.name + "_depthwise" * bool(example and layer.op == "depthwise_conv" and not short)
+    stem = layer.name + ("_depthwise" if example and layer.op == "depthwise_conv" and not short else "")
     return f"{stem}_{part if part == 'weights' or short or (quantized and stem == 'Conv') else 'biases'}.npy"
 
 
@@ -114,7 +114,7 @@ def header(layers: Sequence[Layer]) -> str:
     ]
     for layer in layers:
         for part, (scale, offset) in sorted(layer.scales.items(), reverse=True):
-            name = "input" if layer.op == "input" else f"{'_' * layer.name[0].isdigit()}{layer.name}_{part}"
+            name = "input" if layer.op == "input" else f"{'_' if layer.name[0].isdigit() else ''}{layer.name}_{part}"
             lines.append(f"constexpr Quantization {name}{{{scale:.9e}f, {offset}}};")
     return "\n".join([*lines, "", "}  // namespace edgemeter_weights", ""])
 
@@ -123,7 +123,7 @@ def edits(layers: Sequence[Layer], example: Example | None, size: Sequence[int],
     """What the user must change in the example's source."""
     if example is None:
         own = "no example has this network, so write a graph that loads the files in the manifest"
-        return [own, *[f"take its QuantizationInfo values from {HEADER}"] * quantized]
+        return [own, *([f"take its QuantizationInfo values from {HEADER}"] if quantized else [])]
     convolutions = [layer for layer in layers if layer.arrays]
     first, last, found = convolutions[0], convolutions[-1], []
     if tuple(size) != (224, 224):

@@ -130,7 +130,7 @@ class _Reader:
     def _note_scale(self, layer: Layer, tensor: Tensor) -> None:
         """A quantized model's activation may be no more than the range of its result."""
         if (given := tensor.quantization) and given.scale and tensor.dtype in ("uint8", "int8"):
-            offset = (given.zero_point or 0) + 128 * (tensor.dtype == "int8")
+            offset = (given.zero_point or 0) + (128 if tensor.dtype == "int8" else 0)
             layer.scales["output"] = given.scale, offset
             layer.bounds = (
                 max(layer.bounds[0], -offset * given.scale),

@@ -43,15 +43,15 @@ class Model:
         ops = self.interpreter._get_ops_details()
         partitions = [op for op in ops if op["op_name"] == "DELEGATE"]
         ops = [op for op in ops if op["op_name"] != "DELEGATE"]
-        makers = {tensor: op for op in ops for tensor in op["outputs"]}
+        producers = {tensor: op for op in ops for tensor in op["outputs"]}
         taken = set()
         for partition in partitions:
             edge, pending = set(partition["inputs"]), list(partition["outputs"])
             while pending:
                 tensor = pending.pop()
-                if tensor not in edge and tensor in makers and makers[tensor]["index"] not in taken:
-                    taken.add(makers[tensor]["index"])
-                    pending.extend(makers[tensor]["inputs"])
+                if tensor not in edge and tensor in producers and producers[tensor]["index"] not in taken:
+                    taken.add(producers[tensor]["index"])
+                    pending.extend(producers[tensor]["inputs"])
         return {
             "partitions": len(partitions),
             "delegated": Counter(op["op_name"] for op in ops if op["index"] in taken),

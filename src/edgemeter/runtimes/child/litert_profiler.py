@@ -100,7 +100,9 @@ def _row(position: int, event: _Event) -> tuple[str, str, float]:
 def _options(api: _Library, options: dict[str, Any]) -> Any:
     libc = ctypes.CDLL(None)
     libc.strdup.restype = c_void_p
-    cpu = f"num_threads = {options['threads']}\n" + 'kernel_mode = "builtin"\n' * (options["delegate"] == "none")
+    cpu = f"num_threads = {options['threads']}\n" + (
+        'kernel_mode = "builtin"\n' if options["delegate"] == "none" else ""
+    )
     handle = api.get("CreateOptions")
     api.call("SetOptionsHardwareAccelerators", handle, _CPU)
     # Releases differ in what they call the CPU's options, and ignore the name that they don't know.

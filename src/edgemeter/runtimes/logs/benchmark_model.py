@@ -42,7 +42,9 @@ def read(name: str, text: str) -> list[Measurement]:
     if not (runs or stated or rounded):
         runs = word(r"Timings \(microseconds\): (.*)", op_profile.regular_section(text)) or ""
         statistic = "mean of the ops' summed times"
-        warnings.append("the log has only an op profile" + ", whose total leaves out the time between ops" * bool(runs))
+        warnings.append(
+            "the log has only an op profile" + (", whose total leaves out the time between ops" if runs else "")
+        )
     mean = stated or _mean(runs) or rounded
     if not mean and (not layers or _PHASE in text.partition("Run Order")[2] or runs):
         raise failure(name, TOOL, text)

@@ -33,7 +33,14 @@ def _table(name: str, text: str) -> list[Layer]:
     header, *lines = text.strip().split("\n")
     gap = r"[ \t]*,[ \t]*" if "," in header else r"[ \t]+"
     # A type may hold spaces and commas, so the row is found from the figures in its middle.
-    columns = [_FIGURE] * ("start" in header) + [_FIGURE, f"({_FIGURE})", _SHARE, _SHARE, _FIGURE, "([0-9]{1,9})"]
+    columns = ([_FIGURE] if "start" in header else []) + [
+        _FIGURE,
+        f"({_FIGURE})",
+        _SHARE,
+        _SHARE,
+        _FIGURE,
+        "([0-9]{1,9})",
+    ]
     figures = gap.join(columns)
     row, layers = re.compile(f"(?<=[^ \t]){gap}{figures}(?:{gap}|$)"), []
     for index, line in enumerate(lines):

@@ -44,7 +44,7 @@ def read_log(name: str, data: bytes) -> list[Measurement | EdgemeterError]:
             if isinstance(result, Contradiction):
                 results.append(EdgemeterError(name, f"line {line + result.line}: {result.cause}", result.fix))
             elif isinstance(result, EdgemeterError):
-                where = f"the run at line {line}: " * (len(runs) > 1)
+                where = f"the run at line {line}: " if len(runs) > 1 else ""
                 results.append(EdgemeterError(name, where + result.cause, result.fix))
             elif not (parser is option_summary.PARSER and option_summary.merge(results, with_verdict(result))):
                 results.append(with_verdict(result))
@@ -93,7 +93,7 @@ def with_verdict(found: Measurement) -> Measurement:
         return found
     warning = f"the runs vary by {share:.0%} of their mean; pin the cores and the clock, and stop other work"
     noisy = share >= _UNSTABLE
-    return msgspec.structs.replace(found, noisy=noisy, warnings=found.warnings + (warning,) * noisy)
+    return msgspec.structs.replace(found, noisy=noisy, warnings=found.warnings + ((warning,) if noisy else ()))
 
 
 def _profile_alone(model: str, layers: list[Layer]) -> Measurement:

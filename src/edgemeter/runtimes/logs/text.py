@@ -10,7 +10,7 @@ from edgemeter.records.measurement import Measurement
 
 NUMBER = r"[0-9]{1,15}(?:\.[0-9]*)?(?:e[+-]?[0-9]{1,2})?(?![0-9]|[.,][0-9])"
 
-_ESCAPES = re.compile(r"(?:\x1b|\^\[)\[[0-9;?]*[A-Za-z]|[\0\x1a\ufeff\u200b]")
+_ESCAPES = re.compile(r"(?:\x1b|\^\[)\[[0-9;?]*[A-Za-z]|\u200b")
 _STAMP = r"(?:(?:[0-9]{4}-)?[0-9]{2}-[0-9]{2}[ T][0-9:.]{8,18}Z? +)"
 # logcat's threadtime, time, brief and tag formats, and Android Studio's.
 _LOGCAT = re.compile(

@@ -19,7 +19,7 @@ class ExecuteNetwork(Program):
             cause = "ExecuteNetwork is run only on zeros, at the stored shapes and back to back"
             raise EdgemeterError(call.subject, cause, "Leave out --input, --input-shape, --signature and --pace-ms")
         backends = _BACKENDS if call.plain else self.target.delegate or _BACKENDS
-        threads = ["--number-of-threads", str(1 if call.plain else self.target.threads)] * ("CpuAcc" in backends)
+        threads = ["--number-of-threads", str(1 if call.plain else self.target.threads)] if "CpuAcc" in backends else []
         return [
             "-m",
             call.path,
@@ -29,7 +29,7 @@ class ExecuteNetwork(Program):
             str(call.runs + 1),
             "-N",
             *threads,
-            *["-e"] * call.profile,
+            *(["-e"] if call.profile else []),
         ]
 
     def runs_for(self, call: Call) -> Call:

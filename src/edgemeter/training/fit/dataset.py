@@ -2,30 +2,35 @@
 
 import sys
 from collections.abc import Sequence
-from typing import NamedTuple
+from copy import copy
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from scipy import sparse
 
 from edgemeter.lowering.kernel_graph import Row
 from edgemeter.lowering.rows import WEIGHT_BYTES
 from edgemeter.predictor.features import Array, Features
+from edgemeter.training.fit.prior import Term
 
 
 class Kernels(NamedTuple):
     """One model's kernels, packed so that tens of thousands of models fit in memory."""
 
-    kinds: tuple[str, ...]
+    keys: tuple[str, ...]
     sizes: Array
     times: tuple[int, ...]
 
     @staticmethod
     def of(rows: Sequence[Row]) -> "Kernels":
-        kinds, sizes, times = zip(*rows, strict=True)
-        return Kernels(tuple(map(sys.intern, kinds)), np.array(sizes, np.float64), times)
+        keys, sizes, times = zip(*rows, strict=True)
+        return Kernels(tuple(map(sys.intern, keys)), np.array(sizes, np.float64), times)
 
     def rows(self) -> list[Row]:
-        return list(zip(self.kinds, map(tuple, self.sizes.tolist()), self.times, strict=True))
+        return list(zip(self.keys, map(tuple, self.sizes.tolist()), self.times, strict=True))
 
 
 class Dataset:
@@ -34,20 +39,37 @@ class Dataset:
     def __init__(self, models: Sequence[Kernels], ms: ArrayLike, sample_weight: ArrayLike = 1.0) -> None:
         self.ms = np.array(ms, np.float64)
         self.sample_weight = np.ones(len(models)) * np.asarray(sample_weight, np.float64)
-        self.probe = np.repeat(np.arange(len(models)), [len(model.kinds) for model in models])
+        self.probe = np.repeat(np.arange(len(models)), [len(model.keys) for model in models])
         self.times = np.concatenate([model.times for model in models]).astype(np.float64)
         self._sizes = np.concatenate([model.sizes for model in models])
         self._footprint = np.bincount(self.probe, self._sizes[:, WEIGHT_BYTES]).astype(np.float64)[self.probe]
-        codes = {kind: i for i, kind in enumerate(sorted({kind for model in models for kind in model.kinds}))}
-        coded = np.array([codes[kind] for model in models for kind in model.kinds])
-        self.kinds: dict[str, NDArray[np.intp]] = {kind: np.flatnonzero(coded == i) for kind, i in codes.items()}
+        codes = {key: i for i, key in enumerate(sorted({key for model in models for key in model.keys}))}
+        coded = np.array([codes[key] for model in models for key in model.keys])
+        self.members: dict[str, NDArray[np.intp]] = {key: np.flatnonzero(coded == i) for key, i in codes.items()}
+        self._designs: dict[tuple[Term, ...], Any] = {}
+
+    def only(self, rows: NDArray[np.intp]) -> "Dataset":
+        """The same models, with no weight on the others."""
+        found = copy(self)
+        found.sample_weight = self.sample_weight * np.isin(np.arange(len(self.ms)), rows)
+        return found
 
     def features(self, members: NDArray[np.intp]) -> Features:
         return Features(self._sizes[members], self._footprint[members])
 
-    def sums(self, members: NDArray[np.intp], values: Array) -> Array:
-        """For each model, the sum of `values` over every run of those of its kernels that are `members`."""
-        return np.bincount(self.probe[members], values * self.times[members], len(self.ms)).astype(np.float64)
+    def design(self, terms: tuple[Term, ...]) -> Any:
+        """A sparse matrix: for each model and term, the sum of its feature over every run of its kernels."""
+        if terms not in self._designs:
+            blocks = []
+            for key, own in groupby(terms, attrgetter("key")):
+                members = self.members.get(key, np.zeros(0, np.intp))
+                rows, which = np.unique(self.probe[members], return_inverse=True)
+                features, times = self.features(members), self.times[members]
+                sums = np.array([np.bincount(which, features[term.feature] * times) for term in own], np.float64)
+                places = np.tile(rows, len(sums)), np.arange(len(sums) + 1) * len(rows)
+                blocks.append(sparse.csc_array((sums.ravel(), *places), shape=(len(self.ms), len(sums))))
+            self._designs[terms] = sparse.hstack(blocks, "csc").tocsr()
+        return self._designs[terms]
 
     def totals(self, kernel_ms: Array) -> Array:
         return np.maximum(np.bincount(self.probe, kernel_ms, len(self.ms)), 1e-6)

@@ -17,12 +17,12 @@ _MAX_ROWS = 2500
 _MIN_RADIUS = 0.03
 _MIN_SLOPE, _UNKNOWN_SLOPE, _MAX_SLOPE = 0.15, 0.4, 0.6
 
-Refit = Callable[[NDArray[np.intp], NDArray[np.intp]], Array]  # trains on some rows, and predicts others
+Refit = Callable[[NDArray[np.intp]], Array]  # trains on some rows, and predicts all
 
 
-def learn_domain(models: Sequence[Kernels], ms: Array, spread: float, refit: Refit) -> TrainingDomain:
+def learn_domain(models: Sequence[Kernels], ms: Array, sigma: float, refit: Refit) -> TrainingDomain:
     rows = np.random.default_rng(0).permutation(len(models))[:_MAX_ROWS]
-    names, points = descriptor_matrix([descriptor(models[row].kinds, models[row].sizes) for row in rows])
+    names, points = descriptor_matrix([descriptor(models[row].keys, models[row].sizes) for row in rows])
     centres = _centres(points, min(_CENTRES, max(len(points) // 4, 1)))
     radius = max(float(np.percentile(_distances(points, centres).min(axis=1), 90)), _MIN_RADIUS)
     cluster = _distances(points, _centres(points, min(_CLUSTERS, max(len(points) // 4, 1)))).argmin(axis=1)
@@ -30,9 +30,9 @@ def learn_domain(models: Sequence[Kernels], ms: Array, spread: float, refit: Ref
     for label in np.unique(cluster) if cluster.any() else ():
         out = cluster == label
         beyond = _distances(points[out], _centres(points[~out], len(centres))).min(axis=1) - radius
-        error = np.log(refit(rows[~out], rows[out]) / ms[rows[out]])
+        error = np.log(refit(rows[~out]) / ms)[rows[out]]
         strange = beyond > radius
-        needed += (np.maximum((error[strange] / Z90) ** 2 - spread**2, 0) / beyond[strange]).tolist()
+        needed += (np.maximum((error[strange] / Z90) ** 2 - sigma**2, 0) / beyond[strange]).tolist()
     slope = max(float(np.percentile(needed, 92)) ** 0.5, _MIN_SLOPE) if len(needed) >= 20 else _UNKNOWN_SLOPE
     return TrainingDomain(
         centres=tuple({n: round(float(v), 4) for n, v in zip(names, each, strict=True) if v} for each in centres),

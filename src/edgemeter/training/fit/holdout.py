@@ -13,10 +13,10 @@ from edgemeter.predictor.features import Array
 from edgemeter.records.evaluation import Comparison, Evaluation, score
 from edgemeter.training.fit.dataset import Kernels
 
-UNKNOWN_SPREAD = 0.25
+UNKNOWN_SIGMA = 0.25
 
-_MIN_SPREAD = 0.02
-_PRIOR_SPREAD = 0.1
+_MIN_SIGMA = 0.02
+_PRIOR_SIGMA = 0.1
 
 
 class Timed(NamedTuple):
@@ -27,27 +27,27 @@ class Timed(NamedTuple):
 
 def folds(timed: Sequence[Timed], count: int) -> Iterator[tuple[NDArray[np.intp], NDArray[np.intp]]]:
     """Rows to train on, and rows to predict. Repeats of a network stay together, not to vouch for each other."""
-    keys = [hash((each.kernels.kinds, each.kernels.sizes.tobytes())) for each in timed]
+    keys = [hash((each.kernels.keys, each.kernels.sizes.tobytes())) for each in timed]
     distinct = {key: i for i, key in enumerate(dict.fromkeys(keys))}
     fold = np.random.default_rng(0).permutation(len(distinct))[[distinct[key] for key in keys]] % count
     for label in range(min(count, len(distinct)) if len(distinct) > 1 else 0):
         yield np.flatnonzero(fold != label), np.flatnonzero(fold == label)
 
 
-def spread_of(errors: Array) -> float:
-    """The spread whose interval should hold nine in ten more errors like these. A few errors prove little."""
+def sigma_of(errors: Array) -> float:
+    """The sigma whose interval should hold nine in ten more errors like these. A few errors prove little."""
     if len(errors) == 0:
-        return UNKNOWN_SPREAD
+        return UNKNOWN_SIGMA
     rank = math.ceil(0.9 * (len(errors) + 1))
     reach = float(np.sort(np.abs(errors))[min(rank, len(errors)) - 1]) / Z90
-    doubt = max(1 - len(errors) / 15, 0)
-    return round(min(max(math.hypot(reach * (1 + doubt / 2), _PRIOR_SPREAD * doubt), _MIN_SPREAD), 10), 4)
+    scarcity = max(1 - len(errors) / 15, 0)
+    return round(min(max(math.hypot(reach * (1 + scarcity / 2), _PRIOR_SIGMA * scarcity), _MIN_SIGMA), 10), 4)
 
 
 def validation(timed: Sequence[Timed], predicted: Array) -> Evaluation:
     """Each half is judged by the interval that the other half sets."""
     errors = np.log(predicted / [each.ms for each in timed])
-    reaches = [math.exp(Z90 * spread_of(errors[1 - half :: 2])) for half in (0, 1)]
+    reaches = [math.exp(Z90 * sigma_of(errors[1 - half :: 2])) for half in (0, 1)]
     rows = [
         Comparison(each.name, each.ms, ms, ms / reaches[i % 2], ms * reaches[i % 2])
         for i, (each, ms) in enumerate(zip(timed, predicted.tolist(), strict=True))

@@ -1,4 +1,4 @@
-"""Every recipe, and one runnable probe from a recipe and a seed."""
+"""Every generator, and one runnable probe from a generator and a seed."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,7 @@ _LARGE_CHANCE = 0.05  # a few probes are far larger than the rest, to stretch th
 
 @dataclass(frozen=True, slots=True)
 class ProbeSpec:
-    """One recipe in one precision: the unit that the budget is shared among."""
+    """One generator in one precision: the unit that the budget is shared among."""
 
     generator: ProbeGenerator
     precision: str
@@ -41,16 +41,16 @@ def specs_for(model_format: str) -> list[ProbeSpec]:
     return specs
 
 
-def draw_net(arm: ProbeSpec, model_format: str, seed: int, scale: float = 1.0) -> GraphBuilder:
+def draw_net(spec: ProbeSpec, model_format: str, seed: int, scale: float = 1.0) -> GraphBuilder:
     """Draws until a probe fits the size limits, which `scale` multiplies."""
-    draw = Sampler(f"{arm.name}/{seed}")
+    draw = Sampler(f"{spec.name}/{seed}")
     large = draw.chance(_LARGE_CHANCE)
-    macs_limit = arm.generator.macs * scale * ((4 if arm.generator.whole else 20) if large else 1)
-    weight_limit = arm.generator.weight_mb * 2**20 * scale * (3 if large else 1)
+    macs_limit = spec.generator.macs * scale * ((4 if spec.generator.whole else 20) if large else 1)
+    weight_limit = spec.generator.weight_mb * 2**20 * scale * (3 if large else 1)
     for attempt in range(1, 2000):
-        net = new_builder(model_format, arm.precision)
+        net = new_builder(model_format, spec.precision)
         try:
-            arm.generator.build(net, draw)
+            spec.generator.build(net, draw)
         except ValueError:  # a window larger than its image
             continue
         macs, weight_bytes, largest = rough_size(net)
@@ -58,7 +58,7 @@ def draw_net(arm: ProbeSpec, model_format: str, seed: int, scale: float = 1.0) -
         fits = macs <= macs_limit * slack and weight_bytes <= weight_limit * slack and largest <= _MAX_ELEMENTS
         if fits and (not large or attempt > 15 or macs > macs_limit / 20 or weight_bytes > weight_limit / 3):
             return net
-    raise ValueError(f"recipe {arm.name} draws nothing that fits")
+    raise ValueError(f"generator {spec.name} draws nothing that fits")
 
 
 def runnable(net: GraphBuilder, name: str) -> tuple[Graph, bytes]:

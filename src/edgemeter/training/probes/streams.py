@@ -55,7 +55,7 @@ def rescaled(op: str, net: GraphBuilder, draw: Sampler) -> None:
         draw.shape(100, 200_000) if draw.chance(0.5) else net.image(draw.choice((1, 3, 3)), draw.plane(20, 260))
     )
     y = net.constant(draw.choice((x.dims, (), x.dims[-1:], x.dims[-1:], (*x.dims[:-1], 1))))
-    y.quantization = Quantization(1e-6, 128 * (y.dtype == "uint8"))
+    y.quantization = Quantization(1e-6, 128 if y.dtype == "uint8" else 0)
     net.op(op, [x, y])
 
 
@@ -73,7 +73,7 @@ def select(net: GraphBuilder, draw: Sampler) -> None:
 def convert(net: GraphBuilder, draw: Sampler) -> None:
     integer, shape = net.dtype, draw.shape()
     pairs = [("quantize", "float32", integer), ("dequantize", integer, "float32")]
-    pairs += [("quantize", integer, draw.choice(("int8", "uint8")))] * net.channels_last
+    pairs += [("quantize", integer, draw.choice(("int8", "uint8")))] if net.channels_last else []
     op, source, target = draw.choice(pairs)
     if not net.channels_last:  # the writer quantizes every input and dequantizes every output
         x = net.input(shape)

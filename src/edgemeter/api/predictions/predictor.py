@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
+from edgemeter.api.predictions.answers import PredictOptions, answer, only
 from edgemeter.formats.input_shapes import InputShapes, with_dims
 from edgemeter.graph.model import Graph
-from edgemeter.predictor.engine import Engine, PredictOptions, lower_for
+from edgemeter.predictor.engine import Engine, lower_for
 from edgemeter.predictor.estimating import estimate_known
 from edgemeter.predictor.file import (
     SUFFIX,
@@ -107,7 +108,7 @@ class Predictor:
         """
         input_shapes = with_dims(input_shapes, dims)
         check_budget(max_ms)
-        (found,) = self._engine.predict([model], PredictOptions.of(input_shapes, signature, op_costs))
+        found = only(*answer([self._engine], [model], PredictOptions.of(input_shapes, signature, op_costs)))
         if isinstance(found, EdgemeterError):
             raise found
         return judged(found, max_ms)
@@ -126,9 +127,9 @@ class Predictor:
     ) -> Iterator[Prediction]:
         """One prediction for each model, in order. A JSON Lines file is many models.
 
-        They are read ahead in batches. A long stream is spread over all cores, or over `workers` processes.
+        They are read ahead in batches. A long stream is sigma over all cores, or over `workers` processes.
         """
-        from edgemeter.predictor.streaming import each_model, only, stream
+        from edgemeter.api.predictions.streaming import each_model, stream
 
         input_shapes = with_dims(input_shapes, dims)
         check_budget(max_ms)

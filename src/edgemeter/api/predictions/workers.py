@@ -1,64 +1,91 @@
-"""Predicting in other processes, and the messages that go to and from them. None is a pickle."""
+"""Predicting in other processes, and the messages that go to and from them."""
 
 import os
-import sys
+import signal
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
-from queue import SimpleQueue
-from typing import IO, Any
+from concurrent.futures import BrokenExecutor, Future
+from contextlib import contextmanager, suppress
+from threading import Thread
+from typing import Any
 
 import msgspec
 
-from edgemeter.devices.local import start_python
-from edgemeter.devices.transport import stop
+from edgemeter.api.predictions.answers import Answer, PredictOptions, answer
 from edgemeter.formats.input_shapes import Shapes, SharedShapes, dims_of
 from edgemeter.formats.nn_meter.json_lines import Line
 from edgemeter.formats.reading import named_ir
-from edgemeter.predictor.answers import Answer, answer
-from edgemeter.predictor.engine import Engine, PredictOptions
+from edgemeter.predictor.engine import Engine
 from edgemeter.predictor.file import PredictorFile
 from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.collecting import collector_paused
 from edgemeter.records.errors import EdgemeterError
 
+_worker: list[tuple[list[Engine], PredictOptions]] = []  # set once in each worker process
 
-def spread(
+
+def in_workers(
     engines: Sequence[Engine], batches: Iterable[list[Any]], predict_options: PredictOptions, count: int
 ) -> Iterator[Answer]:
-    """A batch that can't be sent, or whose worker has died, is predicted here."""
-    idle: SimpleQueue[Any] = SimpleQueue()
-    order, pending = pack_config(engines, predict_options), deque[tuple[list[Any], Future[bytes] | None]]()
+    """A batch that can't be sent is predicted here, and so is the rest of the stream once a worker has died."""
+    from loky import ProcessPoolExecutor  # the standard pool would make callers guard their `__main__`
 
-    def ask(request: bytes) -> bytes:
-        worker, greeting = idle.get()
-        try:
-            for message in (*greeting, request):
-                _send(worker.stdin, message)
-            return _receive(worker.stdout)
-        except (OSError, ValueError):
-            return b""
-        finally:
-            idle.put((worker, ()))
+    pending = deque[tuple[list[Any], Future[bytes] | None]]()
 
     def settle() -> list[Answer]:
         batch, future = pending.popleft()
-        return (
-            unpack_answers(reply) if future and (reply := future.result()) else answer(engines, batch, predict_options)
-        )
+        if future and not future.exception():
+            return unpack_answers(future.result())
+        return answer(engines, batch, predict_options)
 
-    with ThreadPoolExecutor(count) as threads, ExitStack() as stack, open(os.devnull, "wb") as sink:
-        for _ in range(count):
-            stack.callback(stop, worker := start_python(__name__, [], sink))
-            idle.put((worker, (order,)))
+    with _child_start():
+        pool = ProcessPoolExecutor(count, initializer=_begin, initargs=(pack_config(engines, predict_options),))
+        pool.submit(int)  # the first task starts the workers
+    try:
         for batch in batches:
-            request = _pack_models(batch)
-            pending.append((batch, threads.submit(ask, request) if request else None))
+            future = None
+            with suppress(BrokenExecutor):
+                future = pool.submit(_work, request) if (request := _pack_models(batch)) else None
+            pending.append((batch, future))
             if len(pending) > 2 * count:
                 yield from settle()
         while pending:
             yield from settle()
+    finally:
+        pool.shutdown(kill_workers=True)
+
+
+@contextmanager
+def _child_start() -> Iterator[None]:
+    """Processes that start within it import nothing from the current folder."""
+    before = os.environ.get("PYTHONSAFEPATH")
+    os.environ["PYTHONSAFEPATH"] = "1"
+    try:
+        yield
+    finally:
+        del os.environ["PYTHONSAFEPATH"]
+        os.environ.update({"PYTHONSAFEPATH": before} if before else {})
+
+
+def _begin(config: bytes) -> None:
+    """Ctrl-C is for the parent. A worker ends when the parent does, even one that was killed."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    _worker.append(unpack_config(config))
+
+
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+@collector_paused()
+def _work(request: bytes) -> bytes:
+    engines, predict_options = _worker[0]
+    models = [Line(*each) if isinstance(each, list) else each for each in msgspec.msgpack.decode(request)]
+    return pack_answers(answer(engines, models, predict_options))
 
 
 def _pack_models(models: Sequence[Any]) -> bytes | None:
@@ -99,9 +126,9 @@ def pack_config(engines: Sequence[Engine], predict_options: PredictOptions) -> b
 
 
 def unpack_config(data: bytes) -> tuple[list[Engine], PredictOptions]:
-    order = msgspec.msgpack.decode(data, type=_WorkerConfig)
-    shapes = (SharedShapes if order.shared else Shapes)(order.shapes, order.dims)
-    return [Engine(*each) for each in order.predictors], PredictOptions(shapes, order.signature, order.costs)
+    config = msgspec.msgpack.decode(data, type=_WorkerConfig)
+    shapes = (SharedShapes if config.shared else Shapes)(config.shapes, config.dims)
+    return [Engine(*each) for each in config.predictors], PredictOptions(shapes, config.signature, config.costs)
 
 
 _Failure = tuple[str, str, str]
@@ -123,29 +150,3 @@ def unpack_answers(data: bytes) -> list[Answer]:
         )
         for name, unread, found in _ANSWERS.decode(data)
     ]
-
-
-def _send(pipe: IO[bytes], data: bytes) -> None:
-    pipe.write(len(data).to_bytes(8))
-    pipe.write(data)
-    pipe.flush()
-
-
-def _receive(pipe: IO[bytes]) -> bytes:
-    """Empty once the other end is gone."""
-    data = pipe.read(size := int.from_bytes(pipe.read(8)))
-    return data if len(data) == size else b""
-
-
-def _work() -> None:
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-    engines, predict_options = unpack_config(_receive(sys.stdin.buffer))
-    while request := _receive(sys.stdin.buffer):
-        with collector_paused():
-            models = [Line(*each) if isinstance(each, list) else each for each in msgspec.msgpack.decode(request)]
-            _send(replies, pack_answers(answer(engines, models, predict_options)))
-
-
-if __name__ == "__main__":
-    _work()

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
 
+from edgemeter.api.predictions.answers import Answer, PredictOptions, answer
 from edgemeter.formats.nn_meter.json_lines import holds_many, lines_among
-from edgemeter.predictor.answers import Answer, answer
-from edgemeter.predictor.engine import Engine, Outcome, PredictOptions
+from edgemeter.predictor.engine import Engine
 from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.files import text_lines
 
@@ -40,16 +40,11 @@ def stream(
     size, spent = 1, 0.0
     while batch := list(islice(models, size)):
         if count > 1 and (workers or spent > _ALONE_S):
-            from edgemeter.predictor.workers import spread
+            from edgemeter.api.predictions.workers import in_workers
 
-            yield from spread(engines, chain([batch], batches(models)), predict_options, count)
+            yield from in_workers(engines, chain([batch], batches(models)), predict_options, count)
             return
         start = time.perf_counter()
         found = answer(engines, batch, predict_options)
         size, spent = min(2 * size, BATCH), spent + time.perf_counter() - start
         yield from found
-
-
-def only(answer: Answer) -> Outcome:
-    """Of a stream with one predictor."""
-    return answer[1] if isinstance(answer[1], EdgemeterError) else answer[1][0]

@@ -1,0 +1,1 @@
+"""The Predictor, and predicting streams of models: here, or in worker processes."""

@@ -1,0 +1,75 @@
+"""The terms of the cost models, and what is expected of their coefficients. The figures are in `prior.toml`."""
+
+import math
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from edgemeter.graph.ops import Op
+from edgemeter.lowering.rows import parse_key
+
+
+class Term(NamedTuple):
+    """One coefficient. Effects group terms by these fields."""
+
+    key: str
+    op: str
+    precision: str
+    is_float: bool
+    work: str  # kernels of one class of work run much the same code
+    feature: str
+    resource: str
+    is_added: bool = False  # by a calibration, to those of its source
+
+
+class Effect(NamedTuple):
+    fields: tuple[str, ...]
+    sigma: float
+    skew: float
+
+
+class Prior(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    effects: tuple[tuple[Effect, ...], ...]
+    noise: float
+    max_evidence: float = math.inf
+    fine: bool = False
+    costs: dict[Term, float] = {}
+
+
+class _File(msgspec.Struct, forbid_unknown_fields=True):
+    classes: dict[str, list[str]]
+    passes: dict[Op, float]
+    terms: dict[str, dict[str, tuple[str, float]]]
+    fine_terms: dict[str, dict[str, tuple[str, float]]]
+    priors: dict[str, Prior]
+
+
+_FILE = msgspec.toml.decode(Path(__file__).with_name("prior.toml").read_bytes(), type=_File)
+
+
+def load_prior(name: str, keys: Iterable[str]) -> Prior:
+    """With the terms of these kernel keys."""
+    prior = _FILE.priors[name]
+    return msgspec.structs.replace(prior, costs={t: c for key in keys for t, c in costs_of(key, prior.fine).items()})
+
+
+@cache
+def costs_of(key: str, fine: bool) -> dict[Term, float]:
+    op, precision, variant = parse_key(key)
+    work = name = str(op.family)
+    if work == "recurrent" or (work == "matmul" and variant == "vector"):
+        work = name = "vector"
+    elif op == Op.DEPTHWISE_CONV:
+        work = name = op.value
+    elif work in ("conv", "matmul"):
+        work, name = "conv", "window" if work == "conv" and variant != "pointwise" else "product"
+    elif work in ("unary", "binary"):
+        work = "elementwise"
+    sets = _FILE.classes.get(name, _FILE.classes["stream"])
+    tables = (_FILE.fine_terms, _FILE.terms) if fine else (_FILE.terms,)
+    found = {feature: term for table in tables for each in sets for feature, term in table.get(each, {}).items()}
+    kernel, passes = (key, op, precision, precision in ("float32", "any"), work), _FILE.passes.get(op, 1)
+    return {Term(*kernel, name, use): cost * (passes if use == "stream" else 1) for name, (use, cost) in found.items()}

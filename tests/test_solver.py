@@ -1,0 +1,49 @@
+"""The one fit, and its prior."""
+
+import random
+
+import numpy as np
+import pytest
+
+from edgemeter.graph.ops import Op
+from edgemeter.lowering.rows import SIZE_FIELDS
+from edgemeter.predictor.features import KNOWN
+from edgemeter.training.fit import solver
+from edgemeter.training.fit.dataset import Dataset, Kernels
+from edgemeter.training.fit.prior import costs_of, load_prior
+
+RATES = {"relu/float32/": 1e-7, "tanh/float32/": 9e-7, "sigmoid/int8/": 3e-8}
+
+
+def timed(count):
+    """Models of a few kernels, whose time is 1 µs for each call and RATES for each element."""
+    draw, models, times = random.Random(0), [], []
+    for _ in range(count):
+        chosen = [(draw.choice(list(RATES)), int(10 ** draw.uniform(2, 6))) for _ in range(draw.randint(1, 3))]
+        sizes = [[n if name in ("columns", "reads", "writes") else 1 for name in SIZE_FIELDS] for _, n in chosen]
+        models.append(Kernels.of([(key, size, 1) for (key, _), size in zip(chosen, sizes, strict=True)]))
+        times.append(sum(1e-3 + RATES[key] * n for key, n in chosen))
+    return Dataset(models, times)
+
+
+def test_every_op_has_terms_and_every_term_a_feature():
+    for key in (f"{op}/float32/{variant}" for op in Op for variant in ("", "pointwise", "vector")):
+        coarse, fine = ({term.feature for term in costs_of(key, each)} for each in (False, True))
+        assert "calls" in coarse and coarse <= fine <= KNOWN, key
+
+
+@pytest.mark.parametrize("name", ["probes", "networks"])
+@pytest.mark.parametrize("one_block", [600, 0])
+def test_a_law_is_found_in_one_block_or_in_many(monkeypatch, name, one_block):
+    monkeypatch.setattr(solver, "_ONE_BLOCK", one_block)
+    data = timed(400)
+    found = solver.fit(data.only(np.arange(300)), load_prior(name, data.members))
+    assert np.abs(found.ms / data.ms - 1)[300:].max() < 0.05
+
+
+def test_models_with_no_weight_teach_nothing_and_an_unseen_key_follows_its_kin():
+    data, prior = timed(100), load_prior("networks", [*RATES, "abs/float32/"])
+    honest = solver.fit(data.only(np.arange(50)), prior).coefficients
+    data.ms[50:] *= 10
+    assert solver.fit(data.only(np.arange(50)), prior).coefficients == honest
+    assert 0.5e-3 < honest["abs/float32/"]["calls"] < 2e-3

@@ -40,7 +40,8 @@ def in_workers(
         return answer(engines, batch, predict_options)
 
     with _child_start():
-        pool = ProcessPoolExecutor(count, initializer=_begin, initargs=(pack_config(engines, predict_options),))
+        config = pack_config(engines, predict_options)
+        pool = ProcessPoolExecutor(count, initializer=_begin, initargs=(config, os.getpid()))
         pool.submit(int)  # the first task starts the workers
     try:
         for batch in batches:
@@ -68,10 +69,10 @@ def _child_start() -> Iterator[None]:
         os.environ.update({"PYTHONSAFEPATH": before} if before else {})
 
 
-def _begin(config: bytes) -> None:
+def _begin(config: bytes, parent: int) -> None:
     """Ctrl-C is for the parent. A worker ends when the parent does, even one that was killed."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    Thread(target=_end_with, args=(parent,), daemon=True).start()
     _worker.append(unpack_config(config))
 
 

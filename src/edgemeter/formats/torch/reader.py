@@ -107,6 +107,8 @@ def read_program(name: str, document: bytes, shapes: InputShapes) -> Graph:
 
 def _tensor_names(arguments: Sequence[Json]) -> Iterator[str]:
     for argument in arguments:
+        if not isinstance(argument, dict):
+            raise DamagedModel(f"{argument!r:.40} is not an op's argument")
         if "as_tensor" in argument:
             yield argument["as_tensor"]["name"]
         yield from (each["name"] for each in argument.get("as_tensors", ()))

@@ -22,7 +22,7 @@ import edgemeter
 sys.path += [str(bench_data.ROOT / "examples"), str(bench_data.ROOT / "tests")]
 
 ROUNDS, EVERY = 5, 100
-FILES_EVERY = 16  # of the sample's networks, become TFLite and ONNX files
+FILES = 60  # of the example's candidates, become TFLite and ONNX files
 TARGET, BUILDER_TARGET, START_TARGET = 40, 4, 2.5
 _FUSED = "conv_bn conv_relu dwconv_bn dwconv_relu bn_relu add_relu fc_relu se_relu"
 
@@ -107,16 +107,24 @@ def beside_nn_meter(folder):
 
     compare(sample, {"predict": "predict, IR", "predict_many": "predict_many, IR"})
     for ending in ("tflite", "onnx"):
-        compare(as_files(sample, folder, ending), {"loaded": f"predict, loaded {ending}"})
+        compare(as_files(folder, ending), {"loaded": f"predict, loaded {ending}"})
 
 
-def as_files(sample, folder, ending):
+def drawn_trials(count):
+    logging.set_verbosity(logging.WARNING)
+    study = create_study(sampler=samplers.RandomSampler(0))
+    return [study.ask() for _ in range(count)]
+
+
+def as_files(folder, ending):
     """JSON Lines that name model files, each with the IR of that very file for nn-Meter."""
-    lines = folder / f"sample-{ending}.jsonl"
+    from search import candidate
+
+    lines = folder / f"candidates-{ending}.jsonl"
     if not lines.exists():
         found = []
-        for entry in map(json.loads, sample.read_text().splitlines()[::FILES_EVERY]):
-            model = edgemeter.convert(entry["graph"], folder / f"{entry['id']}.{ending}").output
+        for trial in drawn_trials(FILES):
+            model = edgemeter.convert(candidate(trial)[0], folder / f"candidate{trial.number}.{ending}").output
             ir = Path(edgemeter.convert(model, f"{model}.json").output).read_text()
             found.append(json.dumps({"id": model, "graph": json.loads(ir)}) + "\n")
         lines.write_text("".join(found))
@@ -132,9 +140,7 @@ def timed(python, code, *arguments, **variables):
 def candidates(folder, baseline):
     from search import candidate
 
-    logging.set_verbosity(logging.WARNING)
-    study = create_study(sampler=samplers.RandomSampler(0))
-    trials = [study.ask() for _ in range(300)]
+    trials = drawn_trials(300)
     for trial in trials:
         candidate(trial)
     (choices := folder / "choices.json").write_text(json.dumps([trial.params for trial in trials]))

@@ -1,6 +1,8 @@
 """Which tensors are images with their channels first, or last. Formats record that only on some ops."""
 
 from collections.abc import Sequence
+from functools import lru_cache
+from itertools import chain
 from typing import Any, Protocol
 
 from edgemeter.graph.attrs import Axis, Image, Reduce
@@ -24,33 +26,37 @@ def images(ops: Sequence[AnyNode], channels_last: bool) -> set[Tensor]:
     """The tensors that an op of this layout reads or writes, and those that keep their layout from there."""
     laid_out = [each for each in ops if isinstance(each.attrs, Image) and each.attrs.channels_last is channels_last]
     pending = [tensor for each in laid_out for tensor in (each.inputs[0], each.outputs[0])]
-    neighbours: dict[Tensor, list[Sequence[Tensor]]] = {}
+    neighbours: dict[Tensor, list[tuple[Tensor, ...]]] = {}
     for each in ops if pending else ():
         if each.op in FOLLOWS_LAYOUT and not isinstance(each.attrs, Image):
-            group = [tensor for tensor in (*each.inputs, *each.outputs) if not tensor.constant]
-            for tensor in group:
-                neighbours.setdefault(tensor, []).append(group)
-    found: set[Tensor] = set()
-    while pending:
-        tensor = pending.pop()
-        if tensor not in found and len(tensor.shape or ()) > 2:
-            found.add(tensor)
-            for others in neighbours.get(tensor, ()):
-                pending += (other for other in others if len(other.shape or ()) == len(tensor.dims))
+            for tensor in (group := each.inputs + each.outputs):
+                if not tensor.constant:
+                    neighbours.setdefault(tensor, []).append(group)
+    found = {tensor for tensor in pending if len(tensor.shape or ()) > 2}
+    pending = list(found)
+    for tensor in pending:
+        rank = len(tensor.dims)
+        for other in chain.from_iterable(neighbours.get(tensor, ())):
+            if other not in found and not other.constant and len(other.shape or ()) == rank:
+                found.add(other)
+                pending.append(other)
     return found
 
 
+@lru_cache(1 << 12)
 def layout_permutation(rank: int, to_last: bool) -> Shape:
     """The transposition that moves the channels to the last axis, or back from it."""
     return (0, *range(2, rank), 1) if to_last else (0, rank - 1, *range(1, rank - 1))
 
 
+@lru_cache(1 << 12)
 def permuted(shape: Shape, order: Shape) -> Shape:
     """`shape`, broadcast to the rank of `order` and then transposed by it."""
     full = (1,) * (len(order) - len(shape)) + shape
     return tuple(full[axis] for axis in order)
 
 
+@lru_cache(256)
 def permuted_attrs(attrs: Any, order: Shape) -> Any:
     """With the axes that they name moved, for tensors that were transposed by `order`."""
     if isinstance(attrs, Axis):

@@ -47,3 +47,10 @@ def test_models_with_no_weight_teach_nothing_and_an_unseen_key_follows_its_kin()
     data.ms[50:] *= 10
     assert solver.fit(data.only(np.arange(50)), prior).coefficients == honest
     assert 0.5e-3 < honest["abs/float32/"]["calls"] < 2e-3
+
+
+def test_thousands_of_timings_far_from_the_prior_are_fitted():
+    data = timed(4000)
+    data.ms *= np.exp(np.random.default_rng(0).normal(0, 0.02, 4000))
+    found = solver.fit(data, load_prior("networks", data.members))
+    assert np.median(np.abs(found.ms / data.ms - 1)) < 0.015

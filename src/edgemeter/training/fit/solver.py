@@ -70,6 +70,7 @@ def _solve(design: Any, ms: Array, weight: Array, prior: Prior, effects: Sequenc
     spans = [slice(*ends) for ends in pairwise((0, *np.flatnonzero(np.diff(keys)) + 1, len(seen)))]
     blocks = [(rows := np.unique(design[:, span].indices), design[:, span][rows].toarray()) for span in spans]
     shared = np.sum([members[span].sum(axis=0) > 0 for span in spans], axis=0) > 1
+    shared[0] = True  # eliminating the free factor would lose most digits of a step
 
     def loss(at: Array) -> float:
         error, tilted = np.abs(np.log(design @ np.exp(members @ at)) - target), skews * at

@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 
 from edgemeter.graph.ops import Op
+from edgemeter.lowering.kernels import lower
 from edgemeter.lowering.rows import SIZE_FIELDS
 from edgemeter.predictor.features import KNOWN
 from edgemeter.training.fit import solver
 from edgemeter.training.fit.dataset import Dataset, Kernels
 from edgemeter.training.fit.prior import costs_of, load_prior
+from edgemeter.training.probes.specs import draw_net, specs_for
 
 RATES = {"relu/float32/": 1e-7, "tanh/float32/": 9e-7, "sigmoid/int8/": 3e-8}
 
@@ -49,8 +51,13 @@ def test_models_with_no_weight_teach_nothing_and_an_unseen_key_follows_its_kin()
     assert 0.5e-3 < honest["abs/float32/"]["calls"] < 2e-3
 
 
-def test_thousands_of_timings_far_from_the_prior_are_fitted():
-    data = timed(4000)
-    data.ms *= np.exp(np.random.default_rng(0).normal(0, 0.02, 4000))
-    found = solver.fit(data, load_prior("networks", data.members))
-    assert np.median(np.abs(found.ms / data.ms - 1)) < 0.015
+def test_thousands_of_whole_networks_are_fitted():
+    """Each timing then depends on every coefficient, and a step that is solved carelessly loses its digits."""
+    generator = next(each for each in specs_for("tflite") if each.name == "mobile_network/float32")
+    graphs = [draw_net(generator, "tflite", seed).graph() for seed in range(40)]
+    models = [Kernels.of([each.row() for each in lower(graph, frozenset()).kernels]) for graph in graphs] * 100
+    data = Dataset(models, np.ones(len(models)))
+    prior, draw = load_prior("networks", data.members), np.random.default_rng(0)
+    costs = np.array(list(prior.costs.values())) * np.exp(draw.normal(0, 2, len(prior.costs)))
+    data.ms = data.design(tuple(prior.costs)) @ costs * 1e-7
+    assert np.median(np.abs(solver.fit(data, prior).ms / data.ms - 1)) < 0.01

@@ -32,6 +32,7 @@ TARGETS = {
     "covered": (0.80, 1),
     "median_half_width": (0, 0.15),
 }
+GROUP_TARGET = 0.75
 MAX_DISAGREEMENT = 0.03
 BUDGETS = ["30s", "1m", "2m", "5m", "10m"]
 CONTINUES = {"5m": "2m", "10m": "5m"}  # from two minutes on, probes have their full size
@@ -51,9 +52,9 @@ def predictor_for(options, budget):
 
 def measurements(options, name, predictor):
     """Of every model that runs. The predictor only says what the yardstick reads on a quiet device."""
-    path = options.folder / f"{options.runtime}-{options.threads}t-{name}.json"
+    path = options.folder / f"{options.runtime}-{options.threads}t-{options.models}-{name}.json"
     if not path.exists():
-        graphs = [judged.load(each) for each in judged.model_paths(options.runtime, options.folder)]
+        graphs = [judged.load(each) for each in judged.paths_in(options.models, options.runtime, options.folder)]
         request = Request(threads=options.threads, duration=options.duration)
         for result in measure_request(graphs, request, path, predictor.yardstick_ms):
             if isinstance(result, edgemeter.EdgemeterError):
@@ -79,9 +80,9 @@ def layer_shapes(kernels):
     return {(op, *(size[i] for i in fields)) for op, size in ops if OPS[op].family in ("conv", "matmul", "pool")}
 
 
-def without_judged_shapes(path, predictor, measured):
+def without_judged_shapes(path, predictor, measured, name):
     """The build fitted again, less every probe in which chance put a layer with a judged model's shape."""
-    clean = path.with_suffix(".clean.predictor")
+    clean = path.with_suffix(f".without-{name}.predictor")
     if not clean.exists():
         judged_shapes = layer_shapes(
             k.row() for each in measured for k in lower(graph_of(each), frozenset(stored_of(predictor).rules)).kernels
@@ -91,6 +92,14 @@ def without_judged_shapes(path, predictor, measured):
         print(f"left out {len(journal.samples) - len(kept):,} of {len(journal.samples):,} probes")
         write_predictor(clean, fit_journal(journal.header, kept, judged.FORMATS[predictor.setup.runtime]))
     return edgemeter.Predictor.load(clean)
+
+
+def by_group(name, found):
+    """The sizes of the errors."""
+    groups = {}
+    for row in found.models:
+        groups.setdefault(judged.group_of(name, row.model), []).append(abs(row.error))
+    return {group: np.array(errors) for group, errors in groups.items()}
 
 
 def line(scores):
@@ -103,6 +112,7 @@ def line(scores):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runtime", choices=judged.FORMATS, default="litert")
+    parser.add_argument("--models", choices=judged.SETS, default="shared")
     parser.add_argument("--budget", nargs="+", default=BUDGETS)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--duration", type=float, default=2.0, help="seconds for each model")
@@ -115,18 +125,23 @@ def main():
     for budget in options.budget:
         path, predictor = predictor_for(options, budget)
         first = first or measurements(options, "first", predictor)
-        clean = without_judged_shapes(path, predictor, first)
+        clean = without_judged_shapes(path, predictor, first, options.models)
         found = edgemeter.evaluate(clean, first)
-        path.with_suffix(".scores.json").write_text(json.dumps(found.to_dict() | {"seconds": seconds(budget, "")}))
+        scores = found.to_dict() | {"seconds": seconds(budget, "")}
+        path.with_suffix(f".{options.models}.scores.json").write_text(json.dumps(scores))
         print(f"\n{predictor.setup}; {budget} build, {predictor.seconds:.0f} s")
-        for row in found.models:
+        for row in found.models if options.models != "report" else ():  # a miss that is studied judges nothing
             print(f"  {Path(row.model).name:46}{row.measured_ms:9.2f} ms {row.error:+7.1%}  drift {row.drift:.2f}")
         print(f"{found.count} models, {len(found.failures)} not predicted, drift {found.drift:.3f}")
         print("drift removed:", line(found))
         print("raw:          ", line(found.raw))
         print(f"own validation ({clean.validation.count}):", line(clean.validation))
         print("multiply-adds:", baseline(first))
+        groups = {} if options.models == "shared" else by_group(options.models, found)
+        for group, errors in groups.items():
+            print(f"  {group} ({len(errors)}): {np.mean(errors <= 0.1):.0%} within 10%, median {np.median(errors):.1%}")
         if budget == "10m" and options.threads == 1:
+            missed += [group for group, errors in groups.items() if np.mean(errors <= 0.1) < GROUP_TARGET]
             missed += [name for name, (low, high) in TARGETS.items() if not low <= getattr(found, name) <= high]
             missed += [failure.model for failure in found.failures]
     if not options.once:

@@ -19,7 +19,7 @@ def main():
         figure.subplots(1, 2), ("within_10", "median_error"), ("Within 10%", "Median error"), strict=True
     ):
         for runtime, label in RUNTIMES.items():
-            runs = [json.loads(path.read_text()) for path in options.folder.glob(f"{runtime}-1t-*.scores.json")]
+            runs = [json.loads(path.read_text()) for path in options.folder.glob(f"{runtime}-1t-*.shared.scores.json")]
             axes.plot(*zip(*sorted((run["seconds"], 100 * run[key]) for run in runs), strict=True), "o-", label=label)
         axes.set(
             xscale="log", xlabel="Build time", ylabel="%", title=title, ylim=(0, 102 if key == "within_10" else None)

@@ -1,7 +1,9 @@
 """The real models that predictors are judged on. Nothing in the package knows of them."""
 
+import csv
 import lzma
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -10,6 +12,8 @@ import onnx
 import edgemeter
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "models"
+ZOO = SHARED.with_name("zoo")
+SETS = ("shared", "tuning", "report")
 FORMATS = {"litert": "tflite", "onnxruntime": "onnx"}
 INPUT_SHAPES = {
     "minilm.onnx": {"input_ids": (1, 128)},
@@ -44,3 +48,33 @@ def model_paths(runtime, scratch):
 
 def load(path):
     return edgemeter.load(path, input_shapes=INPUT_SHAPES.get(path.name))
+
+
+def zoo_rows(name):
+    with open(ZOO / f"{name}.tsv", newline="") as table:
+        return list(csv.DictReader(table, delimiter="\t", quoting=csv.QUOTE_NONE))
+
+
+def zoo_paths(name, runtime, scratch):
+    """Architectures from timm and transformers, which the zoo's script exports once. It names those that fail."""
+    folder, suffix = scratch / "zoo" / name, f".{FORMATS[runtime]}"
+    rows = [row | {"forms": " ".join(f for f in row["forms"].split() if f.endswith(suffix))} for row in zoo_rows(name)]
+    paths = [folder / f"{row['name']}.{form}" for row in rows for form in row["forms"].split()]
+    if not all(path.exists() for path in paths):
+        folder.mkdir(parents=True, exist_ok=True)
+        table = folder / "wanted.tsv"
+        table.write_text("".join("\t".join(cells) + "\n" for cells in (rows[0], *(row.values() for row in rows))))
+        subprocess.run([sys.executable, ZOO / "export.py", table, folder], check=False)
+    return [path for path in paths if path.exists()]
+
+
+def paths_in(name, runtime, scratch):
+    return model_paths(runtime, scratch) if name == "shared" else zoo_paths(name, runtime, scratch)
+
+
+def group_of(name, path):
+    """Of a file of the zoo. Quantized files are a group of their own."""
+    model, form, _ = Path(path).name.rsplit(".", 2)
+    if form not in ("float", "legacy"):
+        return "quantized"
+    return next(row["group"] for row in zoo_rows(name) if row["name"] == model)

@@ -92,7 +92,7 @@ def changed(**fields):
         (lambda: pickle.dumps({}), "not an edgemeter predictor"),
         (lambda: b"[" * 100_000, "not an edgemeter predictor"),
         (lambda: changed(format="edgemeter.measurement"), "not an edgemeter predictor"),
-        (lambda: changed(version=2), "Upgrade edgemeter"),
+        (lambda: changed(version=3), "Upgrade edgemeter"),
         (lambda: changed(tree_features=["moon_phase"]), "moon_phase"),
         (lambda: changed(kinds={}), "damaged"),
         (lambda: changed(spread=-1), "damaged"),

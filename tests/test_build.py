@@ -207,10 +207,14 @@ def test_time_goes_where_the_fit_is_worst(lawful_samples):
     assert share(True) > 1.5 * share(False)
 
 
-def test_the_first_journal_format_still_opens():
-    shutil.copy(FIXTURES / "litert_v1.journal", "old.journal")
+@pytest.mark.parametrize(
+    ("fixture", "runtime", "model_format"),
+    [("litert_v1.journal", "litert", "tflite"), ("onnxruntime_v2.journal", "onnxruntime", "onnx")],
+)
+def test_every_journal_format_still_opens(fixture, runtime, model_format):
+    shutil.copy(FIXTURES / fixture, "old.journal")
     with Journal(Path("old.journal")) as journal:
         assert len(journal.samples) == Path("old.journal").read_text().count("\n") - 1
-        stored = fitting.fit_journal(journal.header, journal.samples, "tflite")
-    assert (stored.setup.runtime, "conv+relu" in stored.rules) == ("litert", True)
+        stored = fitting.fit_journal(journal.header, journal.samples, model_format)
+    assert (stored.setup.runtime, "conv+relu" in stored.rules) == (runtime, True)
     assert len(stored.kinds) > 5

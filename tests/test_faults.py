@@ -247,21 +247,21 @@ def test_a_second_build_leaves_the_first_ones_journal_alone(cli):
 
 
 @pytest.mark.parametrize(
-    ("fixture", "name", "command"),
+    ("fixture", "name", "command", "newest"),
     [
-        ("litert_v1.predictor", "f", "evaluate --predictor f f"),
-        ("measurement_v1.json", "f", "explain f"),
-        ("litert_v1.journal", "f.predictor.journal", "build --budget 10s -o f.predictor"),
-        ("devices_v1.toml", "home/devices.toml", "devices"),
+        ("litert_v1.predictor", "f", "evaluate --predictor f f", 2),
+        ("measurement_v1.json", "f", "explain f", 1),
+        ("litert_v1.journal", "f.predictor.journal", "build --budget 10s -o f.predictor", 2),
+        ("devices_v1.toml", "home/devices.toml", "devices", 1),
     ],
 )
-def test_a_newer_format_says_so(cli, fixture, name, command):
+def test_a_newer_format_says_so(cli, fixture, name, command, newest):
     os.mkdir("home")
     text = (FIXTURES / fixture).read_text()
     Path(name).write_text(
         newer := text.replace('"version":1', '"version":99', 1).replace("version = 1", "version = 99")
     )
-    assert "format 99 is newer than this release reads (1). Upgrade edgemeter" in cli(*command.split()).error
+    assert f"format 99 is newer than this release reads ({newest}). Upgrade edgemeter" in cli(*command.split()).error
     assert Path(name).read_text() == newer
 
 

@@ -1,20 +1,30 @@
 """The matcher, and the rule table."""
 
 import json
+import random
+from collections import Counter
+from functools import partial
 from pathlib import Path
 
+import numpy as np
+import onnx
+import onnxruntime
 import pytest
-from helpers import LITERT, built, conv
+from helpers import FIXTURES, LITERT, built, conv
 
 import edgemeter
+from edgemeter.api.predictions.predictor import stored_of
+from edgemeter.formats.onnx.ops import to_op
+from edgemeter.graph import blocks
 from edgemeter.lowering.kernel_graph import KernelGraph
 from edgemeter.lowering.kernels import lower
 from edgemeter.lowering.matching import Const, Either, Pat, Var, find
+from edgemeter.lowering.rows import SIZE_FIELDS
 from edgemeter.lowering.rules.converters import CONVERTERS
 from edgemeter.lowering.rules.rule import Absorbed, Listed
 from edgemeter.lowering.rules.table import RULES, unknown_rules
 from edgemeter.training.discovery import probe_model
-from edgemeter.training.probes.specs import runnable
+from edgemeter.training.probes.specs import draw_net, runnable, specs_for
 
 X = Var("x")
 CURVE = Pat("tanh", X, name="curve")
@@ -72,3 +82,81 @@ def test_an_unknown_rule_in_a_predictor_is_an_error(cli):
     Path("new.predictor").write_text(json.dumps(stored | {"rules": [*stored["rules"], "conv+magic"]}))
     error = cli("predict", conv("tflite"), "--predictor", "new.predictor").error
     assert "rules that this release lacks (conv+magic). Upgrade edgemeter" in error
+
+
+def lowered(piece, rules, shape=(1, 16, 64), precision="float32"):
+    graph, _ = runnable(probe_model("onnx", shape, piece, precision), "probe")
+    return lower(graph, frozenset(rules)).kernels[:-1]
+
+
+def test_a_sum_that_is_read_again_stays_out_of_the_layer_norm():
+    def block(net, x, again=False):
+        total = net.op("add", [x, net.input(x.dims)])
+        normed = blocks.layer_norm(net, total)
+        return net.op("mul", [normed, total]) if again else normed
+
+    (fused,) = lowered(block, {"residual+layer_norm"})
+    assert (fused.key, fused.size[SIZE_FIELDS.index("reads")]) == ("layer_norm/float32/skip", 2 * 16 * 64)
+    keys = [kernel.key for kernel in lowered(partial(block, again=True), {"residual+layer_norm"})]
+    assert keys == ["add/float32/same", "layer_norm/float32/", "mul/float32/same"]
+
+
+def test_four_bit_products_in_floats_and_in_integers_are_different_kernels():
+    for precision in ("int4", "int4_float"):
+        (kernel,) = lowered(lambda net, x: net.dense(x, 32), (), precision=precision)
+        assert (kernel.key, kernel.size[:3]) == (f"dense/{precision}/", (16, 32, 64))
+
+
+def test_a_float16_convolution_is_lowered_as_float32_only_where_the_runtime_runs_it_so():
+    probe, rest = RULES["float16:as_float32"].probe, {"block:8", "drop:identity"}
+    assert [each.key for each in lowered(probe.piece, rest, 32)] == ["cast/float32/to_float", "conv/float16/pointwise"]
+    keys = [each.key for each in lowered(probe.piece, {"float16:as_float32", *rest}, 32)]
+    assert keys == ["reorder/float32/to_blocked", "conv/float32/blocked_pointwise", "reorder/float32/from_blocked"]
+
+
+@pytest.mark.parametrize("name", ["encoder_network/float32", "decoder_network/float32", "decoder_network/int4"])
+def test_a_generated_transformer_has_the_kernels_that_onnx_runtime_runs(name):
+    """But for reshapes, which the runtime puts around each linear layer and which move no data."""
+
+    def counted(ops):
+        return Counter("matmul" if op == "dense" else op for op in ops if op not in ("reshape", "run"))
+
+    rules = stored_of(edgemeter.Predictor.load(FIXTURES / "onnxruntime_v2.predictor")).rules
+    settings = onnxruntime.SessionOptions()
+    settings.optimized_model_filepath, settings.log_severity_level = "optimized.onnx", 4
+    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED  # no layouts
+    spec = next(each for each in specs_for("onnx") if each.name == name)
+    for seed in range(6):
+        graph, data = runnable(draw_net(spec, "onnx", seed, 0.1), name)
+        onnxruntime.InferenceSession(data, settings)
+        theirs = (to_op(node.domain, node.op_type) for node in onnx.load("optimized.onnx").graph.node)
+        ours = lower(graph, frozenset(rule for rule in rules if not rule.startswith("block"))).kernels
+        assert counted(kernel.op for kernel in ours) == counted(theirs), seed
+
+
+def test_rewrites_of_transpositions_and_reshapes_keep_the_result():
+    rules, merged = {"reshape+transpose+reshape", "transpose+transpose"}, 0
+    for seed in range(150):
+        draw = random.Random(seed)
+
+        def moves(net, x, draw=draw):
+            for _ in range(draw.randint(2, 4)):
+                x = net.reshape(x, (*draw.choice(((-1,), (1, -1))), *x.dims[-2:])) if draw.random() < 0.2 else x
+                rank = len(x.dims)
+                x = (
+                    blocks.flattened_swap(net, x)
+                    if draw.random() < 0.5
+                    else net.transpose(x, draw.sample(range(rank), rank))
+                )
+
+        graph, _ = runnable(probe_model("onnx", (2, 3, 4, 5), moves), "moves")
+        results = []
+        for kernels in (lower(graph, frozenset(each)).kernels[:-1] for each in ((), rules)):
+            values = {graph.inputs[0]: np.arange(120).reshape(2, 3, 4, 5)}
+            for each in kernels:
+                x, y = values[each.inputs[0]], each.outputs[0]
+                values[y] = x.transpose(each.attrs.perm) if each.op == "transpose" else x.reshape(y.shape)
+            results.append(values[graph.outputs[0]])
+        np.testing.assert_array_equal(*results, strict=True)
+        merged += sum(len(each.merged) for each in kernels)
+    assert merged > 300

@@ -56,7 +56,15 @@ FORMATS = Registry(
             read="edgemeter.formats.onnx.reader:read_onnx",
             write="edgemeter.formats.onnx.writer:write_onnx",
             ops_like="onnx",
-            precisions=(("float32", 1.0), ("uint8", 0.12), ("int8", 0.1), ("qdq", 0.15), ("dynamic", 0.08)),
+            precisions=(
+                ("float32", 1.0),
+                ("uint8", 0.25),
+                ("int8", 0.08),
+                ("qdq", 0.12),
+                ("dynamic", 0.08),
+                ("int4", 0.06),
+                ("int4_float", 0.02),
+            ),
         ),
         Format(
             name="tensorflow",

@@ -44,6 +44,7 @@ class Resize(Image, frozen=True):
 class MatMul(Attrs, frozen=True):
     depth: int  # the length of each sum
     transposed: bool = False  # the second operand is
+    unpacks: bool = False  # its packed weights become floats, where otherwise its input is rounded to integers
 
 
 class Recurrent(Attrs, frozen=True):

@@ -77,3 +77,9 @@ def recurrent(net: GraphBuilder, x: Tensor, hidden: int, op: str = "lstm", direc
     operands = [x, *matrices, net.constant((directions, 2 * units))]
     attrs = Recurrent(hidden, first, second, directions, time_major=True)
     return net.op(op, operands, (first, directions, second, hidden), attrs=attrs)
+
+
+def flattened_swap(net: GraphBuilder, x: Tensor) -> Tensor:
+    """The last two axes swapped, as PyTorch's exporter spells it for the keys of attention."""
+    *leading, rows, columns = x.dims
+    return net.reshape(net.transpose(net.reshape(x, (-1, rows, columns)), (0, 2, 1)), (*leading, columns, rows))

@@ -13,13 +13,16 @@ from edgemeter.graph.ops import Op
 from edgemeter.graph.windows import same_pads, spatial
 
 # "dynamic" is int8 weights with float activations. "qdq" is int8, spelled as float ops between
-# quantize and dequantize nodes.
+# quantize and dequantize nodes. "int4" and "int4_float" are 4-bit weights in dense layers, which multiply in integers
+# and in floats.
 ACTIVATION_DTYPE = {
     "float32": "float32",
     "dynamic": "float32",
     "int8": "int8",
     "uint8": "uint8",
     "qdq": "int8",
+    "int4": "float32",
+    "int4_float": "float32",
 }
 
 Pair = int | Sequence[int]
@@ -133,7 +136,8 @@ class GraphBuilder:
             shape = (depth, channels, *taps) if op == "conv_transpose" else (channels, depth, *taps)
         axis = 3 if self.channels_last and op == "depthwise_conv" else 0
         small = self.precision == "dynamic" and op != "conv" and not (self.channels_last and prod(shape) > 1024)
-        operands = self.weights(x, shape, channels, depth * prod(taps), axis, keep_float=small)
+        keep_float = small or self.precision.startswith("int4")
+        operands = self.weights(x, shape, channels, depth * prod(taps), axis, keep_float=keep_float)
         return self.op(op, [x, *operands], self.image(channels, sizes, x.dims[0]), attrs=replace(attrs, groups=groups))
 
     def depthwise(self, x: Tensor, kernel: Pair = 3, stride: Pair = 1, multiplier: int = 1, **more: Any) -> Tensor:
@@ -200,6 +204,8 @@ class GraphBuilder:
         """A matrix and its bias. The scale says how large the values may be for outputs to stay in range."""
         if self.precision == "float32" or keep_float:
             matrix = self.constant(shape, "float32")
+        elif self.precision.startswith("int4"):
+            matrix = self.constant(shape, "int4")
         else:
             matrix = self.constant(shape, "uint8" if self.precision == "uint8" and self.channels_last else "int8")
         per_channel = self.channels_last and matrix.dtype == "int8"

@@ -8,6 +8,7 @@ from edgemeter.lowering.layout import Layouts
 from edgemeter.lowering.rows import set_rows
 from edgemeter.lowering.rules.qdq import stays_signed
 from edgemeter.lowering.rules.table import apply, with_converter
+from edgemeter.lowering.widening import widened
 
 _CALL = Node("(call)", Op.RUN, "(overhead)", (), ())
 
@@ -17,6 +18,8 @@ def lower(model: Graph, rules: Rules, skip: frozenset[str] = frozenset(), conver
 
     `convert_to` names the format that the model passes through on its way to the runtime.
     """
+    if "float16:as_float32" in rules:
+        model = widened(model)
     graph = KernelGraph(model, with_converter(rules, convert_to), skip)
     if "qdq:conv" in graph.rules and Op.DEQUANTIZE in graph.ops:
         graph.signed = stays_signed(graph)
@@ -26,6 +29,7 @@ def lower(model: Graph, rules: Rules, skip: frozenset[str] = frozenset(), conver
         apply(graph, "convert", graph.kernels.copy())
         graph.sort()
         propagate_layout(graph, to_last=convert_to == "tflite")
+    apply(graph, "simplify", graph.kernels)
     apply(graph, "prologue", graph.kernels)
     if layouts := Layouts.under(graph, model.format):
         apply(graph, "epilogue", layouts.placing(graph.kernels.copy()))

@@ -77,6 +77,7 @@ def set_rows(graph: KernelGraph) -> None:
         if family in _WEIGHTED:
             weights = "int4" if kernel.node.packed else inputs[1].dtype
             if family == "matmul":
+                weights = "int4_float" if kernel.attrs.unpacks else weights
                 op = Op.DENSE if graph.is_static(inputs[1]) else Op.MATMUL
         elif op in _SAMPLES_INPUT:
             reads, weight_bytes = writes, 0
@@ -93,7 +94,7 @@ def _form(
 ) -> tuple[str, float, int, int, int]:
     """All that follows from a kernel's op and types: its key, then item_bytes, clamp, curve and residual."""
     precision = result if op in _NAMED_BY_RESULT else data
-    if weights in BLOCK_DTYPES:
+    if weights in BLOCK_DTYPES or weights == "int4_float":
         precision = weights
     elif weights and ITEM_BYTES[weights] < 1:
         precision = "int4"

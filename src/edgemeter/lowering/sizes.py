@@ -72,7 +72,7 @@ def _conv(graph: KernelGraph, kernel: KernelNode) -> Sized:
         variant = "taps4" if taps <= 4 else "taps9" if taps <= 9 else "taps25" if taps <= 25 else "wide"
         columns, groups, has_1d_form = groups, 1, True
     elif groups > 1:
-        variant = "grouped"
+        variant, has_1d_form = "grouped", True
     elif is_blocked and not kernel.input_layout:
         variant = "direct"
     elif taps == 1 and (rest[2] == 1 or is_blocked):
@@ -112,7 +112,7 @@ def _binary(graph: KernelGraph, kernel: KernelNode) -> Sized:
     size = result.size
     if kernel.attrs:  # a batch norm
         columns = prod(result.dims[2:])
-        return "", Loops(size // columns, columns)
+        return "flat" if len(result.dims) == 2 else "", Loops(size // columns, columns)
     suffix = "_rescaled" if result.quantization and _extreme_scales(kernel) else ""
     shapes = [tensor.shape or () for tensor in kernel.inputs]
     smallest = min(shapes, key=prod)
@@ -158,7 +158,9 @@ def _rows(graph: KernelGraph, kernel: KernelNode) -> Sized:
         axis = (kernel.attrs.axis if kernel.attrs else -1) % len(shape)
         columns, stride = shape[axis], prod(shape[axis + 1 :])
     taps = log2(columns + 1) if kernel.op == Op.FFT else 1
-    return "strided" if stride > 1 else "", Loops(source.size // columns, columns, taps=taps, stride=stride)
+    has_skip = "residual" in kernel.epilogue or kernel.node.source_op.startswith("Skip")
+    variant = "skip" if has_skip else "strided" if stride > 1 else ""
+    return variant, Loops(source.size // columns, columns, taps=taps, stride=stride)
 
 
 def _reduce(graph: KernelGraph, kernel: KernelNode) -> Sized:

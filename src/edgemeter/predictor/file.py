@@ -19,7 +19,7 @@ from edgemeter.records.evaluation import Evaluation, Scores
 from edgemeter.records.files import StrPath, check_output, decode_stored, encode_json, home, read_text, write_atomic
 from edgemeter.records.setup import Setup
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SUFFIX = ".predictor"
 ANY_FORMAT = "any"  # every model is priced as TFLite's converter would leave it
 SHIPPED = Path(__file__).with_name("shipped")

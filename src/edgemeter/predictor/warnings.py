@@ -10,6 +10,7 @@ from edgemeter.predictor.kernel_table import KernelTable
 from edgemeter.records.errors import some
 
 _WORTH_A_WARNING = 0.02  # share of the total
+_USUAL_NAMES = {"qdq": "int8", "int4_float": "int4"}
 _CONVOLUTIONS = ("conv/", "depthwise_conv/", "conv_transpose/")
 
 
@@ -33,7 +34,7 @@ def unlike_float_cnn(keys: Collection[str]) -> str | None:
     """How a model with these kernel keys differs from a float convolutional network, if it does."""
     precisions = {key.split("/")[1] for key in keys if key.startswith((*_CONVOLUTIONS, "dense/"))}
     if others := sorted(precisions - {"float32"}):
-        return f"computes in {some(['int8' if each == 'qdq' else each for each in others])}"
+        return f"computes in {some([_USUAL_NAMES.get(each, each) for each in others])}"
     return None if any(key.startswith(_CONVOLUTIONS) for key in keys) else "has no convolutions"
 
 

@@ -14,7 +14,7 @@ from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import decode_stored, write_error
 from edgemeter.records.setup import Setup
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _SYNC_EVERY_S = 5.0
 
 _Positive = Annotated[float, msgspec.Meta(gt=0, le=1e9)]

@@ -56,7 +56,8 @@ def _attrs(node: Node, slots: Slots, raw: dict[str, Any], opset: int) -> Attrs |
         return _window(node, raw)
     if family == "matmul":
         rows_axis = 0 if raw.get("transBatchA") else -2
-        return MatMul(data[rows_axis if raw.get("transA") and len(data) > 1 else -1], bool(raw.get("transB")))
+        depth = data[rows_axis if raw.get("transA") and len(data) > 1 else -1]
+        return MatMul(depth, bool(raw.get("transB")), unpacks="K" in raw and raw.get("accuracy_level") != 4)
     if family == "recurrent":
         steps, batch = data[1::-1] if raw.get("layout") else data[:2]
         hidden, directions = raw.get("hidden_size") or node.inputs[2].dims[-1], node.inputs[1].dims[0]

@@ -14,6 +14,7 @@ from edgemeter.graph.model import Graph, Node, Tensor
 from edgemeter.graph.ops import Op
 
 OPSET = 17
+_BLOCK = 32  # 4-bit weights that share a scale
 _QLINEAR = frozenset(("Add", "Mul", "AveragePool", "GlobalAveragePool", "Sigmoid", "LeakyRelu", "Softmax"))
 _TYPE_BLIND = frozenset(("Reshape", "Transpose", "MaxPool", "Slice", "Split", "Gather", "Pad", "Resize"))
 
@@ -97,6 +98,9 @@ class _Writer:
             scaled = result if node.op == Op.QUANTIZE else data
             self.emit(ALIASES[node.op], [self.name(data), *self.scales(scaled)], [result.name])
             return
+        if node.op == Op.DENSE and node.inputs[1].dtype == "int4":
+            self._four_bits(node)
+            return
         if node.op == Op.DENSE and not node.attrs.transposed and self.precision != "dynamic":
             product = Tensor(self.fresh(), result.shape, result.dtype, quantization=result.quantization)
             bias = Tensor(self.fresh(), result.dims[-1:], result.dtype, True, result.quantization)
@@ -144,6 +148,17 @@ class _Writer:
         scaled = self.emit("Mul", [self.emit("Cast", [sums], to=1), self.emit("Mul", [scale, weight_scale])])
         shape = (-1, *(1,) * (len(data.dims) - 2)) if node.op == Op.CONV else (-1,)
         self.emit("Add", [scaled, self.literal(values_for(bias).reshape(shape), "float32")], [node.outputs[0].name])
+
+    def _four_bits(self, node: Node) -> None:
+        """With no bias, as in language models."""
+        data, weights, _ = node.inputs
+        depth, units = weights.dims
+        count = -(-depth // _BLOCK)
+        codes = Tensor(weights.name, (units, count, _BLOCK // 2), "uint8", constant=True)
+        scales = self.literal(np.full(units * count, 1 / (8 * depth**0.5)), "float32")
+        sizes = {"K": depth, "N": units, "bits": 4, "block_size": _BLOCK}
+        operands, level = [self.name(data), self.name(codes), scales], 4 if self.precision == "int4" else 0
+        self.emit("MatMulNBits", operands, [node.outputs[0].name], accuracy_level=level, **sizes)
 
     def _encode(self, node: Node) -> tuple[str, list[str], dict[str, Any]]:
         """The operator, the constant inputs that follow the node's own, and its attributes."""

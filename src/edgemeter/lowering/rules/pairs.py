@@ -147,7 +147,7 @@ def _rescaling() -> Rule:
     return Rule("integer_matmul+rescale", probe, "onnx profiler", "epilogue", (pattern,), rewrite, _keeps_size)
 
 
-def _read_in_place(match: Match) -> None:
+def read_in_place(match: Match) -> None:
     """The root reads the input of the op before it."""
     first, root = match.kernels()
     match.graph.set_inputs(root, [first.inputs[0] if each is first.outputs[0] else each for each in root.inputs])
@@ -163,7 +163,7 @@ def absorb_padding(match: Match) -> None:
     if (before[0], before[channel]) == (after[0], after[channel]) and min(added) >= 0:
         extra = (*(total // 2 for total in added), *(total - total // 2 for total in added))
         root.attrs = replace(root.attrs, pads=tuple(map(sum, zip(root.attrs.pads, extra, strict=True))))
-        _read_in_place(match)
+        read_in_place(match)
 
 
 def _padding(anchor: str, precision: str) -> Rule:
@@ -181,14 +181,15 @@ def _padding(anchor: str, precision: str) -> Rule:
     return Rule(f"{'pad' if is_float else 'integer_pad'}+{anchor}", probe, "", "prologue", (pattern,), absorb_padding)
 
 
-def _transposition() -> Rule:
-    def swaps_last(_: KernelGraph, kernel: KernelNode) -> bool:
-        rank = len(kernel.inputs[0].dims)
-        return bool(kernel.attrs.perm == (*range(rank - 2), rank - 1, rank - 2))
+def swaps_last(_: KernelGraph, kernel: KernelNode) -> bool:
+    rank = len(kernel.inputs[0].dims)
+    return bool(kernel.attrs.perm == (*range(rank - 2), rank - 1, rank - 2))
 
+
+def _transposition() -> Rule:
     def rewrite(match: Match) -> None:
         match.root.attrs = replace(match.root.attrs, transposed=True)
-        _read_in_place(match)
+        read_in_place(match)
 
     def flip(net: GraphBuilder, x: Tensor) -> Tensor:
         return net.transpose(x, (0, 2, 1))

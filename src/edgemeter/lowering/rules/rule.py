@@ -9,7 +9,7 @@ from edgemeter.lowering.matching import Match, Pat
 
 Piece = Callable[[GraphBuilder, Tensor], Tensor]
 Input = int | Shape  # a number is the channels of an image
-Stage = Literal["qdq", "chain", "convert", "prologue", "epilogue"]  # in the order that they run
+Stage = Literal["qdq", "chain", "convert", "simplify", "prologue", "epilogue"]  # in the order that they run
 
 SIDE = 24  # of a probe's image
 

@@ -1,5 +1,8 @@
 """The rules that the folding and the layout pass follow. They are not local, so they have probes but no patterns."""
 
+from edgemeter.graph.attrs import Window
+from edgemeter.graph.builder import GraphBuilder
+from edgemeter.graph.model import Tensor
 from edgemeter.lowering.rules.pairs import EPILOGUES
 from edgemeter.lowering.rules.rule import (
     SIDE,
@@ -35,6 +38,12 @@ _once, _twice = (
     then(lambda n, x: n.op("sub", [_curve(n, x), _curve(n, x)])),
 )
 
+
+def _half_conv(net: GraphBuilder, x: Tensor) -> Tensor:
+    operands = [net.op("cast", [x], dtype="float16"), net.constant((32, 32, 1, 1), "float16")]
+    return net.op("conv", operands, x.dims, attrs=Window(False, (1, 1), (1, 1), (1, 1), (0, 0, 0, 0)))
+
+
 RULES = (
     Rule("fold:constants", Folded("sin", "float32")),
     Rule("fold:weights", Folded("dequantize", "float16"), "tflite"),
@@ -44,5 +53,7 @@ RULES = (
     Rule("drop:duplicates", Absorbed(30, _once, _twice, _curve), "onnx profiler"),
     Rule("drop:neutral", None),
     Rule("layout:integer_last", Listed(32, depthwise, "uint8", "Transpose", range(1, 100)), "profiler"),
+    # Only float32 convolutions take the blocked layout.
+    Rule("float16:as_float32", Listed(32, _half_conv, "float32", "ReorderOutput", range(1, 2)), "onnx blocks"),
     *(Rule(f"blocked:{what}", KeepsBlocks(piece), "blocks") for what, piece in KEEPERS.items()),
 )

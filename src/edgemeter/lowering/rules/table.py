@@ -7,10 +7,11 @@ from functools import lru_cache
 from edgemeter.graph.ops import Op
 from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode, Rules
 from edgemeter.lowering.matching import Either, Operand, Pat, find
-from edgemeter.lowering.rules import chains, converters, pairs, qdq, switches
+from edgemeter.lowering.rules import chains, converters, pairs, qdq, switches, transformers
 from edgemeter.lowering.rules.rule import Rule, Stage
 
-RULES = {rule.name: rule for module in (qdq, chains, converters, pairs, switches) for rule in module.RULES}
+_MODULES = (qdq, chains, converters, pairs, transformers, switches)
+RULES = {rule.name: rule for module in _MODULES for rule in module.RULES}
 
 # By the op that a pattern ends in, then by an op that must feed it, or by None.
 Index = dict[Op, dict[Op | None, list[tuple[Rule, Pat]]]]

@@ -10,8 +10,11 @@ from edgemeter.graph.model import Graph
 from edgemeter.training.probes import layers as layer_probes
 from edgemeter.training.probes import networks as network_probes
 from edgemeter.training.probes import streams as stream_probes
+from edgemeter.training.probes import transformers as transformer_probes
 from edgemeter.training.probes.sampling import ProbeGenerator, Sampler, rough_size
 
+_MODULES = (layer_probes, stream_probes, network_probes, transformer_probes)
+_GENERATORS: list[ProbeGenerator] = [generator for module in _MODULES for generator in module.GENERATORS]
 _MAX_ELEMENTS = 4e6
 _LARGE_CHANCE = 0.05  # a few probes are far larger than the rest, to stretch the trained range
 
@@ -32,7 +35,7 @@ class ProbeSpec:
 def specs_for(model_format: str) -> list[ProbeSpec]:
     found, specs = FORMATS[model_format], []
     shares = dict(found.precisions)
-    for generator in (*layer_probes.GENERATORS, *stream_probes.GENERATORS, *network_probes.GENERATORS):
+    for generator in _GENERATORS:
         precisions = [p for p in generator.precisions if p in shares and found.ops_like in generator.formats]
         total = sum(shares[precision] for precision in precisions)
         specs += [

@@ -1,0 +1,153 @@
+"""What a runtime makes of the ops that PyTorch's exporters write for attention, linear layers and norms."""
+
+from msgspec.structs import replace
+
+from edgemeter.graph import blocks
+from edgemeter.graph.attrs import Transpose
+from edgemeter.graph.builder import GraphBuilder
+from edgemeter.graph.model import Tensor
+from edgemeter.graph.ops import Op
+from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode
+from edgemeter.lowering.matching import Const, Match, Pat, Var
+from edgemeter.lowering.rules.pairs import read_in_place, role, swaps_last
+from edgemeter.lowering.rules.rule import Listed, Piece, Rule, then, unary
+
+_TOKENS, _HEADS = (1, 16, 64), (1, 4, 16, 8)
+
+
+def _is_linear(graph: KernelGraph, kernel: KernelNode) -> bool:
+    """A linear layer over tokens, which is a MatMul where one over a matrix is a Gemm."""
+    data, weights = kernel.inputs[:2]
+    return data.dtype == "float32" and len(data.dims) > 2 and len(weights.dims) == 2 and graph.is_static(weights)
+
+
+def _take_bias(match: Match) -> None:
+    match.graph.merge(match.root, match.named["linear"], take_outputs=True)
+
+
+def _is_skip(_: KernelGraph, kernel: KernelNode) -> bool:
+    shapes = [tensor.shape for tensor in kernel.inputs]
+    return shapes == [kernel.outputs[0].shape] * 2 and len(kernel.outputs[0].dims) == 3
+
+
+def _take_skip(match: Match) -> None:
+    add, norm = match.kernels()
+    match.graph.set_inputs(norm, [*add.inputs, *norm.inputs[1:]])
+    match.graph.merge(add, norm, take_outputs=False)
+    norm.epilogue = ("residual",)
+
+
+def _is_scaling(graph: KernelGraph, kernel: KernelNode) -> bool:
+    factors = kernel.inputs[kernel.op == Op.DIV :]
+    return kernel.outputs[0].dtype == "float32" and any(t.size == 1 and graph.is_static(t) for t in factors)
+
+
+def _take_scale(match: Match) -> None:
+    scale, product, data = match.named["scale"], match.root, match.named["x"]
+    match.graph.set_inputs(product, [data if each is scale.outputs[0] else each for each in product.inputs])
+    match.graph.merge(scale, product, take_outputs=False)
+
+
+def _keeps_matrices(match: Match) -> bool:
+    """The last reshape changes only the leading axes."""
+    _, swap, restore = match.kernels()
+    return len(swap.outputs[0].dims) > 1 and swap.outputs[0].dims[-2:] == restore.outputs[0].dims[-2:]
+
+
+def _swap_last(match: Match) -> None:
+    """Both reshapes are done before the transposition, where they often undo each other."""
+    graph, (flatten, swap, restore) = match.graph, match.kernels()
+    *leading, columns, rows = restore.outputs[0].dims
+    source = flatten.inputs[0]
+    if source.shape == (*leading, rows, columns):
+        graph.merge(flatten, swap, take_outputs=False)
+    else:
+        source = replace(flatten.outputs[0], shape=(*leading, rows, columns))
+        flatten.outputs, graph.producer[source] = (source,), flatten
+    graph.set_inputs(swap, [source])
+    graph.merge(restore, swap, take_outputs=True)
+    swap.attrs = Transpose((*range(len(leading)), len(leading) + 1, len(leading)))
+
+
+def _compose(match: Match) -> None:
+    first, second = match.kernels()
+    match.root.attrs = Transpose(tuple(first.attrs.perm[axis] for axis in second.attrs.perm))
+    read_in_place(match)
+
+
+def _states_perm(_: KernelGraph, kernel: KernelNode) -> bool:
+    return kernel.attrs.perm is not None
+
+
+def _linear(net: GraphBuilder, x: Tensor) -> Tensor:
+    return net.dense(x, 64)
+
+
+def _skip_norm(net: GraphBuilder, x: Tensor) -> Tensor:
+    return blocks.layer_norm(net, net.op("add", [x, net.input(x.dims)]))
+
+
+def _scaled_product(net: GraphBuilder, x: Tensor) -> Tensor:
+    return net.matmul(net.op("mul", [x, blocks.scalar(net, 0.3)]), net.input((*x.dims[:2], x.dims[3], 16)))
+
+
+def _split_heads(net: GraphBuilder, x: Tensor) -> Tensor:
+    return net.transpose(x, (0, 2, 1, 3))
+
+
+def _lacks(shape: tuple[int, ...], piece: Piece, kernel: str, but: int = 0) -> Listed:
+    """Some fusions skip an op whose result is the model's output, so another follows."""
+    return Listed(shape, then(piece, unary("neg")), "float32", kernel, range(but + 1))
+
+
+_NEEDS = "onnx profiler"
+_SCALED = Pat("mul div", Var("x"), Const(), name="scale", where=_is_scaling)
+_ANY_TRANSPOSE = Pat("transpose", ..., where=_states_perm)
+
+RULES = (
+    Rule(
+        "reshape+transpose+reshape",
+        _lacks(_HEADS, blocks.flattened_swap, "Reshape", but=1),
+        _NEEDS,
+        "simplify",
+        (Pat("reshape", Pat("transpose", Pat("reshape", ...), ..., where=swaps_last), ...),),
+        _swap_last,
+        _keeps_matrices,
+    ),
+    Rule(
+        "scale+matmul",
+        _lacks(_HEADS, _scaled_product, "Mul"),
+        _NEEDS,
+        "simplify",
+        (Pat("matmul", _SCALED, ...), Pat("matmul", Var("left"), _SCALED, ...)),
+        _take_scale,
+    ),
+    Rule(
+        "transpose+transpose",
+        _lacks(_HEADS, then(_split_heads, lambda net, x: net.transpose(x, (0, 1, 3, 2))), "Transpose", but=1),
+        _NEEDS,
+        "prologue",
+        (Pat("transpose", _ANY_TRANSPOSE, ..., where=_states_perm),),
+        _compose,
+    ),
+    Rule(
+        "residual+layer_norm",
+        _lacks(_TOKENS, _skip_norm, "Add"),
+        _NEEDS,
+        "prologue",
+        (Pat("layer_norm", Pat("add", ..., where=_is_skip), ...),),
+        _take_skip,
+    ),
+    Rule(
+        "linear+bias",
+        _lacks(_TOKENS, _linear, "Add"),
+        _NEEDS,
+        "epilogue",
+        (
+            Pat(
+                "add", Pat("matmul", ..., name="linear", where=_is_linear), ..., where=lambda g, k: role(g, k) == "bias"
+            ),
+        ),
+        _take_bias,
+    ),
+)

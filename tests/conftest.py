@@ -11,6 +11,7 @@ import edgemeter
 from edgemeter.cli import main
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"  # as edgemeter sets it, but tests import TensorFlow first
 # A background job inherits an ignored Ctrl-C, and would pass that on to the commands under test.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

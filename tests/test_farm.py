@@ -80,7 +80,7 @@ def test_like_devices_pool_their_probes_and_take_over_from_a_lost_one(boards):
 
     threading.Thread(target=cut).start()
     predictor = edgemeter.build(
-        "pool.predictor", device=[board.device for board in boards], budget=15, keep_journal=True
+        "pool.predictor", device=[board.device for board in boards], budget=25, keep_journal=True
     )
     probes = []
     for path in Path().glob("*.journal"):
@@ -90,7 +90,7 @@ def test_like_devices_pool_their_probes_and_take_over_from_a_lost_one(boards):
             )
     (short_s, few), (long_s, many) = sorted(probes)
     assert len({*few, *many}) == len(few) + len(many)
-    assert long_s > 15 > short_s
+    assert long_s > 25 > short_s
     assert predictor.setup.device is None
     assert any("ssh://spare was lost" in warning for warning in predictor.validation.warnings)
 

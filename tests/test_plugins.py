@@ -71,8 +71,8 @@ def test_the_example_reads_measures_and_builds(site, cli):
     [
         (b'"nodes"', b'"notes"', "not a whole list of tensors"),
         (b'"strides": [2, 2]', b'"strides": [2]', "has a window that does not fit"),
-        (b'"groups": 1,', b'"groups": 0,', "groups below 1"),
-        (b'"axes"', b'"axis"', "has no valid axes"),
+        (b'"groups": 1}', b'"groups": 0}', "groups below 1"),
+        (b'"axes": [', b'"axes": ["rows", ', "has an invalid attribute"),
     ],
 )
 def test_a_plugins_graph_is_verified(site, old, new, cause):

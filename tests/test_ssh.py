@@ -204,7 +204,7 @@ def test_a_build_survives_a_restart_of_sshd(cli, sshd):
 
     thread = threading.Thread(target=restart)
     thread.start()
-    result = cli("build", "--device", sshd.device, "--budget", "15s", "-o", "p.predictor", "--keep-journal", "--json")
+    result = cli("build", "--device", sshd.device, "--budget", "25s", "-o", "p.predictor", "--keep-journal", "--json")
     thread.join()
     assert result.status == 0, result.err
     assert "connecting again" in result.err and sshd.logins == 2

@@ -25,6 +25,8 @@ def need(module: str, subject: str) -> Any:
     if module in sys.modules and sys.modules[module] is not None:
         return sys.modules[module]
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # On Intel's CPUs, oneDNN rounds differently once weights are constants, so an exact rewrite would fail its check.
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
     os.environ.setdefault("KERAS_BACKEND", "tensorflow")
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     try:

@@ -7,7 +7,7 @@ import msgspec
 
 from edgemeter.api.measuring import Request, measure_request, request_like
 from edgemeter.api.predicting import as_predictor
-from edgemeter.api.predictions.predictor import Predictor
+from edgemeter.api.predictions.predictor import Predictor, on_threads
 from edgemeter.api.sources import Source, Tables, as_list
 from edgemeter.formats.input_shapes import InputShapes, SharedShapes, with_dims
 from edgemeter.graph.model import Graph
@@ -50,6 +50,7 @@ def evaluate(
     """
     input_shapes = with_dims(input_shapes, dims)
     chosen = as_predictor(predictor)
+    chosen = on_threads(chosen, threads) if threads in chosen.threads else chosen
     failures: list[Failure] = []
     errors: list[EdgemeterError] = []
 

@@ -47,10 +47,11 @@ class Request:
     timeout: str | float = DEFAULT_TIMEOUT_S
     max_ms: float | None = None
     percentile: float | None = None
+    max_mb: float | None = None
 
     def graph(self, model: Model) -> Graph:
         """Reads a model, and checks all that needs no device."""
-        check_budget(self.max_ms, self.percentile)
+        check_budget(self.max_ms, self.percentile, self.max_mb)
         if not 0 <= self.pace_ms <= 60_000:
             raise UsageError("--pace-ms", f"{self.pace_ms} is out of range", "Use 0 to 60000")
         if self.seed < 0:
@@ -123,11 +124,13 @@ def measure(
     timeout: str | float = DEFAULT_TIMEOUT_S,
     max_ms: float | None = None,
     percentile: float | None = None,
+    max_mb: float | None = None,
     output: StrPath | None = None,
 ) -> Measurement:
     """Time a model in a child process. `inputs` maps input names to .npy files.
 
     With `max_ms`, the `verdict` says whether that `percentile` of the runs, by default the 99th, meets the budget.
+    `max_mb` is a budget for the peak memory.
     """
     input_shapes = with_dims(input_shapes, dims)
     request = Request(
@@ -149,6 +152,7 @@ def measure(
         timeout=timeout,
         max_ms=max_ms,
         percentile=percentile,
+        max_mb=max_mb,
     )
     (result,) = measure_request([model], request, output)
     if isinstance(result, EdgemeterError):
@@ -188,7 +192,8 @@ def measure_request(
         raise
     except EdgemeterError as error:
         found = [error] * len(readable)
-    measured = (with_budget(x, request.max_ms, request.percentile) if isinstance(x, Measurement) else x for x in found)
+    budgets = request.max_ms, request.percentile, request.max_mb
+    measured = (with_budget(x, *budgets) if isinstance(x, Measurement) else x for x in found)
     results = [next(measured) if isinstance(graph, Graph) else graph for graph in graphs]
     save_measurements(output, results)
     return results

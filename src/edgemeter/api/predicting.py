@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from edgemeter.api.predictions.answers import Answer, PredictOptions, only
-from edgemeter.api.predictions.predictor import Predictor, engine_of
+from edgemeter.api.predictions.predictor import Predictor, engine_of, on_threads
 from edgemeter.api.predictions.streaming import each_model, stream
 from edgemeter.formats.input_shapes import InputShapes, with_dims
 from edgemeter.graph.model import Graph
@@ -31,15 +31,25 @@ def predict(
     signature: str | None = None,
     op_costs: Mapping[str, float] | None = None,
     max_ms: float | None = None,
+    max_mb: float | None = None,
+    precision: str | None = None,
+    threads: int | None = None,
 ) -> Prediction:
     """With no `predictor` this machine's is used, and is built first, in a minute, if there is none."""
     input_shapes = with_dims(input_shapes, dims)
-    check_budget(max_ms)
+    check_budget(max_ms, max_mb=max_mb)
     if predictor is None:
         model = load_graph(model, input_shapes, signature)
-        predictor = local_predictor(model)
-    chosen = as_predictor(predictor)
-    return chosen.predict(model, input_shapes=input_shapes, signature=signature, op_costs=op_costs, max_ms=max_ms)
+        predictor = local_predictor(model, threads=threads or 1)
+    return on_threads(as_predictor(predictor), threads).predict(
+        model,
+        input_shapes=input_shapes,
+        signature=signature,
+        op_costs=op_costs,
+        max_ms=max_ms,
+        max_mb=max_mb,
+        precision=precision,
+    )
 
 
 def predict_many(
@@ -51,16 +61,18 @@ def predict_many(
     signature: str | None = None,
     op_costs: Mapping[str, float] | None = None,
     max_ms: float | None = None,
+    max_mb: float | None = None,
+    precision: str | None = None,
+    threads: int | None = None,
     workers: int | None = None,
     ray: str | None = None,
 ) -> Iterator[Prediction | EdgemeterError]:
     """As `Predictor.predict_many`, but a bad model gives its error in its place, and `ray` may name a cluster."""
     input_shapes = with_dims(input_shapes, dims)
-    check_budget(max_ms)
-    predict_options = PredictOptions.of(input_shapes, signature, op_costs)
-    return (
-        judged(only(each), max_ms) for each in answers(models, [as_predictor(predictor)], predict_options, workers, ray)
-    )
+    check_budget(max_ms, max_mb=max_mb)
+    predict_options = PredictOptions.of(input_shapes, signature, op_costs, precision)
+    chosen = on_threads(as_predictor(predictor), threads)
+    return (judged(only(each), max_ms, max_mb) for each in answers(models, [chosen], predict_options, workers, ray))
 
 
 def answers(
@@ -95,29 +107,33 @@ def local_runtime(graph: Graph | None) -> Runtime:
 
 
 def local_predictor(
-    graph: Graph | None, notify: Callable[[str], None] = _to_stderr, builder: Callable[..., Predictor] | None = None
+    graph: Graph | None,
+    notify: Callable[[str], None] = _to_stderr,
+    builder: Callable[..., Predictor] | None = None,
+    threads: int = 1,
 ) -> Predictor:
     """This machine's predictor for the model's `local_runtime`."""
     from edgemeter.api.store import default_path
     from edgemeter.runtimes.target import choose_target
 
     runtime = local_runtime(graph)
-    path = default_path(choose_target(runtime))
-    if path.exists():
-        predictor = Predictor.load(path)
+    for path in dict.fromkeys(default_path(choose_target(runtime, threads=each)) for each in (threads, 1)):
+        if not path.exists() or threads not in ((predictor := Predictor.load(path)).threads or (1,)):
+            continue
         if changes := _changes(predictor, runtime.package or runtime.name):
             notify(f"{changes}; rebuild it with `edgemeter build --runtime {runtime.name}`")
-        return predictor
+        return on_threads(predictor, threads) if threads > 1 else predictor
     if graph and graph.nodes and all(node.op in (Op.CUSTOM, Op.UNKNOWN) for node in graph.nodes):
         cause = f"nothing could be priced: no cost model for {graph.nodes[0].source_op}"
         raise EdgemeterError(graph.name, cause, "Measure the model, or give --predictor and --op-cost OP=MS")
+    wanted, flag = (f" for {threads} threads", f" --threads 1,{threads}") if threads > 1 else ("", "")
     notify(
-        f"this machine has no {runtime.name} predictor yet, so one is being built, in a minute. "
-        f"`edgemeter build --runtime {runtime.name}` makes a better one in ten."
+        f"this machine has no {runtime.name} predictor{wanted} yet, so one is being built, in a minute. "
+        f"`edgemeter build --runtime {runtime.name}{flag}` makes a better one in ten."
     )
     from edgemeter.api.building import build
 
-    return (builder or build)(runtime=runtime.name, budget=FIRST_USE_BUDGET)
+    return (builder or build)(runtime=runtime.name, budget=FIRST_USE_BUDGET, threads=threads)
 
 
 def _changes(predictor: Predictor, package: str) -> str | None:

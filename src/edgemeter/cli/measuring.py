@@ -24,6 +24,7 @@ from edgemeter.reports import terminal
 @options.top
 @options.max_ms
 @options.percentile
+@options.max_mb
 @click.option("-o", "--output", metavar="FILE", help="Save the measurements, with their samples.")
 @options.as_json
 def measure(

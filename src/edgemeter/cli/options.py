@@ -126,6 +126,16 @@ def _finite(context: click.Context, _: click.Parameter, value: float | None) -> 
     return value
 
 
+def _counts(context: click.Context, _: click.Parameter, value: str | None) -> tuple[int, ...] | None:
+    if value is not None and not re.fullmatch(r"[0-9]{1,4}(,[0-9]{1,4})*", value.replace(" ", "")):
+        raise click.BadParameter(f"{value!r} is not a number, or a list such as 1,2,4")
+    return None if value is None else tuple(dict.fromkeys(map(int, value.replace(" ", "").split(","))))
+
+
+def thread_counts(text: str) -> Callable[[F], F]:
+    return click.option("--threads", metavar="N[,N...]", callback=_counts, help=text)
+
+
 def shared_by(models: tuple[str, ...], shapes: dict[str, tuple[int, ...]]) -> Any:
     """With several models, each takes the shapes of the inputs that it has."""
     from edgemeter.formats.input_shapes import SharedShapes
@@ -162,6 +172,12 @@ max_ms = click.option(
     type=click.FloatRange(0, min_open=True),
     callback=_finite,
     help="Exit with 3 past this latency.",
+)
+max_mb = click.option(
+    "--max-mb",
+    type=click.FloatRange(0, min_open=True),
+    callback=_finite,
+    help="Exit with 3 past this peak memory.",
 )
 percentile = click.option(
     "--percentile",
@@ -205,16 +221,21 @@ _runtime = together(
     ),
     click.option("--delegate", metavar="NAME", help="Such as xnnpack, none, gpu, nnapi or CpuAcc,CpuRef."),
     binary,
-    click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="The runtime's threads.  [default: 1]"),
+)
+_threads = click.option(
+    "--threads", type=click.IntRange(1, 1024), metavar="N", help="The runtime's threads.  [default: 1]"
+)
+_cores = together(
     click.option("--cpus", metavar="4-6|0x70|big", help="Pin the runtime to these cores."),
     click.option("--frequency", metavar="1.8GHz|max|min", help="Pin those cores' clock. Needs root."),
     click.option("--timeout", metavar="TIME", help="For a load, a burst or a busy device.  [default: 2m]"),
 )
-running = together(click.option("--device", metavar="DEVICE", help=f"{_DEVICE}  [default: local]"), _runtime)
-running_on_many = together(
-    click.option("--device", multiple=True, metavar="DEVICE", help=f"{_DEVICE} Repeat it to share the work."),
-    ray,
-    _runtime,
+_device = click.option("--device", metavar="DEVICE", help=f"{_DEVICE}  [default: local]")
+_devices = click.option("--device", multiple=True, metavar="DEVICE", help=f"{_DEVICE} Repeat it to share the work.")
+running = together(_device, _runtime, _threads, _cores)
+running_on_many = together(_devices, ray, _runtime, _threads, _cores)
+building = together(
+    _devices, ray, _runtime, thread_counts("The runtime's threads. One predictor serves a list.  [default: 1]"), _cores
 )
 timing = together(
     click.option("--input", "inputs", multiple=True, metavar="NAME=FILE.npy", callback=_files, help="Feed this array."),

@@ -39,8 +39,15 @@ _MAX_RANKED = 100
 )
 @options.reading
 @options.op_costs
+@click.option(
+    "--precision",
+    type=click.Choice(("fp32", "fp16", "int8", "dynamic", "int4")),
+    help="Price a float model as the runtime's quantizer would leave it.",
+)
+@options.thread_counts("Which of the predictor's thread counts.  [default: its fewest]")
 @options.top
 @options.max_ms
+@options.max_mb
 @click.option(
     "--workers", type=click.IntRange(1, 1024), metavar="N", help="Processes.  [default: all cores, for a long input]"
 )
@@ -53,8 +60,11 @@ def predict(
     input_shapes: dict[str, tuple[int, ...]],
     signature: str | None,
     op_costs: dict[str, float],
+    precision: str | None,
+    threads: tuple[int, ...] | None,
     top: int,
     max_ms: float | None,
+    max_mb: float | None,
     workers: int | None,
     ray: str | None,
     as_json: bool,
@@ -63,7 +73,7 @@ def predict(
     """Predict the latency of models, without timing them. A JSON Lines file is many models."""
     from edgemeter.api.predicting import answers
     from edgemeter.api.predictions.answers import PredictOptions
-    from edgemeter.api.predictions.predictor import Predictor
+    from edgemeter.api.predictions.predictor import Predictor, on_threads
     from edgemeter.predictor.prediction import judged
 
     given: Iterable[Any] = models
@@ -71,27 +81,31 @@ def predict(
         given = nn_meter.named_models(flags, models, input_shapes, signature)
     elif not models:
         raise click.UsageError("Missing argument 'MODEL...'")
-    predict_options = PredictOptions.of(options.shared_by(models, input_shapes), signature, op_costs)
+    predict_options = PredictOptions.of(options.shared_by(models, input_shapes), signature, op_costs, precision)
     out, named = Output(as_json, spaced=not flags), [Predictor.load(name) for name in names]
-    side_by_side = len(named) > 1 and not flags
+    is_sweep = len(threads or ()) > 1
+    side_by_side = len(named) > 1 and not flags and not is_sweep
     for predictor in named:
         out.warn(predictor.name, predictor.notes)
+    named = [on_threads(predictor, count) for predictor in named for count in threads or (None,)]
     grid: list[tuple[str, list[Prediction | None]]] = []
     ranked: list[Prediction] = []
     for predictors, share in (
-        [(named, given)] if named else _for_this_machine(given, predict_options, out, whole=ray is not None)
+        [(named, given)]
+        if named
+        else _for_this_machine(given, predict_options, threads or (1,), out, whole=ray is not None)
     ):
         for model, outcomes in answers(share, predictors, predict_options, workers, ray):
             if isinstance(outcomes, EdgemeterError):
                 out.error(model, outcomes)
                 continue
-            for predictor, found in zip(predictors, (judged(each, max_ms) for each in outcomes), strict=True):
+            for predictor, found in zip(predictors, (judged(each, max_ms, max_mb) for each in outcomes), strict=True):
                 if isinstance(found, EdgemeterError):
                     out.error(model, found, predictor=predictor.name)
                     continue
                 lines = partial(_result_line, found) if flags else partial(terminal.prediction, found, top)
                 out.result(found, list if side_by_side else lines)
-                subject = model if len(named) < 2 else f"{model} on {predictor.name}"
+                subject = model if len(names) < 2 else f"{model} on {predictor.name}"
                 out.warn(subject, found.warnings[(len(predictor.notes) if named else 0) :])
                 out.gate(f"{model} on {predictor.name}", found.verdict, found.verdict_reason)
                 ranked += [found] if len(ranked) <= _MAX_RANKED else []
@@ -99,20 +113,20 @@ def predict(
                 grid.append((model, [None if isinstance(each, EdgemeterError) else each for each in outcomes]))
     if grid:
         out.result({}, partial(terminal.side_by_side, [(each.name, each.setup) for each in named], grid))
-    elif 1 < len(ranked) <= _MAX_RANKED and not as_json and not flags:
+    elif 1 < len(ranked) <= _MAX_RANKED and not as_json and not flags and not is_sweep:
         out.result({}, partial(terminal.ranking, ranked, max_ms))
     return out.status
 
 
 def _for_this_machine(
-    models: Iterable[Any], predict_options: "PredictOptions", out: Output, *, whole: bool
+    models: Iterable[Any], predict_options: "PredictOptions", threads: tuple[int, ...], out: Output, *, whole: bool
 ) -> Iterator[tuple[list["Predictor"], list[Any]]]:
     """Each model, with the local predictor for its format. With `whole`, files are left unread."""
     from edgemeter.api.predicting import local_predictor, local_runtime
     from edgemeter.formats.nn_meter.json_lines import holds_many
     from edgemeter.runtimes.loading import load_graph
 
-    local: dict[str, Predictor] = {}
+    local: dict[str, list[Predictor]] = {}
     for model in models:
         with out.guarding(model.subject if isinstance(model, EdgemeterError) else getattr(model, "name", model)):
             if isinstance(model, EdgemeterError):
@@ -123,8 +137,10 @@ def _for_this_machine(
                 else load_graph(model, predict_options.shapes, predict_options.signature)
             )
             if (runtime := local_runtime(graph).name) not in local:
-                local[runtime] = local_predictor(graph, partial(say, "note"), build_with_progress)
-            yield [local[runtime]], [graph or model]
+                local[runtime] = [
+                    local_predictor(graph, partial(say, "note"), build_with_progress, each) for each in threads
+                ]
+            yield local[runtime], [graph or model]
 
 
 lat_pred = copy(predict)

@@ -45,20 +45,30 @@ def summary_lines(predictor: "Predictor") -> list[str]:
 def summary(predictor: "Predictor") -> dict[str, Any]:
     import msgspec
 
-    keys = ("setup", "validation", "calibration", "notes", "scope", "credit")
+    keys = ("setup", "validation", "calibration", "notes", "scope", "credit", "threads")
     return dict(msgspec.to_builtins({key: getattr(predictor, key) for key in keys}))
 
 
-@click.command(epilog=options.example("build --runtime litert --budget 10m -o here.predictor"))
-@options.running_on_many
+@click.command(
+    epilog=options.example(
+        "build --runtime litert --budget 10m -o here.predictor", "build --threads 1,2 --for *.tflite -o mine.predictor"
+    )
+)
+@options.building
+@click.option("--for", "models", multiple=True, metavar="FILE", help="Probe mostly the kernels that these models use.")
+@click.argument("more_models", nargs=-1, metavar="")
+@options.reading
 @click.option("--budget", default="10m", metavar="TIME", show_default=True, help="How long the build may take.")
 @click.option("-o", "--output", metavar="FILE", help="Without it, the predictor is stored under the device's name.")
 @click.option("--keep-journal", is_flag=True, help="Keep the timings, so that a larger budget can add to them.")
 @options.as_json
-def build(as_json: bool, **settings: Any) -> None:
+def build(as_json: bool, models: tuple[str, ...], more_models: tuple[str, ...], **settings: Any) -> None:
     """Build a predictor from generated probes, by default for LiteRT. An interrupted build resumes."""
-    out = Output(as_json)
-    predictor = build_with_progress(**options.given(settings))
+    if more_models and not models:
+        raise click.UsageError(f"Got unexpected extra argument ({more_models[0]}); models follow --for")
+    out, models = Output(as_json), models + more_models
+    settings["input_shapes"] = options.shared_by(models, settings["input_shapes"])
+    predictor = build_with_progress(models=models, **options.given(settings))
     record = {
         "predictor": settings["output"] or predictor.name,
         "seconds": predictor.seconds,

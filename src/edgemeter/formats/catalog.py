@@ -48,7 +48,7 @@ FORMATS = Registry(
             has_signatures=True,
             write="edgemeter.formats.tflite.writer:write_tflite",
             ops_like="tflite",
-            precisions=(("float32", 1.0), ("int8", 0.6), ("uint8", 0.3), ("dynamic", 0.2)),
+            precisions=(("float32", 1.0), ("int8", 0.6), ("uint8", 0.25), ("dynamic", 0.25), ("int4", 0.1)),
         ),
         Format(
             name="onnx",

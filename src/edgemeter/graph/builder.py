@@ -208,8 +208,8 @@ class GraphBuilder:
             matrix = self.constant(shape, "int4")
         else:
             matrix = self.constant(shape, "uint8" if self.precision == "uint8" and self.channels_last else "int8")
-        per_channel = self.channels_last and matrix.dtype == "int8"
-        scale = float(np.float32(2 / fan_in**0.5 / 127))
+        per_channel = self.channels_last and matrix.dtype in ("int8", "int4")
+        scale = float(np.float32(2 / fan_in**0.5 / (7 if matrix.dtype == "int4" else 127)))
         matrix.quantization = Quantization(
             scale, 128 if matrix.dtype == "uint8" else 0, units if per_channel else 1, axis
         )

@@ -5,6 +5,7 @@ from edgemeter.graph.ops import Op
 from edgemeter.lowering.images import propagate_layout
 from edgemeter.lowering.kernel_graph import KernelGraph, Rules
 from edgemeter.lowering.layout import Layouts
+from edgemeter.lowering.quantizers import Quantizer
 from edgemeter.lowering.rows import set_rows
 from edgemeter.lowering.rules.qdq import stays_signed
 from edgemeter.lowering.rules.table import apply, with_converter
@@ -13,7 +14,13 @@ from edgemeter.lowering.widening import widened
 _CALL = Node("(call)", Op.RUN, "(overhead)", (), ())
 
 
-def lower(model: Graph, rules: Rules, skip: frozenset[str] = frozenset(), convert_to: str | None = None) -> KernelGraph:
+def lower(
+    model: Graph,
+    rules: Rules,
+    skip: frozenset[str] = frozenset(),
+    convert_to: str | None = None,
+    quantizer: Quantizer | None = None,
+) -> KernelGraph:
     """Its kernels are in running order, and the last one is the cost of the call to the runtime.
 
     `convert_to` names the format that the model passes through on its way to the runtime.
@@ -21,6 +28,8 @@ def lower(model: Graph, rules: Rules, skip: frozenset[str] = frozenset(), conver
     if "float16:as_float32" in rules:
         model = widened(model)
     graph = KernelGraph(model, with_converter(rules, convert_to), skip)
+    if quantizer and quantizer.when == "before fusion":
+        quantizer.rewrite(graph)
     if "qdq:conv" in graph.rules and Op.DEQUANTIZE in graph.ops:
         graph.signed = stays_signed(graph)
         apply(graph, "qdq", graph.kernels)
@@ -35,6 +44,8 @@ def lower(model: Graph, rules: Rules, skip: frozenset[str] = frozenset(), conver
         apply(graph, "epilogue", layouts.placing(graph.kernels.copy()))
     else:
         apply(graph, "epilogue", graph.kernels)
+    if quantizer and quantizer.when == "after fusion":
+        quantizer.rewrite(graph)
     set_rows(graph)
     graph.sort()
     call = graph.add(_CALL, float("inf"))

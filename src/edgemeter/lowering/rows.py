@@ -129,6 +129,9 @@ def _split_attention(graph: KernelGraph, whole: KernelNode) -> None:
         width = 3 * result.dims[-1]
         loops = Loops(3 * result.size // width, width, features)
         parts.insert(0, (Op.DENSE, loops, source[0].size, 3 * result.size, width * features))
+    if cache := sum(tensor.size for tensor in whole.outputs[1:3] if tensor.shape):  # it returns the keys and values
+        lines = result.dims[0] * attrs.kv_heads * 2
+        parts.insert(0, (Op.CONCAT, Loops(lines, cache // lines, span=depth), cache, cache, 0))
     whole.dead, item_bytes = True, ITEM_BYTES[dtype]
     for index, (op, loops, reads, writes, weights) in enumerate(parts, 1 - len(parts)):  # the last one's is 0
         part = graph.add(whole.node, whole.place + index / 16, whole.times)

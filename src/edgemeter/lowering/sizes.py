@@ -31,6 +31,7 @@ class Loops(NamedTuple):
 
 
 Sized = tuple[str, tuple[float, ...]]  # a variant names the code path that a runtime is likely to take; then Loops
+_FEW_KEPT = 100  # by a top-k, whose time is then that of one pass
 # Looking an op up in its enum takes longer than most of a sizer.
 _CAST, _CONV_TRANSPOSE, _DEPTHWISE_CONV, _QUANTIZE = Op.CAST, Op.CONV_TRANSPOSE, Op.DEPTHWISE_CONV, Op.QUANTIZE
 
@@ -95,9 +96,8 @@ def _matmul(graph: KernelGraph, kernel: KernelNode) -> Sized:
     columns = result.dims[-1] if result.dims and len(other.dims) > 1 else 1
     groups = prod(other.dims[:-2]) if kernel.op == Op.MATMUL else 1
     rows = max(result.size // (columns * groups), 1)
-    return "vector" if rows == 1 else "", Loops(
-        rows, columns, kernel.attrs.depth, groups, stride=1 + kernel.attrs.transposed
-    )
+    variant = "vector" if rows == 1 else "dot" if len(other.dims) == 1 else ""
+    return variant, Loops(rows, columns, kernel.attrs.depth, groups, stride=1 + kernel.attrs.transposed)
 
 
 def _recurrent(graph: KernelGraph, kernel: KernelNode) -> Sized:
@@ -158,6 +158,10 @@ def _rows(graph: KernelGraph, kernel: KernelNode) -> Sized:
         axis = (kernel.attrs.axis if kernel.attrs else -1) % len(shape)
         columns, stride = shape[axis], prod(shape[axis + 1 :])
     taps = log2(columns + 1) if kernel.op == Op.FFT else 1
+    if kernel.op == Op.TOP_K and (kept := kernel.outputs[0].size * columns // source.size) > _FEW_KEPT:
+        return "sorting", Loops(
+            source.size // columns, columns, taps=log2(kept) * (kept / columns) ** 0.5, stride=stride
+        )
     has_skip = "residual" in kernel.epilogue or kernel.node.source_op.startswith("Skip")
     variant = "skip" if has_skip else "strided" if stride > 1 else ""
     return variant, Loops(source.size // columns, columns, taps=taps, stride=stride)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from edgemeter.graph.dtypes import BLOCK_DTYPES
 from edgemeter.graph.ops import Op
 from edgemeter.lowering.rows import SIZE_FIELDS
+from edgemeter.predictor import threads
 from edgemeter.predictor.features import Array, Features
 from edgemeter.predictor.file import TREE_NODE, PredictorFile
 
@@ -40,6 +41,8 @@ class CostModels:
         self.coefficients = np.array([[model.coefficients.get(t, 0.0) for t in self.terms] for model in models])
         self.limits = np.array([[model.limits.get(name, np.inf) for name in self.ranged] for model in models])
         self.sigmas = np.array([model.spread for model in models])
+        scaling = next((each for each in stored.scalings if each.threads == stored.setup.threads), None)
+        self._scaling = np.array([scaling.kinds[key] for key in stored.kinds]) if scaling else None
         self._matches: dict[str, Match | None] = {key: Match(row, key) for row, key in enumerate(stored.kinds)}
         self._trained = {key: model.samples for key, model in stored.kinds.items()}
         # Every key that has been met has a number, the predictor's own first, and by it a cost model's row.
@@ -95,7 +98,8 @@ class CostModels:
     def estimate(self, rows: NDArray[np.intp], features: Features) -> Array:
         """Milliseconds for kernels whose cost models are in `rows`."""
         ms: Array = (features.matrix(self.terms) * self.coefficients[rows].T).sum(axis=0)
-        return ms * self.correction(rows, features)
+        ms *= self.correction(rows, features)
+        return ms if self._scaling is None else np.asarray((threads.terms(ms) * self._scaling[rows].T).sum(axis=0))
 
     def correction(self, rows: NDArray[np.intp], features: Features) -> Array:
         """What the trees multiply each kernel's additive cost by."""

@@ -8,8 +8,10 @@ from functools import lru_cache
 from edgemeter.formats.catalog import FORMATS
 from edgemeter.graph.model import DamagedModel, Graph
 from edgemeter.graph.verify import verify
+from edgemeter.lowering.footprint import footprint
 from edgemeter.lowering.kernel_graph import KernelGraph, Rules
 from edgemeter.lowering.kernels import lower
+from edgemeter.lowering.quantizers import QUANTIZERS, is_quantized
 from edgemeter.predictor.cost_models import CostModels
 from edgemeter.predictor.domain import OodScore, descriptor_of
 from edgemeter.predictor.estimating import Estimate, estimate_many
@@ -33,30 +35,38 @@ class Engine:
         self._ood_score = stored.familiar and OodScore(stored.familiar)
         self._out_of_scope = lru_cache(1024)(self._judge_scope)
 
-    def predict(self, graphs: Sequence[Graph | EdgemeterError], costs: Mapping[str, float]) -> list[Outcome]:
+    def predict(
+        self, graphs: Sequence[Graph | EdgemeterError], costs: Mapping[str, float], precision: str | None = None
+    ) -> list[Outcome]:
         """A model that can't be predicted gives its error in its place. `costs` are the user's, by op."""
         tables: list[KernelTable | EdgemeterError] = []
         for graph in graphs:
             try:
-                tables.append(graph if isinstance(graph, EdgemeterError) else self._table(graph, costs))
+                tables.append(graph if isinstance(graph, EdgemeterError) else self._table(graph, costs, precision))
             except EdgemeterError as error:
                 tables.append(error)
         rows = [(table.rows, table.times) for table in tables if isinstance(table, KernelTable)]
         estimates = iter(estimate_many(self.cost_models, rows) if rows else ())
         return [
-            self._prediction(table, next(estimates)) if isinstance(table, KernelTable) else table for table in tables
+            self._prediction(table, next(estimates), precision) if isinstance(table, KernelTable) else table
+            for table in tables
         ]
 
-    def _table(self, graph: Graph, costs: Mapping[str, float]) -> KernelTable:
-        lowered = lower_for(graph, self.rules, self.stored.model_format, frozenset(costs))
-        return kernel_table(self.cost_models, graph, lowered, costs)
+    def _table(self, graph: Graph, costs: Mapping[str, float], precision: str | None) -> KernelTable:
+        if precision and is_quantized(graph):
+            raise EdgemeterError(
+                graph.name, "it is quantized already", "Leave out --precision, or give the float model"
+            )
+        lowered = lower_for(graph, self.rules, self.stored.model_format, frozenset(costs), precision)
+        table, memory = kernel_table(self.cost_models, graph, lowered, costs), self.stored.memory
+        return table._replace(memory_mb=memory.estimate(footprint(lowered))) if memory else table
 
     def _judge_scope(self, numbers: frozenset[int]) -> tuple[str | None, set[int]]:
         """How a model of these keys is unlike a float CNN, and the keys whose op was never trained on."""
         keys = {self.cost_models.keys[number]: number for number in numbers}
         return unlike_float_cnn(keys), {keys[key] for key in keys if key.partition("/")[0] not in self._trained}
 
-    def _prediction(self, table: KernelTable, found: Estimate) -> Outcome:
+    def _prediction(self, table: KernelTable, found: Estimate, precision: str | None) -> Outcome:
         if not 0 <= found.total_ms < math.inf:
             return EdgemeterError(
                 table.model, "its sizes give no finite time", "Check that it runs, and export it again"
@@ -88,6 +98,7 @@ class Engine:
         if table.unused:
             warnings.append(f"no op matches the cost given for {some(list(table.unused))}")
         extra_ms = sum(cost.latency_ms for cost in table.supplied)
+        memory_mb, memory_low_mb, memory_high_mb = table.memory_mb or (None, None, None)
         return Prediction(
             model=table.model,
             predictor=self.name,
@@ -101,16 +112,21 @@ class Engine:
             unsupported=tuple(table.unsupported),
             warnings=tuple(warnings),
             untimed_share=min(found.fallback_ms / ((found.total_ms + extra_ms) or 1), 1.0),
+            precision=precision,
+            memory_mb=memory_mb,
+            memory_low_mb=memory_low_mb,
+            memory_high_mb=memory_high_mb,
         )
 
 
-def lower_for(graph: Graph, rules: Rules, model_format: str, skip: frozenset[str] = frozenset()) -> KernelGraph:
+def lower_for(
+    graph: Graph, rules: Rules, model_format: str, skip: frozenset[str] = frozenset(), precision: str | None = None
+) -> KernelGraph:
     """The kernels of `graph`, on a runtime that has these rules and reads this format."""
-    target = None
-    if graph.format != model_format:
-        target = "tflite" if model_format == ANY_FORMAT else FORMATS[model_format].ops_like
+    like = "tflite" if model_format == ANY_FORMAT else FORMATS[model_format].ops_like
+    quantizer = QUANTIZERS.get((like or "", precision)) if precision else None
     try:
-        return lower(graph, rules, skip, target)
+        return lower(graph, rules, skip, None if graph.format == model_format else like, quantizer)
     except Exception as error:  # only now is the Graph verified, which saves sound models the time
         try:
             verify(graph)

@@ -12,8 +12,7 @@ from edgemeter.lowering.kernel_graph import Row
 from edgemeter.lowering.rows import WEIGHT_BYTES
 from edgemeter.predictor.cost_models import ROW, CostModels
 from edgemeter.predictor.features import Array, Features
-
-Z90 = 1.645
+from edgemeter.records.evaluation import Z90
 
 # Sigmas of a logarithm, for time that the cost models were not trained on.
 _OUTSIDE_SIGMA, _FALLBACK_SIGMA = 0.2, 0.5

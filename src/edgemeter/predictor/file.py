@@ -11,9 +11,12 @@ import numpy as np
 
 from edgemeter.formats.catalog import FORMATS
 from edgemeter.graph.ops import OPS
+from edgemeter.lowering.footprint import AMOUNTS
 from edgemeter.lowering.rules.table import unknown_rules
 from edgemeter.predictor.domain import TrainingDomain
 from edgemeter.predictor.features import KNOWN
+from edgemeter.predictor.memory import MemoryModel
+from edgemeter.predictor.threads import Scaling
 from edgemeter.records.errors import EdgemeterError, UsageError, some
 from edgemeter.records.evaluation import Evaluation, Scores
 from edgemeter.records.files import StrPath, check_output, decode_stored, encode_json, home, read_text, write_atomic
@@ -67,12 +70,25 @@ class PredictorFile(msgspec.Struct, frozen=True, kw_only=True):
     scope: str | None = None  # what it was trained on, said when a model is outside that
     credit: str | None = None  # the source and licence of its data
     familiar: TrainingDomain | None = None
+    memory: MemoryModel | None = None
+    scalings: tuple[Scaling, ...] = ()  # to more threads. One with the threads of `setup` applies to every kernel
     kinds: dict[str, CostModel]
     tree_features: tuple[str, ...] = ()
     tree_depth: Annotated[int, msgspec.Meta(ge=0, le=MAX_TREE_DEPTH)] = 0
     # A split goes to `child` when its feature is at most `number`, else to `child + 1`.
     # A leaf is its own child, and `number` is its value.
     tree_nodes: bytes = b""
+
+
+def thread_counts(stored: PredictorFile) -> list[int]:
+    return sorted({stored.setup.threads or 0, *(each.threads for each in stored.scalings)} - {0})
+
+
+def scaled(stored: PredictorFile, scaling: Scaling) -> PredictorFile:
+    """As if it had been built with the threads of one of its scalings."""
+    setup = msgspec.structs.replace(stored.setup, threads=scaling.threads)
+    own = {name: getattr(scaling, name) for name in ("yardstick_ms", "spread", "validation")}
+    return msgspec.structs.replace(stored, setup=setup, scalings=(scaling,), **own)
 
 
 def store_folder() -> Path:
@@ -102,14 +118,16 @@ def locate(name_or_path: StrPath) -> Path:
 def read_predictor(path: StrPath) -> PredictorFile:
     stored = decode_stored(path, read_text(path), "predictor", FORMAT_VERSION, PredictorFile, _REBUILD)
     used = {name for kind in stored.kinds.values() for name in (*kind.coefficients, *kind.limits)}
-    if unknown := sorted(used.union(stored.tree_features) - KNOWN):
+    amounts = stored.memory.coefficients.keys() - AMOUNTS if stored.memory else ()
+    if unknown := sorted((used.union(stored.tree_features) - KNOWN).union(amounts)):
         raise EdgemeterError(path, f"it uses features that this release lacks ({some(unknown)})", "Upgrade edgemeter")
     if unknown := unknown_rules(stored.rules):
         raise EdgemeterError(path, f"it has rules that this release lacks ({some(unknown)})", "Upgrade edgemeter")
     if stored.model_format != ANY_FORMAT and not ((found := FORMATS.get(stored.model_format)) and found.ops_like):
         cause = f"it is for the model format {stored.model_format!r}, which no installed runtime reads"
         raise EdgemeterError(path, cause, "Install that format's plug-in, or upgrade edgemeter")
-    if not any(any(kind.coefficients.values()) for kind in stored.kinds.values()) or not _trees_hold(stored):
+    has_costs = any(any(kind.coefficients.values()) for kind in stored.kinds.values())
+    if not (has_costs and _trees_hold(stored) and all(s.kinds.keys() >= stored.kinds.keys() for s in stored.scalings)):
         raise EdgemeterError(path, "the predictor's cost models are damaged", _REBUILD)
     return stored
 

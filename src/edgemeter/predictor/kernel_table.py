@@ -30,6 +30,7 @@ class KernelTable(NamedTuple):
     supplied: Sequence[KernelCost] = ()  # the costs that the user gave
     unsupported: Sequence[str] = ()
     unused: Sequence[str] = ()  # the user's costs that match no op
+    memory_mb: tuple[float, float, float] | None = None  # the peak, and the ends of its interval
 
 
 def kernel_table(

@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from edgemeter.records.budget import Verdict, judge_prediction
+from edgemeter.records.budget import Verdict, judge_predicted_memory, judge_prediction, worst
 from edgemeter.records.setup import Setup
 
 T = TypeVar("T")
@@ -34,6 +34,10 @@ class Prediction(msgspec.Struct, frozen=True, kw_only=True):
     unsupported: tuple[str, ...]
     warnings: tuple[str, ...]
     untimed_share: float | None = None  # of `latency_ms`, in kernels of a kind that the predictor never timed
+    precision: str | None = None  # that a float model was priced in, if one was asked for
+    memory_mb: float | None = None  # a Measurement's `peak_memory_mb`, if the predictor knows its runtime's memory
+    memory_low_mb: float | None = None
+    memory_high_mb: float | None = None
     verdict: Verdict | None = None  # against the budget, if one was given
     verdict_reason: str | None = None
 
@@ -42,9 +46,14 @@ class Prediction(msgspec.Struct, frozen=True, kw_only=True):
         return dict(msgspec.to_builtins(self))
 
 
-def judged(found: T, max_ms: float | None) -> T:
-    """A Prediction with its verdict against the budget. An error in its place stays as it is."""
-    if max_ms is None or not isinstance(found, Prediction):
+def judged(found: T, max_ms: float | None, max_mb: float | None = None) -> T:
+    """A Prediction with its verdict against the budgets. An error in its place stays as it is."""
+    if (max_ms is None and max_mb is None) or not isinstance(found, Prediction):
         return found
-    judgement = judge_prediction(max_ms, found.latency_ms, found.high_ms, found.untimed_share or 0, found.unsupported)
-    return msgspec.structs.replace(found, **judgement._asdict())
+    judgements = []
+    if max_ms is not None:
+        untimed_share = found.untimed_share or 0
+        judgements.append(judge_prediction(max_ms, found.latency_ms, found.high_ms, untimed_share, found.unsupported))
+    if max_mb is not None:
+        judgements.append(judge_predicted_memory(max_mb, found.memory_mb, found.memory_high_mb, found.unsupported))
+    return msgspec.structs.replace(found, **worst(judgements)._asdict())

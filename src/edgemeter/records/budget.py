@@ -1,13 +1,13 @@
-"""Whether a latency meets a budget. Every gate, ranking and JSON line takes its verdict from here."""
+"""Whether a latency or a peak of memory meets a budget. Every gate and ranking takes its verdict from here."""
 
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from edgemeter.records.durations import ms
 from edgemeter.records.errors import UsageError
 
-Verdict = Literal["fits", "close", "unproven", "over"]
+Verdict = Literal["fits", "close", "unproven", "over"]  # from best to worst
 
 MISSED: tuple[Verdict, ...] = ("unproven", "over")
 DEFAULT_PERCENTILE = 99.0
@@ -19,7 +19,9 @@ class Judgement(NamedTuple):
     verdict_reason: str
 
 
-def check_budget(max_ms: float | None, percentile: float | None = None) -> None:
+def check_budget(max_ms: float | None, percentile: float | None = None, max_mb: float | None = None) -> None:
+    if max_mb is not None and not 0 < max_mb < math.inf:
+        raise UsageError("--max-mb", f"{max_mb} is not a budget", "Give a positive number of megabytes")
     if max_ms is not None and not 0 < max_ms < math.inf:
         raise UsageError("--max-ms", f"{max_ms} is not a budget", "Give a positive number of milliseconds")
     if percentile is not None and not 0 <= percentile <= 100:
@@ -52,3 +54,32 @@ def judge_measurement(max_ms: float, percentile: float, time_ms: float | None) -
     if time_ms > max_ms:
         return Judgement("over", f"p{percentile:g} is {ms(time_ms)}, over {max_ms:g} ms")
     return Judgement("fits", f"p{percentile:g} is {ms(time_ms)}, within {max_ms:g} ms")
+
+
+def judge_predicted_memory(
+    max_mb: float, peak_mb: float | None, high_mb: float | None, unsupported: Sequence[str]
+) -> Judgement:
+    if peak_mb is None or high_mb is None:
+        cause = "the predictor knows no memory; make one that does with `edgemeter build`, or measure the model"
+        return Judgement("unproven", f"{max_mb:g} MB is unproven: {cause}")
+    if peak_mb > max_mb:
+        return Judgement("over", f"{peak_mb:.1f} MB is over {max_mb:g} MB")
+    if unsupported:
+        return Judgement("unproven", f"{max_mb:g} MB is unproven while {', '.join(unsupported)} is not counted")
+    if high_mb > max_mb:
+        return Judgement("close", f"the budget of {max_mb:g} MB lies inside the interval; measure to be sure")
+    return Judgement("fits", f"the whole interval is within {max_mb:g} MB")
+
+
+def judge_measured_memory(max_mb: float, peak_mb: float | None) -> Judgement:
+    if peak_mb is None:
+        return Judgement("unproven", f"{max_mb:g} MB is unproven: this device or tool reports no peak memory")
+    if peak_mb > max_mb:
+        return Judgement("over", f"the peak is {peak_mb:.1f} MB, over {max_mb:g} MB")
+    return Judgement("fits", f"the peak is {peak_mb:.1f} MB, within {max_mb:g} MB")
+
+
+def worst(judgements: Sequence[Judgement]) -> Judgement:
+    """With the reason of each that has the worst verdict."""
+    verdict = max((each.verdict for each in judgements), key=get_args(Verdict).index)
+    return Judgement(verdict, "; ".join(each.verdict_reason for each in judgements if each.verdict == verdict))

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from edgemeter.records.setup import Setup
 
+Z90 = 1.645  # sigmas, that hold nine in ten
+
 
 class Comparison(msgspec.Struct, frozen=True):
     """One model, predicted and measured. `error` is relative and signed, with drift removed."""

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from edgemeter.records.arguments import checked
-from edgemeter.records.budget import DEFAULT_PERCENTILE, Verdict, judge_measurement
+from edgemeter.records.budget import DEFAULT_PERCENTILE, Verdict, judge_measured_memory, judge_measurement, worst
 from edgemeter.records.errors import EdgemeterError, notify
 from edgemeter.records.files import StrPath, decode_stored, encode_json, read_text, without_comments, write_atomic
 from edgemeter.records.setup import Setup
@@ -144,14 +144,17 @@ class Unsaved(EdgemeterError):
     measurements: list[Measurement]
 
 
-def with_budget(found: Measurement, max_ms: float | None, percent: float | None) -> Measurement:
-    """With the verdict on that percentile of its runs."""
-    if max_ms is None:
-        return found
-    percent, time_ms = DEFAULT_PERCENTILE if percent is None else percent, None
-    with suppress(EdgemeterError):
-        time_ms = found.percentile(percent)
-    return msgspec.structs.replace(found, **judge_measurement(max_ms, percent, time_ms)._asdict())
+def with_budget(found: Measurement, max_ms: float | None, percent: float | None, max_mb: float | None) -> Measurement:
+    """With the verdict on that percentile of its runs, and on its peak memory."""
+    judgements = []
+    if max_ms is not None:
+        percent, time_ms = DEFAULT_PERCENTILE if percent is None else percent, None
+        with suppress(EdgemeterError):
+            time_ms = found.percentile(percent)
+        judgements.append(judge_measurement(max_ms, percent, time_ms))
+    if max_mb is not None:
+        judgements.append(judge_measured_memory(max_mb, found.peak_memory_mb))
+    return msgspec.structs.replace(found, **worst(judgements)._asdict()) if judgements else found
 
 
 def warnings_about(found: Measurement) -> list[str]:

@@ -155,6 +155,11 @@ def _total(found: "Prediction") -> str:
 
 def prediction(found: "Prediction", top: int) -> list[str]:
     rows = [("predictor", f"{found.predictor} ({found.setup})")]
+    if found.precision:
+        rows.append(("priced as", found.precision))
+    if found.memory_mb is not None:
+        interval = f"{found.memory_low_mb:.1f} to {found.memory_high_mb:.1f} MB"
+        rows.append(("memory", f"{found.memory_mb:.1f} MB at the peak (90% interval {interval})"))
     if found.free:
         rows.append(("free", _counts(found.free)))
     if found.unsupported:
@@ -236,6 +241,10 @@ def predictor_summary(name: str, predictor: "PredictorFile") -> list[str]:
             f"before: {scores(done.before)}",
             f"after, {lines[0]}",
         ]
+    for scaling in predictor.scalings:
+        lines.append(
+            f"with {scaling.threads} threads" + (f": {scores(scaling.validation)}" if scaling.validation else "")
+        )
     lines += [f"it saw only {predictor.scope}"] if predictor.scope else []
     lines += [predictor.credit] if predictor.credit else []
     return [printable(f"{name}: {predictor.setup}"), *(printable(f"  {line}") for line in lines)]

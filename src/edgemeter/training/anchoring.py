@@ -2,7 +2,7 @@
 
 A probe gets a few runs in a crowded process, with caches that the others have emptied. `measure` gives a model a
 process of its own and dozens of bursts, and so finds a floor a few percent lower. Measuring some of the build's
-networks again, in full, shows by how much.
+networks again, in full, shows by how much. It also gives their peak memory.
 """
 
 import tempfile
@@ -13,13 +13,14 @@ import msgspec
 
 from edgemeter.formats.reading import read_model
 from edgemeter.formats.writing import write_model
+from edgemeter.lowering.footprint import footprint
 from edgemeter.lowering.kernels import lower
 from edgemeter.records.measurement import Measurement
 from edgemeter.runtimes.target import Target
 from edgemeter.timing.job import Job
 from edgemeter.timing.protocol import measure_jobs
 from edgemeter.training.drift import DriftCorrector
-from edgemeter.training.journal import Sample
+from edgemeter.training.journal import Peak, Sample
 from edgemeter.training.probes.specs import draw_net, specs_for
 
 _SECONDS_EACH = 0.3
@@ -29,10 +30,10 @@ _SIZE_IN_YARDSTICKS = (10, 250)  # long enough to be a model, short enough for m
 def measure_anchors(
     target: Target, samples: Sequence[Sample], rules: frozenset[str], count: int, elapsed_s: float
 ) -> list[Sample]:
-    """Up to `count` new samples whose use is "anchor". Those that were too noisy to trust are dropped."""
+    """Up to `count` new samples."""
     model_format, corrector = target.runtime.format, DriftCorrector(samples)
     specs = {spec.name: spec for spec in specs_for(model_format) if spec.generator.whole}
-    taken = {(sample.arm, sample.seed) for sample in samples if sample.use == "anchor"}
+    taken = {(sample.arm, sample.seed) for sample in samples if not sample.is_probe}
     low, high = (factor * corrector.reference_ms for factor in _SIZE_IN_YARDSTICKS)
     candidates = [
         sample
@@ -45,20 +46,22 @@ def measure_anchors(
         chosen = []
         for index, sample in enumerate(candidates[:count]):
             path = Path(folder, str(index))
-            path.write_bytes(write_model(draw_net(specs[sample.arm], model_format, sample.seed, sample.scale)))
-            graph = read_model(path)
+            net = draw_net(specs[sample.arm], model_format, sample.seed, sample.scale, sample.pick)
+            path.write_bytes(write_model(net))
+            lowered = lower(graph := read_model(path), rules)
             # A journal from another release may hold a seed that now draws another network.
-            if sorted(kernel.row() for kernel in lower(graph, rules).kernels) == sorted(sample.kernels):
-                chosen.append((sample, Job(graph, target)))
-        results = measure_jobs([job for _, job in chosen], _SECONDS_EACH, corrector.reference_ms)
+            if sorted(kernel.row() for kernel in lowered.kernels) == sorted(sample.kernels):
+                chosen.append((sample, Job(graph, target), footprint(lowered)))
+        results = measure_jobs([job for _, job, _ in chosen], _SECONDS_EACH, corrector.reference_ms)
     return [
         msgspec.structs.replace(
             sample,
-            use="anchor",
+            use="memory" if found.noisy else "anchor",
+            memory=Peak(peak_mb, amounts) if (peak_mb := found.peak_memory_mb or 0) > 0 else None,
             bursts=[(found.latency_ms, found.yardstick_ms, found.yardstick_ms)],
             cost_s=0,
             elapsed_s=elapsed_s,
         )
-        for (sample, _), found in zip(chosen, results, strict=True)
-        if isinstance(found, Measurement) and found.latency_ms and found.yardstick_ms and not found.noisy
+        for (sample, _, amounts), found in zip(chosen, results, strict=True)
+        if isinstance(found, Measurement) and found.latency_ms and found.yardstick_ms
     ]

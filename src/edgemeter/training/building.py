@@ -1,8 +1,8 @@
 """Building a predictor within a budget of time."""
 
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +11,7 @@ import msgspec
 
 from edgemeter.graph.model import Graph
 from edgemeter.lowering.kernels import lower
+from edgemeter.predictor.engine import lower_for
 from edgemeter.predictor.file import PredictorFile, write_predictor
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.runtimes.target import Target
@@ -19,12 +20,16 @@ from edgemeter.training.anchoring import measure_anchors
 from edgemeter.training.bench import AnyBench, Bench, Timed
 from edgemeter.training.discovery import Discovery
 from edgemeter.training.fit.journal_fit import fit_journal
+from edgemeter.training.fit.thread_fit import fit_scaling
+from edgemeter.training.focus import Focus
 from edgemeter.training.journal import Header, Journal, Sample
 from edgemeter.training.probes.specs import ProbeSpec, draw_net, runnable, specs_for
 from edgemeter.training.schedule import Schedule
 from edgemeter.training.thermal import ThermalMonitor
 
 _REFOCUS_AT = (0.25, 0.5, 0.75)
+_FIRST_THREADS_SHARE = 0.65  # of the budget. Further thread counts have few coefficients to learn
+_LAYER_CANDIDATES, _NETWORK_CANDIDATES = 8, 4  # of which a focused build times the nearest to its models
 _BATCH_S = 0.08  # of making probes, between sweeps
 _PROBE_TIMEOUT_S = 30.0
 _MAX_BATCH_BYTES = 48 << 20
@@ -52,24 +57,46 @@ class _Drawn(NamedTuple):
     charged_s: float
 
 
-def journal_path(output: Path) -> Path:
-    return output.with_name(output.name + ".journal")
+def journal_path(output: Path, more_threads: int | None = None) -> Path:
+    return output.with_name(output.name + (f".{more_threads}threads" if more_threads else "") + ".journal")
 
 
 def build_predictor(
-    target: Target, budget_s: float, output: Path, on_progress: Callable[[Progress], None], keep_journal: bool
+    target: Target,
+    budget_s: float,
+    output: Path,
+    on_progress: Callable[[Progress], None],
+    keep_journal: bool,
+    more_threads: Sequence[int] = (),
+    models: Sequence[Graph] = (),
 ) -> PredictorFile:
-    """Resumes from the journal beside `output`, if there is one."""
-    started = time.monotonic()
-    with Journal(journal_path(output)) as journal:
-        started -= journal.elapsed_s
-        warnings = probe_into(journal, target, budget_s, on_progress)
-        on_progress(Progress("fitting", time.monotonic() - started, budget_s, len(journal.samples)))
-        assert journal.header
-        stored = fit_journal(journal.header, journal.samples, target.runtime.format, warnings)
+    """Resumes from the journals beside `output`, if there are any. Each count of `more_threads` has its own."""
+    first_s = budget_s * (_FIRST_THREADS_SHARE if more_threads else 1)
+    with ExitStack() as stack:
+        journals = [stack.enter_context(Journal(journal_path(output, each))) for each in (None, *more_threads)]
+        spent_s = 0.0
+
+        def probe(journal: Journal, threads: int, own_s: float, rules: tuple[str, ...] | None) -> list[str]:
+            def report(state: Progress) -> None:
+                on_progress(replace(state, elapsed_s=spent_s + state.elapsed_s, budget_s=budget_s))
+
+            warnings = probe_into(journal, replace(target, threads=threads), own_s, report, rules, models=models)
+            report(Progress("fitting", journal.elapsed_s, own_s, len(journal.samples)))
+            return warnings
+
+        started = time.monotonic() - journals[0].elapsed_s
+        warnings = probe(journals[0], target.threads, first_s, None)
+        assert journals[0].header
+        stored = fit_journal(journals[0].header, journals[0].samples, target.runtime.format, warnings)
+        for threads, journal in zip(more_threads, journals[1:], strict=True):
+            spent_s = time.monotonic() - started
+            started -= journal.elapsed_s
+            warnings = probe(journal, threads, (budget_s - first_s) / len(more_threads), stored.rules)
+            scaling = fit_scaling(stored, threads, journal.samples, warnings)
+            stored = msgspec.structs.replace(stored, scalings=(*stored.scalings, scaling))
         stored = msgspec.structs.replace(stored, seconds=round(time.monotonic() - started, 1))
         write_predictor(output, stored)
-        if not keep_journal:
+        for journal in () if keep_journal else journals:
             journal.path.unlink()
     return stored
 
@@ -81,8 +108,12 @@ def probe_into(
     on_progress: Callable[[Progress], None],
     rules: tuple[str, ...] | None = None,
     first_seed: int = 0,
+    models: Sequence[Graph] = (),
 ) -> list[str]:
-    """Returns warnings about the device. Devices that pool their probes share `rules`, and no seed."""
+    """Returns warnings about the device. Devices that pool their probes share `rules`, and no seed.
+
+    Most probes are like the kernels of `models`, if there are any.
+    """
     started = time.monotonic() - journal.elapsed_s
 
     def report(stage: str) -> float:
@@ -100,7 +131,7 @@ def probe_into(
             header = _header(journal, bench, rules)
             if journal.header is None:
                 journal.begin(header)
-            _Prober(bench, journal, header, budget_s, report, thermal, first_seed).run()
+            _Prober(bench, journal, header, budget_s, report, thermal, first_seed, models).run()
         return header
 
     header = target.device.retrying(probe, lambda: len(journal.samples))
@@ -144,26 +175,33 @@ class _Prober:
         report: Callable[[str], float],
         thermal: ThermalMonitor,
         first_seed: int,
+        models: Sequence[Graph],
     ) -> None:
         self.thermal = thermal
         self.bench, self.journal, self.budget_s, self.report = bench, journal, budget_s, report
         self.format, self.rules = bench.target.runtime.format, frozenset(header.rules)
         self.schedule = Schedule(specs_for(self.format), journal.samples, first_seed)
         self.untimed: dict[Timed, Sample] = {}
-        probes = (sample for sample in journal.samples if sample.use != "anchor")
+        probes = [sample for sample in journal.samples if sample.is_probe]
+        self.focus = None
+        if models:
+            lowered = (lower_for(graph, self.rules, self.format) for graph in models)
+            self.focus = Focus([[kernel.row() for kernel in each.kernels] for each in lowered])
+            self.focus.note(probes)
         bench.gate.note(reading for sample in probes for reading in sample.readings_ms)
 
     def run(self) -> None:
         bench, samples = self.bench, self.journal.samples
         marks = [share * self.budget_s for share in _REFOCUS_AT]
         # What is left pays for the final fit, whose time grows with the number of probes.
-        while (now := self.report("probing")) < 0.955 * self.budget_s - 1.5 or self._too_few():
+        while (now := self.report("probing")) < 0.94 * self.budget_s - 1.5 or self._too_few():
             if marks and now > marks[0] and len(samples) >= _MIN_PROBES:
                 marks = [mark for mark in marks if mark > now]
                 self.schedule.refocus(samples)
                 self._anchor(1 - len(marks) / len(_REFOCUS_AT), now)
                 continue
             self.thermal.check()
+            self._steer()
             until = time.monotonic() + (_BATCH_S if bench.target.threads == 1 else 0)
             self._add_batch(now)
             while time.monotonic() < until:
@@ -171,13 +209,15 @@ class _Prober:
             self._keep(bench.sweep(now), now)
         self._keep(bench.sweep(now, last=True), now)
 
+    def _steer(self) -> None:
+        if self.focus and self.focus.has_news():
+            self.schedule.focus |= self.focus.factors({name: spec.share for name, spec in self.schedule.specs.items()})
+
     def _anchor(self, share: float, now_s: float) -> None:
         """A few at each refocus, so that no one spell of noise spoils them all."""
         samples = self.journal.samples
         wanted = int(share * min(self.budget_s / _BUDGET_PER_ANCHOR_S, _MAX_ANCHORS))
-        if (
-            missing := wanted - sum(each.use == "anchor" for each in samples)
-        ) > 0 and not self.bench.target.uses_program:
+        if (missing := wanted - sum(not each.is_probe for each in samples)) > 0 and not self.bench.target.uses_program:
             self._keep(self.bench.sweep(now_s, last=True), now_s)
             self.journal.add(measure_anchors(self.bench.target, samples, self.rules, missing, now_s))
 
@@ -207,15 +247,28 @@ class _Prober:
         spec, seed, use = self.schedule.next()
         speed = _FULL_SIZE_YARDSTICK_MS / gate.floor_ms if gate.readings else 1
         scale = round(max(min(self.budget_s / _FULL_SIZE_BUDGET_S, 1) * min(speed, 1), 0.05), 2)
-        graph, data = runnable(draw_net(spec, self.format, seed, scale), spec.name)
+        count = 1 if not self.focus else _NETWORK_CANDIDATES if spec.generator.whole else _LAYER_CANDIDATES
+        nets = [draw_net(spec, self.format, seed, scale, pick) for pick in range(count)]
+        pick = self.focus.nearest([net.graph() for net in nets]) if self.focus else 0
+        graph, data = runnable(nets[pick], spec.name)
         kernels = [kernel.row() for kernel in lower(graph, self.rules).kernels]
         made_s = time.monotonic() - start
         # Its true cost is known once its batch is back. A guess now keeps one spec from filling the batch.
         charged_s = max(self.schedule.typical_s(spec), made_s)
         self.schedule.charge(spec, charged_s)
         sample = Sample(
-            arm=spec.name, seed=seed, scale=scale, use=use, bursts=[], kernels=kernels, cost_s=made_s, elapsed_s=0
+            arm=spec.name,
+            seed=seed,
+            scale=scale,
+            use=use,
+            bursts=[],
+            kernels=kernels,
+            cost_s=made_s,
+            elapsed_s=0,
+            pick=pick,
         )
+        if self.focus:
+            self.focus.note([sample])
         return _Drawn(spec, graph, data, sample, charged_s)
 
     def _keep(self, done: list[Timed], elapsed_s: float) -> None:

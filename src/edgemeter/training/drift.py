@@ -56,7 +56,7 @@ class DriftCorrector:
 
     def __init__(self, samples: Sequence[Sample]) -> None:
         anchors = {(sample.arm, sample.seed): sample.bursts[0] for sample in samples if sample.use == "anchor"}
-        samples = [sample for sample in samples if sample.use != "anchor"]
+        samples = [sample for sample in samples if sample.is_probe]
         gate = NoiseGate()
         gate.readings = sorted(reading for sample in samples for reading in sample.readings_ms)
         self.reference_ms, self._quiet_ms = gate.level_ms(), gate.floor_ms * QUIET_MARGIN

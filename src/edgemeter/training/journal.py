@@ -18,7 +18,8 @@ FORMAT_VERSION = 2
 _SYNC_EVERY_S = 5.0
 
 _Positive = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
-Use = Literal["train", "interval", "validate", "anchor"]
+# "interval" is trained on too. An "anchor" whose timing was too noisy to use is a "memory".
+Use = Literal["train", "interval", "validate", "anchor", "memory"]
 
 
 class Header(msgspec.Struct, frozen=True, kw_only=True):
@@ -29,7 +30,14 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     size_fields: tuple[str, ...] = SIZE_FIELDS
 
 
-class Sample(msgspec.Struct, frozen=True, kw_only=True):
+class Peak(msgspec.Struct, frozen=True):
+    """A network's memory, in a process of its own."""
+
+    peak_mb: _Positive
+    amounts: dict[str, Annotated[float, msgspec.Meta(ge=0, le=1e9)]]
+
+
+class Sample(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One timed probe. It holds the kernels themselves, so it outlives changes to the recipes."""
 
     arm: str
@@ -41,6 +49,18 @@ class Sample(msgspec.Struct, frozen=True, kw_only=True):
     kernels: list[tuple[str, tuple[float, ...], int]]
     cost_s: float  # of making, loading and timing it
     elapsed_s: float  # of the whole build, when it was done
+    pick: int = 0  # which of the seed's candidates it is
+    memory: Peak | None = None
+
+    @property
+    def is_probe(self) -> bool:
+        """And not a probe's network, measured again in full."""
+        return self.use not in ("anchor", "memory")
+
+    @property
+    def family(self) -> str:
+        """Its generator."""
+        return self.arm.partition("/")[0]
 
     @property
     def readings_ms(self) -> list[float]:

@@ -15,7 +15,7 @@ from edgemeter.training.probes.specs import ProbeSpec
 _FIRST_PROBES = 3  # of every spec, before time decides
 _GIVE_UP_AFTER = 3
 _QUICK_STEPS = 8
-_USES: tuple[Use, ...] = ("train", "validate", "train", "interval", "train", "train", "train", "train")
+_USES: tuple[Use, ...] = ("train", "validate", *("train",) * 6)
 
 
 class Schedule:
@@ -25,12 +25,13 @@ class Schedule:
         self.first_seed = first_seed
         self.specs = {spec.name: spec for spec in specs}
         self.boost = dict.fromkeys(self.specs, 1.0)
+        self.focus = dict.fromkeys(self.specs, 1.0)  # from the models that the build is for
         self.spent: defaultdict[str, float] = defaultdict(float)
         self.seeds: Counter[str] = Counter()
         self.accepted: Counter[str] = Counter()
         self.refused: Counter[str] = Counter()
         self.networks = 0
-        for sample in (each for each in done if each.use != "anchor"):
+        for sample in (each for each in done if each.is_probe):
             self.spent[sample.arm] += sample.cost_s
             self.seeds[sample.arm] = max(self.seeds[sample.arm], sample.seed + 1 - first_seed)
             self.accepted[sample.arm] += 1
@@ -42,7 +43,8 @@ class Schedule:
             late = spec.generator.whole and (
                 first > 0 or spec.precision != "float32"
             )  # networks are too dear to go first
-            return _FIRST_PROBES if late else first, self.spent[spec.name] / (spec.share * self.boost[spec.name])
+            share = spec.share * self.boost[spec.name] * self.focus[spec.name]
+            return _FIRST_PROBES if late else first, self.spent[spec.name] / share
 
         spec = min(self.specs.values(), key=need)
         self.seeds[spec.name] += 1
@@ -73,7 +75,7 @@ class Schedule:
 
     def refocus(self, samples: Sequence[Sample]) -> None:
         """Give more time to the specs that a quick fit explains worst, or has seen least of."""
-        training = [sample for sample in samples if sample.use == "train"]
+        training = [sample for sample in samples if sample.is_probe and sample.use != "validate"]
         data = probe_dataset(training, DriftCorrector(samples))
         errors = np.abs(np.log(fit(data, load_prior("probes", data.members), _QUICK_STEPS).ms / data.ms))
         by_spec = defaultdict(list)

@@ -10,6 +10,7 @@ from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.formats.nn_meter.json_lines import Line
 from edgemeter.formats.reading import read_ir_named
 from edgemeter.graph.model import Graph
+from edgemeter.lowering.quantizers import PRECISIONS
 from edgemeter.predictor.engine import Engine, Outcome
 from edgemeter.records.collecting import collector_paused
 from edgemeter.records.errors import EdgemeterError, UsageError
@@ -24,16 +25,24 @@ class PredictOptions(NamedTuple):
     shapes: InputShapes
     signature: str | None
     costs: dict[str, float]
+    precision: str | None
 
     @staticmethod
-    def of(shapes: InputShapes | None, signature: str | None, op_costs: Mapping[str, float] | None) -> "PredictOptions":
+    def of(
+        shapes: InputShapes | None,
+        signature: str | None,
+        op_costs: Mapping[str, float] | None,
+        precision: str | None = None,
+    ) -> "PredictOptions":
+        if precision is not None and precision not in PRECISIONS:
+            raise UsageError("--precision", f"{precision!r} is not a precision", f"Use one of {', '.join(PRECISIONS)}")
         try:
             costs = {name.lower(): float(ms) for name, ms in (op_costs or {}).items()}
         except (AttributeError, TypeError, ValueError) as error:
             raise UsageError("op_costs", "it is not names with numbers", 'Write it as {"MyOp": 0.4}') from error
         if not all(0 <= ms < math.inf for ms in costs.values()):
             raise UsageError("--op-cost", "a cost is negative or not finite", "Give milliseconds")
-        return PredictOptions(shapes or {}, signature, costs)
+        return PredictOptions(shapes or {}, signature, costs, precision)
 
 
 def _load(model: Any, options: PredictOptions) -> Graph:
@@ -51,7 +60,8 @@ def answer(engines: Sequence[Engine], models: Sequence[Any], predict_options: Pr
             opened.append(model if isinstance(model, EdgemeterError) else _load(model, predict_options))
         except EdgemeterError as error:
             opened.append(error)
-    outcomes = zip(*(engine.predict(opened, predict_options.costs) for engine in engines), strict=True)
+    pricing = predict_options.costs, predict_options.precision
+    outcomes = zip(*(engine.predict(opened, *pricing) for engine in engines), strict=True)
     return [
         (each.name, list(found)) if isinstance(each, Graph) else (_name(model, each), each)
         for model, each, found in zip(models, opened, outcomes, strict=True)

@@ -15,6 +15,8 @@ from edgemeter.predictor.file import (
     check_predictor_output,
     locate,
     read_predictor,
+    scaled,
+    thread_counts,
     write_predictor,
 )
 from edgemeter.predictor.prediction import Prediction, judged
@@ -32,6 +34,7 @@ class Predictor:
 
     def __init__(self, name: str, stored: PredictorFile) -> None:
         self.name, self._stored, self._engine = name, stored, Engine(name, stored)
+        self._on_threads: dict[int, Predictor] = {}
 
     @staticmethod
     @checked
@@ -48,6 +51,11 @@ class Predictor:
     @property
     def setup(self) -> Setup:
         return self._stored.setup
+
+    @property
+    def threads(self) -> tuple[int, ...]:
+        """The thread counts that it predicts for. The first is that of `setup`, and the default."""
+        return tuple(thread_counts(self._stored))
 
     @property
     def validation(self) -> Evaluation | None:
@@ -101,17 +109,27 @@ class Predictor:
         signature: str | None = None,
         op_costs: Mapping[str, float] | None = None,
         max_ms: float | None = None,
+        max_mb: float | None = None,
+        precision: str | None = None,
+        threads: int | None = None,
     ) -> Prediction:
         """`op_costs` gives milliseconds for each op of a type or name, in place of a cost model.
 
-        With `max_ms`, the prediction's `verdict` says whether it meets that budget.
+        With `max_ms` or `max_mb`, the prediction's `verdict` says whether it meets that budget. `precision` prices a
+        float model as if quantized, and `threads` is one of the predictor's.
         """
         input_shapes = with_dims(input_shapes, dims)
-        check_budget(max_ms)
-        found = only(*answer([self._engine], [model], PredictOptions.of(input_shapes, signature, op_costs)))
+        check_budget(max_ms, max_mb=max_mb)
+        found = only(
+            *answer(
+                [on_threads(self, threads)._engine],
+                [model],
+                PredictOptions.of(input_shapes, signature, op_costs, precision),
+            )
+        )
         if isinstance(found, EdgemeterError):
             raise found
-        return judged(found, max_ms)
+        return judged(found, max_ms, max_mb)
 
     @checked
     def predict_many(
@@ -123,21 +141,41 @@ class Predictor:
         signature: str | None = None,
         op_costs: Mapping[str, float] | None = None,
         max_ms: float | None = None,
+        max_mb: float | None = None,
+        precision: str | None = None,
+        threads: int | None = None,
         workers: int | None = None,
     ) -> Iterator[Prediction]:
         """One prediction for each model, in order. A JSON Lines file is many models.
 
-        They are read ahead in batches. A long stream is sigma over all cores, or over `workers` processes.
+        They are read ahead in batches. A long stream is spread over all cores, or over `workers` processes.
         """
         from edgemeter.api.predictions.streaming import each_model, stream
 
         input_shapes = with_dims(input_shapes, dims)
-        check_budget(max_ms)
-        predict_options = PredictOptions.of(input_shapes, signature, op_costs)
-        for found in map(only, stream([self._engine], each_model(models), predict_options, workers)):
+        check_budget(max_ms, max_mb=max_mb)
+        predict_options = PredictOptions.of(input_shapes, signature, op_costs, precision)
+        for found in map(
+            only, stream([on_threads(self, threads)._engine], each_model(models), predict_options, workers)
+        ):
             if isinstance(found, EdgemeterError):
                 raise found
-            yield judged(found, max_ms)
+            yield judged(found, max_ms, max_mb)
+
+
+def on_threads(predictor: Predictor, threads: int | None) -> Predictor:
+    """The predictor with one of its thread counts as its setup's."""
+    if threads is None or threads == predictor.setup.threads:
+        return predictor
+    if threads not in predictor._on_threads:
+        scaling = next((each for each in predictor._stored.scalings if each.threads == threads), None)
+        if scaling is None:
+            known = " or ".join(map(str, predictor.threads)) or "an unknown number"
+            cause = f"it predicts for {known} thread{'' if known == '1' else 's'}, not {threads}"
+            counts = ",".join(map(str, sorted({*predictor.threads, threads})))
+            raise EdgemeterError(predictor.name, cause, f"Make one with `edgemeter build --threads {counts}`")
+        predictor._on_threads[threads] = Predictor(predictor.name, scaled(predictor._stored, scaling))
+    return predictor._on_threads[threads]
 
 
 def engine_of(predictor: Predictor) -> Engine:

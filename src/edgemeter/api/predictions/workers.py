@@ -109,6 +109,7 @@ class _WorkerConfig(msgspec.Struct):
     shared: bool
     signature: str | None
     costs: dict[str, float]
+    precision: str | None
 
 
 def pack_config(engines: Sequence[Engine], predict_options: PredictOptions) -> bytes:
@@ -129,7 +130,8 @@ def pack_config(engines: Sequence[Engine], predict_options: PredictOptions) -> b
 def unpack_config(data: bytes) -> tuple[list[Engine], PredictOptions]:
     config = msgspec.msgpack.decode(data, type=_WorkerConfig)
     shapes = (SharedShapes if config.shared else Shapes)(config.shapes, config.dims)
-    return [Engine(*each) for each in config.predictors], PredictOptions(shapes, config.signature, config.costs)
+    options = PredictOptions(shapes, config.signature, config.costs, config.precision)
+    return [Engine(*each) for each in config.predictors], options
 
 
 _Failure = tuple[str, str, str]

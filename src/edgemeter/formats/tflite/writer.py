@@ -110,7 +110,8 @@ def _tensor(tensor: Tensor, buffers: list[Any]) -> Any:
     table.type, table.isVariable = DTYPES.index(tensor.dtype), tensor.variable
     if tensor.constant:
         table.buffer = len(buffers)
-        buffers.append(_AlignedBuffer(values_for(tensor)))
+        pairs = tensor.dtype == "int4" and Tensor(tensor.name, (-(-tensor.size // 2),), "int8")
+        buffers.append(_AlignedBuffer(values_for(pairs or tensor)))
     if (given := tensor.quantization) and "int" in tensor.dtype:
         table.quantization = schema.QuantizationParametersT()
         table.quantization.scale = np.full(given.scales, given.scale, np.float32)

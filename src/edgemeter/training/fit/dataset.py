@@ -46,6 +46,7 @@ class Dataset:
         codes = {key: i for i, key in enumerate(sorted({key for model in models for key in model.keys}))}
         coded = np.array([codes[key] for model in models for key in model.keys])
         self.members: dict[str, NDArray[np.intp]] = {key: np.flatnonzero(coded == i) for key, i in codes.items()}
+        self.columns: dict[str, Array] = {}  # features that don't follow from a kernel's size
         self._designs: dict[tuple[Term, ...], Any] = {}
 
     def only(self, rows: NDArray[np.intp]) -> "Dataset":
@@ -55,7 +56,9 @@ class Dataset:
         return found
 
     def features(self, members: NDArray[np.intp]) -> Features:
-        return Features(self._sizes[members], self._footprint[members])
+        found = Features(self._sizes[members], self._footprint[members])
+        found.update((name, column[members]) for name, column in self.columns.items())
+        return found
 
     def design(self, terms: tuple[Term, ...]) -> Any:
         """A sparse matrix: for each model and term, the sum of its feature over every run of its kernels."""

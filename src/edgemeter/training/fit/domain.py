@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from scipy.cluster.vq import kmeans2
 
 from edgemeter.predictor.domain import TrainingDomain, descriptor, descriptor_matrix
-from edgemeter.predictor.estimating import Z90
 from edgemeter.predictor.features import Array
+from edgemeter.records.evaluation import Z90
 from edgemeter.training.fit.dataset import Kernels
 
 _CENTRES, _CLUSTERS = 64, 10

@@ -8,9 +8,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from edgemeter.predictor.estimating import Z90
 from edgemeter.predictor.features import Array
-from edgemeter.records.evaluation import Comparison, Evaluation, score
+from edgemeter.records.evaluation import Z90, Comparison, Evaluation, score
 from edgemeter.training.fit.dataset import Kernels
 
 UNKNOWN_SIGMA = 0.25

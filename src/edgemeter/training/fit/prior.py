@@ -44,6 +44,8 @@ class _File(msgspec.Struct, forbid_unknown_fields=True):
     passes: dict[Op, float]
     terms: dict[str, dict[str, tuple[str, float]]]
     fine_terms: dict[str, dict[str, tuple[str, float]]]
+    threads: dict[str, tuple[float, float]]
+    memory: dict[str, dict[str, float]]
     priors: dict[str, Prior]
 
 
@@ -54,6 +56,26 @@ def load_prior(name: str, keys: Iterable[str]) -> Prior:
     """With the terms of these kernel keys."""
     prior = _FILE.priors[name]
     return msgspec.structs.replace(prior, costs={t: c for key in keys for t, c in costs_of(key, prior.fine).items()})
+
+
+def thread_prior(keys: Iterable[str], share: float) -> Prior:
+    """`share` is what is left of the time of work that is split perfectly."""
+    costs = {
+        next(iter(costs_of(key, False)))._replace(feature=name, resource=name): serial + share * parallel
+        for key in keys
+        for name, (serial, parallel) in _FILE.threads.items()
+    }
+    return msgspec.structs.replace(_FILE.priors["threads"], costs=costs)
+
+
+def knows_memory(runtime: str | None) -> bool:
+    return runtime in _FILE.memory
+
+
+def memory_prior(runtime: str | None, key: str) -> Prior:
+    term, copies = next(iter(costs_of(key, False))), _FILE.memory.get(runtime or "", _FILE.memory["other"])
+    prior = _FILE.priors["memory" if knows_memory(runtime) else "unknown_memory"]
+    return msgspec.structs.replace(prior, costs={term._replace(feature=name): each for name, each in copies.items()})
 
 
 @cache

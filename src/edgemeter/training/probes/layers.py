@@ -52,7 +52,7 @@ def long_kernel(net: GraphBuilder, draw: Sampler) -> None:
     """Audio models: filter banks and decimators over a waveform, and wide kernels over a spectrogram."""
     if draw.chance(0.6):
         taps, stride = draw.spread(8, 600), draw.choice((1, 2, 2, draw.spread(2, 300)))
-        length = taps + stride * draw.spread(30, 30_000)
+        length = taps + stride * draw.spread(2, 30_000)
         sizes = (1, length) if net.channels_last or draw.chance(0.7) else (length,)
         x = net.input(net.image(1, sizes))
         ones = (1,) * (len(sizes) - 1)

@@ -44,9 +44,9 @@ def specs_for(model_format: str) -> list[ProbeSpec]:
     return specs
 
 
-def draw_net(spec: ProbeSpec, model_format: str, seed: int, scale: float = 1.0) -> GraphBuilder:
-    """Draws until a probe fits the size limits, which `scale` multiplies."""
-    draw = Sampler(f"{spec.name}/{seed}")
+def draw_net(spec: ProbeSpec, model_format: str, seed: int, scale: float = 1.0, pick: int = 0) -> GraphBuilder:
+    """Draws until a probe fits the size limits, which `scale` multiplies. Each `pick` is another probe."""
+    draw = Sampler(f"{spec.name}/{seed}/{pick}" if pick else f"{spec.name}/{seed}")
     large = draw.chance(_LARGE_CHANCE)
     macs_limit = spec.generator.macs * scale * ((4 if spec.generator.whole else 20) if large else 1)
     weight_limit = spec.generator.weight_mb * 2**20 * scale * (3 if large else 1)

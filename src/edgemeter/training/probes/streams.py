@@ -111,6 +111,13 @@ def rows(op: str, net: GraphBuilder, draw: Sampler) -> None:
         net.op(op, [x], attrs=Axis(1 if not net.channels_last and draw.chance(0.15) else len(x.dims) - 1))
 
 
+def sorting(net: GraphBuilder, draw: Sampler) -> None:
+    """A top-k that keeps many, as before a detector's suppression."""
+    x = net.input((1, draw.spread(300, 100_000)))
+    shape = (1, draw.spread(101, x.size))
+    net.multi("top_k", [x], [net.tensor(shape), net.tensor(shape, "int32" if net.channels_last else "int64")])
+
+
 def normalize(op: str, net: GraphBuilder, draw: Sampler) -> None:
     x = _image(net, draw) if op == "batch_norm" else draw.image(net, draw.channels(8, 400), draw.plane(4, 120))
     if op == "batch_norm":
@@ -310,6 +317,7 @@ GENERATORS = (
     *_each(rearrange, "depth_to_space space_to_depth", 0.08),
     *_each(rearrange, "space_to_batch batch_to_space", 0.06, _BYTES, _TFLITE),
     *(ProbeGenerator(f"{op}_rescaled", partial(rescaled, op), 0.2, ("int8",), _TFLITE) for op in ("add", "sub", "mul")),
+    ProbeGenerator("sorting", sorting, 0.06),
     ProbeGenerator("select", select, 0.15),
     ProbeGenerator("floor_div", integer_division, 0.03, FLOAT, _TFLITE),
     ProbeGenerator("convert", convert, 0.8, ("int8", "uint8")),

@@ -1,10 +1,10 @@
-"""The layers of transformers, and whole random ones, as PyTorch's exporters write them to ONNX."""
+"""The layers of transformers, and whole random ones, as PyTorch's exporters write them."""
 
 from edgemeter.graph import blocks
-from edgemeter.graph.attrs import Axis, BatchNorm
+from edgemeter.graph.attrs import Axis, BatchNorm, MatMul
 from edgemeter.graph.builder import GraphBuilder
 from edgemeter.graph.model import Tensor
-from edgemeter.training.probes.sampling import FLOAT, STATIC, ProbeGenerator, Sampler
+from edgemeter.training.probes.sampling import EVERY, FLOAT, ProbeGenerator, Sampler
 
 _ONNX = ("onnx",)
 _FOUR_BITS = ("int4", "int4_float")
@@ -21,6 +21,12 @@ def linear(net: GraphBuilder, draw: Sampler) -> None:
     hidden = draw.channels(width // 2, 6 * width, odd=0.03)
     for _ in range(draw.spread(1, 8)):
         x = net.dense(net.dense(x, hidden), width)
+
+
+def dot(net: GraphBuilder, draw: Sampler) -> None:
+    """A product with a vector, as in attention pooling."""
+    x = net.input((draw.spread(1, 16), draw.spread(4, 400), draw.channels(16, 1000)))
+    net.op("matmul", [x, net.constant(x.dims[-1:])], x.dims[:-1], attrs=MatMul(x.dims[-1]))
 
 
 def patches(net: GraphBuilder, draw: Sampler) -> None:
@@ -81,7 +87,8 @@ def _attention(net: GraphBuilder, x: Tensor, heads: int, kv_heads: int, *, maske
     scores = net.matmul(*(net.op("mul", [each, blocks.scalar(net, depth**-0.25)]) for each in (queries, keys)))
     scores = net.op("add", [scores, net.constant((1, 1, length, length))]) if masked else scores
     scores = net.op("softmax", [scores])
-    mixed = net.matmul(_without_nans(net, scores) if masked else scores, project(kv_heads, turns=False))
+    scores = _without_nans(net, scores) if masked and not net.channels_last else scores
+    mixed = net.matmul(scores, project(kv_heads, turns=False))
     return net.dense(net.reshape(net.transpose(mixed, (0, 2, 1, 3)), x.dims), width)
 
 
@@ -94,7 +101,8 @@ def encoder(net: GraphBuilder, draw: Sampler) -> None:
     else:
         size = draw.choice((8, 12, 16, 20))
         x = net.conv(net.input(net.image(3, (size * draw.randint(6, 18),) * 2)), width, size, size, same=False)
-        x = net.transpose(net.reshape(x, (1, width, -1)), (0, 2, 1))
+        x = net.reshape(x, (1, -1, width) if net.channels_last else (1, width, -1))
+        x = x if net.channels_last else net.transpose(x, (0, 2, 1))
     for index in range(2 * draw.randint(1, 8)):
         y = x if is_text else blocks.layer_norm(net, x)
         if index % 2:
@@ -106,8 +114,9 @@ def encoder(net: GraphBuilder, draw: Sampler) -> None:
 
 
 def _rms_norm(net: GraphBuilder, x: Tensor) -> Tensor:
-    power = net.reduce(net.op("pow", [x, blocks.scalar(net, 2)]), "mean", [-1])
-    inverse = net.op("reciprocal", [net.op("sqrt", [net.op("add", [power, blocks.scalar(net, 1e-3)])])])
+    squares = net.op("mul", [x, x]) if net.channels_last else net.op("pow", [x, blocks.scalar(net, 2)])
+    power = net.op("add", [net.reduce(squares, "mean", [-1]), blocks.scalar(net, 1e-3)])
+    inverse = net.op("rsqrt", [power]) if net.channels_last else net.op("reciprocal", [net.op("sqrt", [power])])
     return net.op("mul", [net.constant(x.dims[-1:]), net.op("mul", [x, inverse])])
 
 
@@ -126,13 +135,14 @@ def decoder(net: GraphBuilder, draw: Sampler) -> None:
 
 _EVERY_WEIGHT = ("float32", "dynamic", *_FOUR_BITS)
 GENERATORS = (
-    ProbeGenerator("linear", linear, 4, FLOAT, _ONNX, macs=4e8, weight_mb=48),
-    ProbeGenerator("linear_quantized", linear, 4, _EVERY_WEIGHT[1:], _ONNX, macs=3e8, weight_mb=16),
-    ProbeGenerator("patches", patches, 1.2, STATIC, _ONNX),
+    ProbeGenerator("linear", linear, 4, FLOAT, macs=4e8, weight_mb=48),
+    ProbeGenerator("linear_quantized", linear, 4, _EVERY_WEIGHT[1:], macs=3e8, weight_mb=16),
+    ProbeGenerator("dot", dot, 0.1, FLOAT, _ONNX),
+    ProbeGenerator("patches", patches, 1.2, EVERY),
     ProbeGenerator("grouped_sequence", grouped_sequence, 0.6, FLOAT, _ONNX, macs=4e8, weight_mb=20),
     ProbeGenerator("skip_norm", skip_norm, 0.3, FLOAT, _ONNX),
     ProbeGenerator("flat_batch_norm", flat_batch_norm, 0.1, FLOAT, _ONNX),
     ProbeGenerator("masked_scores", masked_scores, 0.15, FLOAT, _ONNX),
-    ProbeGenerator("encoder_network", encoder, 6, ("float32", "dynamic"), _ONNX, 8e8, 40, whole=True),
-    ProbeGenerator("decoder_network", decoder, 3, _EVERY_WEIGHT, _ONNX, 6e8, 40, whole=True),
+    ProbeGenerator("encoder_network", encoder, 6, ("float32", "dynamic"), macs=8e8, weight_mb=40, whole=True),
+    ProbeGenerator("decoder_network", decoder, 3, _EVERY_WEIGHT, macs=6e8, weight_mb=40, whole=True),
 )

@@ -1,0 +1,67 @@
+"""The amounts of data that a runtime's peak memory follows from."""
+
+from itertools import accumulate
+
+from edgemeter.graph.model import Tensor
+from edgemeter.graph.ops import Op
+from edgemeter.lowering.buffers import buffers
+from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode
+
+# Files store these by name, so a name's meaning never changes. The first three are counts, and the rest are MB.
+AMOUNTS = (
+    "model",
+    "kernels",
+    "op_types",  # each brings its code into memory
+    "weights",
+    "reordered_weights",  # into a blocked layout
+    "other_constants",
+    "tables",  # of which a run reads only some rows
+    "loading",  # by how much the largest constant, which is held twice as it loads, outweighs the tensors
+    "live_tensors",  # the most that are needed at one time
+)
+_MB = 1 << 20
+_WEIGHTED = ("conv", "matmul", "recurrent")
+
+
+def footprint(graph: KernelGraph) -> dict[str, float]:
+    found, static = dict.fromkeys(AMOUNTS, 0.0), graph.static
+    constants = {
+        tensor: _use(kernel)
+        for kernel in graph.kernels
+        for tensor in kernel.inputs
+        if tensor.constant or tensor in static
+    }
+    sizes = [tensor.nbytes / _MB for tensor in constants]
+    for name, size in zip(constants.values(), sizes, strict=True):
+        found[name] += size
+    changes = [0.0] * (len(graph.kernels) + 3)
+    for size, first, last in _allocations(graph):
+        changes[first + 1] += size
+        changes[last + 2] -= size
+    live = max(accumulate(changes))
+    return found | {
+        "model": 1,
+        "kernels": len(graph.kernels),
+        "op_types": len({kernel.op for kernel in graph.kernels}),
+        "loading": max(max(sizes, default=0) - 2 * live, 0),
+        "live_tensors": live,
+    }
+
+
+def _use(kernel: KernelNode) -> str:
+    if kernel.family in _WEIGHTED:
+        return "reordered_weights" if kernel.layout == "blocked" else "weights"
+    return "tables" if kernel.op is Op.GATHER else "other_constants"
+
+
+def _allocations(graph: KernelGraph) -> list[tuple[float, int, int]]:
+    """Each one's MB, with its first and last kernel. A reshape's result shares its input's."""
+    owners: dict[Tensor, Tensor] = {}
+    for kernel in graph.kernels:
+        if kernel.op is Op.RESHAPE:
+            owners[kernel.outputs[0]] = owners.get(kernel.inputs[0], kernel.inputs[0])
+    spans: dict[Tensor, tuple[int, int]] = {}
+    for tensor, first, last in buffers(graph):
+        start, end = spans.get(owner := owners.get(tensor, tensor), (first, last))
+        spans[owner] = min(start, first), max(end, last)
+    return [(tensor.nbytes / _MB, *span) for tensor, span in spans.items() if tensor.shape is not None]

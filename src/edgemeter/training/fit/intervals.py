@@ -1,0 +1,65 @@
+"""A built predictor's interval and its validation, both from generated networks that the fit did not see."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from edgemeter.predictor.features import Array
+from edgemeter.records.evaluation import Z90, Comparison, Evaluation, score
+from edgemeter.training.drift import DriftCorrector
+from edgemeter.training.fit.holdout import UNKNOWN_SIGMA
+from edgemeter.training.journal import Sample
+
+_FOLDS = 3
+_ENOUGH_QUIET = 15  # with fewer quiet networks, the disturbed ones are scored too
+
+
+class Networks:
+    """`sigmas` has each whole network's place among the `probes`, and the sigma that its own kernels give it."""
+
+    def __init__(self, probes: Sequence[Sample], corrector: DriftCorrector, sigmas: Mapping[int, float]) -> None:
+        self.probes, self.sigmas = probes, sigmas
+        self.timings = {row: corrector.steady(probes[row]) for row in sigmas}
+
+    def _scored(self, rows: list[int]) -> list[int]:
+        quiet = [row for row in rows if self.timings[row].noise is None]
+        return quiet if len(quiet) >= _ENOUGH_QUIET else rows
+
+    def spread(self, predict: Callable[[NDArray[np.intp]], Array]) -> float:
+        """Cross-conformal: the least sigma that, with each network's own, puts nine in ten inside their interval.
+
+        `predict` gives every probe's time from a fit to the given rows. It never sees the family that it is judged
+        on, since a user's model is of none of our families.
+        """
+        scored = self._scored([row for row in self.timings if self.probes[row].use != "validate"])
+        rank = math.ceil(0.9 * (len(scored) + 1))
+        if rank > len(scored):
+            return UNKNOWN_SIGMA
+        families = sorted({self.probes[row].family for row in scored})
+        needed = []
+        for left_out in filter(None, (families[fold::_FOLDS] for fold in range(_FOLDS))):
+            ms = predict(np.flatnonzero([each.family not in left_out for each in self.probes]))
+            for row in (row for row in scored if self.probes[row].family in left_out):
+                timing = self.timings[row]
+                known = self.sigmas[row] ** 2 + (timing.noise or 0) ** 2
+                needed.append((math.log(ms[row] / timing.ms) / Z90) ** 2 - known)
+        return round(min(math.sqrt(max(sorted(needed)[rank - 1], 0)), 10), 4)
+
+    def validation(self, ms: Array, spread: float, notes: Sequence[str]) -> Evaluation | None:
+        """On the networks that were kept from the fit and from the interval."""
+        scored, rows = self._scored([row for row in self.timings if self.probes[row].use == "validate"]), []
+        for row in scored:
+            probe, found, reach = self.probes[row], float(ms[row]), math.exp(Z90 * math.hypot(spread, self.sigmas[row]))
+            rows.append(
+                Comparison(f"{probe.arm}/{probe.seed}", self.timings[row].ms, found, found / reach, found * reach)
+            )
+        warnings = list(notes)
+        if disturbed := sum(self.timings[row].noise is not None for row in scored):
+            warnings.append(
+                f"the device was noisy: {disturbed} of the {len(scored)} validation networks were never timed "
+                "undisturbed, so the figures include that noise; a build on a quieter device is more accurate"
+            )
+        return replace(score(rows), models=(), warnings=tuple(warnings)) if rows else None

@@ -1,0 +1,34 @@
+"""From the peak memory of a build's networks to a memory model."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from edgemeter.lowering.footprint import AMOUNTS
+from edgemeter.lowering.rows import SIZE_FIELDS
+from edgemeter.predictor.memory import MemoryModel
+from edgemeter.training.fit.dataset import Dataset, Kernels
+from edgemeter.training.fit.holdout import UNKNOWN_SIGMA, sigma_of
+from edgemeter.training.fit.prior import knows_memory, memory_prior
+from edgemeter.training.fit.solver import fit
+from edgemeter.training.journal import Sample
+
+_KEY = "run/any/"
+_TOO_FEW = 5  # networks, to do better than what is known of the runtime
+
+
+def fit_memory(samples: Sequence[Sample], runtime: str | None) -> MemoryModel | None:
+    """None for a runtime that we know nothing of. The interval comes from leaving out one network at a time."""
+    peaks = [sample.memory for sample in samples if sample.memory]
+    prior, rows = memory_prior(runtime, _KEY), np.arange(len(peaks))
+    if len(peaks) < _TOO_FEW and knows_memory(runtime):
+        usual = {term.feature: copies for term, copies in prior.costs.items()}
+        return MemoryModel(samples=0, spread=UNKNOWN_SIGMA, coefficients=usual)
+    if not peaks:
+        return None
+    whole = Kernels.of([(_KEY, (0,) * len(SIZE_FIELDS), 1)])
+    data = Dataset([whole] * len(peaks), [each.peak_mb for each in peaks])
+    data.columns = {name: np.array([each.amounts.get(name, 0) for each in peaks]) for name in AMOUNTS}
+    held_out = [fit(data.only(rows[rows != row]), prior).ms[row] / data.ms[row] for row in rows if len(rows) > 1]
+    coefficients = fit(data, prior).coefficients[_KEY]
+    return MemoryModel(samples=len(peaks), spread=sigma_of(np.log(held_out)), coefficients=coefficients)

@@ -1,0 +1,38 @@
+"""From probes on more threads to a Scaling of the predictor that fewer threads gave."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from edgemeter.predictor.cost_models import CostModels
+from edgemeter.predictor.estimating import estimate_known
+from edgemeter.predictor.file import PredictorFile
+from edgemeter.predictor.threads import TERMS, Scaling, terms
+from edgemeter.training.drift import DriftCorrector
+from edgemeter.training.fit import intervals
+from edgemeter.training.fit.journal_fit import probe_dataset
+from edgemeter.training.fit.prior import thread_prior
+from edgemeter.training.fit.solver import fit
+from edgemeter.training.journal import Sample
+
+
+def fit_scaling(stored: PredictorFile, threads: int, samples: Sequence[Sample], notes: Sequence[str] = ()) -> Scaling:
+    cost_models, corrector = CostModels(stored), DriftCorrector(samples)
+    probes = [each for each in samples if each.is_probe and all(key in stored.kinds for key, *_ in each.kernels)]
+    data = probe_dataset(probes, corrector)
+    alone_ms = np.zeros(len(data.probe))
+    for key, members in data.members.items():
+        alone_ms[members] = cost_models.estimate(np.full(len(members), cost_models.number(key)), data.features(members))
+    data.columns = dict(zip(TERMS, terms(alone_ms), strict=True))
+    prior = thread_prior(stored.kinds, (stored.setup.threads or 1) / threads)
+    found = fit(data, prior)
+    own = {row: estimate_known(cost_models, each.kernels).sigma for row, each in enumerate(probes) if each.whole}
+    networks = intervals.Networks(probes, corrector, own)
+    spread = networks.spread(lambda rows: fit(data.only(rows), prior).ms)
+    return Scaling(
+        threads=threads,
+        yardstick_ms=corrector.reference_ms,
+        spread=spread,
+        validation=networks.validation(found.ms, spread, notes),
+        kinds={key: tuple(each.get(name, 0.0) for name in TERMS) for key, each in found.coefficients.items()},  # type: ignore[misc]
+    )

@@ -20,6 +20,7 @@ from edgemeter.training.fit.table_fit import RULES
 
 FIXTURES = Path(__file__).parent / "fixtures"
 LITERT, ONNXRUNTIME = FIXTURES / "litert_v1.predictor", FIXTURES / "onnxruntime_v1.predictor"
+ONNXRUNTIME_2 = FIXTURES / "onnxruntime_v2.predictor"
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "models"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the real models in ../shared are absent")
 

@@ -15,14 +15,21 @@ from helpers import FIXTURES, built, conv
 
 import edgemeter
 from edgemeter.formats.writing import new_builder
+from edgemeter.lowering.footprint import AMOUNTS
 from edgemeter.lowering.kernels import lower
+from edgemeter.predictor.cost_models import CostModels
+from edgemeter.predictor.estimating import estimate_known
 from edgemeter.runtimes.catalog import RUNTIMES
+from edgemeter.runtimes.session import Session
 from edgemeter.runtimes.target import choose_target
 from edgemeter.timing import protocol
 from edgemeter.training.anchoring import measure_anchors
 from edgemeter.training.drift import DriftCorrector
 from edgemeter.training.fit import journal_fit as fitting
-from edgemeter.training.journal import Header, Journal, Sample
+from edgemeter.training.fit.memory_fit import fit_memory
+from edgemeter.training.fit.thread_fit import fit_scaling
+from edgemeter.training.focus import Focus
+from edgemeter.training.journal import Header, Journal, Peak, Sample
 from edgemeter.training.probes.specs import draw_net, runnable, specs_for
 from edgemeter.training.schedule import Schedule
 
@@ -110,7 +117,8 @@ def lawful_samples():
         graph, ms = chain(draw, draw.randint(1, 3))
         kernels = [kernel.row() for kernel in lower(graph, frozenset()).kernels]
         spike = 3 if seed % 40 == 7 and use == "train" else 1
-        samples.append(sample(kernels, [(ms * spike * draw.uniform(0.99, 1.01), 0.1)] * 2, use=use, seed=seed))
+        arm = "window/float32" if use == "train" else f"{'abc'[seed % 3]}_network/float32"
+        samples.append(sample(kernels, [(ms * spike * draw.uniform(0.99, 1.01), 0.1)] * 2, arm, use, seed))
     return samples
 
 
@@ -138,6 +146,99 @@ def test_validation_networks_are_not_trained_on(lawful_samples):
         honest.spread,
     )
     assert misled.validation.within_10 == 0
+
+
+def test_the_interval_is_as_wide_as_a_family_that_the_fit_has_not_seen_is_wrong(lawful_samples):
+    """It has no floor. Each family is judged by the others, so one that follows another law can't hide in the fit."""
+    odd = [
+        msgspec.structs.replace(
+            s,
+            bursts=steady((1.3 * s.bursts[0][0], 0.1)) * 2,
+            kernels=[(key.replace("window", "narrow"), *rest) for key, *rest in s.kernels],
+        )
+        if s.family == "a_network"
+        else s
+        for s in lawful_samples
+    ]
+    lawful, surprised = (fitting.fit_journal(HEADER, samples, "tflite") for samples in (lawful_samples, odd))
+    assert lawful.spread < 0.03 < 0.08 < surprised.spread
+    assert surprised.validation.median_error < 0.05
+
+
+def test_more_threads_are_fitted_as_serial_and_parallel_work(lawful_samples, cli):
+    stored = fitting.fit_journal(HEADER, lawful_samples, "tflite")
+    alone = edgemeter.Predictor("alone", stored)
+
+    def law(kernel_ms):
+        return sum(0.004 + min(ms, 0.02) + 0.55 * max(ms - 0.02, 0) for ms in kernel_ms)
+
+    threaded = [
+        msgspec.structs.replace(
+            s, bursts=steady((law(estimate_known(CostModels(stored), s.kernels).kernel_ms), 0.1)) * 2
+        )
+        for s in lawful_samples[500:]
+    ]
+    both = msgspec.structs.replace(stored, scalings=(fit_scaling(stored, 2, threaded),))
+    edgemeter.Predictor("both", both).save("both.predictor")
+    model = conv("tflite", size=(40, 40), channels=56)
+    one, two = cli("predict", model, "--predictor", "both.predictor", "--threads", "1,2", "--json").records
+    assert [each["setup"]["threads"] for each in (one, two)] == [1, 2]
+    assert one["latency_ms"] == alone.predict(model).latency_ms
+    assert two["latency_ms"] == pytest.approx(law(each["latency_ms"] for each in one["kernels"]), rel=0.02)
+    (far,) = edgemeter.predict_many([model], "both.predictor", threads=2, workers=2)
+    assert far.latency_ms == two["latency_ms"]
+    error = cli("predict", model, "--predictor", "both.predictor", "--threads", "4").error
+    assert "it predicts for 1 or 2 threads, not 4. Make one with `edgemeter build --threads 1,2,4`" in error
+
+
+def test_one_build_serves_two_thread_counts_and_never_runs_the_models_that_it_is_for(cli, monkeypatch):
+    model, loaded, load = conv("onnx"), [], Session.load
+    monkeypatch.setattr(
+        Session,
+        "load",
+        lambda self, key, graph, *a, **k: (loaded.append(graph.name), load(self, key, graph, *a, **k))[1],
+    )
+    (record,) = cli(
+        "build", "--threads", "1,2", "--for", model, "--budget", "10s", "-o", "p.predictor", "--json"
+    ).records
+    assert (record["threads"], record["setup"]["runtime"]) == ([1, 2], "onnxruntime")
+    assert loaded and model not in loaded and not list(Path().glob("*.journal"))
+    assert edgemeter.predict(model, "p.predictor", threads=2).setup.threads == 2
+    assert edgemeter.evaluate("p.predictor", model, threads=2, duration=0.05).setup.threads == 2
+
+
+def test_a_focused_build_probes_the_kinds_and_sizes_that_its_models_use():
+    def rows(graph):
+        return [kernel.row() for kernel in lower(graph, frozenset()).kernels]
+
+    focus = Focus([rows(edgemeter.load(conv("tflite", size=(14, 14), channels=256)))])
+    specs = {s.name: s for s in specs_for("tflite") if s.name in ("window/float32", "window/int8", "dense/float32")}
+    for name, spec in specs.items():
+        focus.note([sample(rows(runnable(draw_net(spec, "tflite", i), name)[0]), [(1, 1)], name) for i in range(5)])
+    factors = focus.factors({name: spec.share for name, spec in specs.items()})
+    assert factors["window/float32"] > 10 * max(factors["window/int8"], factors["dense/float32"]) > 0
+    distances = []
+    for seed in range(20):
+        nets = [draw_net(specs["window/float32"], "tflite", seed, 1, pick).graph() for pick in range(8)]
+        depths = (nets[pick].inputs[0].dims[-1] for pick in (0, focus.nearest(nets)))
+        distances.append([abs(np.log(depth / 256)) for depth in depths])
+    blind, chosen = np.mean(distances, axis=0)
+    assert chosen < 0.6 * blind
+
+
+def test_memory_is_learned_from_a_builds_networks():
+    draw, samples = random.Random(0), []
+    for _ in range(20):
+        amounts = {"model": 1, "weights": draw.uniform(1, 40), "live_tensors": draw.uniform(1, 40)}
+        peak = Peak(2 + 3.5 * amounts["weights"] + amounts["live_tensors"], amounts)
+        samples.append(msgspec.structs.replace(sample([], [(1, 1)], use="memory"), memory=peak))
+    found = fit_memory(samples, "a plug-in's")
+    peak_mb, low_mb, high_mb = found.estimate(
+        dict.fromkeys(AMOUNTS, 0) | {"model": 1, "weights": 100, "live_tensors": 4}
+    )
+    assert low_mb < 356 < high_mb < 1.1 * peak_mb
+    assert fit_memory([], "a plug-in's") is None
+    assert fit_memory([], "litert").samples == 0
 
 
 def test_without_lightgbm_the_additive_part_stands(lawful_samples, monkeypatch):
@@ -186,6 +287,7 @@ def test_anchors_are_the_builds_own_networks_measured_in_full(monkeypatch):
     (anchor,) = measure_anchors(choose_target(RUNTIMES["litert"]), [same, redrawn], frozenset(), 5, 0)
     assert (anchor.use, anchor.seed) == ("anchor", 0)
     assert anchor.bursts[0] != same.bursts[0]
+    assert anchor.memory.peak_mb > anchor.memory.amounts["weights"] > 0
 
 
 def test_time_goes_where_the_fit_is_worst(lawful_samples):

@@ -1,6 +1,8 @@
 """Pieces of networks, spelled as each format's exporters spell them."""
 
-from edgemeter.graph.attrs import BatchNorm, Recurrent
+from operator import add
+
+from edgemeter.graph.attrs import BatchNorm, Recurrent, Slice
 from edgemeter.graph.builder import GraphBuilder
 from edgemeter.graph.model import Tensor
 
@@ -21,11 +23,16 @@ def layer_norm(net: GraphBuilder, x: Tensor, *, spelled: bool = False) -> Tensor
     if not net.channels_last and not spelled:
         return net.op("layer_norm", [x, gain, offset], x.dims)
     mean = net.reduce(x, "mean", [-1])
-    centred = net.op("sub", [x, mean])
     if net.channels_last:
         variance = net.reduce(net.op("squared_difference", [x, mean]), "mean", [-1])
-        scaled = net.op("mul", [centred, net.op("rsqrt", [net.op("add", [variance, scalar(net, 1e-3)])])])
+        inverse = net.op("rsqrt", [net.op("add", [variance, scalar(net, 1e-3)])])
+        if spelled:  # as PyTorch's converter does
+            shift = net.op("sub", [scalar(net, 0), net.op("mul", [mean, inverse])])
+            scaled = net.op("add", [net.op("mul", [x, inverse]), shift])
+        else:
+            scaled = net.op("mul", [net.op("sub", [x, mean]), inverse])
     else:
+        centred = net.op("sub", [x, mean])
         variance = net.reduce(net.op("pow", [centred, scalar(net, 2)]), "mean", [-1])
         scaled = net.op("div", [centred, net.op("sqrt", [net.op("add", [variance, scalar(net, 1e-3)])])])
     return net.op("add", [net.op("mul", [scaled, gain]), offset])
@@ -42,9 +49,9 @@ def spelled_gelu(net: GraphBuilder, x: Tensor) -> Tensor:
     return net.op("mul", [net.op("mul", [x, curve]), scalar(net, 0.5)])
 
 
-def squeeze_excite(net: GraphBuilder, x: Tensor, ratio: int) -> Tensor:
+def squeeze_excite(net: GraphBuilder, x: Tensor, ratio: int, *, by_mean: bool = False) -> Tensor:
     count = net.channels(x)
-    squeezed = net.activation(net.conv(net.global_pool(x), max(count // ratio, 4)), "relu")
+    squeezed = net.activation(net.conv(net.global_pool(x, by_mean=by_mean), max(count // ratio, 4)), "relu")
     return net.op("mul", [x, net.op("sigmoid", [net.conv(squeezed, count)])])
 
 
@@ -83,3 +90,14 @@ def flattened_swap(net: GraphBuilder, x: Tensor) -> Tensor:
     """The last two axes swapped, as PyTorch's exporter spells it for the keys of attention."""
     *leading, rows, columns = x.dims
     return net.reshape(net.transpose(net.reshape(x, (-1, rows, columns)), (0, 2, 1)), (*leading, columns, rows))
+
+
+def slices(net: GraphBuilder, x: Tensor, count: int, axis: int) -> list[Tensor]:
+    """Equal parts, as exporters write `unbind` and `chunk`."""
+    shape, rank = [size // count if i == axis else size for i, size in enumerate(x.dims)], len(x.dims)
+
+    def part(index: int) -> Tensor:
+        starts = tuple(index * shape[axis] if i == axis else 0 for i in range(rank))
+        return net.op("slice", [x], shape, attrs=Slice((1,) * rank, starts, tuple(map(add, starts, shape))))
+
+    return [part(index) for index in range(count)]

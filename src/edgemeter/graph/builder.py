@@ -148,9 +148,10 @@ class GraphBuilder:
         attrs, sizes = self._window(x, kernel, stride, 1, same)
         return self.op(op, [x], self.image(self.channels(x), sizes, x.dims[0]), attrs=attrs)
 
-    def global_pool(self, x: Tensor) -> Tensor:
+    def global_pool(self, x: Tensor, *, by_mean: bool = False) -> Tensor:
+        """TFLite has only the mean, and PyTorch's newer exporter writes one to ONNX too."""
         axes = tuple(range(1, len(x.dims) - 1) if self.channels_last else range(2, len(x.dims)))
-        return self.reduce(x, "mean" if self.channels_last else "global_average_pool", axes)
+        return self.reduce(x, "mean" if self.channels_last or by_mean else "global_average_pool", axes)
 
     def dense(self, x: Tensor, units: int, *, transposed: bool = True) -> Tensor:
         depth = x.dims[-1]

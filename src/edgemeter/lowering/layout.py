@@ -66,7 +66,7 @@ class Layouts:
             return
         elif images and len(images[0].dims) == 4:
             found = {self.of(tensor) for tensor in images if len(tensor.dims) == 4}
-            if "last" in found and (kernel.family in ("unary", "binary", "pool") or kernel.op in _FOLLOW_LAST):
+            if "last" in found and self._follows_last(kernel):
                 wanted = kernel.layout = "last"
             elif self.block and self._stays_blocked(kernel, images, found == {"blocked"}):
                 wanted = kernel.layout = "blocked"
@@ -74,6 +74,11 @@ class Layouts:
         for tensor in images:
             if len(tensor.dims) > 2:
                 self._reorder(tensor, self.of(tensor), wanted, kernel)
+
+    def _follows_last(self, kernel: KernelNode) -> bool:
+        if kernel.op in (Op.MEAN, Op.BATCH_NORM):
+            return kernel.op is Op.MEAN and "layout:mean_last" in self.graph.rules
+        return kernel.family in ("unary", "binary", "pool") or kernel.op in _FOLLOW_LAST
 
     def _conv(self, kernel: KernelNode) -> str | None:
         """Sets the layout of the result, and returns the one that the input must have."""

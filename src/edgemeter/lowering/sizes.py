@@ -205,7 +205,14 @@ def _transpose(graph: KernelGraph, kernel: KernelNode) -> Sized:
         return "none", Loops(1, source.size)
     innermost = next(size for last, size in blocks if last == len(real) - 1)
     variant = "runs" if blocks[-1][0] == len(real) - 1 else "swap" if len(blocks) <= 3 else "scatter"
-    return variant, Loops(source.size // blocks[-1][1], blocks[-1][1], span=innermost, stride=len(blocks))
+    # Its dilation is 2 if more than one axis moves, of size 1 or not, which some runtimes do element by element.
+    moved = 1 if any(_is_sorted(perm[:i] + perm[i + 1 :]) for i in range(len(perm))) else 2
+    columns = blocks[-1][1]
+    return variant, Loops(source.size // columns, columns, span=innermost, stride=len(blocks), dilation=moved)
+
+
+def _is_sorted(axes: list[int]) -> bool:
+    return axes == sorted(axes)
 
 
 def _reshape(graph: KernelGraph, kernel: KernelNode) -> Sized:

@@ -9,9 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgemeter.lowering.kernel_graph import Row
-from edgemeter.lowering.rows import WEIGHT_BYTES
 from edgemeter.predictor.cost_models import ROW, CostModels
-from edgemeter.predictor.features import Array, Features
+from edgemeter.predictor.features import Array, Features, bytes_of
 from edgemeter.records.evaluation import Z90
 
 # Sigmas of a logarithm, for time that the cost models were not trained on.
@@ -55,7 +54,7 @@ def estimate_many(cost_models: CostModels, models: Sequence[tuple[list[bytes], l
         return np.asarray(np.bincount(owner, values), np.float64)
 
     sizes = table[:, 1:]
-    features = Features(sizes, by_model(sizes[:, WEIGHT_BYTES] * copies)[owner])
+    features = Features(sizes, [by_model(each * copies)[owner] for each in bytes_of(sizes)])
     chosen = cost_models.rows[numbers]
     kernel_ms = cost_models.estimate(chosen, features)[which]
     if any(times.count(1) < len(times) for _, times in models):

@@ -8,18 +8,25 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from edgemeter.lowering.rows import SIZE_FIELDS
+from edgemeter.lowering.rows import SIZE_FIELDS, WEIGHT_BYTES
 
 Array = NDArray[np.float64]
 
 _MB = float(1 << 20)
+_WHOLES = ("footprint", "model_traffic")
+_READS, _WRITES, _ITEM_BYTES = map(SIZE_FIELDS.index, ("reads", "writes", "item_bytes"))
+
+
+def bytes_of(sizes: Array) -> tuple[Array, Array]:
+    """Each kernel's weights, and the tensors that it reads and writes."""
+    return sizes[:, WEIGHT_BYTES], (sizes[:, _READS] + sizes[:, _WRITES]) * sizes[:, _ITEM_BYTES]
 
 
 class Features(dict[str, Array]):
-    """Columns by name, each worked out on first use. `footprint` is the weight bytes of the kernel's whole model."""
+    """Columns by name, each worked out on first use. `wholes` has `bytes_of`, summed over each kernel's model."""
 
-    def __init__(self, sizes: Array, footprint: Array) -> None:
-        super().__init__(zip(SIZE_FIELDS, np.ascontiguousarray(sizes.T), strict=True), footprint=footprint)
+    def __init__(self, sizes: Array, wholes: Sequence[Array]) -> None:
+        super().__init__(zip((*SIZE_FIELDS, *_WHOLES), (*np.ascontiguousarray(sizes.T), *wholes), strict=True))
 
     def __missing__(self, name: str) -> Array:
         self[name] = column = _DERIVED[name](self)
@@ -93,6 +100,8 @@ _DERIVED: dict[str, Callable[[Features], Array]] = {
     "strided_columns": lambda f: f["columns"] * (f["stride"] > 1) * (f["taps"] > 1),
     "elements": lambda f: f["reads"] + f["writes"],
     "unaligned_elements": lambda f: f["elements"] * (f["columns"] % 4 > 0),
+    "scattered_writes": lambda f: f["writes"] * (f["dilation"] > 1),
+    "scattered_runs": lambda f: f["runs"] * (f["dilation"] > 1),
     "large_elements": lambda f: f["elements"] * _ramp(f["traffic"], 1, 4),
     # A pool either slides, or has one window as wide as its image.
     "sliding_elements": lambda f: f["elements"] * (f["width"] > 1),
@@ -116,13 +125,20 @@ _DERIVED: dict[str, Callable[[Features], Array]] = {
     "waited_weights_past_16mb": lambda f: f["waited_weights"] * _ramp(f["footprint"], 4, 16),
     "waited_weights_past_48mb": lambda f: f["waited_weights"] * _ramp(f["footprint"], 16, 48),
     "runs_past_1mb": lambda f: f["runs"] * f["past_1mb"],
+    # Between two runs of a kernel, the rest of its model pushes its code and its buffers out of the caches.
+    "others": lambda f: f["footprint"] + f["model_traffic"] - f["weight_bytes"] - f["traffic"],
+    "cold": lambda f: _ramp(f["others"], 1, 8),
+    "colder": lambda f: _ramp(f["others"], 16, 128),
+    "cold_traffic": lambda f: f["traffic"] * f["cold"],
+    "colder_traffic": lambda f: f["traffic"] * f["colder"],
+    "cold_weights": lambda f: f["weight_bytes"] * f["cold"],
     "reduction": lambda f: f["depth"] * f["taps"],
     "columns_alignment": lambda f: _alignment(f["columns"]),
     "depth_alignment": lambda f: _alignment(f["depth"]),
     "span_alignment": lambda f: _alignment(f["span"]),
     "columns_tail": lambda f: _up(f["columns"], 32) - f["columns"],
 }
-KNOWN = frozenset((*SIZE_FIELDS, "footprint", *_DERIVED))
+KNOWN = frozenset((*SIZE_FIELDS, *_WHOLES, *_DERIVED))
 
 _TREE_FEATURES = """
 rows columns depth groups taps span stride dilation width valid edge operands reuses_input clamp curve residual

@@ -67,7 +67,7 @@ class Bench:
         self.waiting: list[Timed] = []
         self._keys = _SCRATCH_KEY
         # A loaded model takes about 3 times its file.
-        self._room_bytes = min((target.device.facts.ram_bytes or 2 << 30) // 16, 1 << 30)
+        self._room_bytes = min((target.device.facts.ram_bytes or 2 << 30) // 16, 500 << 20)
         try:
             self.setup, start = self.session.setup, time.monotonic()
             self.session.call("the link", "unload", keys=[])
@@ -115,7 +115,7 @@ class Bench:
                 found.append((None, seconds))
             else:
                 self.waiting.append(Timed(key, len(data), first_ms, now_s))
-                found.append((self.waiting[-1], seconds + 0.003 * (first_ms + 0.5)))  # timing takes a few more runs
+                found.append((self.waiting[-1], seconds + 0.005 * (first_ms + 0.3)))  # timing takes a few more runs
         return found
 
     def sweep(self, now_s: float, *, last: bool = False) -> list[Timed]:

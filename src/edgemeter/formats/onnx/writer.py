@@ -185,7 +185,8 @@ class _Writer:
         if op in (Op.RESHAPE, Op.BROADCAST, Op.TOP_K):
             operands = [shape[-1:] if op == Op.TOP_K else shape]
         elif op == Op.SLICE:
-            operands = [attrs.starts, attrs.ends, range(len(shape)), attrs.steps]
+            axes = [axis for axis, size in enumerate(shape) if size != node.inputs[0].dims[axis]] or [0]
+            operands = [[each[i] for i in axes] for each in (attrs.starts, attrs.ends, range(len(shape)), attrs.steps)]
         elif op == Op.TILE:
             operands = [[after // before for after, before in zip(shape, node.inputs[0].dims, strict=False)]]
         elif op in (Op.SUM, Op.CUMSUM):

@@ -39,6 +39,11 @@ _once, _twice = (
 )
 
 
+def _gate(net: GraphBuilder, x: Tensor) -> Tensor:
+    y = depthwise(net, x)
+    return depthwise(net, net.op("mul", [y, net.conv(net.global_pool(y, by_mean=True), 32)]))
+
+
 def _half_conv(net: GraphBuilder, x: Tensor) -> Tensor:
     operands = [net.op("cast", [x], dtype="float16"), net.constant((32, 32, 1, 1), "float16")]
     return net.op("conv", operands, x.dims, attrs=Window(False, (1, 1), (1, 1), (1, 1), (0, 0, 0, 0)))
@@ -53,6 +58,7 @@ RULES = (
     Rule("drop:duplicates", Absorbed(30, _once, _twice, _curve), "onnx profiler"),
     Rule("drop:neutral", None),
     Rule("layout:integer_last", Listed(32, depthwise, "uint8", "Transpose", range(1, 100)), "profiler"),
+    Rule("layout:mean_last", Listed(32, _gate, "uint8", "Transpose", range(1, 3)), "onnx profiler"),
     # Only float32 convolutions take the blocked layout.
     Rule("float16:as_float32", Listed(32, _half_conv, "float32", "ReorderOutput", range(1, 2)), "onnx blocks"),
     *(Rule(f"blocked:{what}", KeepsBlocks(piece), "blocks") for what, piece in KEEPERS.items()),

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from edgemeter.graph import blocks
-from edgemeter.graph.attrs import Transpose
+from edgemeter.graph.attrs import Axis, Transpose
 from edgemeter.graph.builder import GraphBuilder
 from edgemeter.graph.model import Tensor
 from edgemeter.graph.ops import Op
@@ -79,6 +79,27 @@ def _states_perm(_: KernelGraph, kernel: KernelNode) -> bool:
     return kernel.attrs.perm is not None
 
 
+def _join_slices(match: Match) -> None:
+    """Slices that take a whole tensor apart along one axis."""
+    graph, source = match.graph, match.root.inputs[0]
+    readers = (each for each in graph.consumers.get(source, ()) if each.op == Op.SLICE and not each.dead)
+    parts = [each for each in readers if each.inputs[0] is source and len(each.outputs[0].dims) == len(source.dims)]
+    cut = {i for each in parts for i, size in enumerate(each.outputs[0].dims) if size != source.dims[i]}
+    is_plain = all(each.attrs and set(each.attrs.steps or (1,)) == {1} for each in parts)
+    if len(parts) > 1 and len(cut) == 1 and is_plain and sum(each.outputs[0].size for each in parts) == source.size:
+        first, *others = parts
+        graph.set_inputs(first, [source])
+        graph.recast(first, Op.SPLIT, Axis(*cut))
+        for each in others:
+            graph.merge(each, first, take_outputs=False)
+            first.outputs += each.outputs
+            graph.producer[each.outputs[0]] = first
+
+
+def _halves(net: GraphBuilder, x: Tensor) -> Tensor:
+    return net.op("sub", blocks.slices(net, x, 2, 2))
+
+
 def _linear(net: GraphBuilder, x: Tensor) -> Tensor:
     return net.dense(x, 64)
 
@@ -114,6 +135,7 @@ RULES = (
         _swap_last,
         _keeps_matrices,
     ),
+    Rule("slices:split", _lacks(_TOKENS, _halves, "Slice"), _NEEDS, "simplify", (Pat("slice", ...),), _join_slices),
     Rule(
         "scale+matmul",
         _lacks(_HEADS, _scaled_product, "Mul"),

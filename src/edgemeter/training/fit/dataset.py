@@ -12,8 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
 from edgemeter.lowering.kernel_graph import Row
-from edgemeter.lowering.rows import WEIGHT_BYTES
-from edgemeter.predictor.features import Array, Features
+from edgemeter.predictor.features import Array, Features, bytes_of
 from edgemeter.training.fit.prior import Term
 
 
@@ -42,7 +41,7 @@ class Dataset:
         self.probe = np.repeat(np.arange(len(models)), [len(model.keys) for model in models])
         self.times = np.concatenate([model.times for model in models]).astype(np.float64)
         self._sizes = np.concatenate([model.sizes for model in models])
-        self._footprint = np.bincount(self.probe, self._sizes[:, WEIGHT_BYTES]).astype(np.float64)[self.probe]
+        self._wholes = [np.bincount(self.probe, each).astype(np.float64) for each in bytes_of(self._sizes)]
         codes = {key: i for i, key in enumerate(sorted({key for model in models for key in model.keys}))}
         coded = np.array([codes[key] for model in models for key in model.keys])
         self.members: dict[str, NDArray[np.intp]] = {key: np.flatnonzero(coded == i) for key, i in codes.items()}
@@ -56,7 +55,7 @@ class Dataset:
         return found
 
     def features(self, members: NDArray[np.intp]) -> Features:
-        found = Features(self._sizes[members], self._footprint[members])
+        found = Features(self._sizes[members], [each[self.probe[members]] for each in self._wholes])
         found.update((name, column[members]) for name, column in self.columns.items())
         return found
 

@@ -89,14 +89,13 @@ def depthwise(net: GraphBuilder, draw: Sampler) -> None:
 
 def grouped(net: GraphBuilder, draw: Sampler) -> None:
     groups = draw.choice((2, 2, 3, 4, 4, 8, 16, 32))
-    x = draw.image(net, groups * draw.channels(2, 200, odd=0.4), draw.plane(4, 64))
-    y = net.conv(
-        x,
-        groups * draw.channels(2, 200, 0.4),
-        draw.choice((1, 1, 3, 3, 5)),
-        draw.choice((1, 1, 1, 2)),
-        groups=groups,
-    )
+    depth, count = (draw.channels(2, 200, odd=0.4) for _ in range(2))
+    if draw.chance(0.4):  # whole vectors, as in ResNeXt and RegNet
+        depth = count = draw.choice((8, 16, 16, 32, 48, 64, 128))
+    elif draw.chance(0.2):  # a depthwise convolution that multiplies its channels
+        groups, depth, count = draw.channels(16, 400), 1, draw.choice((2, 2, 4))
+    x = draw.image(net, groups * depth, draw.plane(4, 64))
+    y = net.conv(x, groups * count, draw.choice((1, 1, 3, 3, 3, 5, 7)), draw.choice((1, 1, 1, 2)), groups=groups)
     _finish(net, draw, y)
 
 
@@ -150,13 +149,13 @@ def pool(net: GraphBuilder, draw: Sampler) -> None:
 
 
 GENERATORS = (
-    ProbeGenerator("pointwise", pointwise, 9, EVERY),
-    ProbeGenerator("window", window, 9, EVERY, macs=1.2e8),
+    ProbeGenerator("pointwise", pointwise, 8, EVERY, macs=1e8),
+    ProbeGenerator("window", window, 7, EVERY, macs=1.2e8),
     ProbeGenerator("stem", stem, 3, EVERY),
     ProbeGenerator("long_kernel", long_kernel, 2.5, FLOAT, macs=1.5e8),
     ProbeGenerator("sequence", sequence, 2, STATIC),
-    ProbeGenerator("depthwise", depthwise, 7, EVERY, macs=3e7),
-    ProbeGenerator("grouped", grouped, 2, STATIC, macs=1.5e8),
+    ProbeGenerator("depthwise", depthwise, 6, EVERY, macs=3e7),
+    ProbeGenerator("grouped", grouped, 3, STATIC, macs=4e8),
     ProbeGenerator("transposed", transposed, 1.2, ("float32", "int8")),
     ProbeGenerator("dense", dense, 4, EVERY, macs=1e8),
     ProbeGenerator("large_dense", large_dense, 2, ("float32", "int8", "dynamic"), macs=4e8, weight_mb=60),

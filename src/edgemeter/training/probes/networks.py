@@ -10,22 +10,22 @@ from edgemeter.training.probes.sampling import EVERY, STATIC, ProbeGenerator, Sa
 Block = Callable[[Tensor, int, int], Tensor]  # input, channels, stride
 
 
-def _backbone(net: GraphBuilder, draw: Sampler, block: Block, act: str) -> list[Tensor]:
-    """A stem and a few stages. Returns each stage's result."""
-    count, side = draw.channels(8, 72, odd=0), draw.spread(28, 300)
+def backbone(net: GraphBuilder, draw: Sampler, block: Block, act: str, step: int = 8) -> list[Tensor]:
+    """A stem and a few stages, whose channels are multiples of `step`. Returns each stage's result."""
+    count, side = draw.channels(8, 72, odd=0), draw.randint(130, 300) if draw.large else draw.spread(28, 300)
     x = net.input(net.image(3, (side, round(side * draw.choice((1, 1, 0.75, 1.3))))))
     x = net.activation(net.conv(x, count, draw.choice((3, 3, 5, 7)), draw.choice((2, 2, 4))), act)
     stages = []
     for _ in range(draw.randint(3, 5)):
-        count = round(count * draw.uniform(1.3, 2.3) / 8) * 8
-        for repeat in range(draw.randint(1, 3)):
+        count = max(round(count * draw.uniform(1.3, 2.3) / step), 1) * step
+        for repeat in range(draw.randint(1, 5 if draw.large else 3)):
             x = block(x, count, 2 if repeat == 0 and min(net.sizes(x)) > 4 else 1)
         stages.append(x)
     return stages
 
 
-def _classify(net: GraphBuilder, draw: Sampler, x: Tensor) -> None:
-    x = net.reshape(net.global_pool(x), (1, -1))
+def classify(net: GraphBuilder, draw: Sampler, x: Tensor) -> None:
+    x = net.reshape(net.global_pool(x, by_mean=draw.chance(0.5)), (1, -1))
     net.op("softmax", [net.dense(x, draw.spread(8, 1200))])
 
 
@@ -34,12 +34,12 @@ def _shortcut(net: GraphBuilder, x: Tensor, y: Tensor) -> Tensor:
 
 
 def _inverted(net: GraphBuilder, draw: Sampler, act: str) -> Block:
-    excite, ratio = draw.chance(0.35), draw.choice((1, 2, 3, 4, 5, 6))
+    excite, by_mean, ratio = draw.chance(0.35), draw.chance(0.5), draw.choice((1, 2, 3, 4, 5, 6))
 
     def block(x: Tensor, count: int, stride: int) -> Tensor:
         y = net.activation(net.conv(x, net.channels(x) * ratio), act) if ratio > 1 else x
         y = net.activation(net.depthwise(y, draw.choice((3, 3, 5)), stride), act)
-        y = net.conv(blocks.squeeze_excite(net, y, 4) if excite else y, count)
+        y = net.conv(blocks.squeeze_excite(net, y, 4, by_mean=by_mean) if excite else y, count)
         return _shortcut(net, x, y) if ratio > 1 else net.activation(y, act)
 
     return block
@@ -47,12 +47,12 @@ def _inverted(net: GraphBuilder, draw: Sampler, act: str) -> Block:
 
 def mobile(net: GraphBuilder, draw: Sampler) -> None:
     act = draw.choice(("relu", "relu6", "relu6", "hard_swish", "silu"))
-    x = _backbone(net, draw, _inverted(net, draw, act), act)[-1]
-    _classify(net, draw, net.activation(net.conv(x, draw.channels(200, 1500, 0)), act))
+    x = backbone(net, draw, _inverted(net, draw, act), act, draw.choice((1, 4, 8, 8, 8, 8)))[-1]
+    classify(net, draw, net.activation(net.conv(x, draw.channels(200, 1500, 0)), act))
 
 
 def residual(net: GraphBuilder, draw: Sampler) -> None:
-    narrow, groups = draw.choice((1, 2, 4)), draw.choice((1, 1, 1, 2, 4))
+    narrow, groups = draw.choice((1, 2, 4)), draw.choice((1, 1, 2, 4, 8))
 
     def block(x: Tensor, count: int, stride: int) -> Tensor:
         if narrow == 1:
@@ -63,7 +63,7 @@ def residual(net: GraphBuilder, draw: Sampler) -> None:
         skip = x if x.shape == y.shape else net.conv(x, net.channels(y), 1, stride)
         return net.activation(net.op("add", [y, skip]), "relu")
 
-    _classify(net, draw, _backbone(net, draw, block, "relu")[-1])
+    classify(net, draw, backbone(net, draw, block, "relu", draw.choice((8, 8 * groups, 16 * groups)))[-1])
 
 
 def plain(net: GraphBuilder, draw: Sampler) -> None:
@@ -71,7 +71,7 @@ def plain(net: GraphBuilder, draw: Sampler) -> None:
         x = net.pool(x, "max_pool", draw.choice((2, 3)), 2) if stride > 1 else x
         return net.activation(net.conv(x, count, draw.choice((3, 3, 3, 5))), "relu")
 
-    x = net.reshape(_backbone(net, draw, block, "relu")[-1], (1, -1))
+    x = net.reshape(backbone(net, draw, block, "relu")[-1], (1, -1))
     for _ in range(draw.randint(1, 2)):
         x = net.activation(net.dense(x, draw.channels(64, 3000)), "relu")
 
@@ -97,12 +97,12 @@ def branching(net: GraphBuilder, draw: Sampler) -> None:
         pairs = net.reshape(y, (1, *sizes, 2, -1) if net.channels_last else (1, 2, -1, *sizes))
         return net.reshape(net.transpose(pairs, (0, 1, 2, 4, 3) if net.channels_last else (0, 2, 1, 3, 4)), y.dims)
 
-    _classify(net, draw, _backbone(net, draw, block, "relu")[-1])
+    classify(net, draw, backbone(net, draw, block, "relu")[-1])
 
 
 def pyramid(net: GraphBuilder, draw: Sampler) -> None:
     """Detection and segmentation: a backbone, a path back up, and small heads."""
-    *skips, x = _backbone(net, draw, _inverted(net, draw, "relu"), "relu")
+    *skips, x = backbone(net, draw, _inverted(net, draw, "relu"), "relu")
     width, mode, heads = draw.channels(16, 128, 0), draw.choice(("linear", "nearest")), []
     x = net.conv(x, width)
     for skip in skips[::-1]:
@@ -139,7 +139,7 @@ def large_kernel(net: GraphBuilder, draw: Sampler) -> None:
         y = net.dense(net.op("gelu", [net.dense(y, 3 * y.dims[-1])]), y.dims[-1])
         return net.op("add", [x, y if net.channels_last else net.transpose(y, (0, 3, 1, 2))])
 
-    _classify(net, draw, _backbone(net, draw, block, "relu")[-1])
+    classify(net, draw, backbone(net, draw, block, "relu")[-1])
 
 
 def _network(
@@ -149,11 +149,11 @@ def _network(
 
 
 GENERATORS = (
-    _network(mobile, 12, EVERY, 3.5e8),
+    _network(mobile, 10, EVERY, 3.5e8),
     _network(residual, 7, EVERY, 8e8),
     _network(plain, 3, EVERY, 8e8),
     _network(branching, 5, STATIC, 4e8),
     _network(pyramid, 4, STATIC, 3e8),
-    _network(transformer, 5, ("float32", "dynamic"), 7e8),
-    _network(large_kernel, 2, ("float32",), 5e8),
+    _network(transformer, 3, ("float32", "dynamic"), 7e8),
+    _network(large_kernel, 3, ("float32",), 5e8),
 )

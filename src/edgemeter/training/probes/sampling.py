@@ -15,6 +15,8 @@ EVERY = (*STATIC, "dynamic")
 
 
 class Sampler(random.Random):
+    large = False  # the probe is to be far larger than most
+
     def chance(self, share: float) -> bool:
         return self.random() < share
 

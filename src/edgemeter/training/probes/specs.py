@@ -7,16 +7,18 @@ from edgemeter.formats.reading import read_bytes
 from edgemeter.formats.writing import new_builder, write_model
 from edgemeter.graph.builder import GraphBuilder
 from edgemeter.graph.model import Graph
+from edgemeter.training.probes import hybrids as hybrid_probes
 from edgemeter.training.probes import layers as layer_probes
 from edgemeter.training.probes import networks as network_probes
 from edgemeter.training.probes import streams as stream_probes
 from edgemeter.training.probes import transformers as transformer_probes
 from edgemeter.training.probes.sampling import ProbeGenerator, Sampler, rough_size
 
-_MODULES = (layer_probes, stream_probes, network_probes, transformer_probes)
+_MODULES = (layer_probes, stream_probes, network_probes, transformer_probes, hybrid_probes)
 _GENERATORS: list[ProbeGenerator] = [generator for module in _MODULES for generator in module.GENERATORS]
 _MAX_ELEMENTS = 4e6
 _LARGE_CHANCE = 0.05  # a few probes are far larger than the rest, to stretch the trained range
+_LARGE_NETWORK_CHANCE = 0.35  # only networks of a real model's size show how little of one stays in the caches
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,9 +49,10 @@ def specs_for(model_format: str) -> list[ProbeSpec]:
 def draw_net(spec: ProbeSpec, model_format: str, seed: int, scale: float = 1.0, pick: int = 0) -> GraphBuilder:
     """Draws until a probe fits the size limits, which `scale` multiplies. Each `pick` is another probe."""
     draw = Sampler(f"{spec.name}/{seed}/{pick}" if pick else f"{spec.name}/{seed}")
-    large = draw.chance(_LARGE_CHANCE)
-    macs_limit = spec.generator.macs * scale * ((4 if spec.generator.whole else 20) if large else 1)
-    weight_limit = spec.generator.weight_mb * 2**20 * scale * (3 if large else 1)
+    generator = spec.generator
+    draw.large = large = draw.chance(_LARGE_NETWORK_CHANCE if generator.whole else _LARGE_CHANCE)
+    macs_limit = generator.macs * scale * ((4 if generator.whole else 20) if large else 1)
+    weight_limit = generator.weight_mb * 2**20 * scale * ((2 if generator.whole else 3) if large else 1)
     for attempt in range(1, 2000):
         net = new_builder(model_format, spec.precision)
         try:

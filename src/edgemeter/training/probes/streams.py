@@ -144,7 +144,7 @@ def reduce(op: str, net: GraphBuilder, draw: Sampler) -> None:
 
 def global_pool(net: GraphBuilder, draw: Sampler) -> None:
     x = _image(net, draw, 120)
-    pooled = net.global_pool(x)
+    pooled = net.global_pool(x, by_mean=draw.chance(0.4))
     if draw.chance(0.4):
         net.op("mul", [x, pooled])
 
@@ -163,7 +163,8 @@ def transpose(net: GraphBuilder, draw: Sampler) -> None:
         net.transpose(net.input(shape), (0, 1, 2, 4, 3) if net.channels_last else (0, 2, 1, 3, 4))
         return
     many_axes = [draw.spread(2, 40) for _ in range(draw.choice((4, 4, 5)))]
-    x = _source(net, draw, tuple(many_axes) if draw.chance(0.25) else None)
+    many_axes[0] = draw.choice((1, many_axes[0]))
+    x = _source(net, draw, tuple(many_axes) if draw.chance(0.35) else None)
     perm = list(range(len(x.dims)))
     while perm == sorted(perm):
         draw.shuffle(perm)
@@ -290,7 +291,8 @@ def _each(
 
 GENERATORS = (
     *_each(unary, "relu sigmoid", 0.3, STATIC),
-    *_each(unary, "relu6 hard_swish tanh gelu", 0.2),
+    *_each(unary, "relu6 hard_swish tanh", 0.2),
+    *_each(unary, "gelu", 0.5),
     *_each(unary, "leaky_relu exp log sqrt neg abs floor sin elu", 0.06),
     *_each(unary, "rsqrt square", 0.06, FLOAT, _TFLITE),
     *_each(unary, "hard_swish", 0.4, ("int8", "uint8"), _TFLITE),
@@ -307,10 +309,11 @@ GENERATORS = (
     *_each(normalize, "lrn", 0.6),
     *_each(normalize, "instance_norm", 0.15, FLOAT, _ONNX),
     *_each(reduce, "mean sum", 0.3, _BYTES),
+    *_each(reduce, "reduce_norm", 0.15, FLOAT, _ONNX),
     *_each(reduce, "reduce_max arg_max", 0.15, _BYTES),
     *_each(move, "concat", 0.8, STATIC),
     *_each(move, "pad slice split", 0.4, ("float32", "int8", "uint8")),
-    *_each(move, "tile broadcast", 0.08),
+    *_each(move, "tile broadcast", 0.15),
     *_each(move, "pack unpack", 0.1, _BYTES, _TFLITE),
     *_each(move, "reverse", 0.04, FLOAT, _TFLITE),
     *_each(gather, "gather gather_nd", 0.15, _BYTES),
@@ -325,7 +328,7 @@ GENERATORS = (
     ProbeGenerator("fft", fft, 0.2, FLOAT, _TFLITE),
     ProbeGenerator("global_pool", global_pool, 0.6, STATIC, macs=2e7),
     ProbeGenerator("resize", resize, 1.0, STATIC, macs=1e7),
-    ProbeGenerator("transpose", transpose, 1.0, _BYTES, macs=1e7),
+    ProbeGenerator("transpose", transpose, 1.6, _BYTES, macs=1e7),
     ProbeGenerator("reshape", reshape, 0.6, ("float32", "int8", "uint8"), macs=2e7),
     ProbeGenerator("detection", detection, 0.3, ("float32", "uint8"), _TFLITE),
     ProbeGenerator("tiny_chain", tiny_chain, 0.2),

@@ -17,7 +17,7 @@ def _tokens(draw: Sampler, most: int = 400) -> int:
 
 def linear(net: GraphBuilder, draw: Sampler) -> None:
     """Several in a row, so that their weights don't stay in the nearest caches."""
-    x = net.input((1, _tokens(draw, 800), width := draw.channels(64, 1500, odd=0.03)))
+    x = net.input((1, _tokens(draw, 3000), width := draw.channels(400 if draw.large else 32, 1500, odd=0.03)))
     hidden = draw.channels(width // 2, 6 * width, odd=0.03)
     for _ in range(draw.spread(1, 8)):
         x = net.dense(net.dense(x, hidden), width)
@@ -92,6 +92,17 @@ def _attention(net: GraphBuilder, x: Tensor, heads: int, kv_heads: int, *, maske
     return net.dense(net.reshape(net.transpose(mixed, (0, 2, 1, 3)), x.dims), width)
 
 
+def packed_attention(net: GraphBuilder, x: Tensor, heads: int) -> Tensor:
+    """One layer gives the queries, the keys and the values, as in vision transformers."""
+    _, length, width = x.dims
+    packed = net.transpose(net.reshape(net.dense(x, 3 * width), (1, length, 3, heads, -1)), (2, 0, 3, 1, 4))
+    parts = blocks.slices(net, packed, 3, 0) if net.channels_last else net.split(packed, 3, 0)
+    queries, keys, values = (net.reshape(each, each.dims[1:]) for each in parts)
+    scores = net.matmul(net.op("mul", [queries, blocks.scalar(net, 0.15)]), net.transpose(keys, (0, 1, 3, 2)))
+    mixed = net.matmul(net.op("softmax", [scores]), values)
+    return net.dense(net.reshape(net.transpose(mixed, (0, 2, 1, 3)), x.dims), width)
+
+
 def encoder(net: GraphBuilder, draw: Sampler) -> None:
     """Over text, with a norm after each sum, or over an image's patches, with a norm before each block."""
     heads, is_text = draw.choice((2, 3, 4, 5, 6, 8, 12)), draw.chance(0.5)
@@ -103,14 +114,16 @@ def encoder(net: GraphBuilder, draw: Sampler) -> None:
         x = net.conv(net.input(net.image(3, (size * draw.randint(6, 18),) * 2)), width, size, size, same=False)
         x = net.reshape(x, (1, -1, width) if net.channels_last else (1, width, -1))
         x = x if net.channels_last else net.transpose(x, (0, 2, 1))
-    for index in range(2 * draw.randint(1, 8)):
-        y = x if is_text else blocks.layer_norm(net, x)
+    for index in range(2 * draw.randint(1, 12 if draw.large else 6)):
+        y = x if is_text else blocks.layer_norm(net, x, spelled=net.channels_last)
         if index % 2:
             y = net.dense(net.op("gelu", [net.dense(y, wider * width)]), width)
+        elif is_text:
+            y = _attention(net, y, heads, heads, masked=True, rotary=False)
         else:
-            y = _attention(net, y, heads, heads, masked=is_text, rotary=False)
+            y = packed_attention(net, y, heads)
         x = net.op("add", [x, y])
-        x = blocks.layer_norm(net, x) if is_text else x
+        x = blocks.layer_norm(net, x, spelled=net.channels_last) if is_text else x
 
 
 def _rms_norm(net: GraphBuilder, x: Tensor) -> Tensor:
@@ -136,13 +149,13 @@ def decoder(net: GraphBuilder, draw: Sampler) -> None:
 _EVERY_WEIGHT = ("float32", "dynamic", *_FOUR_BITS)
 GENERATORS = (
     ProbeGenerator("linear", linear, 4, FLOAT, macs=4e8, weight_mb=48),
-    ProbeGenerator("linear_quantized", linear, 4, _EVERY_WEIGHT[1:], macs=3e8, weight_mb=16),
+    ProbeGenerator("linear_quantized", linear, 4, _EVERY_WEIGHT[1:], macs=3e8, weight_mb=32),
     ProbeGenerator("dot", dot, 0.1, FLOAT, _ONNX),
     ProbeGenerator("patches", patches, 1.2, EVERY),
     ProbeGenerator("grouped_sequence", grouped_sequence, 0.6, FLOAT, _ONNX, macs=4e8, weight_mb=20),
     ProbeGenerator("skip_norm", skip_norm, 0.3, FLOAT, _ONNX),
     ProbeGenerator("flat_batch_norm", flat_batch_norm, 0.1, FLOAT, _ONNX),
     ProbeGenerator("masked_scores", masked_scores, 0.15, FLOAT, _ONNX),
-    ProbeGenerator("encoder_network", encoder, 6, ("float32", "dynamic"), macs=8e8, weight_mb=40, whole=True),
-    ProbeGenerator("decoder_network", decoder, 3, _EVERY_WEIGHT, macs=6e8, weight_mb=40, whole=True),
+    ProbeGenerator("encoder_network", encoder, 10, ("float32", "dynamic"), macs=8e8, weight_mb=40, whole=True),
+    ProbeGenerator("decoder_network", decoder, 5, _EVERY_WEIGHT, macs=6e8, weight_mb=40, whole=True),
 )

@@ -12,10 +12,12 @@ from pathlib import Path
 
 import judged
 import numpy as np
+from footprint import peak_memory
+from msgspec.structs import replace
 
 import edgemeter
 from edgemeter.api.measuring import Request, measure_request
-from edgemeter.api.predictions.predictor import stored_of
+from edgemeter.api.predictions.predictor import on_threads, stored_of
 from edgemeter.graph.ops import OPS
 from edgemeter.lowering.kernels import lower
 from edgemeter.lowering.rows import SIZE_FIELDS
@@ -23,19 +25,23 @@ from edgemeter.predictor.file import write_predictor
 from edgemeter.records.durations import seconds
 from edgemeter.training.building import journal_path
 from edgemeter.training.fit.journal_fit import fit_journal
+from edgemeter.training.fit.thread_fit import fit_scaling
 from edgemeter.training.journal import Journal
 
 MIN_MS = 0.5
 TARGETS = {
     "within_10": (0.90, 1),
     "median_error": (0, 0.04),
-    "covered": (0.80, 1),
-    "median_half_width": (0, 0.15),
+    "covered": (0.85, 0.97),
+    "median_half_width": (0, 0.12),
 }
-GROUP_TARGET = 0.75
+GROUP_TARGET, MEMORY_TARGET, PRECISION_TARGET = 0.75, 0.8, 0.9
+ROUGH_TARGET = 0.8  # within 10%, for a 1-minute build and for several threads
+MAX_BUILD_MB = 3000
 MAX_DISAGREEMENT = 0.03
 BUDGETS = ["30s", "1m", "2m", "5m", "10m"]
 CONTINUES = {"5m": "2m", "10m": "5m"}  # from two minutes on, probes have their full size
+missed = []
 
 
 def predictor_for(options, budget):
@@ -44,10 +50,15 @@ def predictor_for(options, budget):
 
     path, shorter = path_for(budget), journal_path(path_for(CONTINUES.get(budget)))
     if not path.exists():
-        if shorter.exists() and not journal_path(path).exists():
+        if options.threads == 1 and shorter.exists() and not journal_path(path).exists():
             shutil.copy(shorter, journal_path(path))
-        edgemeter.build(path, runtime=options.runtime, threads=options.threads, budget=budget, keep_journal=True)
-    return path, edgemeter.Predictor.load(path)
+        with peak_memory() as peak:
+            edgemeter.build(
+                path, runtime=options.runtime, threads={1, options.threads}, budget=budget, keep_journal=True
+            )
+        print(f"the build and its child processes held at most {peak.mb:.0f} MB")
+        missed.extend(["a build's memory"] * (peak.mb > MAX_BUILD_MB))
+    return path, on_threads(edgemeter.Predictor.load(path), options.threads)
 
 
 def measurements(options, name, predictor):
@@ -87,11 +98,36 @@ def without_judged_shapes(path, predictor, measured, name):
         judged_shapes = layer_shapes(
             k.row() for each in measured for k in lower(graph_of(each), frozenset(stored_of(predictor).rules)).kernels
         )
-        with Journal(journal_path(path)) as journal:
-            kept = [sample for sample in journal.samples if judged_shapes.isdisjoint(layer_shapes(sample.kernels))]
-        print(f"left out {len(journal.samples) - len(kept):,} of {len(journal.samples):,} probes")
-        write_predictor(clean, fit_journal(journal.header, kept, judged.FORMATS[predictor.setup.runtime]))
-    return edgemeter.Predictor.load(clean)
+
+        def unlike(more_threads):
+            with Journal(journal_path(path, more_threads)) as journal:
+                kept = [each for each in journal.samples if judged_shapes.isdisjoint(layer_shapes(each.kernels))]
+            print(f"left out {len(journal.samples) - len(kept):,} of {len(journal.samples):,} probes")
+            return journal.header, kept
+
+        stored, threads = fit_journal(*unlike(None), judged.FORMATS[predictor.setup.runtime]), predictor.setup.threads
+        if threads > 1:
+            stored = replace(stored, scalings=(fit_scaling(stored, threads, unlike(threads)[1]),))
+        write_predictor(clean, stored)
+    return on_threads(edgemeter.Predictor.load(clean), predictor.setup.threads)
+
+
+def memory(predictor, measured):
+    """The shares within 15% or 5 MB, and inside their interval."""
+    pairs = [(predictor.predict(graph_of(each)), each.peak_memory_mb) for each in measured]
+    near = np.mean([abs(found.memory_mb - mb) <= max(0.15 * mb, 5) for found, mb in pairs])
+    return near, np.mean([found.memory_low_mb <= mb <= found.memory_high_mb for found, mb in pairs])
+
+
+def as_if_quantized(predictor, measured):
+    """For each quantized file, what its float twin is predicted to take with `precision`, over its own prediction."""
+    ratios = []
+    for path in (Path(each.model) for each in measured):
+        model, form, ending = path.name.rsplit(".", 2)
+        if form not in ("float", "legacy"):
+            priced = predictor.predict(path.with_name(f"{model}.float.{ending}"), precision=form.replace("qdq", "int8"))
+            ratios.append(priced.latency_ms / predictor.predict(path).latency_ms)
+    return np.array(ratios)
 
 
 def by_group(name, found):
@@ -121,7 +157,7 @@ def main():
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
 
-    missed, first = [], None
+    first = None
     for budget in options.budget:
         path, predictor = predictor_for(options, budget)
         first = first or measurements(options, "first", predictor)
@@ -140,17 +176,27 @@ def main():
         groups = {} if options.models == "shared" else by_group(options.models, found)
         for group, errors in groups.items():
             print(f"  {group} ({len(errors)}): {np.mean(errors <= 0.1):.0%} within 10%, median {np.median(errors):.1%}")
+        near, covered = memory(clean, first)
+        print(f"memory: {near:.0%} within 15% or 5 MB, {covered:.0%} covered")
+        shares = {"memory": (near, MEMORY_TARGET)}
+        shares |= {group: (np.mean(errors <= 0.1), GROUP_TARGET) for group, errors in groups.items()}
+        if groups:
+            gaps = np.abs(as_if_quantized(clean, first) - 1)
+            print(f"--precision ({len(gaps)}): {np.mean(gaps <= 0.1):.0%} within 10%, worst {max(gaps):.1%}")
+            shares["--precision"] = np.mean(gaps <= 0.1), PRECISION_TARGET
         if budget == "10m" and options.threads == 1:
-            missed += [group for group, errors in groups.items() if np.mean(errors <= 0.1) < GROUP_TARGET]
-            missed += [name for name, (low, high) in TARGETS.items() if not low <= getattr(found, name) <= high]
-            missed += [failure.model for failure in found.failures]
+            missed.extend(name for name, (share, target) in shares.items() if share < target)
+            missed.extend(name for name, (low, high) in TARGETS.items() if not low <= getattr(found, name) <= high)
+            missed.extend(failure.model for failure in found.failures)
+        elif budget in ("1m", "10m") and found.within_10 < ROUGH_TARGET:
+            missed.append(f"within_10 after {budget} on {options.threads} threads")
     if not options.once:
         second = {each.model: each for each in measurements(options, "second", predictor)}
         pairs = [(each, second[each.model]) for each in first if each.model in second]
         raw = [abs(math.log(b.latency_ms / a.latency_ms)) for a, b in pairs]
         removed = [abs(math.log(b.latency_ms / b.yardstick_ms / a.latency_ms * a.yardstick_ms)) for a, b in pairs]
         print(f"\nmeasured twice: median {np.median(removed):.1%}, worst {max(removed):.1%}; raw {np.median(raw):.1%}")
-        missed += ["repeatability"] if np.median(removed) > MAX_DISAGREEMENT else []
+        missed.extend(["repeatability"] if np.median(removed) > MAX_DISAGREEMENT else [])
     if missed:
         sys.exit(f"missed: {', '.join(missed)}")
 

@@ -1,8 +1,13 @@
-"""The time and the memory of one edgemeter command."""
+"""The time and the memory of edgemeter's own work."""
 
 import subprocess
 import sys
+import threading
 import time
+from contextlib import contextmanager, suppress
+from types import SimpleNamespace
+
+import psutil
 
 # The child reports its own peak, which would otherwise include this process's at the fork.
 _PEAK = """
@@ -23,3 +28,21 @@ def command(*arguments):
         check=True,
     )
     return time.perf_counter() - start, int(done.stderr.split()[-1]) / 1024
+
+
+@contextmanager
+def peak_memory():
+    """Its `mb` is the most that this process and its children held together, read once a second."""
+    peak, done, own = SimpleNamespace(mb=0), threading.Event(), psutil.Process()
+
+    def watch():
+        while not done.wait(1):
+            with suppress(psutil.NoSuchProcess):
+                held = sum(each.memory_info().rss for each in (own, *own.children(recursive=True)))
+                peak.mb = max(peak.mb, held / 2**20)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield peak
+    finally:
+        done.set()

@@ -150,6 +150,6 @@ def test_attention_reads_its_cache_once_for_each_kv_head(kv_heads):
     inputs = {"q": [1, 32, 1, 64], "k": fresh, "v": fresh, "past_k": past, "past_v": past}
     attention = node("Attention", ["q", "k", "v", "", "past_k", "past_v"], ["y", "all_k", "all_v"])
     graph = edgemeter.load(onnx_file([attention], inputs, ("y", "all_k", "all_v"), opset=23))
-    reads = [kernel.size[SIZE_FIELDS.index("reads")] for kernel in lower(graph, frozenset()).kernels[:3]]
+    reads = [kernel.size[SIZE_FIELDS.index("reads")] for kernel in lower(graph, frozenset()).kernels[:4]]
     cache, scores = kv_heads * 2048 * 64, 32 * 2048
-    assert reads == [32 * 64 + cache, scores, scores + cache]
+    assert reads == [2 * cache, 32 * 64 + cache, scores, scores + cache]  # it is first copied into the results

@@ -10,12 +10,13 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from helpers import FIXTURES, LITERT, built, conv
+from helpers import LITERT, ONNXRUNTIME_2, built, conv
 
 import edgemeter
 from edgemeter.api.predictions.predictor import stored_of
 from edgemeter.formats.onnx.ops import to_op
 from edgemeter.graph import blocks
+from edgemeter.graph.attrs import MatMul
 from edgemeter.lowering.kernel_graph import KernelGraph
 from edgemeter.lowering.kernels import lower
 from edgemeter.lowering.matching import Const, Either, Pat, Var, find
@@ -62,7 +63,8 @@ def test_a_rule_fires_on_its_own_probe(name):
     rest |= {"block:8", "blocked:max_pool"} if name.startswith("blocked_conv") else set()
     rest |= {"qdq:conv", "qdq:shared_input", "qdq:constant_operand"} - {name} if name.startswith("qdq") else set()
     without, under = (lower(graph, frozenset(rules)).kernels for rules in (rest, {name, *rest}))
-    assert sum(len(kernel.merged) for kernel in under) > sum(len(kernel.merged) for kernel in without)
+    merged = [sum(len(kernel.merged) for kernel in each) for each in (under, without)]
+    assert merged[0] > merged[1] or len(under) > len(without)  # a rule may also take a kernel apart
 
 
 def test_a_sigmoid_times_a_constant_is_no_silu():
@@ -101,6 +103,52 @@ def test_a_sum_that_is_read_again_stays_out_of_the_layer_norm():
     assert keys == ["add/float32/same", "layer_norm/float32/", "mul/float32/same"]
 
 
+def test_slices_become_a_split_only_if_they_take_the_whole_tensor():
+    def piece(net, x):
+        return net.concat(blocks.slices(net, x, 4, 2), 1)
+
+    split, _ = lowered(piece, {"slices:split"})
+    assert (split.op, len(split.outputs), len(split.merged)) == ("split", 4, 3)
+
+    def three_quarters(net, x):
+        parts = blocks.slices(net, x, 4, 2)
+        net.nodes.pop()
+        return net.concat(parts[:3], 1)
+
+    assert [each.op for each in lowered(three_quarters, {"slices:split"})] == ["slice"] * 3 + ["concat"]
+
+
+def test_a_split_that_goes_before_its_transposition_keeps_the_result():
+    for seed in range(20):
+        draw = random.Random(seed)
+        perm, axis = draw.sample(range(4), 4), draw.randrange(4)
+
+        def piece(net, x, perm=perm, axis=axis):
+            net.split(y := net.transpose(x, perm), y.dims[axis], axis)
+
+        graph, _ = runnable(probe_model("onnx", (2, 3, 4, 5), piece), "unbind")
+        split, *moves, _ = lower(graph, frozenset({"transpose+split"})).kernels
+        x = np.arange(120).reshape(2, 3, 4, 5)
+        parts = dict(zip(split.outputs, np.split(x, len(split.outputs), split.attrs.axis), strict=True))
+        assert [each.shape for each in parts] == [each.shape for each in parts.values()]
+        found = {each.outputs[0]: parts[each.inputs[0]].transpose(each.attrs.perm) for each in moves}
+        np.testing.assert_array_equal(np.concatenate([found[each] for each in graph.outputs], axis), x.transpose(perm))
+
+
+def test_slow_paths_of_common_ops_are_kernels_of_their_own():
+    """A product with a vector, and a top-k that keeps half, take many times what their size suggests."""
+
+    def dot(net, x):
+        return net.op("matmul", [x, net.constant((64,))], (1, 16), attrs=MatMul(64))
+
+    def top(net, x, kept):
+        net.multi("top_k", [x], [net.tensor((1, kept)), net.tensor((1, kept), "int64")])
+
+    assert lowered(dot, ())[0].key == "dense/float32/dot"
+    keys = [lowered(partial(top, kept=kept), (), (1, 2000))[0].key for kept in (5, 1000)]
+    assert keys == ["top_k/float32/", "top_k/float32/sorting"]
+
+
 def test_four_bit_products_in_floats_and_in_integers_are_different_kernels():
     for precision in ("int4", "int4_float"):
         (kernel,) = lowered(lambda net, x: net.dense(x, 32), (), precision=precision)
@@ -121,7 +169,7 @@ def test_a_generated_transformer_has_the_kernels_that_onnx_runtime_runs(name):
     def counted(ops):
         return Counter("matmul" if op == "dense" else op for op in ops if op not in ("reshape", "run"))
 
-    rules = stored_of(edgemeter.Predictor.load(FIXTURES / "onnxruntime_v2.predictor")).rules
+    rules = stored_of(edgemeter.Predictor.load(ONNXRUNTIME_2)).rules
     settings = onnxruntime.SessionOptions()
     settings.optimized_model_filepath, settings.log_severity_level = "optimized.onnx", 4
     settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED  # no layouts

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from edgemeter.graph.model import Graph, Node, Tensor
+from edgemeter.graph.model import Graph, Node, Quantization, Tensor
 from edgemeter.graph.ops import Op, ops_named
 from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode
 
@@ -150,8 +150,10 @@ def _onnx_int8(graph: KernelGraph) -> None:
                     rounded.setdefault(tensor, kernel)
             graph.set_inputs(kernel, inputs)
             rounded.update((tensor, kernel) for tensor in kernel.outputs if tensor.dtype == "float32")
-    for tensor, reader in rounded.items():
-        exact, codes, writer = replace(tensor), replace(tensor, dtype="uint8"), graph.producer.get(tensor)
+    for number, (tensor, reader) in enumerate(rounded.items()):
+        own_scale = Quantization(1 + number / len(rounded))
+        codes = replace(tensor, dtype="uint8", quantization=own_scale)
+        exact, writer = replace(tensor), graph.producer.get(tensor)
         if writer:
             writer.outputs = tuple(exact if each is tensor else each for each in writer.outputs)
             graph.producer[exact] = writer

@@ -23,8 +23,8 @@ from edgemeter.training.drift import DriftCorrector
 from edgemeter.training.journal import Peak, Sample
 from edgemeter.training.probes.specs import draw_net, specs_for
 
-_SECONDS_EACH = 0.3
-_SIZE_IN_YARDSTICKS = (10, 250)  # long enough to be a model, short enough for many bursts
+_SECONDS_EACH = 0.4
+_SIZE_IN_YARDSTICKS = (40, 500)  # long enough to be a model, short enough for many bursts
 
 
 def measure_anchors(

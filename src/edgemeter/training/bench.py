@@ -15,7 +15,7 @@ from edgemeter.timing.yardstick import open_session
 _SCRATCH_KEY = 0
 _BURST_MS = 0.6
 _SETTLES_BELOW_MS = 10.0
-_MAX_WAITING = 300
+_MAX_WAITING, _MAX_HELD_BYTES = 300, 900 << 20
 _MAX_WAIT_S = 40.0  # so that a kill loses little
 _TRIPS_PER_BATCH = 30  # a batch costs about six round trips, and making it is half its time
 _NOISY_BURSTS = 2  # a probe that met no quiet spell leaves with this many
@@ -28,6 +28,12 @@ class Timed:
     run_ms: float
     loaded_s: float
     bursts: list[Burst] = field(default_factory=list)
+
+
+def _held_bytes(graph: Graph, data: bytes) -> int:
+    """Roughly, by a runtime that has loaded the probe: copies of its weights, and of its inputs and largest tensor."""
+    results = (tensor.nbytes for node in graph.nodes for tensor in node.outputs if tensor.shape is not None)
+    return int(3 * len(data) + 4 * max(results, default=0) + 2 * sum(tensor.nbytes for tensor in graph.inputs))
 
 
 class AnyBench(Protocol):
@@ -66,8 +72,7 @@ class Bench:
         self.session = open_session(target)
         self.waiting: list[Timed] = []
         self._keys = _SCRATCH_KEY
-        # A loaded model takes about 3 times its file.
-        self._room_bytes = min((target.device.facts.ram_bytes or 2 << 30) // 16, 500 << 20)
+        self._room_bytes = min((target.device.facts.ram_bytes or 2 << 30) // 8, _MAX_HELD_BYTES)
         try:
             self.setup, start = self.session.setup, time.monotonic()
             self.session.call("the link", "unload", keys=[])
@@ -110,11 +115,11 @@ class Bench:
                 return [result for probe in probes for result in self.add([probe], now_s)]
             return [(None, time.monotonic() - start)]
         found: list[tuple[Timed | None, float]] = []
-        for (key, _, data), (first_ms, seconds) in zip(keyed, results, strict=True):
+        for (key, graph, data), (first_ms, seconds) in zip(keyed, results, strict=True):
             if first_ms is None:
                 found.append((None, seconds))
             else:
-                self.waiting.append(Timed(key, len(data), first_ms, now_s))
+                self.waiting.append(Timed(key, _held_bytes(graph, data), first_ms, now_s))
                 found.append((self.waiting[-1], seconds + 0.005 * (first_ms + 0.3)))  # timing takes a few more runs
         return found
 

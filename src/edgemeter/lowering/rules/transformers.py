@@ -5,12 +5,12 @@ from msgspec.structs import replace
 from edgemeter.graph import blocks
 from edgemeter.graph.attrs import Axis, Transpose
 from edgemeter.graph.builder import GraphBuilder
-from edgemeter.graph.model import Tensor
+from edgemeter.graph.model import Node, Tensor
 from edgemeter.graph.ops import Op
 from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode
 from edgemeter.lowering.matching import Const, Match, Pat, Var
 from edgemeter.lowering.rules.pairs import read_in_place, role, swaps_last
-from edgemeter.lowering.rules.rule import Listed, Piece, Rule, then, unary
+from edgemeter.lowering.rules.rule import Listed, Piece, Rule, then, unary, unbiased
 
 _TOKENS, _HEADS = (1, 16, 64), (1, 4, 16, 8)
 
@@ -96,6 +96,32 @@ def _join_slices(match: Match) -> None:
             graph.producer[each.outputs[0]] = first
 
 
+def _split_first(match: Match) -> None:
+    """Each part then has a transposition of its own."""
+    graph, (whole, split) = match.graph, match.kernels()
+    attrs, source, results = whole.attrs, whole.inputs[0], split.outputs
+    back = sorted(range(len(attrs.perm)), key=attrs.perm.__getitem__)
+    split.outputs = tuple(replace(each, shape=tuple(each.dims[axis] for axis in back)) for each in results)
+    split.attrs = Axis(attrs.perm[split.attrs.axis])
+    graph.set_inputs(split, [source, *split.inputs[1:]])
+    for index, (part, result) in enumerate(zip(split.outputs, results, strict=True)):
+        node = Node(whole.node.name, Op.TRANSPOSE, "(transpose)", (), (), attrs)
+        kernel = graph.add(node, 0, whole.times) if index else whole
+        graph.set_inputs(kernel, [part])
+        kernel.outputs, kernel.place = (result,), split.place + 0.1
+        graph.producer |= {part: split, result: kernel}
+
+
+def _unbinds(_: KernelGraph, kernel: KernelNode) -> bool:
+    """Each part is one slice thick."""
+    return bool(kernel.attrs) and len(kernel.outputs) == kernel.inputs[0].dims[kernel.attrs.axis] > 1
+
+
+def _unbind_heads(net: GraphBuilder, x: Tensor) -> Tensor:
+    parts = net.split(net.transpose(net.op("sin", [x]), (2, 0, 3, 1, 4)), 2, 0)
+    return net.op("sub", [unbiased(net, each) for each in parts])
+
+
 def _halves(net: GraphBuilder, x: Tensor) -> Tensor:
     return net.op("sub", blocks.slices(net, x, 2, 2))
 
@@ -151,6 +177,14 @@ RULES = (
         "prologue",
         (Pat("transpose", _ANY_TRANSPOSE, ..., where=_states_perm),),
         _compose,
+    ),
+    Rule(
+        "transpose+split",
+        Listed((1, 16, 2, 4, 8), _unbind_heads, "float32", "Transpose", range(2, 3)),
+        _NEEDS,
+        "prologue",
+        (Pat("split", _ANY_TRANSPOSE, ..., where=_unbinds),),
+        _split_first,
     ),
     Rule(
         "residual+layer_norm",

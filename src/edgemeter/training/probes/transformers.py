@@ -98,7 +98,7 @@ def packed_attention(net: GraphBuilder, x: Tensor, heads: int) -> Tensor:
     packed = net.transpose(net.reshape(net.dense(x, 3 * width), (1, length, 3, heads, -1)), (2, 0, 3, 1, 4))
     parts = blocks.slices(net, packed, 3, 0) if net.channels_last else net.split(packed, 3, 0)
     queries, keys, values = (net.reshape(each, each.dims[1:]) for each in parts)
-    scores = net.matmul(net.op("mul", [queries, blocks.scalar(net, 0.15)]), net.transpose(keys, (0, 1, 3, 2)))
+    scores = net.matmul(net.op("mul", [queries, blocks.scalar(net, 0.15)]), blocks.flattened_swap(net, keys))
     mixed = net.matmul(net.op("softmax", [scores]), values)
     return net.dense(net.reshape(net.transpose(mixed, (0, 2, 1, 3)), x.dims), width)
 

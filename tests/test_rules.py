@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from helpers import LITERT, ONNXRUNTIME_2, built, conv
+from helpers import LITERT, ONNXRUNTIME_2, built, conv, node, onnx_file, weights
 
 import edgemeter
 from edgemeter.api.predictions.predictor import stored_of
@@ -101,6 +101,16 @@ def test_a_sum_that_is_read_again_stays_out_of_the_layer_norm():
     assert (fused.key, fused.size[SIZE_FIELDS.index("reads")]) == ("layer_norm/float32/skip", 2 * 16 * 64)
     keys = [kernel.key for kernel in lowered(partial(block, again=True), {"residual+layer_norm"})]
     assert keys == ["add/float32/same", "layer_norm/float32/", "mul/float32/same"]
+
+
+def test_fusions_that_need_shapes_are_not_made_in_a_file_that_hides_them():
+    def kernels(tokens):
+        nodes = [node("Add", ["a", "b"], ["sum"]), node("LayerNormalization", ["sum", "gain"], ["y"])]
+        path = onnx_file(nodes, dict.fromkeys("ab", (1, tokens, 8)), constants={"gain": weights(8)})
+        graph = edgemeter.load(path, input_shapes=dict.fromkeys("ab", (1, 4, 8)))
+        return [each.op for each in lower(graph, frozenset({"residual+layer_norm"})).kernels[:-1]]
+
+    assert (kernels(4), kernels("tokens")) == (["layer_norm"], ["add", "layer_norm"])
 
 
 def test_slices_become_a_split_only_if_they_take_the_whole_tensor():

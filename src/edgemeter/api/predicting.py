@@ -117,7 +117,7 @@ def local_predictor(
     from edgemeter.runtimes.target import choose_target
 
     runtime = local_runtime(graph)
-    for path in dict.fromkeys(default_path(choose_target(runtime, threads=each)) for each in (threads, 1)):
+    for path in dict.fromkeys(default_path(choose_target(runtime, threads=each)) for each in (1, threads)):
         if not path.exists() or threads not in ((predictor := Predictor.load(path)).threads or (1,)):
             continue
         if changes := _changes(predictor, runtime.package or runtime.name):

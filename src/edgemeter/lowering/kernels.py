@@ -9,6 +9,7 @@ from edgemeter.lowering.quantizers import Quantizer
 from edgemeter.lowering.rows import set_rows
 from edgemeter.lowering.rules.qdq import stays_signed
 from edgemeter.lowering.rules.table import apply, with_converter
+from edgemeter.lowering.rules.transformers import NEED_SHAPES
 from edgemeter.lowering.widening import widened
 
 _CALL = Node("(call)", Op.RUN, "(overhead)", (), ())
@@ -25,6 +26,8 @@ def lower(
 
     `convert_to` names the format that the model passes through on its way to the runtime.
     """
+    if model.hides_shapes:
+        rules -= NEED_SHAPES
     if "float16:as_float32" in rules:
         model = widened(model)
     graph = KernelGraph(model, with_converter(rules, convert_to), skip)

@@ -127,8 +127,8 @@ _DERIVED: dict[str, Callable[[Features], Array]] = {
     "runs_past_1mb": lambda f: f["runs"] * f["past_1mb"],
     # Between two runs of a kernel, the rest of its model pushes its code and its buffers out of the caches.
     "others": lambda f: f["footprint"] + f["model_traffic"] - f["weight_bytes"] - f["traffic"],
-    "cold": lambda f: _ramp(f["others"], 1, 8),
-    "colder": lambda f: _ramp(f["others"], 16, 128),
+    "cold": lambda f: _ramp(f["others"], 4, 24),
+    "colder": lambda f: _ramp(f["others"], 32, 160),
     "cold_traffic": lambda f: f["traffic"] * f["cold"],
     "colder_traffic": lambda f: f["traffic"] * f["colder"],
     "cold_weights": lambda f: f["weight_bytes"] * f["cold"],

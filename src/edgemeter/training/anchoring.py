@@ -24,7 +24,7 @@ from edgemeter.training.journal import Peak, Sample
 from edgemeter.training.probes.specs import draw_net, specs_for
 
 _SECONDS_EACH = 0.4
-_SIZE_IN_YARDSTICKS = (40, 500)  # long enough to be a model, short enough for many bursts
+_SIZE_IN_YARDSTICKS = (10, 450)  # long enough to be a model, short enough for many bursts
 
 
 def measure_anchors(

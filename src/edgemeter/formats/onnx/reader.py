@@ -81,6 +81,8 @@ def _bind(path: str, model: pb.ModelProto, options: ReadOptions) -> Graph:
         raise EdgemeterError(path, f"shapes do not fit at {brief(error)}", fix) from error
     check_batches(graph, declared, input_shapes)
     graph.notes, graph.external_files, graph.bind = notes, tuple(reader.external), partial(_bind, path, model)
+    is_free = any(dims is None or str in map(type, dims) for dims in declared.values())
+    graph.hides_shapes = is_free and not model.graph.value_info
     graph.settled = known is not None or all(t.shape is not None for n in graph.nodes for t in n.outputs)
     return graph
 

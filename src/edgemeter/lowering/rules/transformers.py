@@ -147,6 +147,7 @@ def _lacks(shape: tuple[int, ...], piece: Piece, kernel: str, but: int = 0) -> L
     return Listed(shape, then(piece, unary("neg")), "float32", kernel, range(but + 1))
 
 
+NEED_SHAPES = frozenset(("residual+layer_norm", "linear+bias"))  # a runtime must know the shapes as it loads
 _NEEDS = "onnx profiler"
 _SCALED = Pat("mul div", Var("x"), Const(), name="scale", where=_is_scaling)
 _ANY_TRANSPOSE = Pat("transpose", ..., where=_states_perm)

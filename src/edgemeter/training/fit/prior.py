@@ -22,6 +22,7 @@ class Term(NamedTuple):
     work: str  # kernels of one class of work run much the same code
     feature: str
     resource: str
+    kind: str = ""  # the key, unless every kind of kernel has the same coefficient
     is_added: bool = False  # by a calibration, to those of its source
 
 
@@ -40,6 +41,7 @@ class Prior(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
 
 
 class _File(msgspec.Struct, forbid_unknown_fields=True):
+    shared: list[str]
     classes: dict[str, list[str]]
     passes: dict[Op, float]
     terms: dict[str, dict[str, tuple[str, float]]]
@@ -94,4 +96,8 @@ def costs_of(key: str, fine: bool) -> dict[Term, float]:
     tables = (_FILE.fine_terms, _FILE.terms) if fine else (_FILE.terms,)
     found = {feature: term for table in tables for each in sets for feature, term in table.get(each, {}).items()}
     kernel, passes = (key, op, precision, precision in ("float32", "any"), work), _FILE.passes.get(op, 1)
-    return {Term(*kernel, name, use): cost * (passes if use == "stream" else 1) for name, (use, cost) in found.items()}
+    return {
+        Term(key, "", "", True, "", name, use) if use in _FILE.shared else Term(*kernel, name, use, key): cost
+        * (passes if use == "stream" else 1)
+        for name, (use, cost) in found.items()
+    }

@@ -7,10 +7,11 @@ from edgemeter.graph.ops import Op
 from edgemeter.lowering.buffers import buffers
 from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode
 
-# Files store these by name, so a name's meaning never changes. The first three are counts, and the rest are MB.
+# Files store these by name, so a name's meaning never changes. The first four are counts, and the rest are MB.
 AMOUNTS = (
     "model",
     "kernels",
+    "ops",  # of the file
     "op_types",  # each brings its code into memory
     "weights",
     "reordered_weights",  # into a blocked layout
@@ -18,8 +19,12 @@ AMOUNTS = (
     "tables",  # of which a run reads only some rows
     "loading",  # by how much the largest constant, which is held twice as it loads, outweighs the tensors
     "live_tensors",  # the most that are needed at one time
+    # An allocator keeps a small block that is freed, and gives a large one back, so the first few MB count for more.
+    "first_weights",
+    "first_tensors",
 )
 _MB = 1 << 20
+_FIRST_WEIGHTS_MB, _FIRST_TENSORS_MB = 10, 2.5
 _WEIGHTED = ("conv", "matmul", "recurrent")
 
 
@@ -42,9 +47,12 @@ def footprint(graph: KernelGraph) -> dict[str, float]:
     return found | {
         "model": 1,
         "kernels": len(graph.kernels),
+        "ops": len(graph.free) + sum(1 + len(kernel.merged) for kernel in graph.kernels),
         "op_types": len({kernel.op for kernel in graph.kernels}),
         "loading": max(max(sizes, default=0) - 2 * live, 0),
         "live_tensors": live,
+        "first_weights": min(found["weights"] + found["tables"], _FIRST_WEIGHTS_MB),
+        "first_tensors": min(live, _FIRST_TENSORS_MB),
     }
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from edgemeter.lowering.footprint import AMOUNTS
 from edgemeter.lowering.rows import SIZE_FIELDS
-from edgemeter.predictor.memory import MemoryModel
+from edgemeter.predictor.memory import SLACK_MB, MemoryModel
 from edgemeter.training.fit.dataset import Dataset, Kernels
 from edgemeter.training.fit.holdout import UNKNOWN_SIGMA, sigma_of
 from edgemeter.training.fit.prior import knows_memory, memory_prior
@@ -29,6 +29,7 @@ def fit_memory(samples: Sequence[Sample], runtime: str | None) -> MemoryModel | 
     whole = Kernels.of([(_KEY, (0,) * len(SIZE_FIELDS), 1)])
     data = Dataset([whole] * len(peaks), [each.peak_mb for each in peaks])
     data.columns = {name: np.array([each.amounts.get(name, 0) for each in peaks]) for name in AMOUNTS}
-    held_out = [fit(data.only(rows[rows != row]), prior).ms[row] / data.ms[row] for row in rows if len(rows) > 1]
+    held_out = np.array([fit(data.only(rows[rows != row]), prior).ms[row] for row in rows if len(rows) > 1])
+    errors = np.log((held_out + SLACK_MB) / (data.ms[: len(held_out)] + SLACK_MB))
     coefficients = fit(data, prior).coefficients[_KEY]
-    return MemoryModel(samples=len(peaks), spread=sigma_of(np.log(held_out)), coefficients=coefficients)
+    return MemoryModel(samples=len(peaks), spread=sigma_of(errors), coefficients=coefficients)

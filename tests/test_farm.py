@@ -85,9 +85,7 @@ def test_like_devices_pool_their_probes_and_take_over_from_a_lost_one(boards):
     probes = []
     for path in Path().glob("*.journal"):
         with Journal(path) as journal:
-            probes.append(
-                (journal.elapsed_s, [(each.arm, each.seed) for each in journal.samples if each.use != "anchor"])
-            )
+            probes.append((journal.elapsed_s, [(each.arm, each.seed) for each in journal.samples if each.is_probe]))
     (short_s, few), (long_s, many) = sorted(probes)
     assert len({*few, *many}) == len(few) + len(many)
     assert long_s > 25 > short_s

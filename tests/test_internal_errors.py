@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import LITERT, conv
+from helpers import LITERT, ONNXRUNTIME_2, conv
 from tf_models import keras
 
 import edgemeter
@@ -97,7 +97,8 @@ def test_debug_shows_the_cause_of_an_ordinary_error(cli):
 
 @pytest.mark.parametrize("model_format", ["tflite", "onnx"])
 def test_probes_verify_and_their_mutants_are_predicted_or_refused(model_format):
-    predictor, draws, outcomes = edgemeter.Predictor.load(LITERT), random.Random(0), set()
+    predictor = edgemeter.Predictor.load(LITERT if model_format == "tflite" else ONNXRUNTIME_2)
+    draws, outcomes = random.Random(0), set()
     for spec in (spec for spec in specs_for(model_format) if not spec.generator.whole):
         graph, data = runnable(draw_net(spec, model_format, 0, 0.01), spec.name)
         verify(graph)

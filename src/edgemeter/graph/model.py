@@ -1,7 +1,7 @@
 """Tensors, nodes and the Graph. Weights stay on disk."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import chain, filterfalse
@@ -89,6 +89,9 @@ class Tensor(msgspec.Struct, eq=False, gc=False):
     @property
     def nbytes(self) -> float:
         return self.size * ITEM_BYTES[self.dtype]
+
+
+Slots = Sequence[Tensor | None]  # an op's operands as its file lists them, with those that are left out
 
 
 class Node(msgspec.Struct, eq=False, gc=False):

@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 
 from edgemeter.formats.catalog import FORMATS
@@ -58,8 +59,9 @@ class Engine:
                 graph.name, "it is quantized already", "Leave out --precision, or give the float model"
             )
         lowered = lower_for(graph, self.rules, self.stored.model_format, frozenset(costs), precision)
-        table, memory = kernel_table(self.cost_models, graph, lowered, costs), self.stored.memory
-        return table._replace(memory_mb=memory.estimate(footprint(lowered))) if memory else table
+        with _assigning_blame(graph):
+            table, memory = kernel_table(self.cost_models, graph, lowered, costs), self.stored.memory
+            return table._replace(memory_mb=memory.estimate(footprint(lowered))) if memory else table
 
     def _judge_scope(self, numbers: frozenset[int]) -> tuple[str | None, set[int]]:
         """How a model of these keys is unlike a float CNN, and the keys whose op was never trained on."""
@@ -125,9 +127,18 @@ def lower_for(
     """The kernels of `graph`, on a runtime that has these rules and reads this format."""
     like = "tflite" if model_format == ANY_FORMAT else FORMATS[model_format].ops_like
     quantizer = QUANTIZERS.get((like or "", precision)) if precision else None
-    try:
+    with _assigning_blame(graph):
         return lower(graph, rules, skip, None if graph.format == model_format else like, quantizer)
-    except Exception as error:  # only now is the Graph verified, which saves sound models the time
+
+
+@contextmanager
+def _assigning_blame(graph: Graph) -> Iterator[None]:
+    """Only after a failure is the Graph verified, which saves sound models the time."""
+    try:
+        yield
+    except EdgemeterError:
+        raise
+    except Exception as error:
         try:
             verify(graph)
         except DamagedModel as damage:

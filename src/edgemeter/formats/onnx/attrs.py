@@ -4,7 +4,6 @@ from math import prod
 from typing import Any
 
 from edgemeter.formats.einsum import describe_einsum
-from edgemeter.formats.onnx.shape_rules import Slots
 from edgemeter.graph.attrs import (
     Attention,
     Attrs,
@@ -22,7 +21,7 @@ from edgemeter.graph.attrs import (
     Transpose,
     Window,
 )
-from edgemeter.graph.model import Node, Shape
+from edgemeter.graph.model import Node, Shape, Slots
 from edgemeter.graph.ops import Op
 from edgemeter.graph.windows import same_pads
 

@@ -8,7 +8,8 @@ from onnx import helper, numpy_helper, shape_inference
 
 from edgemeter.formats.onnx.messages import dtype_of, fixed_shape
 from edgemeter.formats.onnx.ops import DTYPES
-from edgemeter.formats.onnx.shape_rules import ShapeConflict, Slots
+from edgemeter.formats.onnx.shape_rules import ShapeConflict
+from edgemeter.graph.model import Slots
 
 _CODES = {dtype: code for code, dtype in reversed(list(enumerate(DTYPES)))}
 

@@ -13,7 +13,7 @@ from edgemeter.formats.input_shapes import Declared, check_batches, resolve_inpu
 from edgemeter.formats.onnx.attrs import describe
 from edgemeter.formats.onnx.messages import READABLE, array_of, attributes_of, dtype_of, fixed_shape, pb
 from edgemeter.formats.onnx.ops import operand_slots, to_op
-from edgemeter.formats.onnx.shape_rules import ShapeConflict, Slots
+from edgemeter.formats.onnx.shape_rules import ShapeConflict
 from edgemeter.formats.onnx.shapes import infer
 from edgemeter.formats.onnx.skim import STRIPPED, skim
 from edgemeter.formats.tflite.flatbuffer import Bytes
@@ -26,6 +26,7 @@ from edgemeter.graph.model import (
     Node,
     Quantization,
     Shape,
+    Slots,
     Tensor,
     check_count,
     checked_shape,

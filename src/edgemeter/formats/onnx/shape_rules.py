@@ -11,9 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from edgemeter.formats.onnx.messages import dtype_of
-from edgemeter.graph.model import Shape, Tensor
-
-Slots = Sequence[Tensor | None]
+from edgemeter.graph.model import Shape, Slots, Tensor
 
 _TO_THE_END = (2**31 - 1, 2**63 - 1)
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from edgemeter.formats.onnx.messages import READABLE, pb
 from edgemeter.formats.onnx.ops import MICROSOFT, operand_slots
-from edgemeter.formats.onnx.shape_rules import Call, Slots, results_of
+from edgemeter.formats.onnx.shape_rules import Call, results_of
 from edgemeter.formats.onnx.value_rules import VALUES
-from edgemeter.graph.model import MISFITS, Tensor, checked_shape
+from edgemeter.graph.model import MISFITS, Slots, Tensor, checked_shape
 
 _MAX_COMPUTED = 256  # elements; anything larger is data, not a shape
 _LEFT_TO_ONNX = frozenset(["Clip", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum", "ScatterND", "Split"])

@@ -14,6 +14,7 @@ from edgemeter.timing.yardstick import open_session
 
 _SCRATCH_KEY = 0
 _BURST_MS = 0.6
+_THREADED_BURST_MS = 10.0  # sleeping threads take some runs to wake, and to find cores of their own
 _SETTLES_BELOW_MS = 10.0
 _MAX_WAITING, _MAX_HELD_BYTES = 300, 900 << 20
 _MAX_WAIT_S = 40.0  # so that a kill loses little
@@ -145,7 +146,7 @@ class Bench:
         return finished
 
     def _time(self, probes: list[Timed], *, force: bool) -> None:
-        ms, settling = _BURST_MS * self.target.threads, self.target.runtime.settling_runs
+        ms, settling = _BURST_MS if self.target.threads == 1 else _THREADED_BURST_MS, self.target.runtime.settling_runs
         plans = [
             Plan(
                 probe.key,

@@ -1,6 +1,7 @@
 """From probes on more threads to a Scaling of the predictor that fewer threads gave."""
 
 from collections.abc import Sequence
+from copy import copy
 
 import numpy as np
 
@@ -10,14 +11,26 @@ from edgemeter.predictor.file import PredictorFile
 from edgemeter.predictor.threads import TERMS, Scaling, terms
 from edgemeter.training.drift import DriftCorrector
 from edgemeter.training.fit import intervals
+from edgemeter.training.fit.dataset import Dataset
 from edgemeter.training.fit.journal_fit import probe_dataset
-from edgemeter.training.fit.prior import thread_prior
-from edgemeter.training.fit.solver import fit
+from edgemeter.training.fit.prior import Prior, thread_prior
+from edgemeter.training.fit.solver import Fit, fit
 from edgemeter.training.journal import Sample
+
+_ROUNDS, _SLOW_WEIGHT = 3, 0.15
+
+
+def _fit_floor(data: Dataset, prior: Prior) -> Fit:
+    """Through the fastest probes. `measure` waits until every core is quiet, but the yardstick watches only one."""
+    found, leaning = fit(data, prior), copy(data)
+    for _ in range(_ROUNDS):
+        leaning.sample_weight = data.sample_weight * np.where(data.ms > found.ms, _SLOW_WEIGHT, 1)
+        found = fit(leaning, prior)
+    return found
 
 
 def fit_scaling(stored: PredictorFile, threads: int, samples: Sequence[Sample], notes: Sequence[str] = ()) -> Scaling:
-    cost_models, corrector = CostModels(stored), DriftCorrector(samples)
+    cost_models, corrector = CostModels(stored), DriftCorrector([each for each in samples if each.is_probe])
     probes = [each for each in samples if each.is_probe and all(key in stored.kinds for key, *_ in each.kernels)]
     data = probe_dataset(probes, corrector)
     alone_ms = np.zeros(len(data.probe))
@@ -25,10 +38,10 @@ def fit_scaling(stored: PredictorFile, threads: int, samples: Sequence[Sample], 
         alone_ms[members] = cost_models.estimate(np.full(len(members), cost_models.number(key)), data.features(members))
     data.columns = dict(zip(TERMS, terms(alone_ms), strict=True))
     prior = thread_prior(stored.kinds, (stored.setup.threads or 1) / threads)
-    found = fit(data, prior)
+    found = _fit_floor(data, prior)
     own = {row: estimate_known(cost_models, each.kernels).sigma for row, each in enumerate(probes) if each.whole}
     networks = intervals.Networks(probes, corrector, own)
-    spread = networks.spread(lambda rows: fit(data.only(rows), prior).ms)
+    spread = networks.spread(lambda rows: _fit_floor(data.only(rows), prior).ms)
     return Scaling(
         threads=threads,
         yardstick_ms=corrector.reference_ms,

@@ -12,7 +12,7 @@ RUNTIMES = {"litert": "LiteRT", "onnxruntime": "ONNX Runtime"}
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"))
-    parser.add_argument("-o", "--output", default="docs/build-time.png")
+    parser.add_argument("-o", "--output", default="build/benchmarks/build-time.png")
     options = parser.parse_args()
     figure = Figure((8, 3), layout="constrained")
     for axes, key, title in zip(

@@ -36,7 +36,7 @@ Inference timings in us: Init: 1000, First inference: 9000, Warmup (avg): 5200, 
 """
 # Long runs are cut short, and a phone is played by this machine. Tuning and Ray have tests of their own.
 STAND_INS = {
-    r"--budget 10m": "--budget 10s",
+    r"--budget \d+m": "--budget 10s",
     r"--tune-trials \d+| --ray \S+": "",
     r"(arm64 --max-ms 10)$": r"\g<1>00",
     r"--cpus 4-5": "--cpus 0",

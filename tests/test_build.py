@@ -130,7 +130,7 @@ def test_the_fit_recovers_a_known_law_from_sums_alone(lawful_samples):
     edgemeter.Predictor("fitted", stored).save("fitted.predictor")
     predictor, draw = edgemeter.Predictor.load("fitted.predictor"), random.Random(2)
     errors = [predictor.predict(graph).latency_ms / ms - 1 for graph, ms in (chain(draw, 8) for _ in range(20))]
-    assert np.median(np.abs(errors)) < 0.03
+    assert np.median(np.abs(errors)) < 0.02
     assert (stored.validation.count, stored.validation.covered > 0.85) == (50, True)
 
 

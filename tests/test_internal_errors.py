@@ -95,9 +95,9 @@ def test_debug_shows_the_cause_of_an_ordinary_error(cli):
     assert "cut short or damaged" in cli("inspect", "cut.tflite").error
 
 
-@pytest.mark.parametrize("model_format", ["tflite", "onnx"])
-def test_probes_verify_and_their_mutants_are_predicted_or_refused(model_format):
-    predictor = edgemeter.Predictor.load(LITERT if model_format == "tflite" else ONNXRUNTIME_2)
+@pytest.mark.parametrize(("model_format", "stored"), [("tflite", LITERT), ("onnx", LITERT), ("onnx", ONNXRUNTIME_2)])
+def test_probes_verify_and_their_mutants_are_predicted_or_refused(model_format, stored):
+    predictor = edgemeter.Predictor.load(stored)
     draws, outcomes = random.Random(0), set()
     for spec in (spec for spec in specs_for(model_format) if not spec.generator.whole):
         graph, data = runnable(draw_net(spec, model_format, 0, 0.01), spec.name)

@@ -63,8 +63,10 @@ def test_a_rule_fires_on_its_own_probe(name):
     rest |= {"block:8", "blocked:max_pool"} if name.startswith("blocked_conv") else set()
     rest |= {"qdq:conv", "qdq:shared_input", "qdq:constant_operand"} - {name} if name.startswith("qdq") else set()
     without, under = (lower(graph, frozenset(rules)).kernels for rules in (rest, {name, *rest}))
-    merged = [sum(len(kernel.merged) for kernel in each) for each in (under, without)]
-    assert merged[0] > merged[1] or len(under) > len(without)  # a rule may also take a kernel apart
+    if name == "transpose+split":  # it merges nothing, and gives the second part a transposition too
+        assert len(under) == len(without) + 1
+    else:
+        assert sum(len(kernel.merged) for kernel in under) > sum(len(kernel.merged) for kernel in without)
 
 
 def test_a_sigmoid_times_a_constant_is_no_silu():

@@ -84,7 +84,7 @@ def test_keys_that_belong_to_no_record(cli, examples):
         return set(cli(*arguments, "--json").records[0])
 
     assert keys("predict", examples["tflite"], "--predictor", LITERT) == set(edgemeter.Prediction.__struct_fields__)
-    assert keys("predictors") >= {
+    assert keys("predictors") == {
         "name",
         "path",
         "setup",

@@ -6,6 +6,7 @@ from edgemeter.graph.model import Tensor
 from edgemeter.graph.ops import Op
 from edgemeter.lowering.buffers import buffers
 from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode
+from edgemeter.lowering.rows import WEIGHTED_FAMILIES
 
 # Files store these by name, so a name's meaning never changes. The first four are counts, and the rest are MB.
 AMOUNTS = (
@@ -25,7 +26,6 @@ AMOUNTS = (
 )
 _MB = 1 << 20
 _FIRST_WEIGHTS_MB, _FIRST_TENSORS_MB = 10, 2.5
-_WEIGHTED = ("conv", "matmul", "recurrent")
 
 
 def footprint(graph: KernelGraph) -> dict[str, float]:
@@ -57,7 +57,7 @@ def footprint(graph: KernelGraph) -> dict[str, float]:
 
 
 def _use(kernel: KernelNode) -> str:
-    if kernel.family in _WEIGHTED:
+    if kernel.family in WEIGHTED_FAMILIES:
         return "reordered_weights" if kernel.layout == "blocked" else "weights"
     return "tables" if kernel.op is Op.GATHER else "other_constants"
 

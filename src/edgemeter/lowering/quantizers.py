@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from edgemeter.graph.model import Graph, Node, Quantization, Tensor
 from edgemeter.graph.ops import Op, ops_named
 from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode
+from edgemeter.lowering.rows import CLAMPS
 
 PRECISIONS = ("fp32", "fp16", "int8", "dynamic", "int4")
 
@@ -23,9 +24,8 @@ _ONNX_INT8 = _WEIGHTED | ops_named(
     "add mul select sigmoid leaky_relu softmax global_average_pool concat split pad cumsum batch_norm instance_norm "
     "layer_norm"
 )
-_CLAMPS = ops_named("relu relu6 clip")
 # Their results are quantized only if their input is.
-_ONNX_PASSING = _CLAMPS | ops_named("reshape transpose resize max_pool average_pool slice gather gather_elements")
+_ONNX_PASSING = CLAMPS | ops_named("reshape transpose resize max_pool average_pool slice gather gather_elements")
 _INT4_BLOCK = 32
 
 
@@ -135,7 +135,7 @@ def _onnx_int8(graph: KernelGraph) -> None:
     for kernel in _live(graph):
         data = kernel.inputs[0] if kernel.inputs else kernel.outputs[0]
         before = graph.producer.get(data) if graph.uses.get(data) == 1 else None
-        is_folded = kernel.op in _CLAMPS or (kernel.op == Op.BATCH_NORM and before and before.family == "conv")
+        is_folded = kernel.op in CLAMPS or (kernel.op == Op.BATCH_NORM and before and before.family == "conv")
         if before and is_folded and data in rounded:
             graph.merge(kernel, before, take_outputs=True)
             rounded[kernel.outputs[0]] = rounded.pop(data)

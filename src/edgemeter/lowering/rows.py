@@ -25,8 +25,8 @@ SIZE_FIELDS = (
     "residual",
 )
 WEIGHT_BYTES = SIZE_FIELDS.index("weight_bytes")
-_CLAMPS = ops_named("relu relu6 clip")
-_WEIGHTED = frozenset(("conv", "matmul", "recurrent"))
+CLAMPS = ops_named("relu relu6 clip")
+WEIGHTED_FAMILIES = frozenset(("conv", "matmul", "recurrent"))
 _SAMPLES_INPUT = ops_named("gather gather_nd gather_elements slice shape")
 _NAMED_BY_RESULT = ops_named("select quantize fill range one_hot scatter layer_norm")
 
@@ -74,7 +74,7 @@ def set_rows(graph: KernelGraph) -> None:
                 reads += prod(tensor.shape or ())
                 operands += 1
         op, data, weights = kernel.op, inputs[0] if inputs else result, ""
-        if family in _WEIGHTED:
+        if family in WEIGHTED_FAMILIES:
             weights = "int4" if kernel.node.packed else inputs[1].dtype
             if family == "matmul":
                 weights = "int4_float" if kernel.attrs.unpacks else weights
@@ -106,7 +106,7 @@ def _form(
         op = Op.DEPTHWISE_CONV
     elif op == Op.DEPTHWISE_CONV and variant.endswith("pointwise"):
         op = Op.CONV
-    clamp, residual = int(not _CLAMPS.isdisjoint(epilogue)), int("residual" in epilogue)
+    clamp, residual = int(not CLAMPS.isdisjoint(epilogue)), int("residual" in epilogue)
     apart = clamp and variant.startswith("blocked") and "relu" not in epilogue  # those kernels hold only a ReLU
     curve = int(len(epilogue) > clamp + residual)
     return str(KernelKey(op, precision, variant)), ITEM_BYTES[data], clamp + apart, curve, residual

@@ -1,12 +1,14 @@
 """A built predictor's interval and its validation, both from generated networks that the fit did not see."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from edgemeter.predictor.cost_models import CostModels
+from edgemeter.predictor.estimating import estimate_known
 from edgemeter.predictor.features import Array
 from edgemeter.records.evaluation import Z90, Comparison, Evaluation, score
 from edgemeter.training.drift import DriftCorrector
@@ -18,11 +20,12 @@ _ENOUGH_QUIET = 15  # with fewer quiet networks, the disturbed ones are scored t
 
 
 class Networks:
-    """`sigmas` has each whole network's place among the `probes`, and the sigma that its own kernels give it."""
+    """The whole networks among `probes`, each by its row: its timing, and the sigma that its own kernels give it."""
 
-    def __init__(self, probes: Sequence[Sample], corrector: DriftCorrector, sigmas: Mapping[int, float]) -> None:
-        self.probes, self.sigmas = probes, sigmas
-        self.timings = {row: corrector.steady(probes[row]) for row in sigmas}
+    def __init__(self, probes: Sequence[Sample], corrector: DriftCorrector, cost_models: CostModels) -> None:
+        self.probes, whole = probes, {row: each for row, each in enumerate(probes) if each.whole}
+        self.timings = {row: corrector.steady(each) for row, each in whole.items()}
+        self.sigmas = {row: estimate_known(cost_models, each.kernels).sigma for row, each in whole.items()}
 
     def _scored(self, rows: list[int]) -> list[int]:
         quiet = [row for row in rows if self.timings[row].noise is None]

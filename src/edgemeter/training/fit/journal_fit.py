@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from edgemeter.predictor.cost_models import CostModels
-from edgemeter.predictor.estimating import estimate_known
 from edgemeter.predictor.features import Array
 from edgemeter.predictor.file import PredictorFile
 from edgemeter.records.measurement import now
@@ -57,8 +56,7 @@ def fit_journal(
     models = {key: replace(stored.kinds[key], spread=sigma) for key, sigma in _sigmas(data, kernel_ms).items()}
     stored = replace(stored, kinds=models, notes=(), memory=fit_memory(samples, header.setup.runtime))
     cost_models = CostModels(stored)
-    own = {row: estimate_known(cost_models, each.kernels).sigma for row, each in enumerate(probes) if each.whole}
-    networks = Networks(probes, corrector, own)
+    networks = Networks(probes, corrector, cost_models)
     spread = networks.spread(partial(_quick_fit, probes, data, base))
     return replace(stored, spread=spread, validation=networks.validation(data.totals(kernel_ms), spread, warnings))
 

@@ -6,7 +6,6 @@ from copy import copy
 import numpy as np
 
 from edgemeter.predictor.cost_models import CostModels
-from edgemeter.predictor.estimating import estimate_known
 from edgemeter.predictor.file import PredictorFile
 from edgemeter.predictor.threads import TERMS, Scaling, terms
 from edgemeter.training.drift import DriftCorrector
@@ -39,8 +38,7 @@ def fit_scaling(stored: PredictorFile, threads: int, samples: Sequence[Sample], 
     data.columns = dict(zip(TERMS, terms(alone_ms), strict=True))
     prior = thread_prior(stored.kinds, (stored.setup.threads or 1) / threads)
     found = _fit_floor(data, prior)
-    own = {row: estimate_known(cost_models, each.kernels).sigma for row, each in enumerate(probes) if each.whole}
-    networks = intervals.Networks(probes, corrector, own)
+    networks = intervals.Networks(probes, corrector, cost_models)
     spread = networks.spread(lambda rows: _fit_floor(data.only(rows), prior).ms)
     return Scaling(
         threads=threads,

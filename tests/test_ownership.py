@@ -43,6 +43,26 @@ def test_a_folder_with_our_name_but_not_our_mark_is_refused(cli, only_a_lock):
     assert untouched()
 
 
+def test_a_lock_that_goes_while_it_is_read_was_ours(cli, monkeypatch):
+    (folder := Path(Device("local?folder=work").folder)).mkdir(parents=True)
+    (folder / "lock").write_text("1 0a1b process 1 on elsewhere\n")
+    Path("bin").mkdir()
+    for reader in ("cat", "grep"):
+        ending_run = 'case "$*" in *lock) rm -f lock;; esac'
+        Path("bin", reader).write_text(f'#!/bin/sh\n{ending_run}\nexec {shutil.which(reader)} "$@"\n')
+        Path("bin", reader).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{os.path.abspath('bin')}{os.pathsep}{os.environ['PATH']}")
+    assert cli("devices", "local?folder=work").status == 0
+
+
+def test_a_late_push_does_not_bring_the_folder_back():
+    with Device("local?folder=work").connected() as device:
+        device.lock(0)
+    with pytest.raises(edgemeter.EdgemeterError, match="could not make a folder"):
+        device.put({"model": b""}, "late")
+    assert os.listdir("work") == []
+
+
 def left_behind(device, **files):
     (folder := Path(Device(device).folder)).mkdir(parents=True)
     for name, text in {MARK: "", **files}.items():

@@ -209,7 +209,8 @@ class Device:
         """Push `files` unless those with this `key` are there already. Returns their folder, which goes at the end."""
         folder = f"{self.folder}/{RUN}/{key}"
         if key not in self._pushed:
-            self.transport.check(f"mkdir -p {quote(folder)}", "make a folder")
+            # Not `mkdir -p`: if this run is killed meanwhile, that would bring the folder back without its mark.
+            self.transport.check(f"[ -d {quote(folder)} ] || mkdir {quote(folder)}", "make a folder")
             self.transport.push(files, folder)
             self._pushed.add(key)
         return folder

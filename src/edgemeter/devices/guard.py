@@ -20,7 +20,7 @@ from edgemeter.records.errors import EdgemeterError, LinkError
 RUN, PIDS, CLOCK, MARK = "run", "run/pids", "clock", "made-by-edgemeter"  # inside edgemeter's folder
 
 # The mark is made after the lock and removed before it, so a folder of ours without the mark holds a lock at most.
-# `own` tries again, because a run that is ending may remove the folder between its checks.
+# A run that is ending may remove its lock and the folder at any moment, so `own` tries again, and a lock is read once.
 _SCRIPT = f"""
 say() {{ echo; echo "edgemeter-$*"; }}
 own() {{
@@ -31,7 +31,7 @@ own() {{
 own "$d"; cd "$d" || {{ say "busy - another run"; exit; }}
 case $(ls -A) in
  ""|*{MARK}*) ;;
- lock) [ ! -s lock ] || grep -q "^[0-9]* [0-9a-f]* process " lock || {{ say foreign; exit; }};;
+ lock) case $(cat lock 2>/dev/null) in ""|[0-9]*" "[0-9a-f]*" process "*) ;; *) say foreign; exit;; esac;;
  *) say foreign; exit;;
 esac
 alive() {{ kill -0 "$1" 2>/dev/null && {{ [ ! -d /proc/self ] || grep -qF "$2" "/proc/$1/cmdline"; }}; }}

@@ -10,16 +10,17 @@ from edgemeter.records.files import StrPath, decode_text, open_input, plain_line
 HEAD_BYTES = 4096
 MAX_PROTOBUF_BYTES = (2 << 30) - 1
 
-_EXPORT = "Give a TFLite, ONNX, TensorFlow, Keras, PyTorch .pt2 or nn-Meter IR model, or install its format's plug-in"
+_EXPORT = "Give a TFLite, ONNX, TensorFlow, Keras, PyTorch .pt2, ncnn or nn-Meter IR model, or install its plug-in"
 PYTORCH_EXPORT = "Save the model with torch.export.save, or pass the nn.Module in Python"
 _OTHER_FILES = (
     ((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"), "a Python pickle, which is never loaded", PYTORCH_EXPORT),
+    ((b"\xdd\x85v\x00",), "ncnn's binary .param.bin, which has no names", "Give the text .param file"),
     ((b'{"format":"edgemeter.',), "a file of edgemeter's results, not a model", "Name a model"),
 )
 _TEXT_PROTO = re.compile(
     r"(\s|#[^\n]*\n)*(node|versions|library|meta_info_def|graph_def|graph|meta_graphs|saved_model_schema_version)\s*[:{<]"
 )
-_SUFFIXES = ".tflite .onnx .pb .pbtxt .meta .pt .pth .pt2 .keras .h5 .xz .gz .tgz .tar .json .jsonl"
+_SUFFIXES = ".tflite .onnx .pb .pbtxt .meta .pt .pth .pt2 .keras .h5 .xz .gz .tgz .tar .json .jsonl .param .gguf"
 
 
 def recognise(name: str, head: bytes) -> str:
@@ -44,6 +45,8 @@ def recognise(name: str, head: bytes) -> str:
             raise EdgemeterError(name, f"this is {what}", fix)
     text = decode_text(head)
     binary = re.search(r"[\x00-\x08\x0e-\x19]", text)
+    if re.match(r"\s*7767517\s", text):
+        return "ncnn"
     if not binary and text.lstrip().startswith("{"):
         return "IR"
     if not binary and re.match(r"\s*\[\s*\{", text):

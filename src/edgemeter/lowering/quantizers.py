@@ -169,13 +169,17 @@ class Quantizer(NamedTuple):
     when: Literal["before fusion", "after fusion"] = "after fusion"
 
 
-# By the format that the runtime's ops are like, and the precision. LiteRT widens float16 weights as it loads them.
+# By the runtime's format, or the one that its ops are like, and the precision. LiteRT widens float16 weights at load.
 QUANTIZERS = {
     ("tflite", "int8"): Quantizer(partial(_narrow_all, _LITERT_INT8, "int8")),
+    ("tflite", "int16"): Quantizer(partial(_narrow_all, _LITERT_INT8, "int16")),  # for published tables
     ("tflite", "dynamic"): Quantizer(partial(_narrow_weights, _WEIGHTED, "int8")),
     ("tflite", "int4"): Quantizer(partial(_narrow_weights, ops_named("dense conv"), "int4")),
     ("onnx", "fp16"): Quantizer(_onnx_fp16),
     ("onnx", "int8"): Quantizer(_onnx_int8, "before fusion"),
     ("onnx", "dynamic"): Quantizer(_onnx_dynamic),
     ("onnx", "int4"): Quantizer(_onnx_int4),
+    # ncnn rounds the input inside each layer that has integer weights, and chooses float16 by itself.
+    **{("ncnn", name): Quantizer(partial(_narrow_weights, _WEIGHTED, "int8")) for name in ("int8", "dynamic")},
+    ("ncnn", "fp16"): Quantizer(lambda _: None),
 }

@@ -126,7 +126,7 @@ def lower_for(
 ) -> KernelGraph:
     """The kernels of `graph`, on a runtime that has these rules and reads this format."""
     like = "tflite" if model_format == ANY_FORMAT else FORMATS[model_format].ops_like
-    quantizer = QUANTIZERS.get((like or "", precision)) if precision else None
+    quantizer = QUANTIZERS.get((model_format, precision or "")) or QUANTIZERS.get((like or "", precision or ""))
     with _assigning_blame(graph):
         return lower(graph, rules, skip, None if graph.format == model_format else like, quantizer)
 

@@ -92,6 +92,9 @@ _DERIVED: dict[str, Callable[[Features], Array]] = {
     "tiles_n8": lambda f: f["runs"] * _up(f["columns"], 8),
     "tiles_n16": lambda f: f["runs"] * _up(f["columns"], 16),
     "tap_tiles": lambda f: f["tiles_n16"] * f["taps"],
+    # Some kernels make a pass over their results for each channel of the input.
+    "passes": lambda f: f["tiles_n16"] * f["depth"],
+    "large_passes": lambda f: f["passes"] * _ramp(4 * f["writes"], 0.5, 2),
     "taps_visited": lambda f: f["runs"] * f["taps"],
     "lines": lambda f: f["runs"] * f["columns"] / f["width"],
     "large_matrix_elements": lambda f: f["matrix_elements"] * _ramp(4 * f["matrix_elements"], 0.25, 2),
@@ -114,6 +117,7 @@ _DERIVED: dict[str, Callable[[Features], Array]] = {
     "summed": lambda f: f["writes"] * f["residual"],
     "traffic": lambda f: (f["reads"] + f["writes"]) * f["item_bytes"],
     "traffic_past_1mb": lambda f: f["traffic"] * _ramp(f["traffic"], 0.25, 1),
+    "traffic_past_3mb": lambda f: f["traffic"] * _ramp(f["traffic"], 1, 3),
     "traffic_past_32mb": lambda f: f["traffic"] * _ramp(f["traffic"], 4, 32),
     "past_1mb": lambda f: _ramp(f["footprint"], 0.25, 1),
     "weights_past_1mb": lambda f: f["weight_bytes"] * f["past_1mb"],

@@ -27,6 +27,8 @@ class Runtime:
     worker_sets_threads: bool = True
     read_profile: str | None = None  # "module:function", for a worker whose profile is text
     settling_runs: int = 0  # after the caches are refilled, until a short model stops getting faster
+    rules: tuple[str, ...] | None = None  # of one that runs a file's ops as they are. None: a build finds them out
+    runs_on_zeros: bool = False  # when the model has no file of weights beside it
 
     program: str | None = None  # its file's name
     driver: str | None = None  # "module:Class", a `Program`
@@ -120,6 +122,16 @@ RUNTIMES = Registry(
             package="apache-tvm",
             module="tvm",
             extra="tvm",
+        ),
+        Runtime(
+            name="ncnn",
+            formats=("ncnn",),
+            worker="edgemeter.runtimes.child.ncnn",
+            package="ncnn",
+            module="ncnn",
+            extra="ncnn",
+            rules=("drop:identity",),
+            runs_on_zeros=True,
         ),
     ),
 )

@@ -141,6 +141,7 @@ class Session:
             "delegate": self.delegate,
             "format": graph.format,
             "signature": graph.signature,
+            "external_files": graph.external_files,
             "outputs": [tensor.slot for tensor in graph.outputs],
             "inputs": describe_inputs(graph, files, seed),
         }

@@ -44,8 +44,10 @@ class Job:
         shared = f"{target.threads} threads share {cores} core{'s' if cores > 1 else ''}"
         device, system = target.device, target.device.facts.system
         blind = f"on {system or 'this system'}, clocks, heat, memory and waits for a core are not read"
+        is_empty = target.runtime.runs_on_zeros and not self.graph.external_files
         return [
             *self.graph.notes,
+            *(["no file of weights is beside it, so it ran on zeros"] if is_empty else []),
             *([shared] if target.threads > cores else []),
             *([blind] if system != "Linux" and not device.is_android else []),
         ]

@@ -24,7 +24,8 @@ from edgemeter.training.journal import Peak, Sample
 from edgemeter.training.probes.specs import draw_net, specs_for
 
 _SECONDS_EACH = 0.4
-_SIZE_IN_YARDSTICKS = (10, 450)  # long enough to be a model, short enough for many bursts
+_SIZE_IN_YARDSTICKS = (10, 500)  # long enough to be a model, short enough for many bursts
+_USUAL_YARDSTICKS = 70  # most real models take longer than this, and their offset is the one that matters
 
 
 def measure_anchors(
@@ -41,7 +42,12 @@ def measure_anchors(
         if sample.arm in specs and sample.use != "validate" and (sample.arm, sample.seed) not in taken
         if low <= corrector.steady(sample).ms <= high
     ]
-    candidates.sort(key=lambda sample: corrector.steady(sample).noise is not None)
+
+    def rank(sample: Sample) -> tuple[bool, bool]:
+        timing = corrector.steady(sample)
+        return timing.ms < _USUAL_YARDSTICKS * corrector.reference_ms, timing.noise is not None
+
+    candidates.sort(key=rank)
     with tempfile.TemporaryDirectory(prefix="edgemeter-") as folder:
         chosen = []
         for index, sample in enumerate(candidates[:count]):

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from edgemeter.graph.model import Graph
@@ -14,6 +14,8 @@ from edgemeter.timing.yardstick import open_session
 
 _SCRATCH_KEY = 0
 _BURST_MS = 0.6
+# A network gets faster for several runs, as its weights, its code and its branches come back into the caches.
+_NETWORK_OPS, _NETWORK_RUNS, _NETWORK_BURST_MS = 16, 10, 12.0
 _THREADED_BURST_MS = 10.0  # sleeping threads take some runs to wake, and to find cores of their own
 _SETTLES_BELOW_MS = 10.0
 _MAX_WAITING, _MAX_HELD_BYTES = 300, 900 << 20
@@ -29,6 +31,7 @@ class Timed:
     run_ms: float
     loaded_s: float
     bursts: list[Burst] = field(default_factory=list)
+    is_network: bool = False
 
 
 def _held_bytes(graph: Graph, data: bytes) -> int:
@@ -120,7 +123,8 @@ class Bench:
             if first_ms is None:
                 found.append((None, seconds))
             else:
-                self.waiting.append(Timed(key, _held_bytes(graph, data), first_ms, now_s))
+                is_network = len(graph.nodes) >= _NETWORK_OPS
+                self.waiting.append(Timed(key, _held_bytes(graph, data), first_ms, now_s, is_network=is_network))
                 found.append((self.waiting[-1], seconds + 0.005 * (first_ms + 0.3)))  # timing takes a few more runs
         return found
 
@@ -146,21 +150,21 @@ class Bench:
         return finished
 
     def _time(self, probes: list[Timed], *, force: bool) -> None:
-        ms, settling = _BURST_MS if self.target.threads == 1 else _THREADED_BURST_MS, self.target.runtime.settling_runs
-        plans = [
-            Plan(
-                probe.key,
-                probe.run_ms,
-                ms,
-                force=force,
-                extra_warmups=settling if probe.run_ms < _SETTLES_BELOW_MS else 0,
-            )
-            for probe in probes
-        ]
+        plans = [self._plan(probe, force) for probe in probes]
         bursts = self.gate.run(self.session, "a probe", plans, 0) if plans else []
         for probe, burst in zip(probes, bursts, strict=False):
+            if probe.is_network:  # its last runs are the warmest, and its fastest the least disturbed
+                burst = replace(burst, samples_ms=[min(burst.samples_ms)])
             probe.bursts.append(burst)
             probe.run_ms = min(probe.run_ms, burst.median_ms)
+
+    def _plan(self, probe: Timed, force: bool) -> Plan:
+        if self.target.threads > 1:
+            return Plan(probe.key, probe.run_ms, _THREADED_BURST_MS, force=force)
+        if probe.is_network:
+            return Plan(probe.key, probe.run_ms, min(_NETWORK_RUNS * probe.run_ms, _NETWORK_BURST_MS), force=force)
+        settling = self.target.runtime.settling_runs if probe.run_ms < _SETTLES_BELOW_MS else 0
+        return Plan(probe.key, probe.run_ms, _BURST_MS, force=force, extra_warmups=settling)
 
     def _settled(self, probe: Timed) -> bool:
         """Two quiet bursts that agree, or enough tries."""

@@ -27,6 +27,8 @@ class Discovery:
         self.profiles = self._kernels(probe_model(self.format, 30, depthwise)) is not None
 
     def rules(self) -> list[str]:
+        if (known := self.bench.target.runtime.rules) is not None:
+            return list(known)
         block = self._block() if self.profiles else None
         met = {FORMATS[self.format].ops_like, self.profiles and "profiler", block and "blocks"}
         tried = (rule for rule in RULES.values() if met.issuperset(rule.needs.split()))

@@ -10,11 +10,12 @@ from edgemeter.graph.model import Graph
 from edgemeter.training.probes import hybrids as hybrid_probes
 from edgemeter.training.probes import layers as layer_probes
 from edgemeter.training.probes import networks as network_probes
+from edgemeter.training.probes import staged as staged_probes
 from edgemeter.training.probes import streams as stream_probes
 from edgemeter.training.probes import transformers as transformer_probes
 from edgemeter.training.probes.sampling import ProbeGenerator, Sampler, rough_size
 
-_MODULES = (layer_probes, stream_probes, network_probes, transformer_probes, hybrid_probes)
+_MODULES = (layer_probes, stream_probes, network_probes, transformer_probes, hybrid_probes, staged_probes)
 _GENERATORS: list[ProbeGenerator] = [generator for module in _MODULES for generator in module.GENERATORS]
 _MAX_ELEMENTS = 4e6
 _LARGE_CHANCE = 0.05  # a few probes are far larger than the rest, to stretch the trained range

@@ -92,13 +92,14 @@ def _attention(net: GraphBuilder, x: Tensor, heads: int, kv_heads: int, *, maske
     return net.dense(net.reshape(net.transpose(mixed, (0, 2, 1, 3)), x.dims), width)
 
 
-def packed_attention(net: GraphBuilder, x: Tensor, heads: int) -> Tensor:
+def packed_attention(net: GraphBuilder, x: Tensor, heads: int, *, biased: bool = False) -> Tensor:
     """One layer gives the queries, the keys and the values, as in vision transformers."""
-    _, length, width = x.dims
-    packed = net.transpose(net.reshape(net.dense(x, 3 * width), (1, length, 3, heads, -1)), (2, 0, 3, 1, 4))
+    batch, length, width = x.dims
+    packed = net.transpose(net.reshape(net.dense(x, 3 * width), (batch, length, 3, heads, -1)), (2, 0, 3, 1, 4))
     parts = blocks.slices(net, packed, 3, 0) if net.channels_last else net.split(packed, 3, 0)
     queries, keys, values = (net.reshape(each, each.dims[1:]) for each in parts)
     scores = net.matmul(net.op("mul", [queries, blocks.scalar(net, 0.15)]), blocks.flattened_swap(net, keys))
+    scores = net.op("add", [scores, net.constant((1, heads, length, length))]) if biased else scores
     mixed = net.matmul(net.op("softmax", [scores]), values)
     return net.dense(net.reshape(net.transpose(mixed, (0, 2, 1, 3)), x.dims), width)
 

@@ -1,0 +1,223 @@
+"""The published tables in `../shared/data`, each as one target with its networks' kernels."""
+
+import ast
+import csv
+import json
+import lzma
+import re
+from collections import defaultdict
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from edgemeter import Setup
+from edgemeter.formats.ncnn.param import Layer, param_text
+from edgemeter.formats.reading import read_bytes
+from edgemeter.predictor.engine import lower_for
+from edgemeter.predictor.file import ANY_FORMAT
+from edgemeter.training.fit.dataset import Kernels
+from edgemeter.training.fit.table_fit import RULES
+
+DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
+
+QED = (
+    "Latencies from Li, Paolieri and Golubchik, A Benchmark for ML Inference Latency on Mobile Devices (EdgeSys 2024), "
+    "github.com/qed-usc/mobile-ml-benchmark. MIT licence."
+)
+QAI = "Latencies from Qualcomm Technologies, github.com/qualcomm/ai-hub-models v0.47.0. BSD 3-Clause licence."
+NCNN = "Latencies from Tencent and ncnn's contributors, github.com/Tencent/ncnn. BSD 3-Clause licence."
+
+# The first pattern that a network's name has is its family, in every table.
+FAMILIES = {
+    "regnet": "regnet",
+    "resnext": "resnext",
+    "video": "r2plus1d|r3d|mc3",
+    "resnet": "resnet",
+    "mobilevit": "mobilevit",
+    "efficientvit": "efficientvit",
+    "vit": "^(deit|vit|beit|vision_transformer)",
+    "swin": "swin",
+    "levit": "levit",
+    "mobilenet_v3": "mobilenet_?v3",
+    "mobilenet_v2": "mobilenet_?v2",
+    "mobilenet": "mobilenet",
+    "mnasnet": "mnasnet|proxyless|fbnet|spnasnet",
+    "efficientnet": "efficientnet",
+    "shufflenet": "shufflenet|nanodet|FastestDet|fastestv2",
+    "inception": "inception|googlenet",
+    "plain": "vgg|alexnet|diracnet",
+    "dla": "^dla",
+}
+TRANSFORMERS = {"vit", "swin", "levit", "mobilevit", "efficientvit", "focalnet", "poolformer", "swiftformer"}
+
+# Each phone's name, and the cores of its clusters.
+PHONES = {
+    "pixel4": ("Google Pixel 4", {"large": "Cortex-A76", "med": "Cortex-A76", "small": "Cortex-A55"}, "Adreno 640"),
+    "mi8se": ("Xiaomi Mi 8 SE", {"large": "Cortex-A75", "small": "Cortex-A55"}, "Adreno 616"),
+    "onefusion": ("Motorola One Fusion", {"large": "Cortex-A75", "small": "Cortex-A55"}, "Adreno 616"),
+    "a03s": ("Samsung Galaxy A03s", {"large": "Cortex-A53", "small": "Cortex-A53"}, "PowerVR GE8320"),
+    "iphonexs": ("Apple iPhone XS", {"large": "Vortex", "small": "Tempest"}, "Apple GPU"),
+    "iphone7": ("Apple iPhone 7", {"large": "Hurricane"}, "Apple GPU"),
+}
+
+
+class Row(NamedTuple):
+    network: str
+    precision: str | None  # that the graph is priced in
+    ms: float
+
+    @property
+    def family(self):
+        return family_of(self.network)
+
+
+class Table(NamedTuple):
+    name: str
+    setup: Setup
+    kin: tuple[str, ...]  # ever narrower groups of tables that behave alike
+    credit: str
+    date: str  # of the source
+    rows: list[Row]
+    note: str | None = None
+
+
+@cache
+def family_of(network):
+    name = network.split("-")[1] if network.startswith(("timm-", "pytorchcv-", "torchvision-")) else network
+    found = (family for family, pattern in FAMILIES.items() if re.search(pattern, name))
+    return next(found, re.match("[a-zA-Z]+", name)[0])
+
+
+def records(path):
+    with (lzma.open if path.endswith(".xz") else open)(DATA / path, "rt", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def _recipes(folder):
+    """Each model's graph, where it has one that is the network that was timed."""
+    named = {
+        row["model"]: f"{row['library']}-{row['constructor']}-{row['input_nchw'].rpartition('x')[2]}"
+        for row in records(f"{folder}/models.csv")
+        if row["match"] != "differs"
+    }
+    return {model: name for model, name in named.items() if (DATA / "graphs" / f"{name}.onnx.xz").exists()}
+
+
+@cache
+def _ncnn_graphs():
+    return {(each := json.loads(line))["model"]: each for line in (DATA / "ncnn-benchmark/graphs.jsonl").open()}
+
+
+def ncnn_param(network):
+    """The text of its `.param` file, and its input's shape."""
+    found = _ncnn_graphs()[network]
+    layers = [
+        Layer(n["op"], n["name"], n["inputs"], n["outputs"], {int(key): value for key, value in n["params"].items()})
+        for n in found["nodes"]
+    ]
+    return param_text(layers), (1, *found["input_chw"])
+
+
+@cache
+def graph(network):
+    if network in _ncnn_graphs():
+        text, shape = ncnn_param(network)
+        return read_bytes(network, text.encode(), {"": shape})
+    return read_bytes(network, lzma.decompress((DATA / "graphs" / f"{network}.onnx.xz").read_bytes()))
+
+
+@cache
+def kernels(network, precision):
+    """None for a network with an op that has no cost."""
+    lowered = lower_for(graph(network), frozenset(RULES), ANY_FORMAT, precision=precision)
+    return None if lowered.unpriced else Kernels.of([kernel.row() for kernel in lowered.kernels])
+
+
+def phones():
+    recipes, grouped = _recipes("qed-usc"), defaultdict(list)
+    for row in records("qed-usc/latency.csv.xz"):
+        if row["model"] in recipes:
+            grouped[row["device"], row["runtime"].removesuffix("-mobile"), row["unit"]].append(row)
+    for (device, runtime, unit), rows in grouped.items():
+        product, cores, gpu = PHONES[device]
+        versions = sorted({row["runtime_version"] for row in rows})
+        core = gpu if unit == "gpu" else cores[re.search("[a-z]+", unit)[0]]
+        threads = None if unit == "gpu" else int(rows[0]["threads"])
+        setup = Setup(
+            device=device,
+            product=product,
+            cpu=f"{rows[0]['soc']}, {core}",
+            system="iOS" if device.startswith("iphone") else "Android",
+            runtime="benchmark_model" if runtime == "tflite" else "pytorch-mobile",
+            runtime_version=" and ".join(versions),
+            delegate=None if threads else "gpu",
+            threads=threads,
+        )
+        width = "one core" if threads == 1 else "several cores"
+        kin = (f"{runtime} gpu", core) if unit == "gpu" else (f"{runtime} cpu", width, core)
+        note = f"its CNNs ran on TFLite {versions[0]}, and its transformers on {versions[-1]}" if versions[1:] else None
+        found = [
+            Row(recipes[row["model"]], "int8" if row["precision"] == "int8" else None, float(row["latency_ms"]))
+            for row in rows
+        ]
+        yield Table(f"{device}-{runtime}-{unit}", setup, kin, QED, "2024", found, note)
+
+
+def npus():
+    """Only rows that ran on the NPU alone. The SA7255P's are copies of the QCS8275's."""
+    recipes, grouped = _recipes("qai-hub"), defaultdict(list)
+    precisions = {"float": None, "w8a8": "int8", "w8a16": "int16"}
+    for row in records("qai-hub/latency.csv.xz"):
+        is_whole = row["unit"] == "npu" and row["layers_npu"] == row["layers_total"]
+        if is_whole and row["model"] in recipes and row["precision"] in precisions and "SA7255P" not in row["device"]:
+            grouped[row["device"], row["runtime"].removesuffix("_dlc")].append(row)
+    for (product, runtime), rows in grouped.items():
+        device = "-".join(re.sub(r"Samsung|Snapdragon|CRD|QRD|[()]", "", product).lower().split())
+        chip = rows[0]["chipset"].removeprefix("qualcomm-")
+        version = re.search(r"qairt=([0-9]+\.[0-9]+)", rows[0]["tool_version"])
+        setup = Setup(
+            device=device,
+            product=product,
+            cpu=f"{chip}, Hexagon NPU",
+            system=rows[0]["os"],
+            runtime={"tflite": "benchmark_model", "onnx": "onnxruntime"}.get(runtime, runtime),
+            runtime_version=version and f"with QAIRT {version[1]}",
+            delegate="npu",
+        )
+        found = [Row(recipes[row["model"]], precisions[row["precision"]], float(row["latency_ms"])) for row in rows]
+        yield Table(f"{device}-{runtime}-npu", setup, ("hexagon npu", chip), QAI, "2026-02", found)
+
+
+def boards():
+    """A device's first run on each number of threads, up to 8, and on its GPU."""
+    with open(Path(__file__).with_name("ncnn_devices.tsv"), newline="") as file:
+        devices = {row["section"]: row for row in csv.DictReader(file, delimiter="\t")}
+    runs, names = defaultdict(list), set()
+    for row in records("ncnn-benchmark/latency.csv.xz"):
+        if row["section"] in devices and row["has_graph"] == "1":
+            runs[row["run"]].append(row)
+    for first, *_ in runs.values():
+        device, threads, on_gpu = devices[first["section"]], int(first["num_threads"]), first["gpu_device"] != "-1"
+        unit = "gpu" if on_gpu else f"{threads}thread{'s' * (threads > 1)}"
+        name = f"{device['name']}-ncnn-{unit}"
+        if name in names or (not on_gpu and (threads > 8 or first["powersave"] == "1")):
+            continue
+        names.add(name)
+        setup = Setup(
+            device=device["name"],
+            product=device["product"],
+            cpu=None if on_gpu else device["cpu"],
+            runtime="ncnn",
+            delegate="vulkan" if on_gpu else "none",
+            threads=None if on_gpu else threads,
+        )
+        width = "one core" if threads == 1 else "several cores"
+        found = [Row(row["model"], None, float(row["avg_ms"])) for row in runs[first["run"]]]
+        found = [row for row in found if not (on_gpu and row.network.endswith("int8"))]  # those run on the CPU
+        yield Table(name, setup, ("ncnn gpu",) if on_gpu else ("ncnn cpu", device["core"], width), NCNN, "2026", found)
+
+
+@cache
+def tables():
+    found = (*phones(), *npus(), *boards())
+    return [each._replace(rows=[row for row in each.rows if kernels(*row[:2])]) for each in found]

@@ -1,6 +1,5 @@
 """The published tables in `../shared/data`, each as one target with its networks' kernels."""
 
-import ast
 import csv
 import json
 import lzma

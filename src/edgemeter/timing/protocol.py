@@ -94,6 +94,8 @@ class _Subject:
         self.warmup_ms: list[float] = session.call(self.name, "time", key=0, runs=1)
         if self.warmup_ms[0] < 1000:
             self.warmup_ms += session.call(self.name, "time", key=0, runs=1, ms=min(50, 100 * self.seconds))
+        if job.target.threads > 1:
+            session.call(self.name, "settle")
 
     def progress(self) -> float:
         return min(self.spent_s / self.seconds, len(self.bursts) / _MIN_BURSTS)
@@ -108,11 +110,11 @@ class _Subject:
     def burst(self, shared: bool, force: bool) -> None:
         job, start = self.job, time.perf_counter()
         threaded = job.target.threads > 1
-        plan = Plan(0, min(self.warmup_ms), _BURST_MS * (2 if threaded else 1), job.pace_ms, force)
+        plan = Plan(0, min(self.warmup_ms), _BURST_MS * (3 if threaded else 1), job.pace_ms, force)
         bursts = self.gate.run(self.session, self.name, [plan], 0 if job.pace_ms else 1 if force else 20)
         self.bursts += bursts
         if bursts and threaded and shared:
-            time.sleep(0.02)  # let this model's idle threads stop spinning
+            self.session.call(self.name, "settle")  # or its threads would take cores from the next model
         self.spent_s += time.perf_counter() - start
 
     def result(self) -> Measurement | EdgemeterError:

@@ -123,7 +123,7 @@ class Bench:
             if first_ms is None:
                 found.append((None, seconds))
             else:
-                is_network = len(graph.nodes) >= _NETWORK_OPS
+                is_network = len(graph.nodes) >= _NETWORK_OPS and self.target.threads == 1
                 self.waiting.append(Timed(key, _held_bytes(graph, data), first_ms, now_s, is_network=is_network))
                 found.append((self.waiting[-1], seconds + 0.005 * (first_ms + 0.3)))  # timing takes a few more runs
         return found
@@ -159,12 +159,11 @@ class Bench:
             probe.run_ms = min(probe.run_ms, burst.median_ms)
 
     def _plan(self, probe: Timed, force: bool) -> Plan:
-        if self.target.threads > 1:
-            return Plan(probe.key, probe.run_ms, _THREADED_BURST_MS, force=force)
         if probe.is_network:
             return Plan(probe.key, probe.run_ms, min(_NETWORK_RUNS * probe.run_ms, _NETWORK_BURST_MS), force=force)
         settling = self.target.runtime.settling_runs if probe.run_ms < _SETTLES_BELOW_MS else 0
-        return Plan(probe.key, probe.run_ms, _BURST_MS, force=force, extra_warmups=settling)
+        ms = _BURST_MS if self.target.threads == 1 else _THREADED_BURST_MS
+        return Plan(probe.key, probe.run_ms, ms, force=force, extra_warmups=settling)
 
     def _settled(self, probe: Timed) -> bool:
         """Two quiet bursts that agree, or enough tries."""

@@ -34,7 +34,8 @@ _BATCH_S = 0.08  # of making probes, between sweeps
 _PROBE_TIMEOUT_S = 30.0
 _MAX_BATCH_BYTES = 48 << 20
 _MIN_PROBES = 150
-_BUDGET_PER_ANCHOR_S, _MAX_ANCHORS = 20, 21
+# The budget for each anchor, and the most of them. With several threads a probe's few runs are much less to be trusted.
+_ANCHORS, _THREADED_ANCHORS = (20, 21), (3, 72)
 _FULL_SIZE_BUDGET_S = 120.0  # shorter builds use smaller probes
 _FULL_SIZE_YARDSTICK_MS = 0.25  # so do slower devices
 
@@ -80,7 +81,8 @@ def build_predictor(
             def report(state: Progress) -> None:
                 on_progress(replace(state, elapsed_s=spent_s + state.elapsed_s, budget_s=budget_s))
 
-            warnings = probe_into(journal, replace(target, threads=threads), own_s, report, rules, models=models)
+            on_threads = replace(target, threads=threads)
+            warnings = probe_into(journal, on_threads, own_s, report, rules, 0, models, threads > target.threads)
             report(Progress("fitting", journal.elapsed_s, own_s, len(journal.samples)))
             return warnings
 
@@ -109,10 +111,12 @@ def probe_into(
     rules: tuple[str, ...] | None = None,
     first_seed: int = 0,
     models: Sequence[Graph] = (),
+    is_scaling: bool = False,
 ) -> list[str]:
     """Returns warnings about the device. Devices that pool their probes share `rules`, and no seed.
 
-    Most probes are like the kernels of `models`, if there are any.
+    Most probes are like the kernels of `models`, if there are any. `is_scaling` says that the probes are for a
+    further count of threads.
     """
     started = time.monotonic() - journal.elapsed_s
 
@@ -131,7 +135,7 @@ def probe_into(
             header = _header(journal, bench, rules)
             if journal.header is None:
                 journal.begin(header)
-            _Prober(bench, journal, header, budget_s, report, thermal, first_seed, models).run()
+            _Prober(bench, journal, header, budget_s, report, thermal, first_seed, models, is_scaling).run()
         return header
 
     header = target.device.retrying(probe, lambda: len(journal.samples))
@@ -176,8 +180,9 @@ class _Prober:
         thermal: ThermalMonitor,
         first_seed: int,
         models: Sequence[Graph],
+        is_scaling: bool,
     ) -> None:
-        self.thermal = thermal
+        self.thermal, self.is_scaling = thermal, is_scaling
         self.bench, self.journal, self.budget_s, self.report = bench, journal, budget_s, report
         self.format, self.rules = bench.target.runtime.format, frozenset(header.rules)
         self.schedule = Schedule(specs_for(self.format), journal.samples, first_seed)
@@ -216,15 +221,16 @@ class _Prober:
     def _anchor(self, share: float, now_s: float) -> None:
         """A few at each refocus, so that no one spell of noise spoils them all."""
         samples = self.journal.samples
-        wanted = int(share * min(self.budget_s / _BUDGET_PER_ANCHOR_S, _MAX_ANCHORS))
+        each_s, most = _ANCHORS if self.bench.target.threads == 1 else _THREADED_ANCHORS
+        wanted = int(share * min(self.budget_s / each_s, most))
         if (missing := wanted - sum(not each.is_probe for each in samples)) > 0 and not self.bench.target.uses_program:
             self._keep(self.bench.sweep(now_s, last=True), now_s)
             self.journal.add(measure_anchors(self.bench.target, samples, self.rules, missing, now_s))
 
     def _too_few(self) -> bool:
-        """No budget is met by leaving an op without a probe."""
+        """No budget is met by leaving an op without a probe, unless it has a cost model already."""
         count = len(self.journal.samples) + len(self.bench.waiting)
-        return count < _MIN_PROBES or not self.schedule.has_tried_all()
+        return count < _MIN_PROBES or not (self.is_scaling or self.schedule.has_tried_all())
 
     def _add_batch(self, now_s: float) -> None:
         bench, schedule = self.bench, self.schedule

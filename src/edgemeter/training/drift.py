@@ -16,6 +16,7 @@ from edgemeter.training.journal import Sample
 _PERIOD_S, _ENOUGH_READINGS = 20, 100
 _ANCHORS_FOR_SLOPE = 10
 _MAX_OFFSET = 0.2
+_ANCHOR_WEIGHT = 3.0
 _CLEARLY_SLOWER = 1.25
 _USUAL_SENSITIVITY = 0.75
 _PRIOR_PAIRS = 5  # a group with fewer pairs leans on the wider group
@@ -24,7 +25,7 @@ _WEIGHTED_OPS = ("conv", "depthwise_conv", "dense", "matmul")
 
 class Steady(NamedTuple):
     ms: float
-    sample_weight: float  # up to 1
+    sample_weight: float  # up to 1 for a probe's own timing
     noise: float | None  # the spread of log(ms), where it comes from disturbed bursts
 
 
@@ -44,7 +45,7 @@ class _Offset:
         self.slope = median(slopes) if len(points) >= _ANCHORS_FOR_SLOPE and slopes else 0.0
         self.intercept = median(offset - self.slope * size for size, offset in points)
         self.low, self.high = points[0][0], points[-1][0]
-        self.confidence = len(pairs) / (len(pairs) + 2)  # a few anchors move it only part of the way
+        self.confidence = len(pairs) / (len(pairs) + 6)  # a few anchors move it only part of the way
 
     def factor(self, ms: float) -> float:
         size = min(max(math.log(ms), self.low), self.high)
@@ -55,7 +56,7 @@ class DriftCorrector:
     """Noise that slows the yardstick by a factor f slows a probe by about f ** sensitivity."""
 
     def __init__(self, samples: Sequence[Sample]) -> None:
-        anchors = {(sample.arm, sample.seed): sample.bursts[0] for sample in samples if sample.use == "anchor"}
+        anchors = [sample for sample in samples if sample.use == "anchor"]
         samples = [sample for sample in samples if sample.is_probe]
         gate = NoiseGate()
         gate.readings = sorted(reading for sample in samples for reading in sample.readings_ms)
@@ -78,13 +79,11 @@ class DriftCorrector:
                 groups = _groups(sample)
                 for depth in range(len(groups)):
                     self._pairs[groups[: depth + 1]].append(power)
-        self._offset = _Offset(
-            [
-                (self._unanchored(sample).ms, anchor[0] * self.reference_ms / anchor[1])
-                for sample in samples
-                if (anchor := anchors.get((sample.arm, sample.seed)))
-            ]
-        )
+        self._anchors = {
+            (each.arm, each.seed): each.bursts[0][0] * self.reference_ms / each.bursts[0][1] for each in anchors
+        }
+        anchored = ((each, self._anchors.get((each.arm, each.seed))) for each in samples)
+        self._offset = _Offset([(self._unanchored(sample).ms, ms) for sample, ms in anchored if ms])
 
     def _quiet(self, sample: Sample) -> list[float]:
         """With the clock's drift removed. One burst's own readings are too rough to show that."""
@@ -102,6 +101,8 @@ class DriftCorrector:
         return self._known[group]
 
     def steady(self, sample: Sample) -> Steady:
+        if ms := self._anchors.get((sample.arm, sample.seed)):
+            return Steady(ms, _ANCHOR_WEIGHT, None)
         found = self._unanchored(sample)
         return found._replace(ms=found.ms * self._offset.factor(found.ms if sample.whole else math.inf))
 

@@ -92,7 +92,10 @@ def _convolution(reader: LayerReader) -> list[Tensor]:
         op = Op.DEPTHWISE_CONV if groups == channels > 1 else Op.CONV
         pads = same_pads(sizes, kernel, strides, dilations) if min(pads) < 0 else pads
         result = [(sizes[i] + sum(pads[i::rank]) - spans[i]) // strides[i] + 1 for i in range(rank)]
-    weights, window = (count, channels // groups, *kernel), attrs.Window(False, kernel, strides, dilations, pads, groups)
+    weights, window = (
+        (count, channels // groups, *kernel),
+        attrs.Window(False, kernel, strides, dilations, pads, groups),
+    )
     if prod(weights) != reader.whole(6):
         raise ValueError("its count of weights does not fit its input")
     return reader.weighted(op, reader.inputs[0], weights, reader.whole(5), (1, count, *result), window)
@@ -202,7 +205,7 @@ def _slice(reader: LayerReader) -> list[Tensor]:
 def _crop(reader: LayerReader) -> list[Tensor]:
     starts, ends, axes = map(reader.layer.wholes, (9, 10, 11))
     shape = reader.shape
-    if len(reader.inputs) > 1 or len(shape) > 4 and not starts or 19 in reader.layer.params:
+    if len(reader.inputs) > 1 or (len(shape) > 4 and not starts) or 19 in reader.layer.params:
         raise NotImplementedError
     for axis in () if starts else range(len(shape) - 1):  # the older form: offsets and sizes, from the width outward
         room, size = shape[-1 - axis] - reader.whole(axis) - reader.whole(6 + axis), reader.whole(3 + axis)

@@ -49,4 +49,6 @@ class Model:
         blobs, extractor = {blob.name for blob in self.net.blobs()}, self._extractor()
         extractor.set_light_mode(False)
         found = {name: extractor.extract(name) for name in names if name in blobs}
-        return {name: ([1, *mat.shape], "float32") for name, (status, mat) in found.items() if not (status or mat.empty())}
+        return {
+            name: ([1, *mat.shape], "float32") for name, (status, mat) in found.items() if not (status or mat.empty())
+        }

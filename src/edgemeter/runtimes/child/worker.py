@@ -19,11 +19,12 @@ import signal
 import sys
 import zlib
 from pathlib import Path
-from time import perf_counter, sleep
+from time import perf_counter, process_time, sleep
 from typing import Any, Callable, Protocol
 
 YARDSTICK = -1  # the key that the yardstick model is loaded under
 REPLY = b"edgemeter-reply "
+_NAP_S, _MOST_NAPS = 0.008, 40
 
 
 class LoadedModel(Protocol):
@@ -137,6 +138,14 @@ class Worker:
             reading = self.yardstick()
             results.append({"samples_ms": samples, "before_ms": before, "after_ms": reading, "waited_ms": waited})
         return results
+
+    def settle(self) -> None:
+        """Wait for the runtime's idle threads to stop spinning, which takes ONNX Runtime's some 50 ms."""
+        for _ in range(_MOST_NAPS):
+            used = process_time()
+            sleep(_NAP_S)
+            if process_time() - used < _NAP_S / 4:
+                break
 
     def next_core(self) -> None:
         """Each core has its own neighbours, so another may be quiet. The process stays free to move."""

@@ -11,7 +11,7 @@ from edgemeter.predictor.features import RANGED, TREE_FEATURES, Array
 from edgemeter.predictor.file import TREE_NODE, CostModel, PredictorFile
 from edgemeter.records.errors import brief
 from edgemeter.training.fit.dataset import Dataset
-from edgemeter.training.fit.solver import Fit
+from edgemeter.training.fit.solver import Fit, reach_of
 
 _DEPTH = 5
 
@@ -38,6 +38,7 @@ class Boosting(NamedTuple):
     ranged: tuple[str, ...] = RANGED
     shared_by_op: bool = False  # one forest for all the variants of an op
     max_rounds: int = 90
+    slow_reach: float = 1.0
     settings: Mapping[str, float] = {}
 
 
@@ -101,7 +102,7 @@ def _correct(data: Dataset, kernel_ms: Array, boosting: Boosting) -> tuple[Fores
     try:
         for name in names * 2:  # twice round, so that no key keeps an error that belongs to another
             rounds = int(min(5 + evidence[name] / 5, boosting.max_rounds / 2))
-            for tree in _boost(data, members[name], kernel_ms, features[name], rounds, boosting.settings):
+            for tree in _boost(data, members[name], kernel_ms, features[name], rounds, boosting):
                 forest.add(groups[name], tree)
     except OSError as error:
         forest.warnings.append(f"no learned correction, because LightGBM did not load ({brief(error)}); install OpenMP")
@@ -114,7 +115,7 @@ def _boost(
     kernel_ms: Array,
     features: NDArray[np.float32],
     rounds: int,
-    settings: Mapping[str, float],
+    boosting: Boosting,
 ) -> list[dict[str, Any]]:
     """Only sums are observed, so each kernel takes its probe's error in proportion to its share of the time."""
     import lightgbm
@@ -131,7 +132,8 @@ def _boost(
         own = np.bincount(probe, ms)
         total = own + others
         error = np.log(total / measured)
-        weight = sample_weight * np.minimum(1, _OUTLIER / np.maximum(np.abs(error), 1e-9)) / total
+        reach = reach_of(error, _OUTLIER, boosting.slow_reach)
+        weight = sample_weight * np.minimum(1, reach / np.maximum(np.abs(error), 1e-9)) / total
         gradient, hessian = ms * (weight * error)[probe], ms * (weight * own / total)[probe]
         return np.bincount(which, gradient), np.bincount(which, hessian) + 1e-12
 
@@ -139,6 +141,6 @@ def _boost(
         return []
     params = {"min_data_in_bin": 2, "max_bin": 63, "verbosity": -1, "feature_pre_filter": False, "num_threads": 1}
     table = lightgbm.Dataset(distinct, np.zeros(len(distinct)), params=params)
-    booster = lightgbm.train({**_SETTINGS, **settings, "objective": objective}, table, rounds)
+    booster = lightgbm.train({**_SETTINGS, **boosting.settings, "objective": objective}, table, rounds)
     kernel_ms[members] *= np.exp(booster.predict(distinct, raw_score=True, num_threads=1))[which]
     return [tree["tree_structure"] for tree in booster.dump_model()["tree_info"]]

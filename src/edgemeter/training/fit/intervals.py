@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from statistics import median
 
 import numpy as np
 from msgspec.structs import replace
@@ -15,8 +16,9 @@ from edgemeter.training.drift import DriftCorrector
 from edgemeter.training.fit.holdout import UNKNOWN_SIGMA
 from edgemeter.training.journal import Sample
 
-_FOLDS = 3
-_ENOUGH_QUIET = 15  # with fewer quiet networks, the disturbed ones are scored too
+_FOLDS = 4
+_ENOUGH = 20  # networks, for a 95th percentile. With fewer that are quiet, or large, the others are scored too
+_LARGE_YARDSTICKS = 30  # few real models take less time
 
 
 class Networks:
@@ -24,31 +26,34 @@ class Networks:
 
     def __init__(self, probes: Sequence[Sample], corrector: DriftCorrector, cost_models: CostModels) -> None:
         self.probes, whole = probes, {row: each for row, each in enumerate(probes) if each.whole}
+        self._large_ms = _LARGE_YARDSTICKS * corrector.reference_ms
         self.timings = {row: corrector.steady(each) for row, each in whole.items()}
         self.sigmas = {row: estimate_known(cost_models, each.kernels).sigma for row, each in whole.items()}
 
     def _scored(self, rows: list[int]) -> list[int]:
-        quiet = [row for row in rows if self.timings[row].noise is None]
-        return quiet if len(quiet) >= _ENOUGH_QUIET else rows
+        for is_wanted in (lambda timing: timing.ms >= self._large_ms, lambda timing: timing.noise is None):
+            wanted = [row for row in rows if is_wanted(self.timings[row])]
+            rows = wanted if len(wanted) >= _ENOUGH else rows
+        return rows
 
     def spread(self, predict: Callable[[NDArray[np.intp]], Array]) -> float:
-        """Cross-conformal: the least sigma that, with each network's own, puts nine in ten inside their interval.
+        """Cross-conformal: the least sigma that, with each network's own, leaves one in twenty below its interval.
 
         `predict` gives every probe's time from a fit to the given rows. It never sees the family that it is judged
-        on, since a user's model is of none of our families.
+        on, since a user's model is of none of our families. The upper end mirrors the lower one: a probe's few runs
+        are often slowed by chance, which a measurement's are not, so the errors on that side are mostly the probes'.
         """
         scored = self._scored([row for row in self.timings if self.probes[row].use != "validate"])
-        rank = math.ceil(0.9 * (len(scored) + 1))
+        rank = math.ceil(0.95 * (len(scored) + 1))
         if rank > len(scored):
             return UNKNOWN_SIGMA
-        families = sorted({self.probes[row].family for row in scored})
-        needed = []
+        families, errors = sorted({self.probes[row].family for row in scored}), {}
         for left_out in filter(None, (families[fold::_FOLDS] for fold in range(_FOLDS))):
             ms = predict(np.flatnonzero([each.family not in left_out for each in self.probes]))
-            for row in (row for row in scored if self.probes[row].family in left_out):
-                timing = self.timings[row]
-                known = self.sigmas[row] ** 2 + (timing.noise or 0) ** 2
-                needed.append((math.log(ms[row] / timing.ms) / Z90) ** 2 - known)
+            judged = (row for row in scored if self.probes[row].family in left_out)
+            errors |= {row: math.log(ms[row] / self.timings[row].ms) for row in judged}
+        centre = min(median(errors.values()), 0)  # slowed probes pull it down
+        needed = [(max(error - centre, 0) / Z90) ** 2 - self.sigmas[row] ** 2 for row, error in errors.items()]
         return round(min(math.sqrt(max(sorted(needed)[rank - 1], 0)), 10), 4)
 
     def validation(self, ms: Array, spread: float, notes: Sequence[str]) -> Evaluation | None:

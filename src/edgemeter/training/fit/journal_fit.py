@@ -22,16 +22,20 @@ from edgemeter.training.fit.prior import load_prior
 from edgemeter.training.fit.solver import fit
 from edgemeter.training.journal import Header, Sample
 
-_NETWORK_WEIGHT = 4.0  # whole networks are what users predict, and their timings average more noise out
+# Whole networks are what users predict, and the larger are the more like theirs. This is the weight for each 30
+# yardsticks of a network's time, and its limits.
+_NETWORK_WEIGHT, _NETWORK_WEIGHTS = 4.0, (2.0, 12.0)
 _FEW_PROBES = 600
+_BOOSTING = Boosting(slow_reach=load_prior("probes", ()).slow_reach)
 # The fits that only set the interval's width are quick ones.
-_QUICK_LAYERS, _QUICK_STEPS, _QUICK_BOOSTING = 4000, 12, Boosting(max_rounds=30)
+_QUICK_LAYERS, _QUICK_STEPS, _QUICK_BOOSTING = 4000, 12, _BOOSTING._replace(max_rounds=30)
 
 
 def probe_dataset(samples: Sequence[Sample], corrector: DriftCorrector) -> Dataset:
     """With the device's drift taken out. The validation's networks have no weight."""
     ms, sample_weight = np.array([corrector.steady(sample)[:2] for sample in samples]).T
-    weights = [0 if sample.use == "validate" else _NETWORK_WEIGHT if sample.whole else 1 for sample in samples]
+    by_size = np.clip(_NETWORK_WEIGHT * ms / (30 * corrector.reference_ms), *_NETWORK_WEIGHTS)
+    weights = np.where([each.whole for each in samples], by_size, 1) * [each.use != "validate" for each in samples]
     return Dataset([Kernels.of(sample.kernels) for sample in samples], ms, sample_weight * weights)
 
 
@@ -49,7 +53,7 @@ def fit_journal(
         spread=0.0,
         kinds={},
     )
-    stored, kernel_ms = cost_models_of(data, fit(data, load_prior("probes", data.members)), Boosting(), base)
+    stored, kernel_ms = cost_models_of(data, fit(data, load_prior("probes", data.members)), _BOOSTING, base)
     warnings = [*stored.notes, *notes]
     if len(probes) < _FEW_PROBES:
         warnings.append(f"only {len(probes)} probes fitted in the budget, so predictions can be far off; give it more")

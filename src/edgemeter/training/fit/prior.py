@@ -35,6 +35,7 @@ class Effect(NamedTuple):
 class Prior(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     effects: tuple[tuple[Effect, ...], ...]
     noise: float
+    slow_reach: float = 1.0
     max_evidence: float = math.inf
     fine: bool = False
     costs: dict[Term, float] = {}

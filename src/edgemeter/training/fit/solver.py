@@ -19,6 +19,7 @@ from edgemeter.training.fit.prior import Effect, Prior
 
 _COMMON = Effect((), 100.0, 1e-3)  # one free factor for all coefficients
 _MAX_STEP = 2.0
+_FEW_ROWS = 400  # timings. Up to that, a step is solved for in their terms
 _ONE_BLOCK = 600  # coefficients. Past that, each kernel key is a block, and conjugate gradients join the blocks
 
 
@@ -40,6 +41,11 @@ def fit(data: Dataset, prior: Prior, steps: int = 80) -> Fit:
         if value:
             own[term.feature] = float(f"{min(own.get(term.feature, 0) + value, 1e30):.6g}")
     return Fit(coefficients, design @ values)
+
+
+def reach_of(error: Array, reach: float, slow_share: float) -> Array:
+    """Past which an error counts less and less. It is shorter for a timing that is slower than the fit."""
+    return np.where(error < 0, reach * slow_share, reach)
 
 
 def _numbered(groups: Sequence[Any]) -> Any:
@@ -66,24 +72,35 @@ def _solve(design: Any, ms: Array, weight: Array, prior: Prior, effects: Sequenc
     seen = np.flatnonzero(design.sum(axis=0))
     design, first = design[:, seen].tocsc(), np.unique(tied, return_index=True)[1][seen]
     members = _indicator(groups[first], len(sigmas))
-    keys = _numbered([terms[index].key if len(seen) > _ONE_BLOCK else "" for index in first])
+    is_wide = len(ms) <= _FEW_ROWS and len(ms) < len(seen)
+    keys = _numbered([terms[index].key if len(seen) > _ONE_BLOCK and not is_wide else "" for index in first])
     spans = [slice(*ends) for ends in pairwise((0, *np.flatnonzero(np.diff(keys)) + 1, len(seen)))]
     blocks = [(rows := np.unique(design[:, span].indices), design[:, span][rows].toarray()) for span in spans]
     shared = np.sum([members[span].sum(axis=0) > 0 for span in spans], axis=0) > 1
     shared[0] = True  # eliminating the free factor would lose most digits of a step
+    by_factor = members.T.tocsr()
 
     def loss(at: Array) -> float:
-        error, tilted = np.abs(np.log(design @ np.exp(members @ at)) - target), skews * at
-        misfit = np.where(error < noise, error**2 / 2, noise * (error - noise / 2))
+        error, tilted = np.log(design @ np.exp(members @ at)) - target, skews * at
+        size, reach = np.abs(error), reach_of(error, noise, prior.slow_reach)
+        misfit = np.where(size < reach, size**2 / 2, reach * (size - reach / 2))
         return float(weight @ misfit + ((np.expm1(tilted) - tilted) / (skews * sigmas) ** 2).sum())
 
     def newton_step(at: Array) -> Array:
         values, tilted = np.exp(members @ at), skews * at
         error = np.log(total := design @ values) - target
-        robust = weight * np.minimum(1, noise / np.maximum(np.abs(error), 1e-9)) / total**2
+        robust = (
+            weight
+            * np.minimum(1, reach_of(error, noise, prior.slow_reach) / np.maximum(np.abs(error), 1e-9))
+            / total**2
+        )
         slope = values * (design.T @ (robust * total * error))
         secant = np.divide(np.expm1(tilted), tilted, out=np.ones_like(tilted), where=tilted != 0)
         variance = sigmas**2 / np.maximum(np.exp(tilted), secant)
+        gradient = by_factor @ slope + np.expm1(tilted) / (skews * sigmas**2)
+        if is_wide:
+            jacobian = by_factor @ (blocks[0][1] * values).T * np.sqrt(robust)
+            return _step_by_rows(jacobian, variance, gradient)
 
         def curvature(step: Array) -> Any:
             moved = members @ step
@@ -95,7 +112,6 @@ def _solve(design: Any, ms: Array, weight: Array, prior: Prior, effects: Sequenc
             for span, (rows, block) in zip(spans, blocks, strict=True)
         ]
         inverse = _block_inverse(own, spans, members, variance, shared)
-        gradient = members.T @ slope + np.expm1(tilted) / (skews * sigmas**2)
         if len(spans) == 1:
             return inverse(gradient)
         system, guess = (LinearOperator((len(at),) * 2, each, dtype=float) for each in (curvature, inverse))
@@ -118,6 +134,13 @@ def _solve(design: Any, ms: Array, weight: Array, prior: Prior, effects: Sequenc
         if gain < (0.02 if len(spans) == 1 else 5e-4 * best):
             break
     return np.asarray(np.exp(factors[groups].sum(axis=1)))
+
+
+def _step_by_rows(jacobian: Array, variance: Array, gradient: Array) -> Array:
+    """By Woodbury's identity, the system to solve has a row for each timing and not for each factor."""
+    scaled = jacobian.T * variance
+    system = scaled @ jacobian + np.eye(jacobian.shape[1])
+    return np.asarray(variance * gradient - scaled.T @ np.linalg.solve(system, scaled @ gradient))
 
 
 def _block_inverse(

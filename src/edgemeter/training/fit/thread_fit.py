@@ -1,7 +1,6 @@
 """From probes on more threads to a Scaling of the predictor that fewer threads gave."""
 
 from collections.abc import Sequence
-from copy import copy
 
 import numpy as np
 
@@ -10,26 +9,14 @@ from edgemeter.predictor.file import PredictorFile
 from edgemeter.predictor.threads import TERMS, Scaling, terms
 from edgemeter.training.drift import DriftCorrector
 from edgemeter.training.fit import intervals
-from edgemeter.training.fit.dataset import Dataset
 from edgemeter.training.fit.journal_fit import probe_dataset
-from edgemeter.training.fit.prior import Prior, thread_prior
-from edgemeter.training.fit.solver import Fit, fit
+from edgemeter.training.fit.prior import thread_prior
+from edgemeter.training.fit.solver import fit
 from edgemeter.training.journal import Sample
-
-_ROUNDS, _SLOW_WEIGHT = 3, 0.15
-
-
-def _fit_floor(data: Dataset, prior: Prior) -> Fit:
-    """Through the fastest probes. `measure` waits until every core is quiet, but the yardstick watches only one."""
-    found, leaning = fit(data, prior), copy(data)
-    for _ in range(_ROUNDS):
-        leaning.sample_weight = data.sample_weight * np.where(data.ms > found.ms, _SLOW_WEIGHT, 1)
-        found = fit(leaning, prior)
-    return found
 
 
 def fit_scaling(stored: PredictorFile, threads: int, samples: Sequence[Sample], notes: Sequence[str] = ()) -> Scaling:
-    cost_models, corrector = CostModels(stored), DriftCorrector([each for each in samples if each.is_probe])
+    cost_models, corrector = CostModels(stored), DriftCorrector(samples)
     probes = [each for each in samples if each.is_probe and all(key in stored.kinds for key, *_ in each.kernels)]
     data = probe_dataset(probes, corrector)
     alone_ms = np.zeros(len(data.probe))
@@ -37,9 +24,9 @@ def fit_scaling(stored: PredictorFile, threads: int, samples: Sequence[Sample], 
         alone_ms[members] = cost_models.estimate(np.full(len(members), cost_models.number(key)), data.features(members))
     data.columns = dict(zip(TERMS, terms(alone_ms), strict=True))
     prior = thread_prior(stored.kinds, (stored.setup.threads or 1) / threads)
-    found = _fit_floor(data, prior)
+    found = fit(data, prior)
     networks = intervals.Networks(probes, corrector, cost_models)
-    spread = networks.spread(lambda rows: _fit_floor(data.only(rows), prior).ms)
+    spread = networks.spread(lambda rows: fit(data.only(rows), prior).ms)
     return Scaling(
         threads=threads,
         yardstick_ms=corrector.reference_ms,

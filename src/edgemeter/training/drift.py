@@ -16,7 +16,7 @@ from edgemeter.training.journal import Sample
 _PERIOD_S, _ENOUGH_READINGS = 20, 100
 _ANCHORS_FOR_SLOPE = 10
 _MAX_OFFSET = 0.2
-_ANCHOR_WEIGHT = 3.0
+_ANCHOR_WEIGHT = 2.0
 _CLEARLY_SLOWER = 1.25
 _USUAL_SENSITIVITY = 0.75
 _PRIOR_PAIRS = 5  # a group with fewer pairs leans on the wider group

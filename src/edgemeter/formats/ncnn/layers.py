@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import product
 from math import prod
 from typing import Any
 
@@ -300,9 +301,9 @@ def _gemm(reader: LayerReader) -> list[Tensor]:
     columns = reader.whole(8) if reader.whole(5) else reader.inputs[1].dims[-2 if reader.whole(3) else -1]
     stored = [reader.constant(columns, depth, dtype="int8" if reader.whole(18) else "float32")] * reader.whole(5)
     stored += [reader.constant(columns)] if reader.whole(6) and reader.whole(10) != -1 else []
-    shape, product = (1, columns, rows) if reader.whole(14) else (1, rows, columns), attrs.MatMul(depth, True)
+    shape, settings = (1, columns, rows) if reader.whole(14) else (1, rows, columns), attrs.MatMul(depth, True)
     operands = [reader.inputs[0], *stored, *reader.inputs[1:]] if reader.whole(5) else reader.inputs + stored
-    return reader.node(Op.DENSE if reader.whole(5) else Op.MATMUL, operands, shape, settings=product)
+    return reader.node(Op.DENSE if reader.whole(5) else Op.MATMUL, operands, shape, settings=settings)
 
 
 def _matmul(reader: LayerReader) -> list[Tensor]:
@@ -356,7 +357,7 @@ def _each(types: str, read: Callable[[LayerReader], list[Tensor]]) -> dict[str, 
     return dict.fromkeys(types.split(), read)
 
 
-_CONVOLUTIONS = [f"{way}{kind}{rank}" for way in ("Con", "Decon") for kind in ("volution", "volutionDepthWise") for rank in ("", "1D", "3D")]  # fmt: skip
+_CONVOLUTIONS = map("".join, product(("Convolution", "Deconvolution"), ("", "DepthWise"), ("", "1D", "3D")))
 
 READERS: dict[str, Callable[[LayerReader], list[Tensor]]] = {
     **dict.fromkeys(_CONVOLUTIONS, _convolution),

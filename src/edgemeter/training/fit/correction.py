@@ -98,6 +98,7 @@ def _correct(data: Dataset, kernel_ms: Array, boosting: Boosting) -> tuple[Fores
         for name, each in members.items()
     }
     names = [name for name in sorted(evidence, key=evidence.__getitem__) if evidence[name] >= _MIN_EVIDENCE]
+    names = names if boosting.max_rounds else []
     features = {name: data.features(members[name]).matrix(boosting.features).T.astype(np.float32) for name in names}
     try:
         for name in names * 2:  # twice round, so that no key keeps an error that belongs to another

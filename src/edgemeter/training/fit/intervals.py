@@ -47,7 +47,7 @@ class Networks:
         rank = math.ceil(0.95 * (len(scored) + 1))
         if rank > len(scored):
             return UNKNOWN_SIGMA
-        families, errors = sorted({self.probes[row].family for row in scored}), {}
+        families, errors = sorted({self.probes[row].family for row in scored}), dict[int, float]()
         for left_out in filter(None, (families[fold::_FOLDS] for fold in range(_FOLDS))):
             ms = predict(np.flatnonzero([each.family not in left_out for each in self.probes]))
             judged = (row for row in scored if self.probes[row].family in left_out)

@@ -26,9 +26,9 @@ from edgemeter.training.journal import Header, Sample
 # yardsticks of a network's time, and its limits.
 _NETWORK_WEIGHT, _NETWORK_WEIGHTS = 4.0, (2.0, 12.0)
 _FEW_PROBES = 600
-_BOOSTING = Boosting(slow_reach=load_prior("probes", ()).slow_reach)
+_PROBES_FOR_TREES = 4000  # with fewer, trees learn more of the noise than of the device
 # The fits that only set the interval's width are quick ones.
-_QUICK_LAYERS, _QUICK_STEPS, _QUICK_BOOSTING = 4000, 12, _BOOSTING._replace(max_rounds=30)
+_QUICK_LAYERS, _QUICK_STEPS, _QUICK_ROUNDS = 4000, 12, 30
 
 
 def probe_dataset(samples: Sequence[Sample], corrector: DriftCorrector) -> Dataset:
@@ -53,7 +53,7 @@ def fit_journal(
         spread=0.0,
         kinds={},
     )
-    stored, kernel_ms = cost_models_of(data, fit(data, load_prior("probes", data.members)), _BOOSTING, base)
+    stored, kernel_ms = cost_models_of(data, fit(data, load_prior("probes", data.members)), _boosting(data), base)
     warnings = [*stored.notes, *notes]
     if len(probes) < _FEW_PROBES:
         warnings.append(f"only {len(probes)} probes fitted in the budget, so predictions can be far off; give it more")
@@ -65,13 +65,18 @@ def fit_journal(
     return replace(stored, spread=spread, validation=networks.validation(data.totals(kernel_ms), spread, warnings))
 
 
+def _boosting(data: Dataset, rounds: int = Boosting().max_rounds) -> Boosting:
+    slow_reach = load_prior("probes", ()).slow_reach
+    return Boosting(max_rounds=rounds if len(data.ms) >= _PROBES_FOR_TREES else 0, slow_reach=slow_reach)
+
+
 def _quick_fit(probes: Sequence[Sample], data: Dataset, base: PredictorFile, rows: NDArray[np.intp]) -> Array:
     """Every probe's time, from the networks in these rows and a sample of the single layers."""
     is_whole = np.array([probes[row].whole for row in rows])
     layers = np.random.default_rng(0).permutation(rows[~is_whole])[:_QUICK_LAYERS]
     part = data.only(np.concatenate([rows[is_whole], layers]))
     found = fit(part, load_prior("probes", data.members), _QUICK_STEPS)
-    return data.totals(cost_models_of(part, found, _QUICK_BOOSTING, base)[1])
+    return data.totals(cost_models_of(part, found, _boosting(data, _QUICK_ROUNDS), base)[1])
 
 
 def _sigmas(data: Dataset, kernel_ms: Array) -> dict[str, float]:

@@ -91,8 +91,8 @@ def speech(net: GraphBuilder, draw: Sampler) -> None:
     heads = draw.choice((2, 4, 6, 8))
     x = net.dense(_norm(net, _tokens_of(net, x)), heads * draw.channels(24, 80, odd=0))
     groups = draw.choice((x.dims[-1], 8, 2 * heads))  # a convolution along the sequence tells each frame its place
-    image, taps = _image_of(net, x, along(x.dims[1])), along(draw.spread(7, 130))
-    places = net.depthwise(image, taps) if groups == x.dims[-1] else net.conv(image, x.dims[-1], taps, groups=groups)
+    image, span = _image_of(net, x, along(x.dims[1])), along(draw.spread(7, 130))
+    places = net.depthwise(image, span) if groups == x.dims[-1] else net.conv(image, x.dims[-1], span, groups=groups)
     x = net.op("add", [x, _tokens_of(net, net.op("gelu", [places]))])
     for _ in range(draw.randint(1, 4)):
         x = _block(net, x, partial(packed_attention, net, heads=heads), draw.choice((2, 4)))

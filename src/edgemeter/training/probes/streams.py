@@ -328,7 +328,7 @@ GENERATORS = (
     ProbeGenerator("fft", fft, 0.2, FLOAT, _TFLITE),
     ProbeGenerator("global_pool", global_pool, 0.6, STATIC, macs=2e7),
     ProbeGenerator("resize", resize, 1.0, STATIC, macs=1e7),
-    ProbeGenerator("transpose", transpose, 1.6, _BYTES, macs=1e7),
+    ProbeGenerator("transpose", transpose, 1.9, (*_BYTES, "uint8"), macs=1e7),
     ProbeGenerator("reshape", reshape, 0.6, ("float32", "int8", "uint8"), macs=2e7),
     ProbeGenerator("detection", detection, 0.3, ("float32", "uint8"), _TFLITE),
     ProbeGenerator("tiny_chain", tiny_chain, 0.2),

@@ -18,7 +18,7 @@ from collections import Counter
 from pathlib import Path
 
 from edgemeter.cli import main as edgemeter
-from edgemeter.predictor.file import SHIPPED
+from edgemeter.predictor.catalogue import SHIPPED
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED, FIXTURES = ROOT.parent / "shared", ROOT / "tests" / "fixtures"

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 import edgemeter
 from edgemeter import Setup
 from edgemeter.api.predictions.predictor import stored_of
-from edgemeter.predictor.file import SHIPPED, SUFFIX, write_predictor
+from edgemeter.predictor.catalogue import SHIPPED
+from edgemeter.predictor.file import SUFFIX, write_predictor
 from edgemeter.training.fit.table_fit import fit_table
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "benchmarks"))

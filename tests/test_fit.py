@@ -11,7 +11,7 @@ from helpers import FIXTURES, LITERT, PHONE, built, conv, random_net, with_custo
 
 import edgemeter
 from edgemeter.api.exporting import to_ir
-from edgemeter.predictor.file import SHIPPED
+from edgemeter.predictor.catalogue import SHIPPED
 
 
 @pytest.fixture(scope="module")

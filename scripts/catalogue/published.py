@@ -1,5 +1,6 @@
 """The published tables in `../shared/data`, each as one target with its networks' kernels."""
 
+import ast
 import csv
 import json
 import lzma
@@ -7,11 +8,14 @@ import re
 from collections import defaultdict
 from functools import cache
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 from edgemeter import Setup
 from edgemeter.formats.ncnn.param import Layer, param_text
 from edgemeter.formats.reading import read_bytes
+from edgemeter.formats.writing import new_builder
+from edgemeter.lowering.kernels import lower
 from edgemeter.predictor.engine import lower_for
 from edgemeter.predictor.file import ANY_FORMAT
 from edgemeter.training.fit.dataset import Kernels
@@ -58,6 +62,7 @@ PHONES = {
     "iphonexs": ("Apple iPhone XS", {"large": "Vortex", "small": "Tempest"}, "Apple GPU"),
     "iphone7": ("Apple iPhone 7", {"large": "Hurricane"}, "Apple GPU"),
 }
+_LAYER_KEYS = ("Input_shape", "Input_channel", "Output_shape", "Stride", "Kernel", "Filter", "Group")
 
 
 class Row(NamedTuple):
@@ -214,6 +219,37 @@ def boards():
         found = [Row(row["model"], None, float(row["avg_ms"])) for row in runs[first["run"]]]
         found = [row for row in found if not (on_gpu and row.network.endswith("int8"))]  # those run on the CPU
         yield Table(name, setup, ("ncnn gpu",) if on_gpu else ("ncnn cpu", device["core"], width), NCNN, "2026", found)
+
+
+@cache
+def gpu_kernels():
+    """Each distinct layer that TFLite's GPU profile lists: the families that have it, its kernel, and ms by phone."""
+    recipes, families, times = _recipes("qed-usc"), defaultdict(set), defaultdict(lambda: defaultdict(list))
+    for row in records("qed-usc/tflite_gpu_ops.csv.xz"):
+        given = ast.literal_eval(row["feature"])
+        if row["operation"] not in ("CONCATENATION", "FULLY_CONNECTED"):  # their sizes are not all given
+            layer = row["operation"], *(int(given[key]) if given[key] != "-" else 1 for key in _LAYER_KEYS)
+            families[layer].add(family_of(recipes[row["model"]]))
+            for phone in (each for each in PHONES if float(row.get(f"{each}_us") or 0) > 0):
+                times[layer][phone].append(float(row[f"{phone}_us"]) / 1000)
+    return [
+        (families[layer], _kernel(*layer), {phone: median(each) for phone, each in times[layer].items()})
+        for layer in families
+    ]
+
+
+def _kernel(operation, side, channels, result, stride, size, count, groups):
+    net = new_builder("tflite")
+    x, same = net.input((1, side, side, channels)), -(-side // stride) == result
+    if operation == "MEAN":
+        net.global_pool(x)
+    elif "POOL" in operation:
+        net.pool(x, operation.lower().removesuffix("_2d"), size, stride, same=same)
+    elif "DEPTHWISE" in operation:
+        net.depthwise(x, size, stride, same=same)
+    else:
+        net.conv(x, count, size, stride, groups=groups, same=same)
+    return Kernels.of([lower(net.graph(), frozenset()).kernels[0].row()])
 
 
 @cache

@@ -16,8 +16,16 @@ from edgemeter.api.sources import Reference, Source, Tables, as_list
 from edgemeter.formats.input_shapes import InputShapes, SharedShapes, with_dims
 from edgemeter.graph.model import Graph
 from edgemeter.lowering.kernel_graph import KernelGraph
+from edgemeter.predictor.catalogue import catalogue_paths, locate
 from edgemeter.predictor.engine import lower_for
-from edgemeter.predictor.file import ANY_FORMAT, SUFFIX, PredictorFile, check_predictor_output, locate, write_predictor
+from edgemeter.predictor.file import (
+    ANY_FORMAT,
+    SUFFIX,
+    PredictorFile,
+    check_predictor_output,
+    read_predictor,
+    write_predictor,
+)
 from edgemeter.records.errors import EdgemeterError, UsageError, some
 from edgemeter.records.files import StrPath
 from edgemeter.records.measurement import Measurement, warnings_about
@@ -74,7 +82,7 @@ def fit(
 
 
 def calibrate(
-    predictor: Predictor | StrPath,
+    predictor: Predictor | StrPath | None,
     models: Source | Iterable[Source],
     output: StrPath | None = None,
     *,
@@ -97,20 +105,23 @@ def calibrate(
     on_error: OnError | None = None,
     on_progress: Callable[[float], None] | None = None,
 ) -> Predictor:
-    """Adapt a predictor to 1 to 200 latencies: a table's, measurements', or those of models that are measured now."""
-    from edgemeter.training.fit.calibration import MAX_MEASUREMENTS, calibrate_stored
+    """Adapt a predictor to 1 to 200 latencies: a table's, measurements', or those of models that are measured now.
+
+    With None for `predictor`, it starts from the catalogue's predictors that are most like those latencies.
+    """
+    from edgemeter.training.fit.calibration import MAX_MEASUREMENTS, calibrate_from_kin, calibrate_stored
+    from edgemeter.training.fit.table_fit import RULES
 
     input_shapes = with_dims(input_shapes, dims)
-    started, sources, source = time.monotonic(), as_list(models), as_predictor(predictor)
-    stored = stored_of(source)
+    started, sources = time.monotonic(), as_list(models)
+    source = None if predictor is None else as_predictor(predictor)
+    rules, model_format = (stored_of(source).rules, stored_of(source).model_format) if source else (RULES, ANY_FORMAT)
     tables = Tables(
         models_file=models_file, column=column, shapes=SharedShapes(input_shapes or {}), signature=signature
     )
-    if not isinstance(predictor, Predictor):
+    if isinstance(predictor, str | os.PathLike):
         tables.files.add(str(locate(predictor)))
-    rows = _Rows(
-        sources, tables, output, on_error, lambda g: lower_for(g, frozenset(stored.rules), stored.model_format)
-    )
+    rows = _Rows(sources, tables, output, on_error, lambda graph: lower_for(graph, frozenset(rules), model_format))
     pending: list[Graph] = []
     for reference in tables.references(sources):
         if isinstance(reference, Reference) and reference.known is None:
@@ -123,11 +134,16 @@ def calibrate(
     rows.check_output()
     request = Request(device=device, runtime=runtime, delegate=delegate, cpus=cpus, binary=binary, frequency=frequency)
     request = replace(request, inputs=inputs or {}, duration=duration, timeout=timeout)
-    request = request_like(source.setup, request, threads)
+    request = request_like(source.setup if source else Setup(), request, threads)
     for graph, result in zip(pending, measure_request(pending, request, on_progress=on_progress), strict=True):
         rows.add(result if isinstance(result, EdgemeterError) else Reference(graph, result))
     timed, yardstick_ms = rows.timed()
-    return rows.finish(calibrate_stored(source.name, stored, timed, rows.setup(setup)), yardstick_ms, started)
+    if source:
+        stored = calibrate_stored(source.name, stored_of(source), timed, rows.setup(setup))
+    else:
+        catalogue = {path.stem: read_predictor(path) for path in catalogue_paths()}
+        stored = calibrate_from_kin(catalogue, timed, rows.setup(setup))
+    return rows.finish(stored, yardstick_ms, started)
 
 
 class _Rows:

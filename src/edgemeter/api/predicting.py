@@ -11,7 +11,7 @@ from edgemeter.api.predictions.streaming import each_model, stream
 from edgemeter.formats.input_shapes import InputShapes, with_dims
 from edgemeter.graph.model import Graph
 from edgemeter.graph.ops import Op
-from edgemeter.predictor.file import stored_paths
+from edgemeter.predictor.catalogue import matches, stored_paths
 from edgemeter.predictor.prediction import Prediction, judged
 from edgemeter.records.budget import check_budget
 from edgemeter.records.errors import EdgemeterError
@@ -88,9 +88,12 @@ def answers(
     )
 
 
-def predictors() -> list[Predictor]:
-    """The stored predictors, and those in the package. One that can't be read raises its error."""
-    return [Predictor.load(path) for path in stored_paths()]
+def predictors(*words: str) -> list[Predictor]:
+    """The stored predictors and those in the package, or those of them that match every word.
+
+    One that can't be read raises its error.
+    """
+    return [each for each in map(Predictor.load, stored_paths()) if matches(words, each.name, each.setup)]
 
 
 def as_predictor(predictor: Predictor | StrPath) -> Predictor:

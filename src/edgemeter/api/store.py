@@ -3,7 +3,8 @@
 import re
 from pathlib import Path
 
-from edgemeter.predictor.file import SUFFIX, store_folder
+from edgemeter.predictor.catalogue import store_folder
+from edgemeter.predictor.file import SUFFIX
 from edgemeter.runtimes.target import Target
 
 

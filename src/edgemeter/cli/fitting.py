@@ -43,12 +43,14 @@ def fit(tables: tuple[str, ...], output: str, as_json: bool, **settings: Any) ->
 
 @click.command(
     epilog=options.example(
-        "calibrate --predictor cortexA76cpu_tflite21_arm64 times.csv -o phone.predictor",
+        "calibrate times.csv -o phone.predictor --setup runtime=benchmark_model --setup threads=4",
         "calibrate --predictor other.predictor *.tflite --device local -o here.predictor",
     )
 )
 @click.argument("models", nargs=-1, required=True, metavar="TABLE | MODEL...")
-@click.option("--predictor", required=True, metavar="NAME|FILE", help="The predictor to adapt.")
+@click.option(
+    "--predictor", metavar="NAME|FILE", help="The predictor to adapt.  [default: the nearest in the catalogue]"
+)
 @options.tables
 @options.setup
 @options.running
@@ -56,7 +58,7 @@ def fit(tables: tuple[str, ...], output: str, as_json: bool, **settings: Any) ->
 @options.timing
 @options.predictor_output
 @options.as_json
-def calibrate(models: tuple[str, ...], predictor: str, output: str, as_json: bool, **settings: Any) -> int:
+def calibrate(models: tuple[str, ...], predictor: str | None, output: str, as_json: bool, **settings: Any) -> int:
     """Adapt a predictor to another device, binary or clock, from 1 to 200 latencies. Models are measured now."""
     from edgemeter.api import fitting as api
 

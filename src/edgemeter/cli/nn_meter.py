@@ -52,7 +52,7 @@ BUILDER_COMMANDS = [_builder_command(name) for name in _REPLACED if not name.sta
 
 
 def _list_predictors() -> None:
-    from edgemeter.predictor.file import stored_paths
+    from edgemeter.predictor.catalogue import stored_paths
 
     lines = ["Supported latency predictors:", *(f"[Predictor] {path.stem}: version=1.0" for path in stored_paths())]
     click.echo("\n".join(say_as_nn_meter(line)[0] for line in lines))

@@ -147,7 +147,7 @@ def predictor_names(context: click.Context, _: click.Parameter, typed: str) -> l
     """For completion: the stored predictors that fit, or else files."""
     from click.shell_completion import CompletionItem
 
-    from edgemeter.predictor.file import stored_paths
+    from edgemeter.predictor.catalogue import stored_paths
 
     return [path.stem for path in stored_paths() if path.stem.startswith(typed)] or [CompletionItem(typed, "file")]
 

@@ -1,6 +1,7 @@
 """What goes to standard output and standard error, and the exit status."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
@@ -12,6 +13,8 @@ import click
 from edgemeter.records.budget import MISSED, Verdict
 from edgemeter.records.errors import EdgemeterError, UsageError, printable
 from edgemeter.reports.terminal import styled
+
+_PARTICULARS = re.compile(r"[0-9][0-9.,]*( m?s| µs)?|(such as|saw only) .*")
 
 
 def open_streams() -> None:
@@ -65,6 +68,7 @@ class Output:
         self._settings = (context and context.find_object(Settings)) or Settings()
         if context:  # what a library prints, as Ray does, is no result
             context.with_resource(redirect_stdout(sys.stderr))
+        self._held: dict[tuple[str, str], list[str]] | None = None
         self.as_json, self.failed, self.over_budget, self._printed = as_json, False, False, False
 
     def result(self, record: Any, lines: Callable[[], list[str]]) -> None:
@@ -77,7 +81,25 @@ class Output:
 
     def warn(self, subject: str, warnings: Iterable[str]) -> None:
         for warning in warnings:
-            say("warning", f"{subject}: {warning}" if subject else warning)
+            self._say("warning", subject, warning)
+
+    def _say(self, kind: str, subject: str, message: str) -> None:
+        line = f"{subject}: {message}" if subject else message
+        if self._held is None:
+            say(kind, line)
+        else:
+            self._held.setdefault((kind, _PARTICULARS.sub("", message)), []).append(line)
+
+    @contextmanager
+    def grouping(self) -> Iterator[None]:
+        """Warnings that differ only in their subject and their figures are said once, at the end."""
+        self._held = {}
+        try:
+            yield
+        finally:
+            held, self._held = self._held, None
+            for (kind, _), (first, *others) in held.items():
+                say(kind, f"{first} (and {len(others)} more like it)" if others else first)
 
     def error(self, model: str, message: object, **more: str) -> None:
         self.failed = True
@@ -98,9 +120,9 @@ class Output:
     def gate(self, subject: str, verdict: Verdict | None, reason: str | None) -> None:
         if verdict in MISSED:
             self.over_budget = True
-            say("budget", f"{subject}: {reason}")
+            self._say("budget", subject, str(reason))
         elif verdict == "close":
-            say("warning", f"{subject}: {reason}")
+            self._say("warning", subject, str(reason))
 
     @property
     def status(self) -> int:

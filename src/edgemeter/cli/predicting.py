@@ -19,13 +19,13 @@ if TYPE_CHECKING:
     from edgemeter.api.predictions.predictor import Predictor
     from edgemeter.predictor.prediction import Prediction
 
-_MAX_RANKED = 100
+_MAX_RANKED, _MAX_COLUMNS, _MAX_DESCRIBED = 100, 5, 3
 
 
 @click.command(
     epilog=options.example(
         "predict model.tflite",
-        "predict model.onnx --predictor cortexA76cpu_tflite21_arm64",
+        "predict model.onnx --predictor 'pi5-*' --predictor galaxy-s25-qnn-npu --max-ms 30",
         "predict *.tflite --predictor pi.predictor --predictor laptop.predictor",
     )
 )
@@ -35,7 +35,7 @@ _MAX_RANKED = 100
     "names",
     multiple=True,
     metavar="NAME|FILE",
-    help="Repeat it to compare.  [default: this machine's]",
+    help="Repeat it, or give a pattern such as 'pi5-*', to compare.  [default: this machine's]",
 )
 @options.reading
 @options.op_costs
@@ -74,6 +74,7 @@ def predict(
     from edgemeter.api.predicting import answers
     from edgemeter.api.predictions.answers import PredictOptions
     from edgemeter.api.predictions.predictor import Predictor, on_threads
+    from edgemeter.predictor.catalogue import expand, is_pattern
     from edgemeter.predictor.prediction import judged
 
     given: Iterable[Any] = models
@@ -82,9 +83,11 @@ def predict(
     elif not models:
         raise click.UsageError("Missing argument 'MODEL...'")
     predict_options = PredictOptions.of(options.shared_by(models, input_shapes), signature, op_costs, precision)
-    out, named = Output(as_json, spaced=not flags), [Predictor.load(name) for name in names]
+    out, named = Output(as_json, spaced=not flags), list(map(Predictor.load, expand(names)))
     is_sweep = len(threads or ()) > 1
     side_by_side = len(named) > 1 and not flags and not is_sweep
+    if len(named) > 1:
+        click.get_current_context().with_resource(out.grouping())
     for predictor in named:
         out.warn(predictor.name, predictor.notes)
     named = [on_threads(predictor, count) for predictor in named for count in threads or (None,)]
@@ -105,13 +108,16 @@ def predict(
                     continue
                 lines = partial(_result_line, found) if flags else partial(terminal.prediction, found, top)
                 out.result(found, list if side_by_side else lines)
-                subject = model if len(names) < 2 else f"{model} on {predictor.name}"
+                subject = model if not side_by_side and len(names) < 2 else f"{model} on {predictor.name}"
                 out.warn(subject, found.warnings[(len(predictor.notes) if named else 0) :])
                 out.gate(f"{model} on {predictor.name}", found.verdict, found.verdict_reason)
                 ranked += [found] if len(ranked) <= _MAX_RANKED else []
             if side_by_side and not as_json:
                 grid.append((model, [None if isinstance(each, EdgemeterError) else each for each in outcomes]))
-    if grid:
+    if len(named) > _MAX_COLUMNS or (len(grid) == 1 and any(map(is_pattern, names))):
+        for results in filter(None, (list(filter(None, each)) for _, each in grid)):
+            out.result({}, partial(terminal.ranking, results, max_ms, by_predictor=True))
+    elif grid:
         out.result({}, partial(terminal.side_by_side, [(each.name, each.setup) for each in named], grid))
     elif 1 < len(ranked) <= _MAX_RANKED and not as_json and not flags and not is_sweep:
         out.result({}, partial(terminal.ranking, ranked, max_ms))
@@ -152,19 +158,24 @@ def _result_line(found: "Prediction") -> list[str]:
     return nn_meter.say_as_nn_meter(f"[RESULT] predict latency for {name}: {found.latency_ms} ms")
 
 
-@click.command(epilog=options.example("predictors"))
+@click.command(epilog=options.example("predictors pi 5", "predictors galaxy npu"))
+@click.argument("words", nargs=-1, metavar="[WORD]...")
 @options.as_json
-def predictors(as_json: bool) -> int:
-    """List the stored predictors, and those in the package."""
-    from edgemeter.api.predictions.predictor import Predictor
-    from edgemeter.predictor.file import stored_paths
+def predictors(words: tuple[str, ...], as_json: bool) -> int:
+    """List the stored predictors and those in the package, or those of them that match every word."""
+    from edgemeter.api.predictions.predictor import Predictor, stored_of
+    from edgemeter.predictor.catalogue import matches, nothing_matches, stored_paths
 
-    out = Output(as_json)
+    out, found = Output(as_json), {}
     for path in stored_paths():
         with out.guarding(str(path)):
-            found = Predictor.load(path)
-            out.result(
-                {"name": found.name, "path": str(path), **summary(found)},
-                partial(summary_lines, found),
-            )
+            if matches(words, (each := Predictor.load(path)).name, each.setup):
+                found[path] = each
+    if not found:
+        raise nothing_matches(words)
+    if len(found) > _MAX_DESCRIBED and not as_json:
+        out.result({}, partial(terminal.predictor_list, [(each.name, stored_of(each)) for each in found.values()]))
+        return out.status
+    for path, each in found.items():
+        out.result({"name": each.name, "path": str(path), **summary(each)}, partial(summary_lines, each))
     return out.status

@@ -45,7 +45,7 @@ def summary_lines(predictor: "Predictor") -> list[str]:
 def summary(predictor: "Predictor") -> dict[str, Any]:
     import msgspec
 
-    keys = ("setup", "validation", "calibration", "notes", "scope", "credit", "threads")
+    keys = ("setup", "validation", "calibration", "notes", "scope", "credit", "threads", "date")
     return dict(msgspec.to_builtins({key: getattr(predictor, key) for key in keys}))
 
 

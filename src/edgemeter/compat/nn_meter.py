@@ -13,7 +13,7 @@ from edgemeter.api.predicting import predictors
 from edgemeter.api.predictions.predictor import Predictor, stored_of
 from edgemeter.formats.nn_meter.reader import parse_ir
 from edgemeter.graph.model import Graph
-from edgemeter.predictor.file import locate
+from edgemeter.predictor.catalogue import locate
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import open_input
 from edgemeter.runtimes.loading import load_graph

@@ -6,7 +6,8 @@ from shlex import quote
 
 from edgemeter.diagnosis.layers import Result
 from edgemeter.formats.recognising import is_model_file
-from edgemeter.predictor.file import SUFFIX, stored_paths
+from edgemeter.predictor.catalogue import stored_paths
+from edgemeter.predictor.file import SUFFIX
 from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.measurement import Measurement

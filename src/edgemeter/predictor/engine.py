@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 
@@ -19,12 +19,13 @@ from edgemeter.predictor.estimating import Estimate, estimate_many
 from edgemeter.predictor.file import ANY_FORMAT, PredictorFile
 from edgemeter.predictor.kernel_table import KernelTable, kernel_table
 from edgemeter.predictor.prediction import KernelCost, Prediction
-from edgemeter.predictor.warnings import kernel_warnings, unlike_float_cnn, unseen_ops
+from edgemeter.predictor.warnings import fallback_warning, kernel_warnings, unlike_trained, unseen_ops
 from edgemeter.records.errors import EdgemeterError, InternalError, brief, some
 
 Outcome = Prediction | EdgemeterError
+Lower = Callable[[Graph, Rules, str, frozenset[str], str | None], KernelGraph]
 
-_CONVERSION_SIGMA = 0.2
+_CONVERSION_SIGMA, _FALLBACK_SIGMA = 0.2, 0.5
 _OOD_WARNING = 0.06  # the added sigma that is worth a warning
 
 
@@ -32,18 +33,27 @@ class Engine:
     def __init__(self, name: str, stored: PredictorFile) -> None:
         self.name, self.stored = name, stored
         self.rules, self.cost_models = frozenset(stored.rules), CostModels(stored)
-        self._trained = {key.partition("/")[0] for key, model in stored.kinds.items() if model.samples}
+        self._trained = [key for key, model in stored.kinds.items() if model.samples]
         self._ood_score = stored.familiar and OodScore(stored.familiar)
         self._out_of_scope = lru_cache(1024)(self._judge_scope)
 
     def predict(
-        self, graphs: Sequence[Graph | EdgemeterError], costs: Mapping[str, float], precision: str | None = None
+        self,
+        graphs: Sequence[Graph | EdgemeterError],
+        costs: Mapping[str, float],
+        precision: str | None = None,
+        lowering: Lower | None = None,
     ) -> list[Outcome]:
-        """A model that can't be predicted gives its error in its place. `costs` are the user's, by op."""
+        """A model that can't be predicted gives its error in its place. `costs` are the user's, by op.
+
+        Engines with the same rules may share a `lowering` that remembers its results.
+        """
         tables: list[KernelTable | EdgemeterError] = []
         for graph in graphs:
             try:
-                tables.append(graph if isinstance(graph, EdgemeterError) else self._table(graph, costs, precision))
+                if isinstance(graph, EdgemeterError):
+                    raise graph
+                tables.append(self._table(graph, costs, precision, lowering or lower_for))
             except EdgemeterError as error:
                 tables.append(error)
         rows = [(table.rows, table.times) for table in tables if isinstance(table, KernelTable)]
@@ -53,20 +63,21 @@ class Engine:
             for table in tables
         ]
 
-    def _table(self, graph: Graph, costs: Mapping[str, float], precision: str | None) -> KernelTable:
+    def _table(self, graph: Graph, costs: Mapping[str, float], precision: str | None, lowering: Lower) -> KernelTable:
         if precision and is_quantized(graph):
             raise EdgemeterError(
                 graph.name, "it is quantized already", "Leave out --precision, or give the float model"
             )
-        lowered = lower_for(graph, self.rules, self.stored.model_format, frozenset(costs), precision)
+        lowered = lowering(graph, self.rules, self.stored.model_format, frozenset(costs), precision)
         with _assigning_blame(graph):
             table, memory = kernel_table(self.cost_models, graph, lowered, costs), self.stored.memory
             return table._replace(memory_mb=memory.estimate(footprint(lowered))) if memory else table
 
     def _judge_scope(self, numbers: frozenset[int]) -> tuple[str | None, set[int]]:
-        """How a model of these keys is unlike a float CNN, and the keys whose op was never trained on."""
+        """How a model of these keys is unlike those that were trained on, and the keys whose op was never trained on."""
         keys = {self.cost_models.keys[number]: number for number in numbers}
-        return unlike_float_cnn(keys), {keys[key] for key in keys if key.partition("/")[0] not in self._trained}
+        ops = {key.partition("/")[0] for key in self._trained}
+        return unlike_trained(keys, self._trained), {keys[key] for key in keys if key.partition("/")[0] not in ops}
 
     def _prediction(self, table: KernelTable, found: Estimate, precision: str | None) -> Outcome:
         if not 0 <= found.total_ms < math.inf:
@@ -79,14 +90,14 @@ class Engine:
         ood_sigma = (
             self._ood_score.sigma(descriptor_of(keys, found.mean_writes, found.mean_work)) if self._ood_score else 0.0
         )
-        low_ms, high_ms = found.interval(math.hypot(stored.spread, _CONVERSION_SIGMA * foreign, ood_sigma))
+        unlike, unseen = self._out_of_scope(frozenset(counts)) if stored.scope else (None, set())
+        fallback = fallback_warning(found, table, unseen) if stored.setup.delegate == "npu" else None
+        sigmas = stored.spread, _CONVERSION_SIGMA * foreign, ood_sigma, _FALLBACK_SIGMA * bool(fallback)
+        low_ms, high_ms = found.interval(math.hypot(*sigmas))
         warnings = [*stored.notes, *table.notes, *kernel_warnings(found, table, self.cost_models)]
-        if stored.scope:
-            unlike, unseen = self._out_of_scope(frozenset(counts))
-            if not unlike and (unseen or table.unsupported):
-                unlike = unseen_ops(found, table, unseen)
-            if unlike:
-                warnings.append(f"this model {unlike}, but the predictor saw only {stored.scope}; calibrate or measure")
+        if stored.scope and (unlike := unlike or (None if fallback else unseen_ops(found, table, unseen))):
+            warnings.append(f"this model {unlike}, but the predictor saw only {stored.scope}; calibrate or measure")
+        warnings += [fallback] if fallback else []
         if ood_sigma >= _OOD_WARNING:
             warnings.append("the model is unlike the networks that the predictor was fitted to; the interval is wider")
         if foreign:

@@ -80,6 +80,19 @@ _DERIVED: dict[str, Callable[[Features], Array]] = {
     "macs_n8_w16": lambda f: f["macs_n8_k4"] * _line_padding(f, 16),
     "macs_few_rows": lambda f: f["macs"] * np.interp(f["rows"], (64, 196), (1, 0)),
     "macs_strided": lambda f: f["macs"] * (f["stride"] > 1),
+    # Winograd's method saves most of the arithmetic of a plain 3x3 convolution, and transforms its tensors and weights.
+    "winograd": lambda f: (
+        1.0 * (f["taps"] == 9) * (f["span"] == 3) * (f["stride"] * f["dilation"] == 1) * (f["depth"] > 8)
+    ),
+    "macs_direct": lambda f: f["macs"] * (1 - f["winograd"]),
+    "macs_winograd": lambda f: f["macs"] * f["winograd"] * _line_padding(f, 4) ** 2,
+    "winograd_elements": lambda f: f["elements"] * f["winograd"],
+    "winograd_weights": lambda f: f["matrix_elements"] * f["winograd"],
+    # An accelerator's arithmetic takes time only where it outlasts the fetching of the weights, or its tensors spill.
+    "macs_past_fetch": lambda f: f["matrix_elements"] * np.maximum(f["rows"] - 256, 0),
+    "weight_elements": lambda f: f["weight_bytes"] / np.maximum(f["item_bytes"], 1),
+    "macs_by_frames": lambda f: f["macs"] * (f["width"] > 1) * (f["rows"] > 3 * f["width"] ** 2),
+    "macs_spilled": lambda f: f["macs"] * _ramp(f["traffic"], 4, 32),
     "macs_by_span": lambda f: f["macs"] * np.minimum(f["span"], 11),
     "macs_long_sum": lambda f: f["macs"] * np.interp(f["reduction"], (1024, 8192), (0, 1)),
     "macs_large_traffic": lambda f: f["macs"] * _ramp(f["traffic"], 1, 4),

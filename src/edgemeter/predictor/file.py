@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -19,13 +18,12 @@ from edgemeter.predictor.memory import MemoryModel
 from edgemeter.predictor.threads import Scaling
 from edgemeter.records.errors import EdgemeterError, UsageError, some
 from edgemeter.records.evaluation import Evaluation, Scores
-from edgemeter.records.files import StrPath, check_output, decode_stored, encode_json, home, read_text, write_atomic
+from edgemeter.records.files import StrPath, check_output, decode_stored, encode_json, read_text, write_atomic
 from edgemeter.records.setup import Setup
 
 FORMAT_VERSION = 2
 SUFFIX = ".predictor"
 ANY_FORMAT = "any"  # every model is priced as TFLite's converter would leave it
-SHIPPED = Path(__file__).with_name("shipped")
 TREE_NODE = np.dtype([("feature", "<u2"), ("child", "<u4"), ("number", "<f4")])
 MAX_TREE_DEPTH = 16
 
@@ -52,6 +50,7 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True):
     freedom: str
     factor: float  # the median of measured over what the source predicted
     before: Scores  # the source's, on those measurements
+    kin: dict[str, float] = {}  # where the source is a blend of the catalogue's predictors: each one's share
 
 
 class PredictorFile(msgspec.Struct, frozen=True, kw_only=True):
@@ -89,30 +88,6 @@ def scaled(stored: PredictorFile, scaling: Scaling) -> PredictorFile:
     setup = msgspec.structs.replace(stored.setup, threads=scaling.threads)
     own = {name: getattr(scaling, name) for name in ("yardstick_ms", "spread", "validation")}
     return msgspec.structs.replace(stored, setup=setup, scalings=(scaling,), **own)
-
-
-def store_folder() -> Path:
-    return home() / "predictors"
-
-
-def stored_paths() -> list[Path]:
-    """The user's predictors, then those in the package. A user's takes the place of one with the same name."""
-    own = sorted(store_folder().glob(f"*{SUFFIX}"))
-    names = {path.name for path in own}
-    return own + [path for path in sorted(SHIPPED.glob(f"*{SUFFIX}")) if path.name not in names]
-
-
-def locate(name_or_path: StrPath) -> Path:
-    path = Path(name_or_path)
-    stored = {each.stem: each for each in stored_paths()}
-    if len(path.parts) == 1 and not path.is_file():
-        alike = [each for name, each in stored.items() if name.lower() == path.name.lower()]
-        if alike:
-            return stored.get(path.name, alike[0])
-    if not path.suffix and len(path.parts) == 1 and not path.exists():
-        fix = f"Use a file, `edgemeter build`, or one of: {some(list(stored), 10)}"
-        raise EdgemeterError(name_or_path, "no such predictor", fix)
-    return path
 
 
 def read_predictor(path: StrPath) -> PredictorFile:

@@ -30,12 +30,23 @@ def kernel_warnings(found: Estimate, table: KernelTable, cost_models: CostModels
         )
 
 
-def unlike_float_cnn(keys: Collection[str]) -> str | None:
-    """How a model with these kernel keys differs from a float convolutional network, if it does."""
-    precisions = {key.split("/")[1] for key in keys if key.startswith((*_CONVOLUTIONS, "dense/"))}
-    if others := sorted(precisions - {"float32"}):
+def unlike_trained(keys: Collection[str], trained: Collection[str]) -> str | None:
+    """How a model with these kernel keys differs from the networks that had the `trained` ones, if it does."""
+
+    def precisions(of: Collection[str]) -> set[str]:
+        return {key.split("/")[1] for key in of if key.startswith((*_CONVOLUTIONS, "dense/"))}
+
+    if others := sorted(precisions(keys) - precisions(trained) - {"float32"}):
         return f"computes in {some([_USUAL_NAMES.get(each, each) for each in others])}"
-    return None if any(key.startswith(_CONVOLUTIONS) for key in keys) else "has no convolutions"
+    is_known = any(key.startswith("matmul/") for key in trained) or any(key.startswith(_CONVOLUTIONS) for key in keys)
+    return None if is_known else "has no convolutions"
+
+
+def fallback_warning(found: Estimate, table: KernelTable, unseen: Container[int]) -> str | None:
+    """An op that an NPU lacks splits the model, however little work it does."""
+    ops = list(dict.fromkeys(op for op, key in zip(table.ops, found.keys, strict=True) if key in unseen))
+    cause = f"{some(ops, 3)} never ran on this NPU in the predictor's table, and may fall back to the CPU"
+    return f"{cause}; the interval is wider for that" if ops else None
 
 
 def unseen_ops(found: Estimate, table: KernelTable, unseen: Container[int]) -> str | None:

@@ -174,25 +174,35 @@ def side_by_side(
     """`predictors` are names with their setups."""
 
     def cell(found: "Prediction | None") -> str:
-        return f"{_total(found)} ±{(found.high_ms - found.low_ms) / 2 / found.latency_ms:.0%}" if found else "error"
+        if found is None:
+            return "error"
+        return f"{_total(found)} ±{(found.high_ms - found.low_ms) / 2 / found.latency_ms:.0%} {found.verdict or ''}".strip()
 
     body = [(short(model), *map(cell, results)) for model, results in rows]
     grid = table([("model", *(name for name, _ in predictors)), *body], "<" + ">" * len(predictors))
     return [*grid, "", *table([(name, str(setup)) for name, setup in predictors], "<<")]
 
 
-def ranking(predictions: Sequence["Prediction"], max_ms: float | None) -> list[str]:
-    words: dict[str | None, str] = {"close": "too close to call", "over": f"over {max_ms or 0:g} ms"}
+def _mark(found: "Prediction", max_ms: float | None) -> str:
+    over = f"over {max_ms:g} ms" if max_ms and found.latency_ms > max_ms else "over the budget"
+    return {"close": "too close to call", "over": over}.get(found.verdict or "", found.verdict or "")
+
+
+def ranking(predictions: Sequence["Prediction"], max_ms: float | None, *, by_predictor: bool = False) -> list[str]:
+    """Of models on one predictor, or of predictors for one model."""
     rows = [
         (
-            short(each.model),
+            each.predictor if by_predictor else short(each.model),
             _total(each),
             f"{ms(each.low_ms)} to {ms(each.high_ms)}",
-            words.get(each.verdict, each.verdict or ""),
+            _mark(each, max_ms),
         )
         for each in sorted(predictions, key=lambda each: each.latency_ms)
     ]
-    return ["Fastest first", *table(rows, "<>><")]
+    return [
+        printable(f"{predictions[0].model}, fastest first" if by_predictor else "Fastest first"),
+        *table(rows, "<>><"),
+    ]
 
 
 def scores(found: "Scores") -> str:
@@ -238,6 +248,7 @@ def predictor_summary(name: str, predictor: "PredictorFile") -> list[str]:
         lines[:1] = [
             f"calibrated from {done.source} on {done.count} measurement{'s' if done.count > 1 else ''}, "
             f"which took {done.factor:.3g} times its predictions (freedom: {done.freedom})",
+            *[f"it leaned on {', '.join(f'{kin} ({share:.0%})' for kin, share in done.kin.items())}"] * bool(done.kin),
             f"before: {scores(done.before)}",
             f"after, {lines[0]}",
         ]
@@ -246,5 +257,18 @@ def predictor_summary(name: str, predictor: "PredictorFile") -> list[str]:
             f"with {scaling.threads} threads" + (f": {scores(scaling.validation)}" if scaling.validation else "")
         )
     lines += [f"it saw only {predictor.scope}"] if predictor.scope else []
-    lines += [predictor.credit] if predictor.credit else []
+    lines += (
+        [predictor.credit + (f" Dated {predictor.date[:10]}." if predictor.date else "")] if predictor.credit else []
+    )
     return [printable(f"{name}: {predictor.setup}"), *(printable(f"  {line}") for line in lines)]
+
+
+def predictor_list(predictors: Sequence[tuple[str, "PredictorFile"]]) -> list[str]:
+    """A line for each, with its error on networks that it did not train on."""
+
+    def row(name: str, stored: "PredictorFile") -> tuple[str, ...]:
+        found = stored.validation
+        errors = (f"{found.within_10:.0%}", f"{found.median_error:.1%}") if found else ("unknown",) * 2
+        return name, *errors, str(stored.setup)
+
+    return table([("name", "within 10%", "median error", "setup"), *(row(*each) for each in predictors)], "<>><")

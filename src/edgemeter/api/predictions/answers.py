@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 from edgemeter.formats.input_shapes import InputShapes
@@ -11,7 +12,7 @@ from edgemeter.formats.nn_meter.json_lines import Line
 from edgemeter.formats.reading import read_ir_named
 from edgemeter.graph.model import Graph
 from edgemeter.lowering.quantizers import PRECISIONS
-from edgemeter.predictor.engine import Engine, Outcome
+from edgemeter.predictor.engine import Engine, Outcome, lower_for
 from edgemeter.records.collecting import collector_paused
 from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.runtimes.loading import load_graph
@@ -60,7 +61,7 @@ def answer(engines: Sequence[Engine], models: Sequence[Any], predict_options: Pr
             opened.append(model if isinstance(model, EdgemeterError) else _load(model, predict_options))
         except EdgemeterError as error:
             opened.append(error)
-    pricing = predict_options.costs, predict_options.precision
+    pricing = predict_options.costs, predict_options.precision, cache(lower_for) if len(engines) > 1 else None
     outcomes = zip(*(engine.predict(opened, *pricing) for engine in engines), strict=True)
     return [
         (each.name, list(found)) if isinstance(each, Graph) else (_name(model, each), each)

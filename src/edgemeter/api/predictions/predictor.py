@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from edgemeter.api.predictions.answers import PredictOptions, answer, only
 from edgemeter.formats.input_shapes import InputShapes, with_dims
 from edgemeter.graph.model import Graph
+from edgemeter.predictor.catalogue import locate
 from edgemeter.predictor.engine import Engine, lower_for
 from edgemeter.predictor.estimating import estimate_known
 from edgemeter.predictor.file import (
@@ -13,7 +14,6 @@ from edgemeter.predictor.file import (
     Calibration,
     PredictorFile,
     check_predictor_output,
-    locate,
     read_predictor,
     scaled,
     thread_counts,
@@ -81,6 +81,11 @@ class Predictor:
     def credit(self) -> str | None:
         """The source and licence of its data."""
         return self._stored.credit
+
+    @property
+    def date(self) -> str | None:
+        """When it was made. For one in the catalogue, when its latencies were published."""
+        return self._stored.date
 
     @property
     def seconds(self) -> float | None:

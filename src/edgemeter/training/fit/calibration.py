@@ -1,5 +1,6 @@
 """Adapting a predictor to a few timings from another device, binary or clock."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -15,6 +16,7 @@ from edgemeter.records.measurement import now
 from edgemeter.records.setup import Setup
 from edgemeter.training.fit.dataset import Dataset
 from edgemeter.training.fit.holdout import Timed, folds, sigma_of, validation
+from edgemeter.training.fit.kinship import from_kin
 from edgemeter.training.fit.prior import Prior, Term, costs_of, load_prior
 from edgemeter.training.fit.solver import fit
 
@@ -31,6 +33,7 @@ FREEDOMS = {
 }
 
 _ONE_FACTOR_BELOW = 5  # measurements
+_KIN_SIGMA = 0.2
 _WORTH_IT = 0.5  # standard errors, that more freedom must gain
 
 
@@ -49,7 +52,7 @@ def _priors(stored: PredictorFile, data: Dataset) -> list[Prior]:
     """One for each freedom: the source's coefficients, and a share of the usual terms besides."""
     costs: dict[Term, float] = {}
     for key, model in stored.kinds.items():
-        known = {term.feature: term for term in costs_of(key, True)}
+        known = {term.feature: term for each in ("npu", "lean", "") for term in costs_of(key, True, each)}
         for name, value in model.coefficients.items():
             costs[known.get(name) or known["calls"]._replace(feature=name, resource=name)] = value
         costs |= {term._replace(is_added=True): cost for term, cost in costs_of(key, False).items()}
@@ -100,6 +103,15 @@ def calibrate_stored(source: str, stored: PredictorFile, timed: Sequence[Timed],
         validation=found,
         calibration=Calibration(source=source, count=len(timed), freedom=names[chosen], factor=factor, before=before),
     )
+
+
+def calibrate_from_kin(catalogue: dict[str, PredictorFile], timed: Sequence[Timed], setup: Setup) -> PredictorFile:
+    """The kin are chosen on all the timings, which flatters the validation, so the interval is wider than that says."""
+    blend, kin = from_kin(catalogue, timed, setup)
+    found = calibrate_stored(next(iter(kin)), blend, timed, setup)
+    assert found.calibration
+    spread = round(math.hypot(found.spread, _KIN_SIGMA / len(timed) ** 0.5), 4)
+    return replace(found, spread=spread, calibration=replace(found.calibration, kin=kin))
 
 
 def _choose(misses: Array) -> int:

@@ -1,9 +1,10 @@
 """The terms of the cost models, and what is expected of their coefficients. The figures are in `prior.toml`."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 import msgspec
@@ -38,6 +39,8 @@ class Prior(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     slow_reach: float = 1.0
     max_evidence: float = math.inf
     fine: bool = False
+    term_set: str = ""  # of `kin.toml`, in place of the usual terms
+    scales: dict[str, float] = {}
     costs: dict[Term, float] = {}
 
 
@@ -52,13 +55,34 @@ class _File(msgspec.Struct, forbid_unknown_fields=True):
     priors: dict[str, Prior]
 
 
+class _Kin(msgspec.Struct, forbid_unknown_fields=True):
+    term_sets: dict[str, dict[str, dict[str, tuple[str, float]]]]
+    priors: dict[str, Prior]
+
+
 _FILE = msgspec.toml.decode(Path(__file__).with_name("prior.toml").read_bytes(), type=_File)
+_KIN = msgspec.toml.decode(Path(__file__).with_name("kin.toml").read_bytes(), type=_Kin)
+
+Coefficients = Mapping[str, Mapping[str, float]]  # by kernel key and feature
 
 
 def load_prior(name: str, keys: Iterable[str]) -> Prior:
     """With the terms of these kernel keys."""
-    prior = _FILE.priors[name]
-    return msgspec.structs.replace(prior, costs={t: c for key in keys for t, c in costs_of(key, prior.fine).items()})
+    prior = (_FILE.priors | _KIN.priors)[name]
+    costs = {
+        term: cost * prior.scales.get(term.op, 1) * prior.scales.get(term.resource, 1)
+        for key in keys
+        for term, cost in costs_of(key, prior.fine, prior.term_set).items()
+    }
+    return msgspec.structs.replace(prior, costs=costs)
+
+
+def kin_prior(widest: Prior, learned: Coefficients) -> Prior:
+    """Expects what was learned from a wider group of devices. Terms that those lack keep their place among the rest."""
+    known = {term: cost for term in widest.costs if (cost := learned.get(term.key, {}).get(term.feature))}
+    unit, prior = median(cost / widest.costs[term] for term, cost in known.items()), _KIN.priors["kin"]
+    costs = {term: known.get(term, cost * unit) for term, cost in widest.costs.items()}
+    return msgspec.structs.replace(prior, costs=costs, noise=max(widest.noise, prior.noise))
 
 
 def thread_prior(keys: Iterable[str], share: float) -> Prior:
@@ -82,7 +106,7 @@ def memory_prior(runtime: str | None, key: str) -> Prior:
 
 
 @cache
-def costs_of(key: str, fine: bool) -> dict[Term, float]:
+def costs_of(key: str, fine: bool, term_set: str = "") -> dict[Term, float]:
     op, precision, variant = parse_key(key)
     work = name = str(op.family)
     if work == "recurrent" or (work == "matmul" and variant == "vector"):
@@ -94,7 +118,7 @@ def costs_of(key: str, fine: bool) -> dict[Term, float]:
     elif work in ("unary", "binary"):
         work = "elementwise"
     sets = _FILE.classes.get(name, _FILE.classes["stream"])
-    tables = (_FILE.fine_terms, _FILE.terms) if fine else (_FILE.terms,)
+    tables = [_FILE.fine_terms] * fine + [_KIN.term_sets.get(term_set, _FILE.terms)]
     found = {feature: term for table in tables for each in sets for feature, term in table.get(each, {}).items()}
     kernel, passes = (key, op, precision, precision in ("float32", "any"), work), _FILE.passes.get(op, 1)
     return {

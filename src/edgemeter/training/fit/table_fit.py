@@ -14,6 +14,7 @@ from edgemeter.training.fit.correction import Boosting, cost_models_of
 from edgemeter.training.fit.dataset import Dataset
 from edgemeter.training.fit.domain import learn_domain
 from edgemeter.training.fit.holdout import Timed, folds, sigma_of, validation
+from edgemeter.training.fit.kinship import learned_prior
 from edgemeter.training.fit.prior import load_prior
 from edgemeter.training.fit.solver import fit
 
@@ -28,7 +29,8 @@ conv/pointwise conv/window conv/narrow conv/grouped depthwise_conv/taps9 dense/v
 lrn/ add/same add/row add/scalar mul/same mul/row mul/scalar div/same pow/scalar relu/ hard_swish/ sigmoid/ sqrt/
 softmax/ layer_norm/ top_k/ fft/ mean/outer resize/linear transpose/swap reshape/ slice/ concat/ detection_postprocess/
 """
-_ALWAYS = (*(key.replace("/", "/float32/") for key in _FLOAT_KEYS.split()), "run/any/")
+ALWAYS = (*(key.replace("/", "/float32/") for key in _FLOAT_KEYS.split()), "run/any/")
+_THIN = 200  # networks: with fewer, a table borrows from the catalogue
 _PLENTY = 3000  # networks: with this many, the tenth that validates is not worth a second fit
 _ENOUGH_HELD_OUT = 300
 _MAX_ADDITIVE_ROWS = 8000
@@ -49,7 +51,8 @@ _BOOSTING = Boosting(
 def fit_table(timed: Sequence[Timed], setup: Setup) -> PredictorFile:
     """Needs at least two distinct networks."""
     data = Dataset([each.kernels for each in timed], [each.ms for each in timed])
-    prior = load_prior("networks", dict.fromkeys((*data.members, *_ALWAYS)))
+    keys = dict.fromkeys((*data.members, *ALWAYS))
+    prior = (len(timed) < _THIN and learned_prior(setup, keys)) or load_prior("networks", keys)
     base = PredictorFile(date=now(), setup=setup, model_format=ANY_FORMAT, rules=RULES, spread=0.0, kinds={})
 
     def trained_on(rows: NDArray[np.intp]) -> tuple[PredictorFile, Array]:
@@ -66,7 +69,10 @@ def fit_table(timed: Sequence[Timed], setup: Setup) -> PredictorFile:
             break
     if len(timed) < _PLENTY:
         stored, _ = trained_on(np.arange(len(timed)))
-    sigma, middling = sigma_of(np.log(predicted / data.ms[held])), replace(prior, effects=prior.effects[1:2])
+    sigma, middling = (
+        sigma_of(np.log(predicted / data.ms[held])),
+        replace(prior, effects=prior.effects[1:2] or prior.effects),
+    )
     domain = learn_domain(
         [each.kernels for each in timed], data.ms, sigma, lambda rows: fit(data.only(rows), middling).ms
     )

@@ -1,0 +1,104 @@
+"""The predictors that have a name: the user's, and those in the package."""
+
+import re
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from edgemeter.predictor.file import SUFFIX
+from edgemeter.records.errors import EdgemeterError, some
+from edgemeter.records.files import StrPath, home
+from edgemeter.records.setup import Setup
+
+SHIPPED = Path(__file__).with_name("shipped")
+
+_LIST = "`edgemeter predictors WORD` searches them"
+
+
+def store_folder() -> Path:
+    return home() / "predictors"
+
+
+def stored_paths() -> list[Path]:
+    """The user's predictors, then those in the package. A user's takes the place of one with the same name."""
+    own = sorted(store_folder().glob(f"*{SUFFIX}"))
+    names = {path.name for path in own}
+    return own + [path for path in sorted(SHIPPED.glob(f"*{SUFFIX}")) if path.name not in names]
+
+
+def catalogue_paths() -> list[Path]:
+    """Those named DEVICE-RUNTIME-UNIT. The others are of runtimes too old to start a calibration from."""
+    return sorted(SHIPPED.glob(f"*-*-*{SUFFIX}"))
+
+
+def _is_name(given: StrPath) -> bool:
+    return len(Path(given).parts) == 1 and not Path(given).is_file()
+
+
+def is_pattern(given: str) -> bool:
+    return _is_name(given) and not set("*?[").isdisjoint(given)
+
+
+def locate(name_or_path: StrPath) -> Path:
+    path = Path(name_or_path)
+    if not _is_name(path):
+        return path
+    for folder in (store_folder(), SHIPPED):
+        if (found := folder / f"{path.name}{SUFFIX}").is_file():
+            return found
+    stored, name = stored_paths(), path.name.lower().replace("-1threads", "-1thread")
+    if alike := next((each for each in stored if each.stem.lower() == name), None):
+        return alike
+    if path.suffix or path.exists():
+        return path
+    raise EdgemeterError(name_or_path, "no such predictor", _instead(name, stored))
+
+
+def expand(names: Iterable[str]) -> list[Path]:
+    """The file of each name, and of all that each pattern matches."""
+    found: list[Path] = []
+    for name in names:
+        if not is_pattern(name):
+            found.append(locate(name))
+        elif matching := [path for path in stored_paths() if fnmatchcase(path.stem.lower(), name.lower())]:
+            found += (path for path in matching if path not in found)
+        else:
+            raise EdgemeterError(name, "no predictor's name matches", _instead(name, stored_paths()))
+    return found
+
+
+def _terms(text: str) -> list[str]:
+    """A number keeps the letters after it, so that the 4 of `4threads` is not that of `pi4`."""
+    return re.findall("[a-z]+|[0-9]+[a-z]*", text.lower())
+
+
+def matches(words: Sequence[str], name: str, setup: Setup) -> bool:
+    """Whether each word is in the name or the setup. It may be the start of a longer word, unless it is a small number."""
+    runtime = {"benchmark_model": "tflite litert"}.get(setup.runtime or "")
+    known = name, setup.product, setup.device, setup.cpu, setup.system, setup.runtime, runtime, setup.delegate
+    text = "|".join(f" {' '.join(_terms(each))} " for each in known if each)
+
+    def has(word: str) -> bool:
+        if not set("*?[").isdisjoint(word):
+            return fnmatchcase(name.lower(), word.lower())
+        terms = _terms(word)
+        is_whole = bool(terms) and terms[-1].isdigit() and len(terms[-1]) < 3
+        return bool(terms) and f" {' '.join(terms)}{' ' * is_whole}" in text
+
+    return all(has(word) for each in words for word in each.split())
+
+
+def nothing_matches(words: Sequence[str]) -> EdgemeterError:
+    return EdgemeterError(" ".join(words), "no predictor matches", _instead("-".join(words).lower(), stored_paths()))
+
+
+def _instead(name: str, stored: Sequence[Path]) -> str:
+    from difflib import SequenceMatcher
+
+    def likeness(other: str) -> float:
+        """A device's name alone is as near as a whole name."""
+        return max(SequenceMatcher(None, name[:80], each).ratio() for each in (other, other.rsplit("-", 2)[0]))
+
+    scores = {path.stem: likeness(path.stem.lower()) for path in stored}
+    near = [each for each in sorted(scores, key=lambda each: -scores[each]) if scores[each] >= 0.6][:4]
+    return f"Did you mean {some(near)}? {_LIST}" if near else f"Give a file, or one from `edgemeter build`; {_LIST}"

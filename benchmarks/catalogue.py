@@ -26,6 +26,7 @@ import published
 import refit
 
 import edgemeter
+from edgemeter.graph.counts import multiply_adds
 from edgemeter.predictor.catalogue import catalogue_paths
 from edgemeter.predictor.cost_models import CostModels
 from edgemeter.predictor.estimating import estimate_known
@@ -55,12 +56,14 @@ def group_of(table, row):
 
 @cache
 def macs(network):
-    return edgemeter.inspect(published.graph(network)).macs
+    return multiply_adds(published.graph(network))
 
 
 def by_multiply_adds(table):
     """At the median rate of the other families, in the same precision."""
-    rates = [(row.family, (row.precision, row.network.endswith("int8")), row.ms / macs(row.network)) for row in table.rows]
+    rates = [
+        (row.family, (row.precision, row.network.endswith("int8")), row.ms / macs(row.network)) for row in table.rows
+    ]
     return [
         macs(row.network) * np.median([r for f, p, r in rates if f != family and p == precision] or [np.nan])
         for row, (family, precision, _) in zip(table.rows, rates, strict=True)
@@ -84,7 +87,9 @@ def scores(errors):
 
 def left_out(tables, pool, every):
     predicted, errors = json.loads(refit.LEFT_OUT.read_text()), defaultdict(lambda: defaultdict(list))
-    sample = [each for first in {t.kin[0] for t in tables} for each in [t for t in tables if t.kin[0] == first][::every]]
+    sample = [
+        each for first in {t.kin[0] for t in tables} for each in [t for t in tables if t.kin[0] == first][::every]
+    ]
     fitted_alone = dict(zip((each.name for each in sample), pool.map(alone, sample), strict=True))
     for table in tables:
         ours, rough = refit.comparisons(table, np.array(predicted[table.name])), by_multiply_adds(table)
@@ -109,7 +114,7 @@ def left_out(tables, pool, every):
 
 
 def calibrated(phone):
-    """The phones' tables are fitted again without this one. Then each of its tables gives five float CNNs, three times."""
+    """The phones are fitted again without this one. Then each of its tables gives five float CNNs, three times."""
     tables = [each for each in published.tables() if each.credit == published.QED]
     others = [each for each in tables if each.setup.device != phone]
     fits, _ = kin.fit_kin(others)
@@ -133,7 +138,11 @@ def calibration(pool):
         for unit, each in found.items():
             errors[unit] += each
     for unit, target in CALIBRATED.items():
-        print("calibrated on five networks, {}: {:.0%} within 10%, median error {:.1%}".format(unit, *scores(errors[unit])))
+        print(
+            "calibrated on five networks, {}: {:.0%} within 10%, median error {:.1%}".format(
+                unit, *scores(errors[unit])
+            )
+        )
         missed.extend([f"calibrated {unit}"] * bool(scores(errors[unit])[0] < target))
 
 

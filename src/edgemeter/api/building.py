@@ -62,6 +62,10 @@ def build(
         raise UsageError("--threads", f"{threads} is out of range", "Use 1 to 1024")
     graphs = [load_graph(each, with_dims(input_shapes, dims), signature) for each in as_list(models)]
     chosen = runtime_named(runtime) if runtime else next(filter(None, (native_runtime(g.format) for g in graphs)), None)
+    if graphs and chosen and chosen.format == "gguf":
+        raise UsageError(
+            "--for", "a build for llama.cpp has few enough kinds of kernel to probe all", "Leave out --for"
+        )
     model_format, read = chosen.format if chosen else "tflite", [path for g in graphs for path in g.source_files()]
     request = Request(
         runtime=runtime, delegate=delegate, threads=counts[0], cpus=cpus, binary=binary, frequency=frequency

@@ -7,7 +7,7 @@ import msgspec
 
 from edgemeter.api.measuring import Request, measure_request, request_like
 from edgemeter.api.predicting import as_predictor
-from edgemeter.api.predictions.predictor import Predictor, on_threads
+from edgemeter.api.predictions.predictor import Predictor, on_threads, predict_as_measured
 from edgemeter.api.sources import Source, Tables, as_list
 from edgemeter.formats.input_shapes import InputShapes, SharedShapes, with_dims
 from edgemeter.graph.model import Graph
@@ -69,7 +69,7 @@ def evaluate(
         try:
             if isinstance(reference, EdgemeterError):
                 raise reference
-            prediction = msgspec.structs.replace(chosen.predict(reference.graph), kernels=())
+            prediction = msgspec.structs.replace(predict_as_measured(chosen, *reference), kernels=())
         except EdgemeterError as error:
             fail(error)
             continue

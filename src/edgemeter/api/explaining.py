@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import msgspec
 
 from edgemeter.api.predicting import as_predictor
-from edgemeter.api.predictions.predictor import Predictor
+from edgemeter.api.predictions.predictor import Predictor, predict_as_measured
 from edgemeter.api.results import Given, name_of, records_in
 from edgemeter.api.sources import conditions_of, graphs_in, was_measured
 from edgemeter.diagnosis import single
@@ -23,8 +23,9 @@ from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.explanation import Explanation, Side, ranked
 from edgemeter.records.files import StrPath
-from edgemeter.records.measurement import Measurement
+from edgemeter.records.measurement import Measurement, tokens_of
 from edgemeter.runtimes.loading import Model, load_graph
+from edgemeter.runtimes.replies import load_for_tokens
 from edgemeter.runtimes.target import DEFAULT_TIMEOUT_S
 from edgemeter.timing.job import DEFAULT_DURATION_S
 
@@ -62,7 +63,9 @@ def explain(
         first = _predictions(as_predictor(predictor), a, second, input_shapes, signature)
     else:
         raise UsageError("--predictor", "there is no measurement to compare with", "Give MODEL and then MEASUREMENT")
-    if not second and len(first) == 2 and first[0].model == first[1].model:  # two runs in one log
+    if (
+        not second and len(first) == 2 and len({(each.model, each.new_tokens) for each in first}) == 1
+    ):  # two runs in one log
         first, second, sources = first[:1], first[1:], [f"{sources[0]}, run {number}" for number in (1, 2)]
     if second and min(len({each.model for each in side}) for side in (first, second)) == 1:
         first, second = _match(first, second, sources[0], warnings), _match(second, first, sources[1], warnings)
@@ -113,6 +116,8 @@ def _predictions(
         if is_of_one and isinstance(known, Measurement) and (known.tool or was_measured(model, known)):
             stated = conditions_of(known)
             shapes, signature = shapes or stated[0], signature or stated[1]
+        if is_of_one and isinstance(known, Measurement) and tokens_of(known):
+            return [predict_as_measured(predictor, load_for_tokens(model, shapes, signature), known)]
         return [predictor.predict(load_graph(model, shapes, signature))]
     wanted, found = {model_key(each.model) for each in measured}, []
     for name, graph in graphs_in(model, shapes, signature):
@@ -130,6 +135,8 @@ def _match(own: list[Result], other: list[Result], source: str, warnings: list[s
         own = [each for each in own if model_key(each.model) == model_key(other[0].model)]
         if not own:
             raise EdgemeterError(source, f"it has no row for {model_key(other[0].model)}", "Give both the same names")
+    tokens = other[-1].prompt_tokens, other[-1].new_tokens
+    own = [each for each in own if (each.prompt_tokens, each.new_tokens) == tokens] or own
     if len(own) > 1:
         warnings.append(f"{source} holds {len(own)} results for the model, and the last was used")
     return own[-1:]

@@ -28,9 +28,10 @@ from edgemeter.predictor.file import (
 )
 from edgemeter.records.errors import EdgemeterError, UsageError, some
 from edgemeter.records.files import StrPath
-from edgemeter.records.measurement import Measurement, warnings_about
+from edgemeter.records.measurement import Measurement, tokens_of, warnings_about
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.inputs import InputFiles
+from edgemeter.runtimes.replies import Step, steps
 from edgemeter.runtimes.target import DEFAULT_TIMEOUT_S
 from edgemeter.timing.job import DEFAULT_DURATION_S
 from edgemeter.training.fit.dataset import Kernels
@@ -141,9 +142,28 @@ def calibrate(
     if source:
         stored = calibrate_stored(source.name, stored_of(source), timed, rows.setup(setup))
     else:
-        catalogue = {path.stem: read_predictor(path) for path in catalogue_paths()}
+        is_language = any(tokens_of(known) for _, known in rows.found)
+        every = ((path.stem, read_predictor(path)) for path in catalogue_paths())
+        catalogue = {name: each for name, each in every if (each.model_format == "gguf") == is_language}
         stored = calibrate_from_kin(catalogue, timed, rows.setup(setup))
     return rows.finish(stored, yardstick_ms, started)
+
+
+def _phases(graph: Graph, known: Measurement) -> list[tuple[list[Step], Measurement]]:
+    """What ran, with its latency. A language model's prompt and its new tokens are two, where both are known."""
+    if not (tokens := tokens_of(known)):
+        if graph.decoder:
+            cause = "a language model's latency means nothing without its tokens"
+            raise EdgemeterError(graph.name, cause, "Give what `measure -o` or `import -o` wrote")
+        return [([Step("decode", graph, 1)], known)]
+    every, first_ms = steps(graph, tokens), known.first_token_ms
+    if not (first_ms and known.decode_tokens_per_s):
+        return [(every, known)]
+    times = {"prefill": first_ms, "decode": 1000 * tokens.new / known.decode_tokens_per_s}
+    return [
+        ([step for step in every if step.phase == phase], msgspec.structs.replace(known, latency_ms=ms))
+        for phase, ms in times.items()
+    ]
 
 
 class _Rows:
@@ -173,16 +193,24 @@ class _Rows:
         try:
             if isinstance(reference, EdgemeterError):
                 raise reference
-            lowered = self.lower(reference.graph)
-            if unpriced := list({node.source_op: None for node, _ in lowered.unpriced}):
-                cause = f"the time of {some(unpriced)} would be blamed on its other ops"
-                raise EdgemeterError(reference.graph.name, cause, "Leave this model out")
             if reference.known:
-                self.found.append((Kernels.of([kernel.row() for kernel in lowered.kernels]), reference.known))
+                self.found += [
+                    (self._kernels(runs), known) for runs, known in _phases(reference.graph, reference.known)
+                ]
         except EdgemeterError as error:
             if self.on_error is None:
                 raise
             self.errors.append(error)
+
+    def _kernels(self, runs: Sequence[Step]) -> Kernels:
+        rows = []
+        for _, graph, times in runs:
+            lowered = self.lower(graph)
+            if unpriced := list({node.source_op: None for node, _ in lowered.unpriced}):
+                cause = f"the time of {some(unpriced)} would be blamed on its other ops"
+                raise EdgemeterError(graph.name, cause, "Leave this model out")
+            rows += [(kernel.key, kernel.size, kernel.times * times) for kernel in lowered.kernels]
+        return Kernels.of(rows)
 
     def timed(self) -> tuple[list[Timed], float | None]:
         """With the drift between the measurements removed, and the yardstick's time that they then stand at."""

@@ -15,11 +15,13 @@ from edgemeter.records.budget import check_budget
 from edgemeter.records.durations import seconds
 from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.files import StrPath, check_output
-from edgemeter.records.measurement import Measurement, salvaging, save_measurements, with_budget
+from edgemeter.records.measurement import Measurement, of_reply, salvaging, save_measurements, with_budget
 from edgemeter.records.setup import Setup
+from edgemeter.records.tokens import Tokens
 from edgemeter.runtimes.catalog import RUNTIMES, runtime_for, runtime_named
 from edgemeter.runtimes.inputs import InputFiles
 from edgemeter.runtimes.loading import Model
+from edgemeter.runtimes.replies import Step, load_for_tokens, steps
 from edgemeter.runtimes.target import DEFAULT_TIMEOUT_S, Target, choose_target, implied_runtime
 from edgemeter.timing.job import DEFAULT_DURATION_S, Job
 from edgemeter.timing.on_device import measure_on_device
@@ -48,6 +50,14 @@ class Request:
     max_ms: float | None = None
     percentile: float | None = None
     max_mb: float | None = None
+    prompt_tokens: int | None = None
+    new_tokens: int | None = None
+    context: int | None = None
+    min_tokens_per_s: float | None = None
+
+    @property
+    def tokens(self) -> Tokens | None:
+        return Tokens.of(self.prompt_tokens, self.new_tokens, self.context, self.min_tokens_per_s)
 
     def graph(self, model: Model) -> Graph:
         """Reads a model, and checks all that needs no device."""
@@ -59,9 +69,20 @@ class Request:
         if self.tune_trials and (self.tune_trials < 0 or (self.runtime or "").lower() != "tvm"):
             raise UsageError("--tune-trials", "only TVM is tuned", "Give a positive number, with --runtime tvm")
         formats = ("tflite", "onnx") if self.runtime is None else runtime_named(self.runtime).formats
+        if self.tokens or str(model).startswith("hf:"):
+            model = load_for_tokens(model, self.input_shapes, self.signature)
+        if isinstance(model, Graph) and model.decoder and not model.path:
+            raise EdgemeterError(
+                model.name, "a config has no weights to run", "Convert the model to GGUF, or predict it"
+            )
         graph = runnable(model, self.input_shapes or {}, self.signature, formats)
         runtime_for(graph.name, graph.format, self.runtime)
+        self.parts(graph)
         return graph
+
+    def parts(self, graph: Graph) -> list[Step]:
+        """What is timed: the model, or the steps of a reply whose runtime knows nothing of tokens."""
+        return steps(graph, self.tokens) if self.tokens and not graph.decoder else [Step("decode", graph, 1)]
 
     def graphs(self, models: Sequence[Model], output: StrPath | None) -> list[Graph | EdgemeterError]:
         """A bad model gives its error in its place. `output` is checked against all that was read."""
@@ -125,12 +146,16 @@ def measure(
     max_ms: float | None = None,
     percentile: float | None = None,
     max_mb: float | None = None,
+    prompt_tokens: int | None = None,
+    new_tokens: int | None = None,
+    context: int | None = None,
+    min_tokens_per_s: float | None = None,
     output: StrPath | None = None,
 ) -> Measurement:
     """Time a model in a child process. `inputs` maps input names to .npy files.
 
     With `max_ms`, the `verdict` says whether that `percentile` of the runs, by default the 99th, meets the budget.
-    `max_mb` is a budget for the peak memory.
+    `max_mb` is a budget for the peak memory. A language model reads `prompt_tokens` and writes `new_tokens`.
     """
     input_shapes = with_dims(input_shapes, dims)
     request = Request(
@@ -153,6 +178,10 @@ def measure(
         max_ms=max_ms,
         percentile=percentile,
         max_mb=max_mb,
+        prompt_tokens=prompt_tokens,
+        new_tokens=new_tokens,
+        context=context,
+        min_tokens_per_s=min_tokens_per_s,
     )
     (result,) = measure_request([model], request, output)
     if isinstance(result, EdgemeterError):
@@ -177,8 +206,9 @@ def measure_request(
         if readable:
             with salvaging(output), device.connected():
                 targets = {form: request.target(device, form) for form in {graph.format for graph in readable}}
-                settings = request.inputs, request.seed, request.pace_ms, request.profile
-                jobs = [Job(graph, targets[graph.format], *settings) for graph in readable]
+                settings = request.inputs, request.seed, request.pace_ms, request.profile, request.tokens
+                plans = list(map(request.parts, readable))
+                jobs = [Job(step.graph, targets[step.graph.format], *settings) for plan in plans for step in plan]
                 jobs[0].target.occupy()
                 time = partial(
                     measure_on_device,
@@ -187,13 +217,23 @@ def measure_request(
                     on_progress=on_progress,
                 )
                 compiles = jobs[0].target.runtime.name == "tvm"
-                found = measure_compiled(jobs, request.tune_trials, time) if compiles else time(jobs)
+                timed = iter(measure_compiled(jobs, request.tune_trials, time) if compiles else time(jobs))
+                found = [_whole(plan, [next(timed) for _ in plan], request.tokens) for plan in plans]
     except UsageError:
         raise
     except EdgemeterError as error:
         found = [error] * len(readable)
-    budgets = request.max_ms, request.percentile, request.max_mb
+    budgets = request.max_ms, request.percentile, request.max_mb, request.min_tokens_per_s
     measured = (with_budget(x, *budgets) if isinstance(x, Measurement) else x for x in found)
     results = [next(measured) if isinstance(graph, Graph) else graph for graph in graphs]
     save_measurements(output, results)
     return results
+
+
+def _whole(
+    plan: Sequence[Step], results: Sequence[Measurement | EdgemeterError], tokens: Tokens | None
+) -> Measurement | EdgemeterError:
+    parts = [(s.phase, s.times, each) for s, each in zip(plan, results, strict=True) if isinstance(each, Measurement)]
+    if tokens is None or plan[0].graph.decoder or len(parts) < len(plan):
+        return next((each for each in results if isinstance(each, EdgemeterError)), results[0])
+    return of_reply(tokens, parts)

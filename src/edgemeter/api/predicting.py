@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from edgemeter.api.predictions.answers import Answer, PredictOptions, only
+from edgemeter.api.predictions.answers import Answer, PredictOptions, load_for, only
 from edgemeter.api.predictions.predictor import Predictor, engine_of, on_threads
 from edgemeter.api.predictions.streaming import each_model, stream
 from edgemeter.formats.input_shapes import InputShapes, with_dims
@@ -16,8 +16,9 @@ from edgemeter.predictor.prediction import Prediction, judged
 from edgemeter.records.budget import check_budget
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import StrPath
+from edgemeter.records.tokens import Tokens
 from edgemeter.runtimes.catalog import RUNTIMES, Runtime, native_runtime
-from edgemeter.runtimes.loading import Model, load_graph
+from edgemeter.runtimes.loading import Model
 
 FIRST_USE_BUDGET = "1m"
 
@@ -34,12 +35,18 @@ def predict(
     max_mb: float | None = None,
     precision: str | None = None,
     threads: int | None = None,
+    prompt_tokens: int | None = None,
+    new_tokens: int | None = None,
+    context: int | None = None,
+    weights: str | None = None,
+    min_tokens_per_s: float | None = None,
 ) -> Prediction:
     """With no `predictor` this machine's is used, and is built first, in a minute, if there is none."""
     input_shapes = with_dims(input_shapes, dims)
     check_budget(max_ms, max_mb=max_mb)
     if predictor is None:
-        model = load_graph(model, input_shapes, signature)
+        tokens = Tokens.of(prompt_tokens, new_tokens, context, min_tokens_per_s)
+        model = load_for(model, PredictOptions.of(input_shapes, signature, None, None, tokens))
         predictor = local_predictor(model, threads=threads or 1)
     return on_threads(as_predictor(predictor), threads).predict(
         model,
@@ -49,6 +56,11 @@ def predict(
         max_ms=max_ms,
         max_mb=max_mb,
         precision=precision,
+        prompt_tokens=prompt_tokens,
+        new_tokens=new_tokens,
+        context=context,
+        weights=weights,
+        min_tokens_per_s=min_tokens_per_s,
     )
 
 
@@ -64,15 +76,22 @@ def predict_many(
     max_mb: float | None = None,
     precision: str | None = None,
     threads: int | None = None,
+    prompt_tokens: int | None = None,
+    new_tokens: int | None = None,
+    context: int | None = None,
+    weights: str | None = None,
+    min_tokens_per_s: float | None = None,
     workers: int | None = None,
     ray: str | None = None,
 ) -> Iterator[Prediction | EdgemeterError]:
     """As `Predictor.predict_many`, but a bad model gives its error in its place, and `ray` may name a cluster."""
     input_shapes = with_dims(input_shapes, dims)
     check_budget(max_ms, max_mb=max_mb)
-    predict_options = PredictOptions.of(input_shapes, signature, op_costs, precision)
+    tokens = Tokens.of(prompt_tokens, new_tokens, context, min_tokens_per_s)
+    predict_options = PredictOptions.of(input_shapes, signature, op_costs, precision, tokens, weights)
     chosen = on_threads(as_predictor(predictor), threads)
-    return (judged(only(each), max_ms, max_mb) for each in answers(models, [chosen], predict_options, workers, ray))
+    found = answers(models, [chosen], predict_options, workers, ray)
+    return (judged(only(each), max_ms, max_mb, min_tokens_per_s) for each in found)
 
 
 def answers(

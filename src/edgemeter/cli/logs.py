@@ -17,7 +17,7 @@ from edgemeter.reports import terminal
 @click.option("-o", "--output", metavar="FILE", help="Save the measurements.")
 @options.as_json
 def import_logs(logs: tuple[str, ...], top: int, output: str | None, as_json: bool) -> int:
-    """Read logs of benchmark_model, ExecuteNetwork, onnxruntime_perf_test and benchmark_app, and VLab reports."""
+    """Read logs of benchmark_model, llama-bench, ExecuteNetwork, onnxruntime_perf_test, benchmark_app and VLab."""
     from edgemeter.api.importing import STDIN, read_results
     from edgemeter.records.files import check_output
     from edgemeter.records.measurement import save_measurements

@@ -25,6 +25,7 @@ from edgemeter.reports import terminal
 @options.max_ms
 @options.percentile
 @options.max_mb
+@options.tokens
 @click.option("-o", "--output", metavar="FILE", help="Save the measurements, with their samples.")
 @options.as_json
 def measure(

@@ -179,6 +179,12 @@ max_mb = click.option(
     callback=_finite,
     help="Exit with 3 past this peak memory.",
 )
+tokens = together(
+    click.option("--prompt-tokens", type=int, metavar="P", help="That a language model reads.  [default: 512]"),
+    click.option("--new-tokens", type=int, metavar="N", help="That it then writes.  [default: 128]"),
+    click.option("--context", type=int, metavar="C", help="That its cache has room for.  [default: P + N]"),
+    click.option("--min-tokens-per-s", type=float, metavar="X", help="Exit with 3 if it writes more slowly."),
+)
 percentile = click.option(
     "--percentile",
     type=click.FloatRange(0, 100),
@@ -217,7 +223,9 @@ ray = click.option("--ray", metavar="ADDRESS", help="Work on this Ray cluster: H
 _DEVICE = "local, ssh://HOST, adb://SERIAL or a name."
 _runtime = together(
     click.option(
-        "--runtime", metavar="NAME", help="litert, onnxruntime, benchmark_model, armnn, openvino, tvm or a plug-in's."
+        "--runtime",
+        metavar="NAME",
+        help="Such as litert, onnxruntime, ncnn or llama.cpp. `edgemeter plugins` lists them.",
     ),
     click.option("--delegate", metavar="NAME", help="Such as xnnpack, none, gpu, nnapi or CpuAcc,CpuRef."),
     binary,

@@ -12,6 +12,7 @@ from edgemeter.cli import nn_meter, options
 from edgemeter.cli.output import Output, say
 from edgemeter.cli.training import build_with_progress, summary, summary_lines
 from edgemeter.records.errors import EdgemeterError
+from edgemeter.records.tokens import Tokens
 from edgemeter.reports import terminal
 
 if TYPE_CHECKING:
@@ -48,6 +49,8 @@ _MAX_RANKED, _MAX_COLUMNS, _MAX_DESCRIBED = 100, 5, 3
 @options.top
 @options.max_ms
 @options.max_mb
+@options.tokens
+@click.option("--weights", metavar="TYPE", help="Price a language model with weights of this type, such as Q4_K_M.")
 @click.option(
     "--workers", type=click.IntRange(1, 1024), metavar="N", help="Processes.  [default: all cores, for a long input]"
 )
@@ -65,6 +68,11 @@ def predict(
     top: int,
     max_ms: float | None,
     max_mb: float | None,
+    prompt_tokens: int | None,
+    new_tokens: int | None,
+    context: int | None,
+    min_tokens_per_s: float | None,
+    weights: str | None,
     workers: int | None,
     ray: str | None,
     as_json: bool,
@@ -75,6 +83,7 @@ def predict(
     from edgemeter.api.predictions.answers import PredictOptions
     from edgemeter.api.predictions.predictor import Predictor, on_threads
     from edgemeter.predictor.catalogue import expand, is_pattern
+    from edgemeter.predictor.engine import OtherKind
     from edgemeter.predictor.prediction import judged
 
     given: Iterable[Any] = models
@@ -82,7 +91,11 @@ def predict(
         given = nn_meter.named_models(flags, models, input_shapes, signature)
     elif not models:
         raise click.UsageError("Missing argument 'MODEL...'")
-    predict_options = PredictOptions.of(options.shared_by(models, input_shapes), signature, op_costs, precision)
+    shapes, tokens = (
+        options.shared_by(models, input_shapes),
+        Tokens.of(prompt_tokens, new_tokens, context, min_tokens_per_s),
+    )
+    predict_options = PredictOptions.of(shapes, signature, op_costs, precision, tokens, weights)
     out, named = Output(as_json, spaced=not flags), list(map(Predictor.load, expand(names)))
     is_sweep = len(threads or ()) > 1
     side_by_side = len(named) > 1 and not flags and not is_sweep
@@ -102,7 +115,11 @@ def predict(
             if isinstance(outcomes, EdgemeterError):
                 out.error(model, outcomes)
                 continue
-            for predictor, found in zip(predictors, (judged(each, max_ms, max_mb) for each in outcomes), strict=True):
+            outcomes = [judged(each, max_ms, max_mb, min_tokens_per_s) for each in outcomes]
+            has_answer = not all(isinstance(each, EdgemeterError) for each in outcomes)
+            for predictor, found in zip(predictors, outcomes, strict=True):
+                if isinstance(found, OtherKind) and has_answer and any(map(is_pattern, names)):
+                    continue
                 if isinstance(found, EdgemeterError):
                     out.error(model, found, predictor=predictor.name)
                     continue
@@ -129,19 +146,15 @@ def _for_this_machine(
 ) -> Iterator[tuple[list["Predictor"], list[Any]]]:
     """Each model, with the local predictor for its format. With `whole`, files are left unread."""
     from edgemeter.api.predicting import local_predictor, local_runtime
+    from edgemeter.api.predictions.answers import load_for
     from edgemeter.formats.nn_meter.json_lines import holds_many
-    from edgemeter.runtimes.loading import load_graph
 
     local: dict[str, list[Predictor]] = {}
     for model in models:
         with out.guarding(model.subject if isinstance(model, EdgemeterError) else getattr(model, "name", model)):
             if isinstance(model, EdgemeterError):
                 raise model
-            graph = (
-                None
-                if whole or holds_many(model)
-                else load_graph(model, predict_options.shapes, predict_options.signature)
-            )
+            graph = None if whole or holds_many(model) else load_for(model, predict_options)
             if (runtime := local_runtime(graph).name) not in local:
                 local[runtime] = [
                     local_predictor(graph, partial(say, "note"), build_with_progress, each) for each in threads

@@ -105,7 +105,13 @@ def _models(a: Result, b: Result, sources: Sequence[str], denormals: Sequence[li
     inspect = inspecting(a, b)
     shapes = [[str(list(shape)) for shape in (getattr(each, "input_shapes", None) or {}).values()] for each in (a, b)]
     signatures = [getattr(each, "signature", None) for each in (a, b)]
-    if all(signatures) and signatures[0] != signatures[1]:
+    tokens = [
+        f"{each.prompt_tokens} of prompt and {each.new_tokens} new" for each in (a, b) if each.new_tokens is not None
+    ]
+    if len(set(tokens)) > 1:
+        step = "Give both one --prompt-tokens and one --new-tokens"
+        yield Finding("model", f"the tokens are {tokens[0]} in A, and {tokens[1]} in B", step)
+    elif all(signatures) and signatures[0] != signatures[1]:
         yield Finding(
             "model", f"the signature is {signatures[0]} in A and {signatures[1]} in B", "Give both one --signature"
         )

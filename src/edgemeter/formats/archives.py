@@ -23,7 +23,7 @@ MAX_MEMBER_BYTES = 2 << 30
 MAX_UNPACKED_BYTES = 16 << 30
 
 # A published tarball often holds one network several times. The earliest ending here is read.
-_ENDINGS = ("saved_model.pb", ".pb", "saved_model.pbtxt", ".onnx", ".tflite", ".meta", ".pbtxt")
+_ENDINGS = ("saved_model.pb", ".pb", "saved_model.pbtxt", ".onnx", ".tflite", ".meta", ".pbtxt", ".gguf", ".param")
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError)
 
 
@@ -37,6 +37,8 @@ def model_among(subject: str, names: Sequence[str]) -> str:
             return found[0]
     if any(name.endswith(".pkl") for name in names):
         raise EdgemeterError(subject, "this is a PyTorch pickle, which is never loaded", PYTORCH_EXPORT)
+    if "config.json" in names and os.path.isdir(subject):
+        raise EdgemeterError(subject, "this is a Hugging Face folder", f"Name it as hf:{subject}")
     raise EdgemeterError(subject, "it holds no model", "Name a model's file, or a SavedModel's folder")
 
 

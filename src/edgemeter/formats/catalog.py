@@ -81,6 +81,13 @@ FORMATS = Registry(
             ops_like="onnx",
             precisions=(("float32", 1.0), ("dynamic", 0.4)),
         ),
+        Format(
+            name="gguf",
+            title="GGUF",
+            read="edgemeter.formats.language.reader:read_gguf",
+            magic=(0, b"GGUF"),
+            ops_like="onnx",
+        ),
         Format(name="keras", title="Keras", read=None),
         Format(name="pytorch", title="PyTorch", read=None),
         Format(name="nn-meter-ir", title="IR", read="edgemeter.formats.nn_meter.reader:read_ir_file"),

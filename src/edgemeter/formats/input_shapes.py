@@ -13,6 +13,8 @@ Dims = Mapping[str, int]
 Known = Mapping[str, tuple[Shape, str]]  # the shapes and types that a runtime reported, by tensor
 Declared = Sequence[int | str] | None  # a string is a free dimension: its name, or "" when it has none
 
+TOKENS, PAST = "(tokens)", "(past)"  # dimensions that stand for a decoder's, whatever it calls them
+
 
 class Shapes(dict[str, Sequence[int]]):
     """Shapes by the input's name, and in `dims` sizes by the dimension's name, which hold in every input."""
@@ -67,6 +69,8 @@ def resolve_inputs(
     path: str, declared: Mapping[str, Declared], given: InputShapes, notes: list[str], *, resizable: bool
 ) -> dict[str, Shape]:
     """Each input's shape. A named dimension that is given for one input holds for all that share it."""
+    if TOKENS in dims_of(given):
+        given = _of_decoder(declared, given)
     batches = {dims[0] for dims in declared.values() if dims and len(dims) > 1} - {"", "?"}
     wanted, is_shared = dims_of(given), isinstance(given, SharedShapes)
     if wanted and (others := _unknown_dims(path, declared, batches, wanted, is_shared)):
@@ -111,6 +115,21 @@ def resolve_inputs(
     if assumed:
         notes.append(f"the batch of {some(list(dict.fromkeys(assumed)))} is free and was taken as 1")
     return shapes
+
+
+def _of_decoder(declared: Mapping[str, Declared], given: InputShapes) -> Shapes:
+    """A decoder's inputs are told by their names: the cache, the mask over it and the new tokens, and those tokens."""
+    dims, shapes = dict(dims_of(given)), dict(given)
+    tokens, past = dims.pop(TOKENS), dims.pop(PAST)
+    for name, sizes in declared.items():
+        if sizes and len(sizes) > 1 and any(isinstance(size, str) for size in sizes):
+            is_cache = len(sizes) > 3 and "mask" not in name
+            axis = len(sizes) - 2 if is_cache else 1 if len(sizes) < 4 else len(sizes) - 1
+            shape = [size if isinstance(size, int) else dims.get(size, 1) for size in sizes]
+            if isinstance(sizes[axis], str):
+                shape[axis] = past if is_cache else past + tokens if "mask" in name else tokens
+            shapes[name] = shape
+    return _class_of(given)(shapes, dims)
 
 
 def _terms(dim: str) -> list[str]:

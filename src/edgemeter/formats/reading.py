@@ -36,6 +36,11 @@ def read_model(
     signature: str | None = None,
     known: Known | None = None,
 ) -> Graph:
+    if isinstance(path, str) and path.startswith("hf:") and not os.path.exists(path):
+        from edgemeter.formats.language.reader import read_named
+
+        with reading(path, "GGUF", signature, is_whole=True):
+            return read_named(path, input_shapes or {})
     source = model_file(name := os.fspath(path))
     with open_input(source) as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         if hasattr(mmap, "MADV_RANDOM"):
@@ -76,7 +81,7 @@ def rebind(graph: Graph, input_shapes: InputShapes | None, known: Known | None =
             found = graph.bind(ReadOptions(input_shapes or {}, None, known))
     else:
         found = read_model(graph.path or "", input_shapes, graph.signature, known)
-    found.name, found.path = graph.name, graph.path
+    found.name, found.path, found.external_files = graph.name, graph.path, graph.external_files
     return found if graph.path else _without_file(found)
 
 

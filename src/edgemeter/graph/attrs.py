@@ -45,6 +45,7 @@ class MatMul(Attrs, frozen=True):
     depth: int  # the length of each sum
     transposed: bool = False  # the second operand is
     unpacks: bool = False  # its packed weights become floats, where otherwise its input is rounded to integers
+    experts: int = 0  # of a stack of matrices, how many the rows are shared among
 
 
 class Recurrent(Attrs, frozen=True):

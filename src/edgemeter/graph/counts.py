@@ -91,4 +91,5 @@ def parameters(graph: Graph) -> int:
 
 
 def _is_weight(tensor: Tensor) -> bool:
-    return tensor.quantization is not None or tensor.dtype not in ("int32", "int64", "bool", "string")
+    is_number = tensor.quantization is not None or tensor.dtype not in ("int32", "int64", "bool", "string")
+    return is_number and not tensor.variable

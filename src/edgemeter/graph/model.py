@@ -148,6 +148,7 @@ class Graph:
     bind: Callable[..., "Graph"] | None = (
         None  # ReadOptions to the Graph at other input shapes, with nothing parsed again
     )
+    decoder: Any = None  # of a language model that is only sizes and weights: what gives its Graph at any tokens
     hides_shapes: bool = False  # it has free dimensions and states no inner shapes, so a runtime knows few of them
     settled: bool = True  # False: some shapes are open or stale until the runtime has been asked
 

@@ -2,11 +2,12 @@
 
 from itertools import accumulate
 
+from edgemeter.graph.dtypes import BLOCK_DTYPES
 from edgemeter.graph.model import Tensor
 from edgemeter.graph.ops import Op
 from edgemeter.lowering.buffers import buffers
 from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode
-from edgemeter.lowering.rows import WEIGHTED_FAMILIES
+from edgemeter.lowering.rows import BLAS_ROWS, WEIGHTED_FAMILIES
 
 # Files store these by name, so a name's meaning never changes. The first four are counts, and the rest are MB.
 AMOUNTS = (
@@ -23,15 +24,19 @@ AMOUNTS = (
     # An allocator keeps a small block that is freed, and gives a large one back, so the first few MB count for more.
     "first_weights",
     "first_tensors",
+    "state",  # that is kept between runs, such as a language model's cache
+    "four_bit_weights",  # which llama.cpp copies into another order on many processors
+    "widened_weights",  # the largest matrix that many rows are multiplied by, in float32, as BLAS needs it
 )
 _MB = 1 << 20
+_REORDERED = ("q4_0", "q4_k", "iq4_nl", "mxfp4")
 _FIRST_WEIGHTS_MB, _FIRST_TENSORS_MB = 10, 2.5
 
 
 def footprint(graph: KernelGraph) -> dict[str, float]:
     found, static = dict.fromkeys(AMOUNTS, 0.0), graph.static
     constants = {
-        tensor: _use(kernel)
+        tensor: "state" if tensor.variable else _use(kernel)
         for kernel in graph.kernels
         for tensor in kernel.inputs
         if tensor.constant or tensor in static
@@ -39,6 +44,11 @@ def footprint(graph: KernelGraph) -> dict[str, float]:
     sizes = [tensor.nbytes / _MB for tensor in constants]
     for name, size in zip(constants.values(), sizes, strict=True):
         found[name] += size
+    for kernel in graph.kernels if found["state"] else ():
+        if kernel.op is Op.DENSE and (weights := kernel.inputs[1]).dtype in BLOCK_DTYPES:
+            found["four_bit_weights"] += weights.nbytes / _MB * (weights.dtype in _REORDERED)
+            is_widened = kernel.size[0] >= BLAS_ROWS and not kernel.attrs.experts
+            found["widened_weights"] = max(found["widened_weights"], 4 * weights.size / _MB * is_widened)
     changes = [0.0] * (len(graph.kernels) + 3)
     for size, first, last in _allocations(graph):
         changes[first + 1] += size

@@ -25,6 +25,7 @@ SIZE_FIELDS = (
     "residual",
 )
 WEIGHT_BYTES = SIZE_FIELDS.index("weight_bytes")
+BLAS_ROWS = 32  # from which llama.cpp hands a product to BLAS, or to a GPU's tiles
 CLAMPS = ops_named("relu relu6 clip")
 WEIGHTED_FAMILIES = frozenset(("conv", "matmul", "recurrent"))
 _SAMPLES_INPUT = ops_named("gather gather_nd gather_elements slice shape")
@@ -78,6 +79,7 @@ def set_rows(graph: KernelGraph) -> None:
             weights = "int4" if kernel.node.packed else inputs[1].dtype
             if family == "matmul":
                 weights = "int4_float" if kernel.attrs.unpacks else weights
+                weight_bytes *= kernel.attrs.experts / inputs[1].dims[0] if kernel.attrs.experts else 1
                 op = Op.DENSE if graph.is_static(inputs[1]) else Op.MATMUL
         elif op in _SAMPLES_INPUT:
             reads, weight_bytes = writes, 0

@@ -94,9 +94,9 @@ def _pool(graph: KernelGraph, kernel: KernelNode) -> Sized:
 def _matmul(graph: KernelGraph, kernel: KernelNode) -> Sized:
     result, other = kernel.outputs[0], kernel.inputs[1]
     columns = result.dims[-1] if result.dims and len(other.dims) > 1 else 1
-    groups = prod(other.dims[:-2]) if kernel.op == Op.MATMUL else 1
+    groups = prod(other.dims[:-2]) if kernel.op == Op.MATMUL else kernel.attrs.experts or 1
     rows = max(result.size // max(columns * groups, 1), 1)
-    variant = "vector" if rows == 1 else "dot" if len(other.dims) == 1 else ""
+    variant = "vector" if rows == 1 else "dot" if len(other.dims) == 1 else "routed" if kernel.attrs.experts else ""
     return variant, Loops(rows, columns, kernel.attrs.depth, groups, stride=1 + kernel.attrs.transposed)
 
 

@@ -73,7 +73,7 @@ def _terms(text: str) -> list[str]:
 
 
 def matches(words: Sequence[str], name: str, setup: Setup) -> bool:
-    """Whether each word is in the name or the setup. It may be the start of a longer word, unless it is a small number."""
+    """Whether each word is in the name or the setup. It may start a longer word, unless it is a small number."""
     runtime = {"benchmark_model": "tflite litert"}.get(setup.runtime or "")
     known = name, setup.product, setup.device, setup.cpu, setup.system, setup.runtime, runtime, setup.delegate
     text = "|".join(f" {' '.join(_terms(each))} " for each in known if each)

@@ -24,7 +24,8 @@ _SLOW_PATHS = frozenset(("rescaled", "strided", "mirror", "blocked"))
 # Whose cost stands in for a precision that was not probed.
 _NEAREST_PRECISION = {"qdq": "int8", "uint8": "int8", "int16": "int8", "int4": "dynamic", "int64": "int32"}
 _NEAREST_PRECISION |= {"int4_float": "int4", "uint16": "int16"}
-_NEAREST_PRECISION |= {name: "dynamic" if name == "q8_0" else "int4" for name in BLOCK_DTYPES}
+_NEAREST_PRECISION |= dict.fromkeys(BLOCK_DTYPES, "q4_k") | {"q4_k": "int4", "q8_0": "dynamic"}
+_NEAREST_PRECISION |= {"f16": "float32", "bf16": "f16"}
 _NUMBERING = Lock()
 
 

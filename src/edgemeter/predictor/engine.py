@@ -29,11 +29,16 @@ _CONVERSION_SIGMA, _FALLBACK_SIGMA = 0.2, 0.5
 _OOD_WARNING = 0.06  # the added sigma that is worth a warning
 
 
+class OtherKind(EdgemeterError):
+    """The predictor is for another kind of model."""
+
+
 class Engine:
     def __init__(self, name: str, stored: PredictorFile) -> None:
         self.name, self.stored = name, stored
         self.rules, self.cost_models = frozenset(stored.rules), CostModels(stored)
         self._trained = [key for key, model in stored.kinds.items() if model.samples]
+        self._has_scope = bool(stored.scope) and stored.model_format != "gguf"
         self._ood_score = stored.familiar and OodScore(stored.familiar)
         self._out_of_scope = lru_cache(1024)(self._judge_scope)
 
@@ -64,6 +69,9 @@ class Engine:
         ]
 
     def _table(self, graph: Graph, costs: Mapping[str, float], precision: str | None, lowering: Lower) -> KernelTable:
+        if self.stored.model_format == "gguf" != graph.format:
+            cause = f"{self.name} is for language models in GGUF files or hf: folders"
+            raise OtherKind(graph.name, cause, "Choose another from `edgemeter predictors`")
         if precision and is_quantized(graph):
             raise EdgemeterError(
                 graph.name, "it is quantized already", "Leave out --precision, or give the float model"
@@ -74,7 +82,7 @@ class Engine:
             return table._replace(memory_mb=memory.estimate(footprint(lowered))) if memory else table
 
     def _judge_scope(self, numbers: frozenset[int]) -> tuple[str | None, set[int]]:
-        """How a model of these keys is unlike those that were trained on, and the keys whose op was never trained on."""
+        """How a model of these keys is unlike the training networks, and the keys whose op those lack."""
         keys = {self.cost_models.keys[number]: number for number in numbers}
         ops = {key.partition("/")[0] for key in self._trained}
         return unlike_trained(keys, self._trained), {keys[key] for key in keys if key.partition("/")[0] not in ops}
@@ -90,12 +98,12 @@ class Engine:
         ood_sigma = (
             self._ood_score.sigma(descriptor_of(keys, found.mean_writes, found.mean_work)) if self._ood_score else 0.0
         )
-        unlike, unseen = self._out_of_scope(frozenset(counts)) if stored.scope else (None, set())
+        unlike, unseen = self._out_of_scope(frozenset(counts)) if self._has_scope else (None, set())
         fallback = fallback_warning(found, table, unseen) if stored.setup.delegate == "npu" else None
         sigmas = stored.spread, _CONVERSION_SIGMA * foreign, ood_sigma, _FALLBACK_SIGMA * bool(fallback)
         low_ms, high_ms = found.interval(math.hypot(*sigmas))
         warnings = [*stored.notes, *table.notes, *kernel_warnings(found, table, self.cost_models)]
-        if stored.scope and (unlike := unlike or (None if fallback else unseen_ops(found, table, unseen))):
+        if self._has_scope and (unlike := unlike or (None if fallback else unseen_ops(found, table, unseen))):
             warnings.append(f"this model {unlike}, but the predictor saw only {stored.scope}; calibrate or measure")
         warnings += [fallback] if fallback else []
         if ood_sigma >= _OOD_WARNING:
@@ -139,7 +147,7 @@ def lower_for(
     like = "tflite" if model_format == ANY_FORMAT else FORMATS[model_format].ops_like
     quantizer = QUANTIZERS.get((model_format, precision or "")) or QUANTIZERS.get((like or "", precision or ""))
     with _assigning_blame(graph):
-        return lower(graph, rules, skip, None if graph.format == model_format else like, quantizer)
+        return lower(graph, rules, skip, None if graph.format == model_format or graph.decoder else like, quantizer)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from edgemeter.lowering.rows import SIZE_FIELDS, WEIGHT_BYTES
+from edgemeter.lowering.rows import BLAS_ROWS, SIZE_FIELDS, WEIGHT_BYTES
 
 Array = NDArray[np.float64]
 
@@ -93,6 +93,14 @@ _DERIVED: dict[str, Callable[[Features], Array]] = {
     "weight_elements": lambda f: f["weight_bytes"] / np.maximum(f["item_bytes"], 1),
     "macs_by_frames": lambda f: f["macs"] * (f["width"] > 1) * (f["rows"] > 3 * f["width"] ** 2),
     "macs_spilled": lambda f: f["macs"] * _ramp(f["traffic"], 4, 32),
+    "is_batched": lambda f: np.where(f["rows"] >= BLAS_ROWS, 1.0, 0.0),
+    "macs_one_row": lambda f: f["macs"] * (f["rows"] == 1),
+    "macs_unbatched": lambda f: f["macs"] * (f["rows"] > 1) * (1 - f["is_batched"]),
+    "macs_batched": lambda f: f["macs"] * f["is_batched"],
+    "weights_unbatched": lambda f: f["matrix_elements"] * (1 - f["is_batched"]),
+    "weights_batched": lambda f: f["matrix_elements"] * f["is_batched"],
+    "large_weights_batched": lambda f: f["weights_batched"] * _ramp(4 * f["matrix_elements"], 8, 48),
+    "weights_past_96mb": lambda f: f["weight_bytes"] * _ramp(f["footprint"], 8, 96),
     "macs_by_span": lambda f: f["macs"] * np.minimum(f["span"], 11),
     "macs_long_sum": lambda f: f["macs"] * np.interp(f["reduction"], (1024, 8192), (0, 1)),
     "macs_large_traffic": lambda f: f["macs"] * _ramp(f["traffic"], 1, 4),

@@ -1,10 +1,10 @@
 """What a predictor answers."""
 
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from edgemeter.records.budget import Verdict, judge_predicted_memory, judge_prediction, worst
+from edgemeter.records.budget import Verdict, judge_predicted_memory, judge_prediction, judge_speed, worst
 from edgemeter.records.setup import Setup
 
 T = TypeVar("T")
@@ -38,6 +38,22 @@ class Prediction(msgspec.Struct, frozen=True, kw_only=True):
     memory_mb: float | None = None  # a Measurement's `peak_memory_mb`, if the predictor knows its runtime's memory
     memory_low_mb: float | None = None
     memory_high_mb: float | None = None
+    # Of a language model, whose `latency_ms` is its whole reply.
+    prompt_tokens: int | None = None
+    new_tokens: int | None = None
+    context: int | None = None  # the tokens that the cache has room for
+    first_token_ms: float | None = None
+    first_token_ms_low: float | None = None
+    first_token_ms_high: float | None = None
+    prefill_tokens_per_s: float | None = None
+    prefill_tokens_per_s_low: float | None = None
+    prefill_tokens_per_s_high: float | None = None
+    decode_tokens_per_s: float | None = None
+    decode_tokens_per_s_low: float | None = None
+    decode_tokens_per_s_high: float | None = None
+    prefill_limit: Literal["bandwidth", "compute"] | None = None
+    decode_limit: Literal["bandwidth", "compute"] | None = None
+    decode_by_context: tuple[tuple[int, float], ...] = ()  # tokens in the cache, and tokens a second after them
     verdict: Verdict | None = None  # against the budget, if one was given
     verdict_reason: str | None = None
 
@@ -46,9 +62,9 @@ class Prediction(msgspec.Struct, frozen=True, kw_only=True):
         return dict(msgspec.to_builtins(self))
 
 
-def judged(found: T, max_ms: float | None, max_mb: float | None = None) -> T:
+def judged(found: T, max_ms: float | None, max_mb: float | None = None, min_per_s: float | None = None) -> T:
     """A Prediction with its verdict against the budgets. An error in its place stays as it is."""
-    if (max_ms is None and max_mb is None) or not isinstance(found, Prediction):
+    if (max_ms is None and max_mb is None and min_per_s is None) or not isinstance(found, Prediction):
         return found
     judgements = []
     if max_ms is not None:
@@ -56,4 +72,7 @@ def judged(found: T, max_ms: float | None, max_mb: float | None = None) -> T:
         judgements.append(judge_prediction(max_ms, found.latency_ms, found.high_ms, untimed_share, found.unsupported))
     if max_mb is not None:
         judgements.append(judge_predicted_memory(max_mb, found.memory_mb, found.memory_high_mb, found.unsupported))
+    if min_per_s is not None:
+        speeds = found.decode_tokens_per_s, found.decode_tokens_per_s_low
+        judgements.append(judge_speed(min_per_s, *speeds, found.untimed_share or 0, found.unsupported))
     return msgspec.structs.replace(found, **worst(judgements)._asdict())

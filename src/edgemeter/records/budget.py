@@ -47,6 +47,22 @@ def judge_prediction(
     return Judgement("fits", f"the whole interval is within {max_ms:g} ms")
 
 
+def judge_speed(
+    min_per_s: float, per_s: float | None, low: float | None, untimed_share: float = 0, unsupported: Sequence[str] = ()
+) -> Judgement:
+    """Of decoding. It is the verdict on the time of one token."""
+    wanted = f"{min_per_s:g} tokens/s"
+    if per_s is None or low is None:
+        return Judgement("unproven", f"{wanted} is unproven: no new token was timed")
+    verdict, reason = judge_prediction(1000 / min_per_s, 1000 / per_s, 1000 / low, untimed_share, unsupported)
+    reasons = {
+        "over": f"{per_s:.3g} tokens/s is under {min_per_s:g}",
+        "unproven": f"{wanted}{reason[reason.find(' is unproven') :]}",
+        "close": f"{wanted} lies inside the interval; measure to be sure",
+    }
+    return Judgement(verdict, reasons.get(verdict, f"{per_s:.3g} tokens/s reaches {min_per_s:g}"))
+
+
 def judge_measurement(max_ms: float, percentile: float, time_ms: float | None) -> Judgement:
     """`time_ms` is that percentile of the runs, if it is known."""
     if time_ms is None:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from itertools import count
@@ -12,10 +12,18 @@ import msgspec
 import numpy as np
 
 from edgemeter.records.arguments import checked
-from edgemeter.records.budget import DEFAULT_PERCENTILE, Verdict, judge_measured_memory, judge_measurement, worst
+from edgemeter.records.budget import (
+    DEFAULT_PERCENTILE,
+    Verdict,
+    judge_measured_memory,
+    judge_measurement,
+    judge_speed,
+    worst,
+)
 from edgemeter.records.errors import EdgemeterError, notify
 from edgemeter.records.files import StrPath, decode_stored, encode_json, read_text, without_comments, write_atomic
 from edgemeter.records.setup import Setup
+from edgemeter.records.tokens import MAX_TOKENS, Tokens
 
 FORMAT_VERSION = 1
 PERCENTILES = (50, 90, 95, 99)
@@ -101,6 +109,13 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
     burst_lengths: tuple[int, ...] = ()
     burst_yardsticks_ms: tuple[tuple[float, float], ...] = ()
     vlab: dict[str, Any] | None = None  # the values of an imported VLab report that have no field here
+    # Of a language model. `latency_ms` is that of the prompt and the new tokens, which follow those in the cache.
+    prompt_tokens: int | None = None
+    new_tokens: int | None = None
+    cached_tokens: int | None = None
+    first_token_ms: float | None = None
+    prefill_tokens_per_s: float | None = None
+    decode_tokens_per_s: float | None = None
     verdict: Verdict | None = None  # against the budget, if one was given
     verdict_reason: str | None = None
 
@@ -144,8 +159,47 @@ class Unsaved(EdgemeterError):
     measurements: list[Measurement]
 
 
-def with_budget(found: Measurement, max_ms: float | None, percent: float | None, max_mb: float | None) -> Measurement:
-    """With the verdict on that percentile of its runs, and on its peak memory."""
+def tokens_of(found: Measurement) -> Tokens | None:
+    """None unless it is of a language model."""
+    counts = found.prompt_tokens or 0, found.new_tokens or 0, 0, found.cached_tokens or 0
+    if not 0 <= min(counts) <= max(counts) <= MAX_TOKENS:
+        raise EdgemeterError(found.model, "its counts of tokens are out of range", "Measure it again")
+    return Tokens(*counts) if any(counts[:2]) else None
+
+
+def of_reply(tokens: Tokens, parts: Sequence[tuple[str, int, Measurement]]) -> Measurement:
+    """From measurements of a reply's parts, each with its phase and how often it runs."""
+
+    def total(name: str, phases: Container[str] = ("prefill", "decode")) -> float | None:
+        terms = [(times, getattr(found, name)) for phase, times, found in parts if phase in phases]
+        return None if any(ms is None for _, ms in terms) else float(sum(times * ms for times, ms in terms))
+
+    last, each = parts[-1][2], [found for *_, found in parts]
+    sums: dict[str, Any] = {name: total(name) for name in ("latency_ms", "mean_ms", "min_ms", "max_ms")}
+    sums |= tokens.speeds(total("latency_ms", ["prefill"]), total("latency_ms", ["decode"]))
+    if len(parts) > 1 or parts[0][1] > 1:  # no run was of the whole reply
+        sums |= dict.fromkeys(("samples_ms", "warmup_ms", "burst_lengths", "burst_yardsticks_ms", "layers"), ())
+        sums |= dict.fromkeys(("std_ms", "percentiles_ms", "first_run_ms", "leading_warmups"))
+    return msgspec.structs.replace(
+        last,
+        prompt_tokens=tokens.prompt,
+        new_tokens=tokens.new,
+        cached_tokens=tokens.cached,
+        peak_memory_mb=max(found.peak_memory_mb or 0 for found in each) or None,
+        noisy=any(found.noisy for found in each) or last.noisy,
+        warnings=tuple({warning: None for found in each for warning in found.warnings}),
+        **sums,
+    )
+
+
+def with_budget(
+    found: Measurement,
+    max_ms: float | None,
+    percent: float | None,
+    max_mb: float | None,
+    min_per_s: float | None = None,
+) -> Measurement:
+    """With the verdict on that percentile of its runs, on its peak memory, and on its speed of decoding."""
     judgements = []
     if max_ms is not None:
         percent, time_ms = DEFAULT_PERCENTILE if percent is None else percent, None
@@ -154,6 +208,8 @@ def with_budget(found: Measurement, max_ms: float | None, percent: float | None,
         judgements.append(judge_measurement(max_ms, percent, time_ms))
     if max_mb is not None:
         judgements.append(judge_measured_memory(max_mb, found.peak_memory_mb))
+    if min_per_s is not None:
+        judgements.append(judge_speed(min_per_s, found.decode_tokens_per_s, found.decode_tokens_per_s))
     return msgspec.structs.replace(found, **worst(judgements)._asdict()) if judgements else found
 
 

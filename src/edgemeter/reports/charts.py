@@ -74,6 +74,17 @@ def runs(results: Mapping[str, Measurement]) -> str | None:
     return _svg("runs", 3.0, draw) if results else None
 
 
+def speed(points: Sequence[tuple[int, float]]) -> str | None:
+    """A language model's speed of decoding, against the tokens in its cache."""
+
+    def draw(axes: Any) -> None:
+        axes.plot(*zip(*points, strict=True), "o-", color=_FIRST)
+        axes.set(xlabel="tokens in the cache", ylabel="tokens/s", xlim=(0, None), ylim=(0, 1.1 * axes.get_ylim()[1]))
+        axes.grid(axis="y")
+
+    return _svg("speed", 3.0, draw) if points else None
+
+
 def op_types(series: Mapping[str, Mapping[str, float]]) -> str | None:
     """Milliseconds by op type, for one result or two."""
     every = {op: max(each.get(op, 0.0) for each in series.values()) for times in series.values() for op in times}

@@ -18,6 +18,7 @@ from edgemeter.records.setup import Setup
 from edgemeter.records.version import VERSION
 from edgemeter.reports import charts, findings
 from edgemeter.reports.sheets import Cell, Sheet, sheet_of
+from edgemeter.reports.terminal import speeds
 
 
 @dataclass(slots=True, kw_only=True)
@@ -64,11 +65,12 @@ def _result(found: Result) -> Article:
         title=found.model,
         figure=figure,
         caption=caption,
-        facts=facts,
+        facts=[*speeds(found), *facts],
         findings=ranked(single.findings_in(found)),
         warnings=found.warnings,
         charts={
             "Runs over time": charts.runs({"runs": found}) if isinstance(found, Measurement) else None,
+            "Speed against context": charts.speed(found.decode_by_context) if isinstance(found, Prediction) else None,
             "Time by op type": charts.op_types({"": by_type(layers_of(found))}),
         },
         sheet=sheet_of(found),

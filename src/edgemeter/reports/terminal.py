@@ -77,9 +77,24 @@ def inspection(found: "Inspection") -> list[str]:
     ]
 
 
+def speeds(found: "Measurement | Prediction") -> list[tuple[str, str]]:
+    """A language model's, by name."""
+
+    def speed(phase: str, count: int | None) -> str:
+        low, high = (getattr(found, f"{phase}_tokens_per_s_{end}", None) for end in ("low", "high"))
+        limit = {"bandwidth": "memory bandwidth", "compute": "compute"}.get(getattr(found, f"{phase}_limit", ""))
+        text = f"{count:,} tokens at {getattr(found, f'{phase}_tokens_per_s'):.1f} tokens/s"
+        return text + (f" ({low:.1f} to {high:.1f})" if low else "") + (f"; {limit} is the limit" if limit else "")
+
+    rows = [("writes", speed("decode", found.new_tokens))] if found.decode_tokens_per_s else []
+    rows += [("reads", speed("prefill", found.prompt_tokens))] if found.prefill_tokens_per_s else []
+    return rows + ([("first token", ms(found.first_token_ms))] if found.first_token_ms else [])
+
+
 def measurement(found: "Measurement", top: int) -> list[str]:
     spread = {"min": found.min_ms, **(found.percentiles_ms or {}), "max": found.max_ms}
     rows = [
+        *speeds(found),
         ("setup", str(found.setup)),
         ("start", f"load {ms(found.load_ms)}, first run {ms(found.first_run_ms)}"),
         ("runs", f"{found.runs or 'unknown'}, mean {ms(found.mean_ms)}, deviation {ms(found.std_ms)}"),
@@ -154,12 +169,13 @@ def _total(found: "Prediction") -> str:
 
 
 def prediction(found: "Prediction", top: int) -> list[str]:
-    rows = [("predictor", f"{found.predictor} ({found.setup})")]
+    rows = [*speeds(found), ("predictor", f"{found.predictor} ({found.setup})")]
     if found.precision:
         rows.append(("priced as", found.precision))
     if found.memory_mb is not None:
         interval = f"{found.memory_low_mb:.1f} to {found.memory_high_mb:.1f} MB"
-        rows.append(("memory", f"{found.memory_mb:.1f} MB at the peak (90% interval {interval})"))
+        context = f", with room for {found.context:,} tokens" if found.context else ""
+        rows.append(("memory", f"{found.memory_mb:.1f} MB at the peak (90% interval {interval}){context}"))
     if found.free:
         rows.append(("free", _counts(found.free)))
     if found.unsupported:
@@ -176,7 +192,8 @@ def side_by_side(
     def cell(found: "Prediction | None") -> str:
         if found is None:
             return "error"
-        return f"{_total(found)} ±{(found.high_ms - found.low_ms) / 2 / found.latency_ms:.0%} {found.verdict or ''}".strip()
+        reach = (found.high_ms - found.low_ms) / 2 / found.latency_ms
+        return f"{_total(found)} ±{reach:.0%} {found.verdict or ''}".strip()
 
     body = [(short(model), *map(cell, results)) for model, results in rows]
     grid = table([("model", *(name for name, _ in predictors)), *body], "<" + ">" * len(predictors))
@@ -194,7 +211,8 @@ def ranking(predictions: Sequence["Prediction"], max_ms: float | None, *, by_pre
         (
             each.predictor if by_predictor else short(each.model),
             _total(each),
-            f"{ms(each.low_ms)} to {ms(each.high_ms)}",
+            f"{ms(each.low_ms)} to {ms(each.high_ms)}"
+            + (f", {each.decode_tokens_per_s:6.1f} tokens/s" if each.decode_tokens_per_s else ""),
             _mark(each, max_ms),
         )
         for each in sorted(predictions, key=lambda each: each.latency_ms)

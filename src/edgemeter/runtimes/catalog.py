@@ -133,6 +133,16 @@ RUNTIMES = Registry(
             rules=("drop:identity",),
             runs_on_zeros=True,
         ),
+        Runtime(
+            name="llama.cpp",
+            formats=("gguf",),
+            delegates=("none", "gpu"),
+            default_delegate=None,
+            rules=(),
+            program="llama-bench",
+            driver="edgemeter.runtimes.tools.llama_bench:LlamaBench",
+            where_to_get="Install llama.cpp there, from conda-forge or github.com/ggml-org/llama.cpp",
+        ),
     ),
 )
 

@@ -8,6 +8,7 @@ from edgemeter.graph.counts import multiply_adds, parameters
 from edgemeter.graph.model import Graph
 from edgemeter.records.files import sha256
 from edgemeter.records.measurement import now
+from edgemeter.records.tokens import Tokens
 from edgemeter.runtimes.inputs import InputFiles
 from edgemeter.runtimes.target import Target
 
@@ -22,6 +23,7 @@ class Job:
     seed: int = 0
     pace_ms: float = 0.0
     profile: bool = False
+    tokens: Tokens | None = None  # for a runtime that runs a language model's whole reply
 
     def described(self) -> dict[str, Any]:
         """Fields of a Measurement."""

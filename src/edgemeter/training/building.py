@@ -1,7 +1,7 @@
 """Building a predictor within a budget of time."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,6 +14,7 @@ from edgemeter.lowering.kernels import lower
 from edgemeter.predictor.engine import lower_for
 from edgemeter.predictor.file import PredictorFile, write_predictor
 from edgemeter.records.errors import EdgemeterError
+from edgemeter.records.setup import Setup
 from edgemeter.runtimes.target import Target
 from edgemeter.timing.bursts import Burst
 from edgemeter.training.anchoring import measure_anchors
@@ -23,6 +24,7 @@ from edgemeter.training.fit.journal_fit import fit_journal
 from edgemeter.training.fit.thread_fit import fit_scaling
 from edgemeter.training.focus import Focus
 from edgemeter.training.journal import Header, Journal, Sample
+from edgemeter.training.language_probing import LanguageProber
 from edgemeter.training.probes.specs import ProbeSpec, draw_net, runnable, specs_for
 from edgemeter.training.schedule import Schedule
 from edgemeter.training.thermal import ThermalMonitor
@@ -129,10 +131,21 @@ def probe_into(
     target.occupy()
     thermal = ThermalMonitor(target)
 
+    def tick() -> float:
+        thermal.check()
+        return report("probing")
+
     def probe() -> Header:
         thermal.check()
+        if target.runtime.format == "gguf":
+            prober = LanguageProber(target)
+            header = _header(journal, prober.setup, tuple)
+            if journal.header is None:
+                journal.begin(header)
+            prober.probe(journal.samples, journal.add, budget_s, tick, first_seed)
+            return header
         with closing(_bench(target)) as bench:
-            header = _header(journal, bench, rules)
+            header = _header(journal, bench.setup, lambda: Discovery(bench).rules() if rules is None else rules)
             if journal.header is None:
                 journal.begin(header)
             _Prober(bench, journal, header, budget_s, report, thermal, first_seed, models, is_scaling).run()
@@ -146,8 +159,11 @@ def probe_into(
 def find_header(target: Target, path: Path) -> Header:
     """What the journal at `path` has, or would begin with."""
     target.occupy()
-    with Journal(path) as journal, closing(_bench(target)) as bench:
-        return _header(journal, bench, None)
+    with Journal(path) as journal:
+        if target.runtime.format == "gguf":
+            return _header(journal, LanguageProber(target).setup, tuple)
+        with closing(_bench(target)) as bench:
+            return _header(journal, bench.setup, lambda: Discovery(bench).rules())
 
 
 def _bench(target: Target) -> AnyBench:
@@ -157,10 +173,9 @@ def _bench(target: Target) -> AnyBench:
     return ProgramBench(target) if target.uses_program else Bench(target)
 
 
-def _header(journal: Journal, bench: AnyBench, rules: tuple[str, ...] | None) -> Header:
-    setup = bench.setup
+def _header(journal: Journal, setup: Setup, rules: Callable[[], Iterable[str]]) -> Header:
     if journal.header is None:
-        return Header(setup=setup, rules=tuple(Discovery(bench).rules()) if rules is None else rules)
+        return Header(setup=setup, rules=tuple(rules()))
     begun = journal.header.setup
     if begun.differences(setup) or (begun.cpus, begun.frequency_khz) != (setup.cpus, setup.frequency_khz):
         what = "; ".join(begun.differences(setup)) or "cores or clock"

@@ -11,7 +11,7 @@ import msgspec
 
 from edgemeter.timing.bursts import NoiseGate
 from edgemeter.timing.yardstick import QUIET_MARGIN
-from edgemeter.training.journal import Sample
+from edgemeter.training.journal import NO_YARDSTICK, Sample
 
 _PERIOD_S, _ENOUGH_READINGS = 20, 100
 _ANCHORS_FOR_SLOPE = 10
@@ -107,6 +107,8 @@ class DriftCorrector:
         return found._replace(ms=found.ms * self._offset.factor(found.ms if sample.whole else math.inf))
 
     def _unanchored(self, sample: Sample) -> Steady:
+        if self.reference_ms == NO_YARDSTICK:
+            return Steady(median(burst[0] for burst in sample.bursts), 1.0, None)
         fastest = min(burst[0] for burst in sample.bursts) * 1.03  # noise never makes a run faster
         if quiet := self._quiet(sample):
             # A run can be disturbed between two quiet readings. A second that agrees shows that it was not.

@@ -15,6 +15,7 @@ from edgemeter.records.files import decode_stored, write_error
 from edgemeter.records.setup import Setup
 
 FORMAT_VERSION = 2
+NO_YARDSTICK = 0.001  # the reading of every burst of a runtime that runs no yardstick
 _SYNC_EVERY_S = 5.0
 
 _Positive = Annotated[float, msgspec.Meta(gt=0, le=1e9)]

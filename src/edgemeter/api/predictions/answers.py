@@ -8,16 +8,22 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from edgemeter.formats.input_shapes import InputShapes
+from edgemeter.formats.language.sizes import recipe_named
 from edgemeter.formats.nn_meter.json_lines import Line
 from edgemeter.formats.reading import read_ir_named
 from edgemeter.graph.model import Graph
 from edgemeter.lowering.quantizers import PRECISIONS
 from edgemeter.predictor.engine import Engine, Outcome, lower_for
+from edgemeter.predictor.replies import Priced, bandwidth, reply
 from edgemeter.records.collecting import collector_paused
 from edgemeter.records.errors import EdgemeterError, UsageError
+from edgemeter.records.tokens import Tokens
 from edgemeter.runtimes.loading import load_graph
+from edgemeter.runtimes.replies import Step, load_for_tokens, steps, with_weights
 
 Answer = tuple[str, list[Outcome] | EdgemeterError]  # a model's name; each predictor's outcome, or why it can't be read
+
+_PLOTTED_CONTEXT = 4096
 
 
 class PredictOptions(NamedTuple):
@@ -27,6 +33,8 @@ class PredictOptions(NamedTuple):
     signature: str | None
     costs: dict[str, float]
     precision: str | None
+    tokens: Tokens | None = None  # None: only a model that can be nothing else is taken for a language model
+    weights: str | None = None
 
     @staticmethod
     def of(
@@ -34,6 +42,8 @@ class PredictOptions(NamedTuple):
         signature: str | None,
         op_costs: Mapping[str, float] | None,
         precision: str | None = None,
+        tokens: Tokens | None = None,
+        weights: str | None = None,
     ) -> "PredictOptions":
         if precision is not None and precision not in PRECISIONS:
             raise UsageError("--precision", f"{precision!r} is not a precision", f"Use one of {', '.join(PRECISIONS)}")
@@ -43,14 +53,49 @@ class PredictOptions(NamedTuple):
             raise UsageError("op_costs", "it is not names with numbers", 'Write it as {"MyOp": 0.4}') from error
         if not all(0 <= ms < math.inf for ms in costs.values()):
             raise UsageError("--op-cost", "a cost is negative or not finite", "Give milliseconds")
-        return PredictOptions(shapes or {}, signature, costs, precision)
+        return PredictOptions(shapes or {}, signature, costs, precision, tokens, weights and recipe_named(weights))
 
 
-def _load(model: Any, options: PredictOptions) -> Graph:
+def load_for(model: Any, options: PredictOptions) -> Graph:
     """A model, or a line of JSON Lines."""
     if isinstance(model, Line):
         return read_ir_named(*model.named_ir(), options.shapes, options.signature)
-    return load_graph(model, options.shapes, options.signature)
+    graph = (load_for_tokens if options.tokens else load_graph)(model, options.shapes, options.signature)
+    if graph.decoder and options.precision:
+        raise EdgemeterError(graph.name, "--precision is for models that state their ops", "Use --weights")
+    return with_weights(graph, options.weights) if options.weights else graph
+
+
+class _Reply(NamedTuple):
+    name: str
+    tokens: Tokens
+    steps: list[Step]
+    curve: list[Step]  # of decoding, with the tokens in the cache for its times
+
+
+def _open(model: Any, options: PredictOptions) -> Graph | _Reply:
+    graph = load_for(model, options)
+    if not (graph.decoder or options.tokens):
+        return graph
+    tokens = options.tokens or Tokens()
+    contexts = [round(max(tokens.room, _PLOTTED_CONTEXT) * share) - 1 for share in (1 / 16, 1 / 4, 1)]
+    curve = [steps(graph, Tokens(0, 1, 0, each))[0]._replace(times=each + 1) for each in contexts if graph.decoder]
+    return _Reply(graph.name, tokens, steps(graph, tokens), curve)
+
+
+def _predict(engine: Engine, opened: Sequence[Any], *pricing: Any) -> list[Outcome]:
+    plain = iter(engine.predict([each for each in opened if not isinstance(each, _Reply)], *pricing))
+    return [_predict_reply(engine, each, *pricing) if isinstance(each, _Reply) else next(plain) for each in opened]
+
+
+def _predict_reply(engine: Engine, wanted: _Reply, *pricing: Any) -> Outcome:
+    every, priced = wanted.steps + wanted.curve, []
+    for step, found in zip(every, engine.predict([step.graph for step in every], *pricing), strict=True):
+        if isinstance(found, EdgemeterError):
+            return found
+        priced.append(Priced(*step, found))
+    count = len(wanted.steps)
+    return reply(priced[:count], priced[count:], wanted.tokens, bandwidth(engine.cost_models))
 
 
 @collector_paused()
@@ -58,13 +103,13 @@ def answer(engines: Sequence[Engine], models: Sequence[Any], predict_options: Pr
     opened: list[Any] = []
     for model in models:
         try:
-            opened.append(model if isinstance(model, EdgemeterError) else _load(model, predict_options))
+            opened.append(model if isinstance(model, EdgemeterError) else _open(model, predict_options))
         except EdgemeterError as error:
             opened.append(error)
     pricing = predict_options.costs, predict_options.precision, cache(lower_for) if len(engines) > 1 else None
-    outcomes = zip(*(engine.predict(opened, *pricing) for engine in engines), strict=True)
+    outcomes = zip(*(_predict(engine, opened, *pricing) for engine in engines), strict=True)
     return [
-        (each.name, list(found)) if isinstance(each, Graph) else (_name(model, each), each)
+        (each.name, list(found)) if isinstance(each, Graph | _Reply) else (_name(model, each), each)
         for model, each, found in zip(models, opened, outcomes, strict=True)
     ]
 

@@ -25,7 +25,9 @@ from edgemeter.records.budget import check_budget
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.evaluation import Evaluation
 from edgemeter.records.files import StrPath
+from edgemeter.records.measurement import Measurement, tokens_of
 from edgemeter.records.setup import Setup
+from edgemeter.records.tokens import Tokens
 from edgemeter.runtimes.loading import Model
 
 
@@ -117,24 +119,23 @@ class Predictor:
         max_mb: float | None = None,
         precision: str | None = None,
         threads: int | None = None,
+        prompt_tokens: int | None = None,
+        new_tokens: int | None = None,
+        context: int | None = None,
+        weights: str | None = None,
+        min_tokens_per_s: float | None = None,
     ) -> Prediction:
         """`op_costs` gives milliseconds for each op of a type or name, in place of a cost model.
 
         With `max_ms` or `max_mb`, the prediction's `verdict` says whether it meets that budget. `precision` prices a
-        float model as if quantized, and `threads` is one of the predictor's.
+        float model as if quantized, and `threads` is one of the predictor's. A language model reads `prompt_tokens`
+        and writes `new_tokens`, with a cache of `context` tokens and, if given, `weights` of another type.
         """
         input_shapes = with_dims(input_shapes, dims)
         check_budget(max_ms, max_mb=max_mb)
-        found = only(
-            *answer(
-                [on_threads(self, threads)._engine],
-                [model],
-                PredictOptions.of(input_shapes, signature, op_costs, precision),
-            )
-        )
-        if isinstance(found, EdgemeterError):
-            raise found
-        return judged(found, max_ms, max_mb)
+        tokens = Tokens.of(prompt_tokens, new_tokens, context, min_tokens_per_s)
+        predict_options = PredictOptions.of(input_shapes, signature, op_costs, precision, tokens, weights)
+        return judged(predict_one(on_threads(self, threads), model, predict_options), max_ms, max_mb, min_tokens_per_s)
 
     @checked
     def predict_many(
@@ -149,6 +150,11 @@ class Predictor:
         max_mb: float | None = None,
         precision: str | None = None,
         threads: int | None = None,
+        prompt_tokens: int | None = None,
+        new_tokens: int | None = None,
+        context: int | None = None,
+        weights: str | None = None,
+        min_tokens_per_s: float | None = None,
         workers: int | None = None,
     ) -> Iterator[Prediction]:
         """One prediction for each model, in order. A JSON Lines file is many models.
@@ -159,13 +165,25 @@ class Predictor:
 
         input_shapes = with_dims(input_shapes, dims)
         check_budget(max_ms, max_mb=max_mb)
-        predict_options = PredictOptions.of(input_shapes, signature, op_costs, precision)
+        tokens = Tokens.of(prompt_tokens, new_tokens, context, min_tokens_per_s)
+        predict_options = PredictOptions.of(input_shapes, signature, op_costs, precision, tokens, weights)
         for found in map(
             only, stream([on_threads(self, threads)._engine], each_model(models), predict_options, workers)
         ):
             if isinstance(found, EdgemeterError):
                 raise found
-            yield judged(found, max_ms, max_mb)
+            yield judged(found, max_ms, max_mb, min_tokens_per_s)
+
+
+def predict_one(predictor: Predictor, model: Model, predict_options: PredictOptions) -> Prediction:
+    if isinstance(found := only(*answer([predictor._engine], [model], predict_options)), EdgemeterError):
+        raise found
+    return found
+
+
+def predict_as_measured(predictor: Predictor, graph: Graph, known: Measurement | None) -> Prediction:
+    """A language model at the tokens of its measurement."""
+    return predict_one(predictor, graph, PredictOptions({}, None, {}, None, tokens_of(known) if known else None))
 
 
 def on_threads(predictor: Predictor, threads: int | None) -> Predictor:

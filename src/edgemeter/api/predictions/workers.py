@@ -21,6 +21,7 @@ from edgemeter.predictor.file import PredictorFile
 from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.collecting import collector_paused
 from edgemeter.records.errors import EdgemeterError
+from edgemeter.records.tokens import Tokens
 
 _worker: list[tuple[list[Engine], PredictOptions]] = []  # set once in each worker process
 
@@ -110,6 +111,8 @@ class _WorkerConfig(msgspec.Struct):
     signature: str | None
     costs: dict[str, float]
     precision: str | None
+    tokens: Tokens | None
+    weights: str | None
 
 
 def pack_config(engines: Sequence[Engine], predict_options: PredictOptions) -> bytes:
@@ -130,7 +133,7 @@ def pack_config(engines: Sequence[Engine], predict_options: PredictOptions) -> b
 def unpack_config(data: bytes) -> tuple[list[Engine], PredictOptions]:
     config = msgspec.msgpack.decode(data, type=_WorkerConfig)
     shapes = (SharedShapes if config.shared else Shapes)(config.shapes, config.dims)
-    options = PredictOptions(shapes, config.signature, config.costs, config.precision)
+    options = PredictOptions(shapes, config.signature, config.costs, config.precision, config.tokens, config.weights)
     return [Engine(*each) for each in config.predictors], options
 
 

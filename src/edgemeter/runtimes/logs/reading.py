@@ -10,14 +10,23 @@ from edgemeter.records.errors import EdgemeterError, RunError, brief
 from edgemeter.records.files import decode_json, decode_text, without_comments
 from edgemeter.records.measurement import Layer, Measurement
 from edgemeter.records.setup import Setup
-from edgemeter.runtimes.logs import armnn, benchmark_app, benchmark_model, op_profile, option_summary, perf_test, vlab
+from edgemeter.runtimes.logs import (
+    armnn,
+    benchmark_app,
+    benchmark_model,
+    llama_bench,
+    op_profile,
+    option_summary,
+    perf_test,
+    vlab,
+)
 from edgemeter.runtimes.logs.text import Contradiction, LogParser, clean, command_pattern, contradiction
 
 _DIALECTS = (option_summary.PARSER, benchmark_model.PARSER, armnn.PARSER, perf_test.PARSER, benchmark_app.PARSER)
 _MAX_LINE = 20_000  # characters; the rest of a longer line is output data
 _UNSTABLE = 0.1  # deviation over mean
 _ROUNDING_MS = 0.001
-_KNOWN = "benchmark_model, ExecuteNetwork, onnxruntime_perf_test or benchmark_app, or a VLab report"
+_KNOWN = "benchmark_model, ExecuteNetwork, onnxruntime_perf_test, benchmark_app or llama-bench, or a VLab report"
 
 
 def read_log(name: str, data: bytes) -> list[Measurement | EdgemeterError]:
@@ -33,6 +42,9 @@ def read_log(name: str, data: bytes) -> list[Measurement | EdgemeterError]:
         if cause := inconsistency(found):
             raise EdgemeterError(name, f"in `inference_latency`, {cause}", "Download the report again")
         return [with_verdict(found)]
+    if llama_bench.is_log(text):
+        tests = read_run(llama_bench.PARSER, name, text)
+        return [with_verdict(each) if isinstance(each, Measurement) else each for each in tests]
     runs = list(_runs(text))
     if not runs and (profile := op_profile.proto_layers(data)):
         return [_profile_alone(profile[0] or name, profile[1])]

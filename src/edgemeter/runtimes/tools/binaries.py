@@ -15,7 +15,13 @@ from edgemeter.runtimes.survey import installed_runtimes
 
 ON_DEVICE = "device:"
 
-_LIBRARIES = ("libarmnn*.so*", "libLiteRt*.so", "libc++_shared.so")  # that travel with a program
+_LIBRARIES = (
+    "libarmnn*.so*",
+    "libLiteRt*.so",
+    "libc++_shared.so",
+    "libllama*.so*",
+    "libggml*.so*",
+)  # that travel with a program
 
 
 class Binary(NamedTuple):

@@ -27,7 +27,7 @@ _LONGEST_COMMAND = 900  # an old adb takes no more
 _SCRIPT = """export LD_LIBRARY_PATH="${b%/*}${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
 go() {
  t=; command -v timeout >/dev/null && t="timeout $1"; shift
- $t $pin "$b" "$@" </dev/null &
+ $t $pin ${wrap:+sh -c "$wrap" sh} "$b" "$@" </dev/null &
  echo $! > "$pids"; wait $!; s=$?; echo; echo $marker $s
 }
 $pin grep Cpus_allowed_list /proc/self/status; echo $marker 0
@@ -55,10 +55,12 @@ class Call:
     pace_ms: float = 0.0
     signature: str | None = None
     inputs: Sequence[Input] = field(default_factory=tuple)
+    tests: tuple[Sequence[int], int, int] = ((), 0, 0)  # of a language model: prompts, new tokens, and those cached
 
 
 class Program(ABC):
     parser: LogParser
+    wrapper = ""  # a script that starts the program, which is its arguments
 
     def __init__(self, target: Target) -> None:
         self.target, self.device = target, target.device
@@ -93,13 +95,14 @@ class Program(ABC):
     def run_many(self, calls: Sequence[Call]) -> list[Measurement | EdgemeterError]:
         limits = [math.ceil(self.target.timeout_s + call.seconds + call.warmup_s) for call in calls]
         outputs = self.execute([self.arguments(call) for call in calls], limits)
-        return [self._result(call, limit, *output) for call, limit, output in zip(calls, limits, outputs, strict=True)]
+        return [self.result(call, limit, *output) for call, limit, output in zip(calls, limits, outputs, strict=True)]
 
     def execute(self, commands: Sequence[Sequence[str]], limits_s: Sequence[int]) -> list[tuple[int, str]]:
         """The status and output of each, from one call to the device."""
         cpus, marker = self.target.cpus, f"edgemeter-{os.urandom(4).hex()}"
         pinned = f"taskset {mask(cpus)}" if cpus else ""
         settings = {"b": self.binary.path, "pids": f"{self.device.folder}/{PIDS}", "pin": pinned, "marker": marker}
+        settings["wrap"] = self.wrapper
         script = "".join(f"{key}={quote(value)}\n" for key, value in settings.items()) + _SCRIPT
         script += "".join(f"go {limit} {join(command)}\n" for command, limit in zip(commands, limits_s, strict=True))
         folder = None
@@ -116,7 +119,7 @@ class Program(ABC):
             raise RunError(self.device.name, f"the run was cut short ({last_line(output)})", "Run it again")
         return [(int(status), clean(text)) for text, status in zip(parts[::2], parts[1::2], strict=False)]
 
-    def _result(self, call: Call, limit_s: int, status: int, text: str) -> Measurement | EdgemeterError:
+    def result(self, call: Call, limit_s: int, status: int, text: str) -> Measurement | EdgemeterError:
         name = self.parser.command
         if status in (124, 143):  # as GNU's and toybox's timeout report it
             return RunError(call.subject, f"{name} did not finish within {limit_s} s", "Raise --timeout")

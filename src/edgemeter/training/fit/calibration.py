@@ -51,11 +51,16 @@ def _as_source_sees(timed: Sequence[Timed], cost_models: CostModels) -> Dataset:
 def _priors(stored: PredictorFile, data: Dataset) -> list[Prior]:
     """One for each freedom: the source's coefficients, and a share of the usual terms besides."""
     costs: dict[Term, float] = {}
+    usual = "roofline" if stored.model_format == "gguf" else ""
     for key, model in stored.kinds.items():
-        known = {term.feature: term for each in ("npu", "lean", "") for term in costs_of(key, True, each)}
+        known = {
+            term.feature: term
+            for each in ("roofline", "decoder", "npu", "lean", "")
+            for term in costs_of(key, True, each)
+        }
         for name, value in model.coefficients.items():
             costs[known.get(name) or known["calls"]._replace(feature=name, resource=name)] = value
-        costs |= {term._replace(is_added=True): cost for term, cost in costs_of(key, False).items()}
+        costs |= {term._replace(is_added=True): cost for term, cost in costs_of(key, False, usual).items()}
     design, values = data.design(tuple(costs)), np.array(list(costs.values()))
     is_added, base = np.array([term.is_added for term in costs]), load_prior("calibration", ())
     unit = np.median(design @ (values * ~is_added) / (design @ (values * is_added)))

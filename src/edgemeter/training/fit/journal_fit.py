@@ -18,14 +18,14 @@ from edgemeter.training.fit.dataset import Dataset, Kernels
 from edgemeter.training.fit.holdout import UNKNOWN_SIGMA
 from edgemeter.training.fit.intervals import Networks
 from edgemeter.training.fit.memory_fit import fit_memory
-from edgemeter.training.fit.prior import load_prior
+from edgemeter.training.fit.prior import Prior, load_prior
 from edgemeter.training.fit.solver import fit
-from edgemeter.training.journal import Header, Sample
+from edgemeter.training.journal import NO_YARDSTICK, Header, Sample
 
 # Whole networks are what users predict, and the larger are the more like theirs. This is the weight for each 30
 # yardsticks of a network's time, and its limits.
 _NETWORK_WEIGHT, _NETWORK_WEIGHTS = 4.0, (2.0, 12.0)
-_FEW_PROBES = 600
+_FEW_PROBES, _FEW_DECODERS = 600, 100
 _PROBES_FOR_TREES = 4000  # with fewer, trees learn more of the noise than of the device
 # The fits that only set the interval's width are quick ones.
 _QUICK_LAYERS, _QUICK_STEPS, _QUICK_ROUNDS = 4000, 12, 30
@@ -34,6 +34,8 @@ _QUICK_LAYERS, _QUICK_STEPS, _QUICK_ROUNDS = 4000, 12, 30
 def probe_dataset(samples: Sequence[Sample], corrector: DriftCorrector) -> Dataset:
     """With the device's drift taken out. The validation's networks have no weight."""
     ms, sample_weight = np.array([corrector.steady(sample)[:2] for sample in samples]).T
+    if corrector.reference_ms == NO_YARDSTICK:  # all are whole models, timed alike
+        sample_weight /= _NETWORK_WEIGHTS[1]
     by_size = np.clip(_NETWORK_WEIGHT * ms / (30 * corrector.reference_ms), *_NETWORK_WEIGHTS)
     weights = np.where([each.whole for each in samples], by_size, 1) * [each.use != "validate" for each in samples]
     return Dataset([Kernels.of(sample.kernels) for sample in samples], ms, sample_weight * weights)
@@ -48,21 +50,26 @@ def fit_journal(
         date=now(),
         setup=header.setup,
         model_format=model_format,
-        yardstick_ms=corrector.reference_ms,
+        yardstick_ms=None if corrector.reference_ms == NO_YARDSTICK else corrector.reference_ms,
         rules=header.rules,
         spread=0.0,
         kinds={},
     )
-    stored, kernel_ms = cost_models_of(data, fit(data, load_prior("probes", data.members)), _boosting(data), base)
+    stored, kernel_ms = cost_models_of(data, fit(data, _prior(data, base)), _boosting(data), base)
     warnings = [*stored.notes, *notes]
-    if len(probes) < _FEW_PROBES:
+    if len(probes) < (_FEW_DECODERS if model_format == "gguf" else _FEW_PROBES):
         warnings.append(f"only {len(probes)} probes fitted in the budget, so predictions can be far off; give it more")
     models = {key: replace(stored.kinds[key], spread=sigma) for key, sigma in _sigmas(data, kernel_ms).items()}
-    stored = replace(stored, kinds=models, notes=(), memory=fit_memory(samples, header.setup.runtime))
+    memory = fit_memory([each.memory for each in samples if each.memory], header.setup.runtime)
+    stored = replace(stored, kinds=models, notes=(), memory=memory)
     cost_models = CostModels(stored)
     networks = Networks(probes, corrector, cost_models)
     spread = networks.spread(partial(_quick_fit, probes, data, base))
     return replace(stored, spread=spread, validation=networks.validation(data.totals(kernel_ms), spread, warnings))
+
+
+def _prior(data: Dataset, base: PredictorFile) -> Prior:
+    return load_prior("decoders" if base.model_format == "gguf" else "probes", data.members)
 
 
 def _boosting(data: Dataset, rounds: int = Boosting().max_rounds) -> Boosting:
@@ -75,7 +82,7 @@ def _quick_fit(probes: Sequence[Sample], data: Dataset, base: PredictorFile, row
     is_whole = np.array([probes[row].whole for row in rows])
     layers = np.random.default_rng(0).permutation(rows[~is_whole])[:_QUICK_LAYERS]
     part = data.only(np.concatenate([rows[is_whole], layers]))
-    found = fit(part, load_prior("probes", data.members), _QUICK_STEPS)
+    found = fit(part, _prior(data, base), _QUICK_STEPS)
     return data.totals(cost_models_of(part, found, _boosting(data, _QUICK_ROUNDS), base)[1])
 
 

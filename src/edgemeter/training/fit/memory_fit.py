@@ -11,15 +11,14 @@ from edgemeter.training.fit.dataset import Dataset, Kernels
 from edgemeter.training.fit.holdout import UNKNOWN_SIGMA, sigma_of
 from edgemeter.training.fit.prior import knows_memory, memory_prior
 from edgemeter.training.fit.solver import fit
-from edgemeter.training.journal import Sample
+from edgemeter.training.journal import Peak
 
 _KEY = "run/any/"
 _TOO_FEW = 5  # networks, to do better than what is known of the runtime
 
 
-def fit_memory(samples: Sequence[Sample], runtime: str | None) -> MemoryModel | None:
+def fit_memory(peaks: Sequence[Peak], runtime: str | None) -> MemoryModel | None:
     """None for a runtime that we know nothing of. The interval comes from leaving out one network at a time."""
-    peaks = [sample.memory for sample in samples if sample.memory]
     prior, rows = memory_prior(runtime, _KEY), np.arange(len(peaks))
     if len(peaks) < _TOO_FEW and knows_memory(runtime):
         usual = {term.feature: copies for term, copies in prior.costs.items()}

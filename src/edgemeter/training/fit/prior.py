@@ -101,7 +101,8 @@ def knows_memory(runtime: str | None) -> bool:
 
 def memory_prior(runtime: str | None, key: str) -> Prior:
     term, copies = next(iter(costs_of(key, False))), _FILE.memory.get(runtime or "", _FILE.memory["other"])
-    prior = _FILE.priors["memory" if knows_memory(runtime) else "unknown_memory"]
+    name = "decoder_memory" if runtime == "llama.cpp" else "memory" if knows_memory(runtime) else "unknown_memory"
+    prior = _FILE.priors[name]
     return msgspec.structs.replace(prior, costs={term._replace(feature=name): each for name, each in copies.items()})
 
 

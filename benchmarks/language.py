@@ -1,0 +1,128 @@
+"""A llama.cpp predictor against llama-bench, on files of noise with the sizes of real models.
+
+Each step keeps its result in --folder, and a later run uses what is there. Delete a file to redo its step.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import judged
+import numpy as np
+
+import edgemeter
+from edgemeter.formats.language.header import header_bytes, stored_bytes
+from edgemeter.formats.language.sizes import Sizes
+from edgemeter.formats.language.writer import write_gguf
+
+# No probe has these sizes: its widths are drawn, and it has only a few of a real model's layers.
+MODELS = {
+    "SmolLM2-135M": (Sizes("llama", 30, 576, 1536, 9, 3, 64, 49152, True), ("Q4_K_M", "F16")),
+    "Gemma-3-270M": (Sizes("gemma3", 18, 640, 2048, 4, 1, 256, 262144, True, window=512), ("Q8_0", "Q4_0")),
+    "Qwen2.5-0.5B": (Sizes("qwen2", 24, 896, 4864, 14, 2, 64, 151936, True), ("Q5_K_M", "Q8_0")),
+    "Qwen3-0.6B": (Sizes("qwen3", 28, 1024, 3072, 16, 8, 128, 151936, True), ("Q4_0", "Q4_K_M")),
+    "TinyLlama-1.1B": (Sizes("llama", 22, 2048, 5632, 32, 4, 64, 32000), ("Q8_0",)),
+    "Qwen2.5-1.5B": (Sizes("qwen2", 28, 1536, 8960, 12, 2, 128, 151936, True), ("Q4_K_M",)),
+}
+PROMPTS, NEW = (16, 256), 8
+WITHIN_10, MEDIAN_ERROR, MEMORY = 0.8, 0.05, 0.9
+MAX_TIME_RATIO, MAX_MB = 2, 150
+missed = []
+
+
+def measured(folder, name, sizes, recipe):
+    """At each prompt. Only the results are kept."""
+    saved, model = folder / f"{name}-{recipe}.json", folder / f"{name}-{recipe}.gguf"
+    if not saved.exists():
+        with open(model, "wb") as file:
+            file.writelines(write_gguf(sizes, sizes.decoder(recipe)))
+        found = [edgemeter.measure(model, prompt_tokens=prompt, new_tokens=NEW) for prompt in PROMPTS]
+        saved.write_text("".join(json.dumps(each.to_dict()) + "\n" for each in found))
+    without_data(model, sizes, recipe)
+    return model, edgemeter.Measurement.load(saved)
+
+
+def without_data(path, sizes, recipe):
+    """A sparse file of the right length."""
+    decoder = sizes.decoder(recipe)
+    header = next(write_gguf(sizes, decoder))
+    with open(path, "wb") as file:
+        file.write(header)
+        file.truncate(len(header) + sum(stored_bytes(each) + 32 for each in decoder.weights.values()))
+
+
+def with_vocabulary(path):
+    import gguf
+
+    sizes = Sizes("llama", 32, 4096, 14336, 32, 8, 128, 128256)
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(sizes.layers)
+    writer.add_head_count(sizes.heads)
+    writer.add_head_count_kv(sizes.kv_heads)
+    writer.add_token_list([f"t{index}" for index in range(sizes.vocabulary)])
+    writer.add_token_merges([f"a {index}" for index in range(280_000)])
+    for name, each in (weights := sizes.decoder("Q4_K_M").weights).items():
+        kind = gguf.GGMLQuantizationType["F32" if each.dtype == "float32" else each.dtype.upper()]
+        writer.add_tensor_info(name, each.shape, np.dtype("f4"), stored_bytes(each), kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    with open(path, "r+b") as file:
+        file.truncate(path.stat().st_size + sum(stored_bytes(each) + 32 for each in weights.values()))
+
+
+def cost(folder, predictor):
+    """Of the command on a file of 5 GB, beside a MobileNet."""
+    with_vocabulary(large := folder / "large.gguf")
+    small = judged.SHARED / "tflite" / "mobilenet_v2_224_uint8.tflite"
+    script = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, capture_output=True); print(resource.getrusage(-1).ru_maxrss)"  # noqa: E501
+    runs = {large: [], small: []}
+    for model, name in ((large, predictor), (small, "pi5-ncnn-4threads")) * 5:
+        start, command = time.perf_counter(), [sys.executable, "-m", "edgemeter", "predict", model, "--predictor", name]
+        peak_kb = int(subprocess.check_output([sys.executable, "-S", "-c", script, *command]))
+        runs[model].append((time.perf_counter() - start, peak_kb / 1024))
+    (seconds, mb), (usual, _) = (np.median(each, axis=0) for each in runs.values())
+    print(f"a GGUF of {large.stat().st_size / 1e9:.1f} GB takes {seconds / usual:.2f} times a MobileNet, and {mb:.0f} MB")
+    missed.extend(["the command's cost"] * bool(seconds > MAX_TIME_RATIO * usual or mb > MAX_MB))
+    large.unlink()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--budget", default="10m")
+    parser.add_argument("--folder", type=Path, default=Path("build/benchmarks/language"))
+    options = parser.parse_args()
+    options.folder.mkdir(parents=True, exist_ok=True)
+    if not (path := options.folder / f"{options.budget}.predictor").exists():
+        edgemeter.build(path, runtime="llama.cpp", budget=options.budget, keep_journal=True)
+    errors, inside = {"prefill": [], "decode": [], "memory": []}, []
+    for name, (sizes, recipes) in MODELS.items():
+        for recipe in recipes:
+            model, results = measured(options.folder, name, sizes, recipe)
+            for known in results:
+                found = edgemeter.predict(model, path, prompt_tokens=known.prompt_tokens, new_tokens=known.new_tokens)
+                for phase in ("prefill", "decode"):
+                    ours, real = (getattr(each, f"{phase}_tokens_per_s") for each in (found, known))
+                    low, high = (getattr(found, f"{phase}_tokens_per_s_{end}") for end in ("low", "high"))
+                    errors[phase].append(ours / real - 1)
+                    inside.append(low <= real <= high)
+                errors["memory"].append(found.memory_mb / known.peak_memory_mb - 1)
+                latest = ", ".join(f"{key} {each[-1]:+.1%}" for key, each in errors.items())
+                print(f"  {model.stem}, {known.prompt_tokens} tokens: {latest}", flush=True)
+    for key, each in errors.items():
+        within, median = np.mean(np.abs(each) <= 0.1), np.median(np.abs(each))
+        print(f"{key} ({len(each)}): {within:.0%} within 10%, median error {median:.1%}")
+        is_missed = within < MEMORY if key == "memory" else within < WITHIN_10 or median > MEDIAN_ERROR
+        missed.extend([key] * bool(is_missed))
+    print(f"{np.mean(inside):.0%} of the speeds are inside their interval")
+    cost(options.folder, path)
+    if missed:
+        sys.exit(f"missed: {', '.join(missed)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Language models that are stored as sizes and weights, with no ops: GGUF files and Hugging Face configs."""

@@ -1,0 +1,96 @@
+"""A language model's reply, as the Graphs that it runs: the prompt in batches, then a token at a time."""
+
+import re
+from dataclasses import replace
+from itertools import pairwise
+from typing import Literal, NamedTuple
+
+from edgemeter.formats.input_shapes import PAST, TOKENS, InputShapes, with_dims
+from edgemeter.formats.language.decoder import BATCH, CACHE_STEP
+from edgemeter.formats.language.sizes import quantized
+from edgemeter.graph.model import Graph
+from edgemeter.records.errors import EdgemeterError
+from edgemeter.records.tokens import Tokens
+from edgemeter.runtimes.loading import Model, load_graph
+
+_MOST_STEPS = 4  # of a phase. Its cost grows evenly with the cache, so a few Graphs stand for all
+
+
+class Step(NamedTuple):
+    phase: Literal["prefill", "decode"]
+    graph: Graph
+    times: int
+
+
+def load_for_tokens(model: Model, shapes: InputShapes | None, signature: str | None) -> Graph:
+    """A decoder, whose free dimensions need not be given."""
+    return load_graph(model, with_dims(shapes, {TOKENS: 1, PAST: 1}), signature)
+
+
+def with_weights(graph: Graph, recipe: str) -> Graph:
+    if graph.decoder is None:
+        raise EdgemeterError(graph.name, "--weights is for GGUF files and hf: folders", "Use --precision")
+    return replace(graph, decoder=quantized(graph.decoder, recipe))
+
+
+def steps(graph: Graph, tokens: Tokens) -> list[Step]:
+    if graph.decoder:
+        return _of_decoder(graph, tokens)
+    if graph.format == "tflite":
+        return _of_signatures(graph, tokens)
+    return _of_free_sizes(graph, tokens)
+
+
+def _spans(start: int, end: int, step: int) -> list[tuple[int, int]]:
+    """From `start` to `end`, cut at multiples of `step` into a few spans: the middle of each, and its length."""
+    cuts = range(start // step * step + step, end, step)
+    edges = [start, *cuts[len(cuts) // _MOST_STEPS :: len(cuts) // _MOST_STEPS + 1], end]
+    return [((low + high - 1) // 2, high - low) for low, high in pairwise(edges) if high > low]
+
+
+def _of_decoder(graph: Graph, tokens: Tokens) -> list[Step]:
+    def at(count: int, past: int, predicts: bool = True) -> Graph:
+        bound: Graph = graph.decoder.graph(graph.name, count, past, tokens.room, predicts=predicts)
+        bound.notes = graph.notes
+        return bound
+
+    full, end = max(tokens.prompt - 1, 0) // BATCH, tokens.cached + tokens.prompt
+    found = [Step("prefill", at(BATCH, tokens.cached + i * BATCH, False), n) for i, n in _spans(0, full, 1)]
+    if rest := tokens.prompt - full * BATCH:
+        found.append(Step("prefill", at(rest, end - rest), 1))
+    return found + [Step("decode", at(1, past), count) for past, count in _spans(end, end + tokens.new, CACHE_STEP)]
+
+
+def _of_free_sizes(graph: Graph, tokens: Tokens) -> list[Step]:
+    def at(count: int, past: int) -> Graph:
+        return load_graph(graph, with_dims(None, {TOKENS: count, PAST: past}))
+
+    end = tokens.cached + tokens.prompt
+    if not graph.bind or not any(re.search("past|cache", tensor.name) for tensor in graph.inputs):
+        cause = "it is no decoder with a cache: no input is called `past` or `cache`"
+        raise EdgemeterError(graph.name, cause, "Export it with its cache, or leave out the options for tokens")
+    found = [Step("prefill", at(tokens.prompt, tokens.cached), 1)] if tokens.prompt else []
+    if found and tokens.prompt not in {size for tensor in found[0].graph.inputs for size in tensor.dims}:
+        raise EdgemeterError(graph.name, "its inputs take a fixed count of tokens", "Export it with free dimensions")
+    return found + ([Step("decode", at(1, end + (tokens.new - 1) // 2), tokens.new)] if tokens.new else [])
+
+
+def _of_signatures(graph: Graph, tokens: Tokens) -> list[Step]:
+    """Each prefill signature takes a fixed count of tokens, and the cache has a fixed size."""
+    names = {phase: [name for name in graph.signatures if phase in name.lower()] for phase in ("prefill", "decode")}
+    if not (graph.path and all(names.values())):
+        cause = "it has no signatures called `prefill` and `decode`"
+        raise EdgemeterError(graph.name, cause, "Leave out the options for tokens, and choose one with --signature")
+    prefills = {_tokens_in(each): each for each in (load_graph(graph.path, None, name) for name in names["prefill"])}
+    full, rest = divmod(tokens.prompt, max(prefills))
+    found = [Step("prefill", prefills[max(prefills)], full)]
+    found.append(Step("prefill", prefills[min(count for count in prefills if count >= rest)], int(rest > 0)))
+    found.append(Step("decode", load_graph(graph.path, None, names["decode"][0]), tokens.new))
+    return [step for step in found if step.times]
+
+
+def _tokens_in(graph: Graph) -> int:
+    counts = [each.size for each in graph.inputs if each.dtype in ("int32", "int64") and len(each.dims) in (1, 2)]
+    if not any(counts):
+        raise EdgemeterError(graph.name, f"its signature {graph.signature} takes no tokens", "Use --signature")
+    return max(counts)

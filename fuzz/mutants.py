@@ -36,7 +36,12 @@ def families():
         for path in (*(SHARED / "logs").rglob("*"), *(SHARED / "cases").rglob("*"))
         if path.suffix in (".log", ".txt", ".json")
     ]
-    predictors = [*SHIPPED.glob("*.predictor"), *FIXTURES.glob("*.predictor")]
+    predictors = [
+        *SHIPPED.glob("*_*.predictor"),
+        *SHIPPED.glob("*pi5*"),
+        *SHIPPED.glob("rk3588-*"),
+        *FIXTURES.glob("*.predictor"),
+    ]
     return {
         "tflite": (22, [*(models / "tflite").iterdir()], predict),
         "onnx": (14, [*(models / "onnx").iterdir()], predict),

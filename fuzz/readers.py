@@ -15,13 +15,17 @@ import atheris
 with atheris.instrument_imports(include=["edgemeter"]):
     import edgemeter
     from edgemeter.api.predictions.predictor import Predictor
+    from edgemeter.formats.language.sizes import Sizes
+    from edgemeter.formats.language.writer import write_gguf
     from edgemeter.formats.reading import read_bytes
     from edgemeter.formats.table import read_table
+    from edgemeter.formats.writing import new_builder, write_model
     from edgemeter.records.errors import InternalError
     from edgemeter.runtimes.logs.reading import read_log
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 PHONE = Predictor.load("cortexA76cpu_tflite21")
+DECODER = Sizes("qwen3moe", 1, 32, 32, 2, 1, 16, 8, experts=2, active_experts=1)
 
 
 def model(data):
@@ -50,6 +54,13 @@ def tiny(ending):
     ]
 
 
+def small_ncnn():
+    net = new_builder("ncnn")
+    x = net.conv(net.input(net.image(2, (6, 6))), 2, 3)
+    net.dense(net.reshape(net.global_pool(net.concat([net.op("add", [x, net.depthwise(x, 3)]), x], 1)), (1, -1)), 2)
+    return net
+
+
 def real(pattern):
     return [path.read_bytes()[:20_000] for path in SHARED.glob(pattern)]
 
@@ -58,6 +69,8 @@ def real(pattern):
 TARGETS = {
     "tflite": (model, lambda: tiny("tflite") + real("models/tflite/nested_while.tflite")),
     "onnx": (model, lambda: tiny("onnx")),
+    "gguf": (model, lambda: [b"".join(write_gguf(DECODER, DECODER.decoder("Q8_0")))]),
+    "ncnn": (model, lambda: [write_model(small_ncnn())]),
     "ir": (ir, lambda: tiny("json")),
     "table": (table, lambda: real("cases/*/*.csv")),
     "log": (

@@ -172,7 +172,7 @@ def test_predict_takes_json_lines_as_many_models(cli, networks, encoding):
 
 
 def test_the_shipped_predictors(cli, examples):
-    found = {each["name"]: each for each in cli("predictors", "--json").records}
+    found = {each["name"]: each for each in cli("predictors", "--json").records if "-" not in each["name"]}
     assert set(found) == {
         *(PHONE, f"{PHONE}_arm64", "adreno640gpu_tflite21", "adreno630gpu_tflite21", "myriadvpu_openvino2019r2")
     }

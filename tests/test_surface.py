@@ -93,6 +93,7 @@ def test_keys_that_belong_to_no_record(cli, examples):
         "notes",
         "scope",
         "credit",
+        "date",
         "threads",
     }
     assert keys("inspect", "absent") == {"model", "error"}

@@ -92,6 +92,10 @@ def family_of(network):
     return next(found, re.match("[a-zA-Z]+", name)[0])
 
 
+def rounded(values):
+    return {name: float(f"{value:.4g}") for name, value in values.items()}
+
+
 def records(path):
     with (lzma.open if path.endswith(".xz") else open)(DATA / path, "rt", newline="") as file:
         return list(csv.DictReader(file))

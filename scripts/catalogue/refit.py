@@ -10,6 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import kin
+import language
 import msgspec
 import numpy as np
 import published
@@ -52,10 +53,6 @@ def scope(table):
     return f"{seen} ({table.note})" if table.note else seen
 
 
-def rounded(values):
-    return {name: float(f"{value:.4g}") for name, value in values.items()}
-
-
 def cost_model(table, fitted, key):
     """A kind that only its kin ran counts as timed, except on an NPU, which may lack it."""
     sources = (fitted.data,) if table.setup.delegate == "npu" else (fitted.data, fitted.kin_data)
@@ -64,7 +61,12 @@ def cost_model(table, fitted, key):
     if data:
         samples, features = len(data.members[key]), data.features(data.members[key])
         limits = {name: features[name].max() for name in ("macs", "traffic", "taps")}
-    return CostModel(samples=samples, spread=0, coefficients=rounded(fitted.coefficients[key]), limits=rounded(limits))
+    return CostModel(
+        samples=samples,
+        spread=0,
+        coefficients=published.rounded(fitted.coefficients[key]),
+        limits=published.rounded(limits),
+    )
 
 
 def predictor(table, fitted, sigma=0.1, validation=None):
@@ -92,7 +94,7 @@ def main():
     LEFT_OUT.parent.mkdir(parents=True, exist_ok=True)
     LEFT_OUT.write_bytes(msgspec.json.encode({name: ms.tolist() for name, ms in left_out.items()}))
     fits, groups = kin.fit_kin(tables)
-    learned = {name: {key: rounded(each) for key, each in group.items()} for name, group in groups.items()}
+    learned = {name: {key: published.rounded(each) for key, each in group.items()} for name, group in groups.items()}
     LEARNED.write_bytes(msgspec.json.encode(learned) + b"\n")
     for path in catalogue_paths():
         path.unlink()
@@ -104,6 +106,8 @@ def main():
         errors = np.log(left_out[table.name] / [row.ms for row in table.rows])
         sigma = spread(errors, [row.family for row in table.rows])
         write_predictor(SHIPPED / f"{table.name}{SUFFIX}", predictor(table, fits[table.name], sigma, found))
+    for table in language.tables():
+        write_predictor(SHIPPED / f"{table.name}{SUFFIX}", language.predictor(table))
     print(f"{len(catalogue_paths())} predictors, {sum(path.stat().st_size for path in catalogue_paths()):,} bytes")
 
 

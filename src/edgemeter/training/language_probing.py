@@ -5,8 +5,10 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from edgemeter.formats.language.writer import write_gguf
+from edgemeter.graph.model import Graph
 from edgemeter.lowering.footprint import footprint
 from edgemeter.lowering.kernels import lower
 from edgemeter.records.errors import RunError
@@ -68,10 +70,24 @@ class LanguageProber:
                     device.discard(folder)
 
 
+def reply_rows(graph: Graph, tokens: Tokens) -> tuple[list[Any], dict[str, float]]:
+    """The kernels that a reply runs, and the most of each amount of memory that a step of it needs."""
+    rows, amounts = [], dict[str, float]()
+    for step in steps(graph, tokens):
+        lowered = lower(step.graph, frozenset())
+        rows += [(kernel.key, kernel.size, step.times) for kernel in lowered.kernels]
+        amounts = _most(amounts, footprint(lowered))
+    return rows, amounts
+
+
+def _most(a: dict[str, float], b: dict[str, float]) -> dict[str, float]:
+    return {name: max(size, a.get(name, 0)) for name, size in b.items()}
+
+
 def _samples(
     probe: Probe, tests: list[Measurement], seed: int, scale: float, spent_s: float, now_s: float
 ) -> list[Sample]:
-    """One for each test, and one for the process's memory."""
+    """One for each test, and one for the process's memory, unless llama-bench kept a copy of a filled cache."""
     graph, samples, amounts = probe.decoder.graph("a probe", 1), [], dict[str, float]()
 
     def sample(found: Measurement, **own: object) -> Sample:
@@ -80,15 +96,11 @@ def _samples(
         return Sample(arm=arm, seed=seed, scale=scale, bursts=bursts, elapsed_s=round(now_s, 2), **own)  # type: ignore[arg-type]
 
     for found in tests:
-        tokens, rows = tokens_of(found) or Tokens(), []
-        filling = steps(graph, Tokens(tokens.cached, 0, tokens.room)) if tokens.cached else []
-        for step in (*(each._replace(times=0) for each in filling), *steps(graph, tokens)):
-            lowered = lower(step.graph, frozenset())
-            rows += [(kernel.key, kernel.size, step.times) for kernel in lowered.kernels if step.times]
-            amounts = {name: max(size, amounts.get(name, 0)) for name, size in footprint(lowered).items()}
+        rows, own = reply_rows(graph, tokens_of(found) or Tokens())
+        amounts = _most(amounts, own)
         use = "validate" if seed % _VALIDATE_EVERY == 1 and seed > LEAST_PROBES else "train"
         samples.append(sample(found, use=use, kernels=rows, cost_s=0))
-    peak = Peak(peak_mb, amounts) if (peak_mb := tests[0].peak_memory_mb) else None
+    peak = Peak(peak_mb, amounts) if (peak_mb := tests[0].peak_memory_mb) and not probe.cached else None
     return [
         *samples,
         sample(tests[0], use="memory", kernels=samples[0].kernels[-1:], cost_s=round(spent_s, 3), memory=peak),

@@ -28,6 +28,7 @@ _TYPES: dict[str, tuple[str, dict[str, Any]]] = {
 _RECIPES = {"float32": "F32", "bfloat16": "BF16"}
 
 _Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]
+_SizeOrZero = Annotated[int, msgspec.Meta(ge=0, le=1 << 24)]
 
 
 class _Config(msgspec.Struct):
@@ -41,12 +42,12 @@ class _Config(msgspec.Struct):
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
-    sliding_window: _Size | None = None
+    sliding_window: _SizeOrZero | None = None
     num_experts: _Size | None = None
     num_local_experts: _Size | None = None
     num_experts_per_tok: _Size | None = None
     moe_intermediate_size: _Size | None = None
-    shared_expert_intermediate_size: Annotated[int, msgspec.Meta(ge=0, le=1 << 24)] = 0
+    shared_expert_intermediate_size: _SizeOrZero = 0
     decoder_sparse_step: int = 1
     mlp_only_layers: list[int] | None = None
 

@@ -126,7 +126,11 @@ class _Pass:
             q, k, v = (self.op(Op.RESHAPE, name, [packed], (1, tokens, heads * depth)) for name, heads in sizes)
         else:
             q, k, v = (self.dense(f"attn_{name}", x) for name in "qkv")
-        if q.size * decoder.kv_heads != k.size * decoder.heads or q.dims[-1] % decoder.heads:
+        if (
+            q.size * decoder.kv_heads != k.size * decoder.heads
+            or q.dims[-1] % decoder.heads
+            or decoder.heads % decoder.kv_heads
+        ):
             raise ValueError("heads")
         angles = [self.stored(name) for name in _ANGLES if name in decoder.weights]
         q = self.op(Op.ROTARY_EMBEDDING, "rope_q", [self.norm("attn_q_norm", q)])

@@ -41,7 +41,12 @@ def infer(node: pb.NodeProto, slots: Slots, outputs: Slots, raw: Mapping[str, An
         _compute(node, call, outputs)
     elif node.domain == MICROSOFT and (node.op_type in _TWINS or node.op_type.startswith("QLinear")):
         _as_float_twin(node, slots, raw, first)
+    elif node.domain == MICROSOFT and node.op_type == "GroupQueryAttention":
+        with suppress(*MISFITS):
+            _grouped_attention(Call(node.op_type, slots, raw, opset, len(outputs)), outputs)
     data = slots[0] if slots else None
+    if data and node.op_type.startswith("Skip") and len(outputs) > 3 and (total := outputs[3]) and total.shape is None:
+        total.shape, total.dtype = data.shape, data.dtype
     if data and node.domain == MICROSOFT and node.op_type in ("MatMulNBits", "MatMulBnb4"):
         columns = [attribute.i for attribute in node.attribute if attribute.name == "N"]
         first.shape, first.dtype = checked_shape((*data.dims[:-1], columns[0])), data.dtype
@@ -64,6 +69,16 @@ def _by_rule(call: Call, outputs: Slots) -> bool:
         if tensor:
             tensor.shape, tensor.dtype = checked_shape(shape), dtype
     return True
+
+
+def _grouped_attention(call: Call, outputs: Slots) -> None:
+    """Its result and its two caches. Without a key of its own, the query holds Q, K and V."""
+    (batch, tokens, width), heads, kv_heads = call.dims(), call.raw["num_heads"], call.raw["kv_num_heads"]
+    depth = width // (heads if call.has(1) else heads + 2 * kv_heads)
+    cache = batch, kv_heads, tokens + (call.dims(3)[2] if call.has(3) else 0), depth
+    for tensor, shape in zip(outputs, ((batch, tokens, heads * depth), cache, cache), strict=False):
+        if tensor and tensor.shape is None:
+            tensor.shape, tensor.dtype = checked_shape(shape), call.tensor(0).dtype
 
 
 def _as_float_twin(node: pb.NodeProto, slots: Slots, raw: Mapping[str, Any], output: Tensor) -> None:

@@ -50,5 +50,7 @@ class Model:
         extractor.set_light_mode(False)
         found = {name: extractor.extract(name) for name in names if name in blobs}
         return {
-            name: ([1, *mat.shape], "float32") for name, (status, mat) in found.items() if not (status or mat.empty())
+            name: ([1, *mat.numpy().shape], "float32")
+            for name, (status, mat) in found.items()
+            if not (status or mat.empty())
         }

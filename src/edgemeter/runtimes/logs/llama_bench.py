@@ -4,6 +4,7 @@ import csv
 import json
 import re
 from collections.abc import Iterator
+from itertools import chain
 from typing import Annotated, Any
 
 import msgspec
@@ -57,7 +58,7 @@ def read(name: str, text: str) -> list[Measurement | RunError]:
     """One result for each test."""
     command, results = command_line(TOOL, text), list[Measurement | RunError]()
     try:
-        for fields in (*_markdown(text, arguments_of(TOOL, command)), *_csv(text), *_json(text)):
+        for fields in chain(_markdown(text, arguments_of(TOOL, command)), _csv(text), _json(text)):
             results.append(_measurement(name, msgspec.convert(fields, _Row, strict=False), affinity(command)))
     except (ValueError, csv.Error, msgspec.ValidationError, RecursionError) as error:
         cause = f"test {len(results) + 1} of {TOOL} is cut short or damaged ({brief(error, 100)})"

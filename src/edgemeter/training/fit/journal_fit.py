@@ -60,6 +60,8 @@ def fit_journal(
     if len(probes) < (_FEW_DECODERS if model_format == "gguf" else _FEW_PROBES):
         warnings.append(f"only {len(probes)} probes fitted in the budget, so predictions can be far off; give it more")
     models = {key: replace(stored.kinds[key], spread=sigma) for key, sigma in _sigmas(data, kernel_ms).items()}
+    if model_format == "gguf":  # every real model is larger than the probes, and costs as much more as it is
+        models = {key: each if key.startswith("matmul/") else replace(each, limits={}) for key, each in models.items()}
     memory = fit_memory([each.memory for each in samples if each.memory], header.setup.runtime)
     stored = replace(stored, kinds=models, notes=(), memory=memory)
     cost_models = CostModels(stored)

@@ -14,7 +14,7 @@ import judged
 import numpy as np
 
 import edgemeter
-from edgemeter.formats.language.header import header_bytes, stored_bytes
+from edgemeter.formats.language.header import stored_bytes
 from edgemeter.formats.language.sizes import Sizes
 from edgemeter.formats.language.writer import write_gguf
 
@@ -86,7 +86,9 @@ def cost(folder, predictor):
         peak_kb = int(subprocess.check_output([sys.executable, "-S", "-c", script, *command]))
         runs[model].append((time.perf_counter() - start, peak_kb / 1024))
     (seconds, mb), (usual, _) = (np.median(each, axis=0) for each in runs.values())
-    print(f"a GGUF of {large.stat().st_size / 1e9:.1f} GB takes {seconds / usual:.2f} times a MobileNet, and {mb:.0f} MB")
+    print(
+        f"a GGUF of {large.stat().st_size / 1e9:.1f} GB takes {seconds / usual:.2f} times a MobileNet, and {mb:.0f} MB"
+    )
     missed.extend(["the command's cost"] * bool(seconds > MAX_TIME_RATIO * usual or mb > MAX_MB))
     large.unlink()
 

@@ -152,6 +152,18 @@ def test_a_table_and_one_that_is_cut(cli):
     assert "test 2 of llama-bench is cut short" in cli("import", "bench.log").error
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        " Build_Number; N_Prompt; N_Gen; N_Depth; N_Threads; Avg_TS\n7; 0; 128; 0; 4; 20,0\n;;;;;\nTotal;0;128;0;4;20\n",
+        '[{"n_gen": 128, "avg_ts": 20, "n_prompt": 0}]',
+    ],
+)
+def test_output_that_another_program_saved_again(text):
+    Path("bench.log").write_text(text)
+    assert [each.latency_ms for each in edgemeter.import_logs(["bench.log"])] == [6400]
+
+
 def test_calibrating_and_explaining_from_llama_benchs_output(cli):
     gguf_file(SMALL._replace(layers=8), "Q4_0")
     Path("bench.log").write_text(f"$ llama-bench -m model.gguf\n{TABLE}")

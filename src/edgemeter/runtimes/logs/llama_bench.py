@@ -18,7 +18,7 @@ from edgemeter.runtimes.logs.text import LogParser, affinity, arguments_of, comm
 TOOL, RUNTIME = "llama-bench", "llama.cpp"
 
 _MARKDOWN = re.compile(r"^[ \t]*\|.*\btest *\|.*\bt/s *\|", re.MULTILINE)
-_CSV = re.compile(r"^(?=.*\bn_prompt\b)(?=.*\bavg_ts\b)[\w\"]+([,;\t])[^{:\n]*$", re.MULTILINE)
+_CSV = re.compile(r"^(?=.*\bn_prompt\b)(?=.*\bavg_ts\b)[\w\" ]+([,;\t])[^{:\n]*$", re.MULTILINE | re.IGNORECASE)
 _TEST = re.compile(r"(?:pp ?([0-9]+))?\+?(?:tg ?([0-9]+))?(?: *@ *d([0-9]+))?")
 _ON_THE_CPU = {"CPU", "BLAS", "RPC"}
 
@@ -49,7 +49,7 @@ class _Row(msgspec.Struct):
 def is_log(text: str) -> bool:
     return (
         '"avg_ts"' in text
-        or ("avg_ts" in text and bool(_CSV.search(text)))
+        or ("avg_ts" in text.lower() and bool(_CSV.search(text)))
         or ("t/s" in text and bool(_MARKDOWN.search(text)))
     )
 
@@ -79,7 +79,7 @@ def _markdown(text: str, arguments: str) -> Iterator[dict[str, Any]]:
         if _MARKDOWN.match(line):
             names = cells
         elif names and not re.fullmatch(r"[-:| ]*", line):
-            row = dict(zip(names, cells, strict=True))
+            row = _named(names, cells)
             if not (test := _TEST.fullmatch(row["test"])) or not line.endswith("|"):
                 raise ValueError(f"{row['test']!r} is no test, or its row does not end")
             mean, *deviation = re.findall(r"[0-9][0-9.]*", row["t/s"].replace(",", "."))
@@ -95,19 +95,27 @@ def _markdown(text: str, arguments: str) -> Iterator[dict[str, Any]]:
             }
 
 
+def _named(names: list[str], cells: list[str]) -> dict[str, str]:
+    if len(cells) != len(names):
+        raise ValueError(f"a row has {len(cells)} cells, and the header {len(names)}")
+    return dict(zip(names, cells, strict=True))
+
+
 def _csv(text: str) -> Iterator[dict[str, Any]]:
     if not (header := _CSV.search(text)):
         return
-    names, *rows = csv.reader(text[header.start() :].split("\n"), delimiter=header[1])
-    for row in (each for each in rows if len(each) > 5 and each != names):
-        fields = {key: value for key, value in zip(names, row, strict=True) if value}
+    first, *rows = csv.reader(text[header.start() :].split("\n"), delimiter=header[1], skipinitialspace=True)
+    names = [name.strip().lower() for name in first]
+    for row in (each for each in rows if len(each) > 5 and any(each) and each != first and each[0].lower() != "total"):
+        fields = {key: value for key, value in _named(names, row).items() if value}
         yield fields | {key: fields[key].replace(",", ".") for key in ("avg_ts", "stddev_ts") if key in fields}
 
 
 def _json(text: str) -> Iterator[dict[str, Any]]:
     """Each object alone, since a run that fails leaves its list open."""
-    for start in re.finditer(r'\{\s*"(?:build_commit|avg_ns|n_prompt|model_filename)"', text):
-        yield json.JSONDecoder().raw_decode(text, start.start())[0]
+    for start in re.finditer(r'\{\s*"\w+"\s*:', text):
+        if not {"avg_ts", "n_prompt"}.isdisjoint(fields := json.JSONDecoder().raw_decode(text, start.start())[0]):
+            yield fields
 
 
 def _measurement(name: str, row: _Row, cpus: tuple[int, ...] | None) -> Measurement:

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from decoders import gguf_file, llama_tool, one_billion
 from helpers import LITERT, need_part, random_candidate
 from PIL import Image
 from replays import benchmark_model, sysfs
@@ -38,7 +39,6 @@ Inference timings in us: Init: 1000, First inference: 9000, Warmup (avg): 5200, 
 STAND_INS = {
     r"--budget \d+m": "--budget 10s",
     r"--tune-trials \d+| --ray \S+": "",
-    r"(arm64 --max-ms 10)$": r"\g<1>00",
     r"--cpus 4-5": "--cpus 0",
     r"adb://\S*": "local?sysfs={folder}/sys",
     r"^adb .*\| ": "",
@@ -90,6 +90,8 @@ def files(tmp_path_factory):
             Path(name).write_text(LOG)
         for name, delegate in (("model.json", None), ("before.json", None), ("after.json", "none")):
             edgemeter.measure("model.tflite", delegate=delegate, duration=0.02, profile=True, output=name)
+        gguf_file()
+        one_billion("llama")
         Image.fromarray(np.uint8(abs(noise(32, 32, 3)) * 80)).save("images/a.png")
         with tf.Graph().as_default() as graph, v1.Session() as session:
             detector()
@@ -121,11 +123,13 @@ def test_commands(cli, page, workspace, tmp_path, tmp_path_factory, monkeypatch,
         request.addfinalizer((sshd := Sshd(tmp_path_factory.mktemp("sshd"))).kill)
         monkeypatch.setenv("PATH", sshd.path)
         stand_ins[r"ssh://\S+"] = lambda found: shlex.quote(f"{sshd.device}-{found[0][-1]}")
+    if page.name == "language.md":
+        monkeypatch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{Path(llama_tool('llama-bench')).parent}")
     for line in commands_in(page):
         for written, used in stand_ins.items():
             line = re.sub(written, used, line)
         words = shlex.split(line.replace("{folder}", str(tmp_path)), comments=True)[1:]
-        result = cli(*(each for word in words for each in (sorted(glob.glob(word)) if "*" in word else [word])))
+        result = cli(*(each for word in words for each in (sorted(glob.glob(word)) if "/*" in word else [word])))
         is_unproven = "here.predictor" in line and "never timed; measure the model" in result.err  # built in haste
         assert result.status == 3 * is_unproven, f"{line}\n{result.err}"
 

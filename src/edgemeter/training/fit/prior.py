@@ -41,6 +41,7 @@ class Prior(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     fine: bool = False
     term_set: str = ""  # of `kin.toml`, in place of the usual terms
     scales: dict[str, float] = {}
+    untyped: tuple[str, ...] = ()  # resources that cost the same in every precision
     costs: dict[Term, float] = {}
 
 
@@ -70,7 +71,9 @@ def load_prior(name: str, keys: Iterable[str]) -> Prior:
     """With the terms of these kernel keys."""
     prior = (_FILE.priors | _KIN.priors)[name]
     costs = {
-        term: cost * prior.scales.get(term.op, 1) * prior.scales.get(term.resource, 1)
+        term._replace(precision="") if term.resource in prior.untyped else term: cost
+        * prior.scales.get(term.op, 1)
+        * prior.scales.get(term.resource, 1)
         for key in keys
         for term, cost in costs_of(key, prior.fine, prior.term_set).items()
     }

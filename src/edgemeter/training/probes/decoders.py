@@ -15,7 +15,7 @@ TYPES = (
 )
 _ARCHITECTURES = ("llama", "qwen2", "qwen3", "gemma3", "phi3")
 _KINDS = ("wide", "wide", "vocabulary", "wide", "deep", "cache", "experts")  # each seed's, in turn
-_WEIGHTS, _PROMPT_MACS, _FEW_ROWS_MACS = 1.2e8, 5e9, 6e8  # of a probe at full scale
+_WEIGHTS, _PROMPT_MACS, _FEW_ROWS_MACS, _ATTENTION_MACS = 1e8, 6e9, 5e8, 1e9  # of a probe at full scale
 
 
 class Probe(NamedTuple):
@@ -37,7 +37,7 @@ def _sizes(draw: Sampler, kind: str, scale: float) -> Sizes:
         round(hidden * (draw.uniform(0.4, 1.5) if kind in ("cache", "experts") else draw.uniform(2.5, 5.5)) / 256), 1
     )
     experts, active = draw.choice(((8, 2), (16, 4), (32, 4))) if kind == "experts" else (0, 0)
-    wanted = _WEIGHTS * scale * {"cache": 0.08, "deep": 0.5, "vocabulary": 0.3}.get(kind, 1) * draw.uniform(0.5, 1.4)
+    wanted = _WEIGHTS * scale * {"cache": 0.02, "deep": 0.5, "vocabulary": 0.3}.get(kind, 1) * draw.uniform(0.5, 1.4)
     layers = min(max(round(wanted / hidden / (3 * ffn * (experts or 1) + 3 * hidden)), 2), 24)
     vocabulary = round(_WEIGHTS * scale / hidden) if kind == "vocabulary" else draw.spread(500, 4000)
     window = draw.choice((512, 1024)) if architecture == "gemma3" else 0
@@ -61,5 +61,8 @@ def draw_probe(seed: int, scale: float) -> Probe:
     prompts = [draw.spread(BLAS_ROWS if seed % 2 else most / 2, most)]
     if draw.chance(0.5):
         prompts.append(draw.spread(3, min(max(_FEW_ROWS_MACS * scale / per_token, 6), BLAS_ROWS - 1)))
-    cached = draw.spread(300, 400 + 2600 * scale) if kind == "cache" else 0
+    cached, width = 0, sizes.layers * sizes.heads * sizes.head_size
+    if kind == "cache":  # filling it takes the square of its length
+        cached = min(draw.spread(300, 3000), round((_ATTENTION_MACS * scale / width) ** 0.5))
+        prompts[0] = min(prompts[0], max(cached // 5, BLAS_ROWS))
     return Probe(kind, sizes, decoder._replace(weights=weights), prompts[:1] if cached else prompts, 6, cached)

@@ -125,7 +125,17 @@ def lawful_samples():
 HEADER = Header(setup=edgemeter.Setup(threads=1), rules=())
 
 
-def test_the_fit_recovers_a_known_law_from_sums_alone(lawful_samples):
+@pytest.fixture
+def trees(monkeypatch):
+    """Lawful samples have little noise, so far fewer of them are enough for trees."""
+    monkeypatch.setattr(fitting, "_PROBES_FOR_TREES", 100)
+
+
+def test_few_probes_grow_no_trees(lawful_samples):
+    assert not fitting.fit_journal(HEADER, lawful_samples, "tflite").tree_nodes
+
+
+def test_the_fit_recovers_a_known_law_from_sums_alone(lawful_samples, trees):
     stored = fitting.fit_journal(HEADER, lawful_samples, "tflite")
     edgemeter.Predictor("fitted", stored).save("fitted.predictor")
     predictor, draw = edgemeter.Predictor.load("fitted.predictor"), random.Random(2)
@@ -134,7 +144,7 @@ def test_the_fit_recovers_a_known_law_from_sums_alone(lawful_samples):
     assert (stored.validation.count, stored.validation.covered > 0.85) == (50, True)
 
 
-def test_validation_networks_are_not_trained_on(lawful_samples):
+def test_validation_networks_are_not_trained_on(lawful_samples, trees):
     doubled = [
         msgspec.structs.replace(s, bursts=steady((2 * s.bursts[0][0], 0.1)) * 2) if s.use == "validate" else s
         for s in lawful_samples
@@ -148,7 +158,7 @@ def test_validation_networks_are_not_trained_on(lawful_samples):
     assert misled.validation.within_10 == 0
 
 
-def test_the_interval_is_as_wide_as_a_family_that_the_fit_has_not_seen_is_wrong(lawful_samples):
+def test_the_interval_is_as_wide_as_a_family_that_the_fit_has_not_seen_is_wrong(lawful_samples, trees):
     """It has no floor. Each family is judged by the others, so one that follows another law can't hide in the fit."""
     odd = [
         msgspec.structs.replace(
@@ -227,12 +237,11 @@ def test_a_focused_build_probes_the_kinds_and_sizes_that_its_models_use():
 
 
 def test_memory_is_learned_from_a_builds_networks():
-    draw, samples = random.Random(0), []
+    draw, peaks = random.Random(0), []
     for _ in range(20):
         amounts = {"model": 1, "weights": draw.uniform(1, 40), "live_tensors": draw.uniform(1, 40)}
-        peak = Peak(2 + 3.5 * amounts["weights"] + amounts["live_tensors"], amounts)
-        samples.append(msgspec.structs.replace(sample([], [(1, 1)], use="memory"), memory=peak))
-    found = fit_memory(samples, "a plug-in's")
+        peaks.append(Peak(2 + 3.5 * amounts["weights"] + amounts["live_tensors"], amounts))
+    found = fit_memory(peaks, "a plug-in's")
     peak_mb, low_mb, high_mb = found.estimate(
         dict.fromkeys(AMOUNTS, 0) | {"model": 1, "weights": 100, "live_tensors": 4}
     )
@@ -241,7 +250,7 @@ def test_memory_is_learned_from_a_builds_networks():
     assert fit_memory([], "litert").samples == 0
 
 
-def test_without_lightgbm_the_additive_part_stands(lawful_samples, monkeypatch):
+def test_without_lightgbm_the_additive_part_stands(lawful_samples, trees, monkeypatch):
     def missing(*_, **__):
         raise OSError("libgomp.so.1: cannot open shared object file")
 

@@ -104,7 +104,7 @@ def test_stored_predictors_go_by_name(cli, examples):
     assert record["validation"]["count"] > 0
     assert edgemeter.predictors()[0].name == "board"
     assert edgemeter.predict(examples["tflite"], "board").predictor == "board"
-    assert "one of: board" in cli("predict", examples["tflite"], "--predictor", "bord").error
+    assert "Did you mean board?" in cli("predict", examples["tflite"], "--predictor", "bord").error
 
 
 def test_first_use_builds_once_and_says_so(cli, examples, monkeypatch):

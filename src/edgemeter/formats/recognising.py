@@ -10,7 +10,9 @@ from edgemeter.records.files import StrPath, decode_text, open_input, plain_line
 HEAD_BYTES = 4096
 MAX_PROTOBUF_BYTES = (2 << 30) - 1
 
-_EXPORT = "Give a TFLite, ONNX, TensorFlow, Keras, PyTorch .pt2, ncnn, GGUF or nn-Meter IR model, or add a plug-in"
+_EXPORT = (
+    "Give a TFLite, ONNX, TensorFlow, Keras, .pt2, ncnn, GGUF or nn-Meter IR model, or install its format's plug-in"
+)
 PYTORCH_EXPORT = "Save the model with torch.export.save, or pass the nn.Module in Python"
 _OTHER_FILES = (
     ((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"), "a Python pickle, which is never loaded", PYTORCH_EXPORT),

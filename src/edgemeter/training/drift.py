@@ -45,7 +45,7 @@ class _Offset:
         self.slope = median(slopes) if len(points) >= _ANCHORS_FOR_SLOPE and slopes else 0.0
         self.intercept = median(offset - self.slope * size for size, offset in points)
         self.low, self.high = points[0][0], points[-1][0]
-        self.confidence = len(pairs) / (len(pairs) + 6)  # a few anchors move it only part of the way
+        self.confidence = len(pairs) ** 2 / (len(pairs) ** 2 + 30)  # a few anchors move it only part of the way
 
     def factor(self, ms: float) -> float:
         size = min(max(math.log(ms), self.low), self.high)

@@ -16,7 +16,7 @@ from edgemeter.training.drift import DriftCorrector
 from edgemeter.training.fit.holdout import UNKNOWN_SIGMA
 from edgemeter.training.journal import Sample
 
-_FOLDS = 4
+_FOLDS, _FOR_A_MEDIAN = 4, 5
 _ENOUGH = 20  # networks, for a 95th percentile. With fewer that are quiet, or large, the others are scored too
 _LARGE_YARDSTICKS = 30  # few real models take less time
 
@@ -41,7 +41,7 @@ class Networks:
 
         `predict` gives every probe's time from a fit to the given rows. It never sees the family that it is judged
         on, since a user's model is of none of our families. The upper end mirrors the lower one: a probe's few runs
-        are often slowed by chance, which a measurement's are not, so the errors on that side are mostly the probes'.
+        are often slowed by chance, which a measurement's are not, so on that side only a family's median error counts.
         """
         scored = self._scored([row for row in self.timings if self.probes[row].use != "validate"])
         rank = math.ceil(0.95 * (len(scored) + 1))
@@ -53,7 +53,11 @@ class Networks:
             judged = (row for row in scored if self.probes[row].family in left_out)
             errors |= {row: math.log(ms[row] / self.timings[row].ms) for row in judged}
         centre = min(median(errors.values()), 0)  # slowed probes pull it down
-        needed = [(max(error - centre, 0) / Z90) ** 2 - self.sigmas[row] ** 2 for row, error in errors.items()]
+        needed = []
+        for family in families:
+            own = {row: error - centre for row, error in errors.items() if self.probes[row].family == family}
+            slow = -median(own.values()) if len(own) >= _FOR_A_MEDIAN else 0
+            needed += [(max(error, slow, 0) / Z90) ** 2 - self.sigmas[row] ** 2 for row, error in own.items()]
         return round(min(math.sqrt(max(sorted(needed)[rank - 1], 0)), 10), 4)
 
     def validation(self, ms: Array, spread: float, notes: Sequence[str]) -> Evaluation | None:

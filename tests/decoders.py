@@ -13,7 +13,7 @@ from edgemeter.formats.language.writer import write_gguf
 MAC = "m2max-llamacpp-gpu"
 SMALL = Sizes("llama", 3, 256, 512, 8, 2, 32, 1000)
 MIXTURE = SMALL._replace(architecture="qwen3moe", experts=8, active_experts=2)
-_INSTALLED = Path(__file__).resolve().parents[1] / "build" / "llama" / "bin"  # by .ci/install-system
+_INSTALLED = Path(__file__).resolve().parents[1] / "build" / "llama" / "bin"  # by .ci/run
 
 
 def llama_tool(name):

@@ -155,7 +155,7 @@ def test_a_table_and_one_that_is_cut(cli):
 @pytest.mark.parametrize(
     "text",
     [
-        " Build_Number; N_Prompt; N_Gen; N_Depth; N_Threads; Avg_TS\n7; 0; 128; 0; 4; 20,0\n;;;;;\nTotal;0;128;0;4;20\n",
+        " Build; N_Prompt; N_Gen; N_Depth; N_Threads; Avg_TS\n7; 0; 128; 0; 4; 20,0\n;;;;;\nTotal;0;128;0;4;20\n",
         '[{"n_gen": 128, "avg_ts": 20, "n_prompt": 0}]',
     ],
 )

@@ -35,8 +35,12 @@ def _is_name(given: StrPath) -> bool:
     return len(Path(given).parts) == 1 and not Path(given).is_file()
 
 
+def _has_wildcard(text: str) -> bool:
+    return not set("*?[").isdisjoint(text)
+
+
 def is_pattern(given: str) -> bool:
-    return _is_name(given) and not set("*?[").isdisjoint(given)
+    return _is_name(given) and _has_wildcard(given)
 
 
 def locate(name_or_path: StrPath) -> Path:
@@ -79,7 +83,7 @@ def matches(words: Sequence[str], name: str, setup: Setup) -> bool:
     text = "|".join(f" {' '.join(_terms(each))} " for each in known if each)
 
     def has(word: str) -> bool:
-        if not set("*?[").isdisjoint(word):
+        if _has_wildcard(word):
             return fnmatchcase(name.lower(), word.lower())
         terms = _terms(word)
         is_whole = bool(terms) and terms[-1].isdigit() and len(terms[-1]) < 3

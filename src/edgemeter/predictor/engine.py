@@ -54,11 +54,10 @@ class Engine:
         Engines with the same rules may share a `lowering` that remembers its results.
         """
         tables: list[KernelTable | EdgemeterError] = []
+        pricing = costs, precision, lowering or lower_for
         for graph in graphs:
             try:
-                if isinstance(graph, EdgemeterError):
-                    raise graph
-                tables.append(self._table(graph, costs, precision, lowering or lower_for))
+                tables.append(graph if isinstance(graph, EdgemeterError) else self._table(graph, *pricing))
             except EdgemeterError as error:
                 tables.append(error)
         rows = [(table.rows, table.times) for table in tables if isinstance(table, KernelTable)]

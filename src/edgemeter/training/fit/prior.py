@@ -70,13 +70,11 @@ Coefficients = Mapping[str, Mapping[str, float]]  # by kernel key and feature
 def load_prior(name: str, keys: Iterable[str]) -> Prior:
     """With the terms of these kernel keys."""
     prior = (_FILE.priors | _KIN.priors)[name]
-    costs = {
-        term._replace(precision="") if term.resource in prior.untyped else term: cost
-        * prior.scales.get(term.op, 1)
-        * prior.scales.get(term.resource, 1)
-        for key in keys
-        for term, cost in costs_of(key, prior.fine, prior.term_set).items()
-    }
+    costs = {}
+    for key in keys:
+        for term, cost in costs_of(key, prior.fine, prior.term_set).items():
+            grouped = term._replace(precision="") if term.resource in prior.untyped else term
+            costs[grouped] = cost * prior.scales.get(term.op, 1) * prior.scales.get(term.resource, 1)
     return msgspec.structs.replace(prior, costs=costs)
 
 

@@ -27,6 +27,12 @@ MODELS = {
     "TinyLlama-1.1B": (Sizes("llama", 22, 2048, 5632, 32, 4, 64, 32000), ("Q8_0",)),
     "Qwen2.5-1.5B": (Sizes("qwen2", 28, 1536, 8960, 12, 2, 128, 151936, True), ("Q4_K_M",)),
 }
+TUNING = {
+    "tuning-a": (Sizes("llama", 16, 960, 2560, 15, 5, 64, 32000, True), ("Q8_0",)),
+    "tuning-b": (Sizes("qwen3", 8, 1280, 4096, 16, 4, 128, 64000, True), ("Q4_K_M", "Q4_0")),
+    "tuning-c": (Sizes("gemma3", 12, 768, 3072, 4, 2, 256, 128000, True, window=512), ("Q5_K_M", "F16")),
+    "tuning-d": (Sizes("qwen2", 4, 2304, 7168, 18, 2, 128, 48000), ("Q4_K_M",)),
+}
 PROMPTS, NEW = (16, 256), 8
 WITHIN_10, MEDIAN_ERROR, MEMORY = 0.8, 0.05, 0.9
 MAX_TIME_RATIO, MAX_MB = 2, 150
@@ -97,12 +103,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--budget", default="10m")
     parser.add_argument("--folder", type=Path, default=Path("build/benchmarks/language"))
+    parser.add_argument("--tuning", action="store_true", help="use the tuning sizes, and print each one's errors")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     if not (path := options.folder / f"{options.budget}.predictor").exists():
         edgemeter.build(path, runtime="llama.cpp", budget=options.budget, keep_journal=True)
     errors, inside = {"prefill": [], "decode": [], "memory": []}, []
-    for name, (sizes, recipes) in MODELS.items():
+    for name, (sizes, recipes) in (TUNING if options.tuning else MODELS).items():
         for recipe in recipes:
             model, results = measured(options.folder, name, sizes, recipe)
             for known in results:
@@ -114,14 +121,16 @@ def main():
                     inside.append(low <= real <= high)
                 errors["memory"].append(found.memory_mb / known.peak_memory_mb - 1)
                 latest = ", ".join(f"{key} {each[-1]:+.1%}" for key, each in errors.items())
-                print(f"  {model.stem}, {known.prompt_tokens} tokens: {latest}", flush=True)
+                if options.tuning:
+                    print(f"  {model.stem}, {known.prompt_tokens} tokens: {latest}", flush=True)
     for key, each in errors.items():
         within, median = np.mean(np.abs(each) <= 0.1), np.median(np.abs(each))
         print(f"{key} ({len(each)}): {within:.0%} within 10%, median error {median:.1%}")
         is_missed = within < MEMORY if key == "memory" else within < WITHIN_10 or median > MEDIAN_ERROR
         missed.extend([key] * bool(is_missed))
     print(f"{np.mean(inside):.0%} of the speeds are inside their interval")
-    cost(options.folder, path)
+    if not options.tuning:
+        cost(options.folder, path)
     if missed:
         sys.exit(f"missed: {', '.join(missed)}")
 

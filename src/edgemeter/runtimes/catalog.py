@@ -29,6 +29,7 @@ class Runtime:
     settling_runs: int = 0  # after the caches are refilled, until a short model stops getting faster
     rules: tuple[str, ...] | None = None  # of one that runs a file's ops as they are. None: a build finds them out
     runs_on_zeros: bool = False  # when the model has no file of weights beside it
+    times_replies: bool = False  # it is given counts of tokens, and not a model's inputs
 
     program: str | None = None  # its file's name
     driver: str | None = None  # "module:Class", a `Program`
@@ -139,6 +140,7 @@ RUNTIMES = Registry(
             delegates=("none", "gpu"),
             default_delegate=None,
             rules=(),
+            times_replies=True,
             program="llama-bench",
             driver="edgemeter.runtimes.tools.llama_bench:LlamaBench",
             where_to_get="Install llama.cpp there, from conda-forge or github.com/ggml-org/llama.cpp",

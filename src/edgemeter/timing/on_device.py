@@ -87,9 +87,12 @@ def _group(
 
 def _by_program(job: Job, seconds: float) -> list[Result]:
     from edgemeter.runtimes.tools.program import open_program
+    from edgemeter.timing.by_llama_bench import measure_reply
     from edgemeter.timing.by_program import measure_by_program
 
     try:
+        if job.target.runtime.times_replies:
+            return [measure_reply(job, seconds)]
         return [measure_by_program(open_program(job.target), job, seconds)]
     except LinkError:
         raise

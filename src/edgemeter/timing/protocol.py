@@ -12,13 +12,12 @@ from edgemeter.records.measurement import Delegation, Interrupted, Layer, Measur
 from edgemeter.runtimes.session import Session
 from edgemeter.timing.bursts import Burst, NoiseGate, Plan
 from edgemeter.timing.job import Job
-from edgemeter.timing.steady import STATISTIC, noise_verdict, steady_state
+from edgemeter.timing.steady import PATIENCE, STATISTIC, noise_verdict, steady_state
 from edgemeter.timing.yardstick import open_session
 
 _BURST_MS = 12.0
 _MIN_BURSTS = 5
 _QUIET_BURSTS = 4
-_PATIENCE = 4  # on a noisy device, take up to this many times the time asked for
 # Models loaded together, each in its own process. sshd allows ten sessions on a connection.
 _AT_ONCE, AT_ONCE_REMOTELY = 32, 5
 _NEAR_OVERHEAD_MS = 0.01
@@ -53,7 +52,7 @@ def measure_jobs(
 def _take_turns(subjects: list["_Subject"], seconds: float) -> Iterator[float]:
     """Every model gets its time. Then those without a steady figure wait for a quiet spell. Yields the share done."""
     shared = len(subjects) > 1
-    deadline = time.perf_counter() + _PATIENCE * seconds * len(subjects)
+    deadline = time.perf_counter() + PATIENCE * seconds * len(subjects)
     while waiting := [subject for subject in subjects if not subject.error and subject.progress() < 1]:
         least = min(subject.progress() for subject in waiting)
         for subject in waiting:  # slow models sit out rounds, so that all span the same time

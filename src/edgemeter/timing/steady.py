@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from edgemeter.records.measurement import CONTENDED
 
 STATISTIC = "low quantile of burst medians"
+PATIENCE = 4  # on a noisy device, take up to this many times the time asked for
 
 
 def steady_state(medians: Sequence[float], quiet: Sequence[float]) -> float:

@@ -137,7 +137,7 @@ def probe_into(
 
     def probe() -> Header:
         thermal.check()
-        if target.runtime.format == "gguf":
+        if target.runtime.times_replies:
             prober = LanguageProber(target)
             header = _header(journal, prober.setup, tuple)
             if journal.header is None:
@@ -160,7 +160,7 @@ def find_header(target: Target, path: Path) -> Header:
     """What the journal at `path` has, or would begin with."""
     target.occupy()
     with Journal(path) as journal:
-        if target.runtime.format == "gguf":
+        if target.runtime.times_replies:
             return _header(journal, LanguageProber(target).setup, tuple)
         with closing(_bench(target)) as bench:
             return _header(journal, bench.setup, lambda: Discovery(bench).rules())

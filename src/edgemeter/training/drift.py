@@ -108,7 +108,7 @@ class DriftCorrector:
 
     def _unanchored(self, sample: Sample) -> Steady:
         if self.reference_ms == NO_YARDSTICK:
-            return Steady(median(burst[0] for burst in sample.bursts), 1.0, None)
+            return Steady(min(burst[0] for burst in sample.bursts), 1.0, None)
         fastest = min(burst[0] for burst in sample.bursts) * 1.03  # noise never makes a run faster
         if quiet := self._quiet(sample):
             # A run can be disturbed between two quiet readings. A second that agrees shows that it was not.

@@ -1,12 +1,20 @@
-"""Timing small language models with llama-bench, into a build's journal. Each start of it gives a few tests."""
+"""Timing small language models with llama-bench, into a build's journal. Each start of it gives a few tests.
+
+It runs no yardstick. So a batch of probes is visited several times, seconds apart, and a test's fastest runs count.
+"""
 
 import os
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
+from edgemeter.formats.language.header import stored_bytes
 from edgemeter.formats.language.writer import write_gguf
 from edgemeter.graph.model import Graph
 from edgemeter.lowering.footprint import footprint
@@ -23,15 +31,29 @@ from edgemeter.training.journal import NO_YARDSTICK, Peak, Sample
 from edgemeter.training.probes.decoders import TYPES, Probe, draw_probe
 
 LEAST_PROBES = len(set(TYPES[:13]))  # one for each common type of weights, whatever the budget
-_RUNS, _VALIDATE_EVERY, _GIVE_UP_AFTER = 3, 8, 5
+_VISITS, _RUNS, _VALIDATE_EVERY, _GIVE_UP_AFTER = 3, 1, 8, 5
+_BATCH, _BATCH_BYTES = 6, 400 << 20
 _FULL_SIZE_BUDGET_S, _MIN_SCALE = 240.0, 0.04
 _SECONDS_AT_FULL_SIZE = 4.0  # that a probe may take. A slower device gets smaller ones
 
 
+@dataclass(slots=True)
+class _Placed:
+    """A probe whose file is on the device."""
+
+    probe: Probe
+    seed: int
+    path: str
+    spent_s: float
+    visits: list[list[Measurement]] = field(default_factory=list)
+
+
 class LanguageProber:
     def __init__(self, target: Target) -> None:
-        self.target, self.program = target, LlamaBench(target)
-        self.setup: Setup = self._run(draw_probe(0, _MIN_SCALE)._replace(prompts=[], new=1))[0].setup
+        self.target, self.program, self._refused = target, LlamaBench(target), 0
+        with ExitStack() as stack:
+            first = self._place(draw_probe(0, _MIN_SCALE)._replace(prompts=[], new=1), 0, stack)
+            self.setup: Setup = self._run(first)[0].setup
 
     def probe(
         self,
@@ -41,33 +63,51 @@ class LanguageProber:
         report: Callable[[], float],
         first_seed: int,
     ) -> None:
-        seed, refused = max((each.seed + 1 for each in done), default=first_seed), 0
-        while (now := report()) < 0.96 * budget_s - 2 or seed < first_seed + LEAST_PROBES:
+        seed, each_s = max((each.seed + 1 for each in done), default=first_seed), 1.0
+        while (count := max((0.98 * budget_s - 2 - report()) // each_s, first_seed + LEAST_PROBES - seed)) > 0:
             rates = sorted(each.cost_s / each.scale for each in done if each.use == "memory" and each.scale > 0.3)
             speed = min(_SECONDS_AT_FULL_SIZE / rates[len(rates) // 2], 1) if rates else 0.5
             scale = round(max(min(budget_s / _FULL_SIZE_BUDGET_S, 1) * speed, _MIN_SCALE), 2)
-            probe, start = draw_probe(seed, scale), time.monotonic()
-            try:
-                tests = self._run(probe)
-                spent_s, refused = time.monotonic() - start, 0
-                add(_samples(probe, tests, seed, scale, spent_s, now + spent_s))
-            except RunError:  # an older llama.cpp lacks a type or an architecture
-                if (refused := refused + 1) >= _GIVE_UP_AFTER:
-                    raise
-            seed += 1
+            with ExitStack() as stack:
+                batch = self._batch(seed, int(min(count, _BATCH)), scale, stack)
+                for visit in range(_VISITS):
+                    for each in (each for each in batch if len(each.visits) == visit):
+                        self._visit(each)
+                        now = report()
+            add([sample for each in batch if each.visits for sample in _samples(each, scale, now)])
+            seed, each_s = seed + len(batch), sum(each.spent_s for each in batch) / len(batch)
 
-    def _run(self, probe: Probe) -> list[Measurement]:
-        device = self.target.device
-        with tempfile.TemporaryDirectory(prefix="edgemeter-") as scratch:
-            with open(path := Path(scratch, "probe.gguf"), "wb") as file:
-                file.writelines(write_gguf(probe.sizes, probe.decoder))
-            folder = scratch if device.is_local else device.put({path.name: path}, f"probe-{os.urandom(4).hex()}")
-            try:
-                tests = probe.prompts, probe.new, probe.cached
-                return list(self.program.tests(Call("a probe", f"{folder}/{path.name}", _RUNS, 0, tests=tests)))
-            finally:
-                if not device.is_local:
-                    device.discard(folder)
+    def _batch(self, first_seed: int, count: int, scale: float, stack: ExitStack) -> list[_Placed]:
+        batch, size = list[_Placed](), 0
+        while len(batch) < count and size < _BATCH_BYTES:
+            probe = draw_probe(seed := first_seed + len(batch), scale)
+            size += sum(map(stored_bytes, probe.decoder.weights.values()))
+            batch.append(self._place(probe, seed, stack))
+        return batch
+
+    def _place(self, probe: Probe, seed: int, stack: ExitStack) -> _Placed:
+        device, start = self.target.device, time.monotonic()
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="edgemeter-"))
+        with open(path := Path(folder, "probe.gguf"), "wb") as file:
+            file.writelines(write_gguf(probe.sizes, probe.decoder))
+        if not device.is_local:
+            stack.callback(device.discard, folder := device.put({path.name: path}, f"probe-{os.urandom(4).hex()}"))
+        return _Placed(probe, seed, f"{folder}/{path.name}", time.monotonic() - start)
+
+    def _visit(self, placed: _Placed) -> None:
+        start = time.monotonic()
+        try:
+            placed.visits.append(self._run(placed))
+            self._refused = 0
+        except RunError:  # an older llama.cpp lacks a type or an architecture
+            self._refused += 1
+            if self._refused >= _GIVE_UP_AFTER:
+                raise
+        placed.spent_s += time.monotonic() - start
+
+    def _run(self, placed: _Placed) -> list[Measurement]:
+        tests = placed.probe.prompts, placed.probe.new, placed.probe.cached
+        return self.program.tests(Call("a probe", placed.path, _RUNS, 0, tests=tests))
 
 
 def reply_rows(graph: Graph, tokens: Tokens) -> tuple[list[Any], dict[str, float]]:
@@ -84,24 +124,25 @@ def _most(a: dict[str, float], b: dict[str, float]) -> dict[str, float]:
     return {name: max(size, a.get(name, 0)) for name, size in b.items()}
 
 
-def _samples(
-    probe: Probe, tests: list[Measurement], seed: int, scale: float, spent_s: float, now_s: float
-) -> list[Sample]:
+def _samples(placed: _Placed, scale: float, now_s: float) -> list[Sample]:
     """One for each test, and one for the process's memory, unless llama-bench kept a copy of a filled cache."""
+    probe, seed = placed.probe, placed.seed
     graph, samples, amounts = probe.decoder.graph("a probe", 1), [], dict[str, float]()
-
-    def sample(found: Measurement, **own: object) -> Sample:
-        bursts = [(ms, NO_YARDSTICK, NO_YARDSTICK) for ms in found.samples_ms or [found.latency_ms or 0.0]]
-        arm = f"{probe.kind}_network/{probe.sizes.architecture}"
-        return Sample(arm=arm, seed=seed, scale=scale, bursts=bursts, elapsed_s=round(now_s, 2), **own)  # type: ignore[arg-type]
-
-    for found in tests:
-        rows, own = reply_rows(graph, tokens_of(found) or Tokens())
+    for visits in zip(*placed.visits, strict=True):
+        rows, own = reply_rows(graph, tokens_of(visits[0]) or Tokens())
         amounts = _most(amounts, own)
-        use = "validate" if seed % _VALIDATE_EVERY == 1 and seed > LEAST_PROBES else "train"
-        samples.append(sample(found, use=use, kernels=rows, cost_s=0))
-    peak = Peak(peak_mb, amounts) if (peak_mb := tests[0].peak_memory_mb) and not probe.cached else None
-    return [
-        *samples,
-        sample(tests[0], use="memory", kernels=samples[0].kernels[-1:], cost_s=round(spent_s, 3), memory=peak),
-    ]
+        sample = Sample(
+            arm=f"{probe.kind}_network/{probe.sizes.architecture}",
+            seed=seed,
+            scale=scale,
+            use="validate" if seed % _VALIDATE_EVERY == 1 and seed > LEAST_PROBES else "train",
+            bursts=[(ms, NO_YARDSTICK, NO_YARDSTICK) for found in visits for ms in found.samples_ms],
+            kernels=rows,
+            cost_s=0,
+            elapsed_s=round(now_s, 2),
+        )
+        samples.append(sample)
+    peak_mb = max(visit[0].peak_memory_mb or 0 for visit in placed.visits)
+    peak = Peak(peak_mb, amounts) if peak_mb and not probe.cached else None
+    cost_s, last = round(placed.spent_s, 3), samples[0].kernels[-1:]
+    return [*samples, replace(samples[0], use="memory", kernels=last, cost_s=cost_s, memory=peak)]

@@ -2,8 +2,6 @@
 
 import math
 import re
-from collections.abc import Sequence
-from statistics import median
 
 from msgspec.structs import replace
 
@@ -31,19 +29,17 @@ class LlamaBench(Program):
         tests = ["-p", ",".join(map(str, prompts)) or "0", "-n", str(new), *(["-d", str(cached)] if cached else [])]
         return ["-m", call.path, *tests, "-t", str(self.target.threads), "-r", str(call.runs), *layers, "-o", "jsonl"]
 
-    def tests(self, call: Call) -> Sequence[Measurement]:
-        """Each at the median of its runs, and with the peak memory of the process that ran them all."""
+    def tests(self, call: Call) -> list[Measurement]:
+        """Each with the peak memory of the process that ran them all."""
         limit_s = math.ceil(self.target.timeout_s * call.runs)
         ((status, output),) = self.execute([self.arguments(call)], [limit_s])
         text, peak_kb = _PEAK.sub("", output), max(map(int, _PEAK.findall(output)), default=0)
-        if isinstance(first := self.result(call, limit_s, status, text), EdgemeterError):
-            raise first
-        if self.target.delegate == "gpu" and first.setup.delegate != "gpu":
+        results = llama_bench.read(call.subject, text)
+        tests = [each for each in results if isinstance(each, Measurement)]
+        if status or len(tests) < len(results):
+            failed = self.result(call, limit_s, status, text)
+            raise next(each for each in (failed, *results) if isinstance(each, EdgemeterError))
+        if self.target.delegate == "gpu" and tests[0].setup.delegate != "gpu":
             raise RunError(call.subject, "this llama-bench has no GPU backend", "Name another with --binary")
-        found = []
-        for test in llama_bench.read(call.subject, text):
-            if isinstance(test, EdgemeterError):
-                raise test
-            figures = {"latency_ms": median(test.samples_ms or [test.mean_ms or 0]), "statistic": "median"}
-            found.append(replace(test, setup=first.setup, peak_memory_mb=peak_kb / 1024 or None, **figures))
-        return found
+        own = {"model": call.subject, "setup": self.setup(tests[0].setup), "peak_memory_mb": peak_kb / 1024 or None}
+        return [replace(test, samples_ms=test.samples_ms or (test.latency_ms,), **own) for test in tests]

@@ -15,7 +15,7 @@ TYPES = (
 )
 _ARCHITECTURES = ("llama", "qwen2", "qwen3", "gemma3", "phi3")
 _KINDS = ("wide", "wide", "vocabulary", "wide", "deep", "cache", "experts")  # each seed's, in turn
-_WEIGHTS, _PROMPT_MACS, _FEW_ROWS_MACS, _ATTENTION_MACS = 1e8, 6e9, 5e8, 1e9  # of a probe at full scale
+_WEIGHTS, _PROMPT_MACS, _FEW_ROWS_MACS, _ATTENTION_MACS = 1e8, 4e9, 4e8, 1e9  # of a probe at full scale
 
 
 class Probe(NamedTuple):
@@ -65,4 +65,4 @@ def draw_probe(seed: int, scale: float) -> Probe:
     if kind == "cache":  # filling it takes the square of its length
         cached = min(draw.spread(300, 3000), round((_ATTENTION_MACS * scale / width) ** 0.5))
         prompts[0] = min(prompts[0], max(cached // 5, BLAS_ROWS))
-    return Probe(kind, sizes, decoder._replace(weights=weights), prompts[:1] if cached else prompts, 6, cached)
+    return Probe(kind, sizes, decoder._replace(weights=weights), prompts[:1] if cached else prompts, 4, cached)

@@ -1,0 +1,58 @@
+"""Measuring a language model's reply. Its prompt and its new tokens are timed in processes of their own, in turn."""
+
+import os
+import time
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from edgemeter.records.errors import EdgemeterError
+from edgemeter.records.measurement import Measurement, of_reply, summary
+from edgemeter.records.tokens import Tokens
+from edgemeter.runtimes.session import check_files
+from edgemeter.runtimes.tools.llama_bench import LlamaBench
+from edgemeter.runtimes.tools.program import Call
+from edgemeter.timing.job import Job
+from edgemeter.timing.steady import PATIENCE, noise_verdict, steady_state
+
+_RUNS = 3  # in each process
+
+
+def measure_reply(job: Job, seconds: float) -> Measurement:
+    graph, tokens, program = job.graph, job.tokens or Tokens(), LlamaBench(job.target)
+    check_files(graph)
+    if job.files or job.pace_ms or job.profile:
+        cause = "llama-bench runs its own tokens, back to back and with no profile"
+        raise EdgemeterError(graph.name, cause, "Leave out --input, --pace-ms and --profile")
+    path = os.path.abspath(graph.files()[0])
+    if not program.device.is_local or "," in path:  # the parts of a split file find each other by their names
+        name = os.path.basename(path) if graph.external_files else "model.gguf"
+        path = program.device.put_file(path, name, graph.external_files)
+    phases = {"prefill": ([tokens.prompt], 0, 0)} if tokens.prompt else {}
+    phases |= {"decode": ([], tokens.new, tokens.prompt)} if tokens.new else {}
+    visits, start = {phase: list[Measurement]() for phase in phases}, time.monotonic()
+    waiting = list(phases)
+    while waiting:
+        for phase in waiting:
+            visits[phase] += program.tests(Call(graph.name, path, _RUNS, 0, tests=phases[phase]))
+        spent = (time.monotonic() - start) / seconds
+        waiting = [each for each in phases if spent < 1 or (spent < PATIENCE and _pooled(visits[each]).noisy)]
+    found, warnings = of_reply(tokens, [(phase, 1, _pooled(each)) for phase, each in visits.items()]), job.warnings()
+    if tokens.context > tokens.prompt + tokens.new:
+        warnings.append("llama-bench makes its cache only as large as its tokens, so the peak leaves out the rest")
+    described = job.described() | {"macs": None, "input_shapes": None}
+    return replace(found, warnings=(*warnings, *found.warnings), **described)
+
+
+def _pooled(visits: Sequence[Measurement]) -> Measurement:
+    runs = [ms for visit in visits for ms in visit.samples_ms]
+    noise = noise_verdict(runs, runs, latency_ms := steady_state(runs, ()))
+    return replace(
+        visits[0],
+        latency_ms=latency_ms,
+        statistic="lowest decile of the runs",
+        peak_memory_mb=max(visit.peak_memory_mb or 0 for visit in visits) or None,
+        noisy=noise is not None,
+        warnings=(f"too noisy to trust: {noise}; stop other work or raise --duration",) if noise else (),
+        **summary(runs),
+    )

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import PHONE, conv, need_part
+from helpers import PHONE, conv, need_part, node, onnx_file, weights
 from msgspec.structs import replace
 from replays import RUN
 
@@ -129,3 +129,24 @@ def test_refusals(cli):
     assert cli("report", "log", "--format", "pdf", "-o", "out").status == 2
     Path("p.json").write_text(json.dumps({"kernels": 3}))
     assert "damaged" in cli("report", "p.json", "--format", "html", "-o", "out").error
+
+
+def hostile(path, layers):
+    nodes = [node("MatMul", [f"x{i}", "w"], [f"x{i + 1}"], f"/{SCRIPT}/{i}/MatMul") for i in range(layers)]
+    return onnx_file(nodes, {"x0": [1, SCRIPT, 64]}, [f"x{layers}"], {"w": weights(64, 64)}, path)
+
+
+def test_a_sweep_a_comparison_and_advice(cli, show, browser):
+    old, new, dims = hostile("old.onnx", 2), hostile("new.onnx", 3), {SCRIPT: 64}
+    sweep = edgemeter.predict(old, PHONE, dims={SCRIPT: [16, 32, 64]})
+    page = show(sweep, viewport={"width": 360, "height": 700})
+    assert page.locator("article").count() == 1 and page.locator(".view tbody tr").count() == 3
+    assert SCRIPT in page.locator("svg text").all_text_contents()
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    page = show(saved(cli, "c", "compare", old, new, "--predictor", PHONE, "--dim", f"{SCRIPT}=64"))
+    assert page.locator(".view td").first.text_content() == f"{SCRIPT}.2".replace("/", ".")
+    advice = edgemeter.advise(new, PHONE, dims=dims, max_ms=sweep[-1].latency_ms)
+    assert show(advice).locator(".view td").first.text_content() == f"1. {advice.options[0].change}".split(";")[0]
+    for result in (sweep, MEASURED):
+        (cell := browser.new_page()).set_content(result._repr_html_())
+        assert cell.locator("script, img").count() == 0 and SCRIPT in cell.locator("body").text_content()

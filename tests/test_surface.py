@@ -13,6 +13,7 @@ import edgemeter
 from edgemeter import extend, graphdef
 from edgemeter.cli import commands
 from edgemeter.compat import nn_meter
+from edgemeter.records.shown import Shown
 
 PLUGINS_PAGE = Path(__file__).parents[1] / "docs" / "plugins.md"
 MANUAL = "".join(path.read_text() for path in (Path(__file__).parents[1] / "docs").glob("*.md"))
@@ -40,7 +41,8 @@ def python_lines(module):
         name, value = f"{module.__name__}.{key}", getattr(module, key)
         yield from function_lines(name, value) if inspect.isfunction(value) else [name]
         yield from field_lines(name, value)
-        for attribute in vars(value) if inspect.isclass(value) and value is not edgemeter.Graph else ():
+        classes = value.__mro__ if inspect.isclass(value) and value is not edgemeter.Graph else ()
+        for attribute in (x for each in classes if each is value or each is Shown for x in vars(each)):
             if not attribute.startswith("_"):
                 held = getattr(value, attribute)
                 yield from (

@@ -13,7 +13,7 @@ from edgemeter import Setup
 from edgemeter.formats.language.header import TYPE_NUMBERS
 from edgemeter.formats.language.sizes import Sizes
 from edgemeter.predictor.file import CostModel, PredictorFile
-from edgemeter.records.evaluation import Z90, Comparison, score
+from edgemeter.records.evaluation import Z90, Scored, score
 from edgemeter.records.tokens import Tokens
 from edgemeter.training.fit.dataset import Dataset, Kernels
 from edgemeter.training.fit.memory_fit import fit_memory
@@ -118,7 +118,7 @@ def predictor(table):
     errors = np.abs(np.log(left_out / data.ms))
     reaches = {each: math.exp(np.quantile(errors[models != each], 0.9)) for each in set(models)}
     judged = [
-        Comparison(row.model, row.ms, ms, ms / reaches[row.model], ms * reaches[row.model])
+        Scored(row.model, row.ms, ms, ms / reaches[row.model], ms * reaches[row.model])
         for row, ms in zip(table.rows, left_out.tolist(), strict=True)
     ]
     memory = fit_memory(table.peaks, "llama.cpp")

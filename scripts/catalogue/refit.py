@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from edgemeter.predictor.catalogue import SHIPPED, catalogue_paths
 from edgemeter.predictor.file import ANY_FORMAT, SUFFIX, CostModel, PredictorFile, write_predictor
-from edgemeter.records.evaluation import Z90, Comparison, score
+from edgemeter.records.evaluation import Z90, Scored, score
 from edgemeter.training.fit.kinship import LEARNED
 from edgemeter.training.fit.table_fit import RULES
 
@@ -39,7 +39,7 @@ def comparisons(table, predicted):
     families, errors = np.array([row.family for row in table.rows]), np.log(predicted / [row.ms for row in table.rows])
     reaches = {each: math.exp(Z90 * spread(errors[families != each], families[families != each])) for each in families}
     return [
-        Comparison(row.network, row.ms, ms, ms / reaches[row.family], ms * reaches[row.family])
+        Scored(row.network, row.ms, ms, ms / reaches[row.family], ms * reaches[row.family])
         for row, ms in zip(table.rows, predicted.tolist(), strict=True)
     ]
 

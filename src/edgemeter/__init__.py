@@ -8,7 +8,9 @@ TYPE_CHECKING = False  # importing `typing` takes 10 ms, in which the program co
 
 if TYPE_CHECKING:
     from edgemeter import graphdef
+    from edgemeter.api.advising import advise
     from edgemeter.api.building import build
+    from edgemeter.api.comparing import compare
     from edgemeter.api.devices import check_device, list_devices
     from edgemeter.api.evaluating import evaluate
     from edgemeter.api.explaining import explain
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
     from edgemeter.formats.network import Network
     from edgemeter.graph.model import Graph
     from edgemeter.predictor.prediction import Prediction
+    from edgemeter.records.advice import Advice
+    from edgemeter.records.comparison import Comparison
     from edgemeter.records.device_report import DeviceReport
     from edgemeter.records.errors import EdgemeterError
     from edgemeter.records.evaluation import Evaluation
@@ -34,8 +38,11 @@ if TYPE_CHECKING:
     from edgemeter.records.preparation import Preparation
     from edgemeter.records.registry import Plugin
     from edgemeter.records.setup import Setup
+    from edgemeter.records.shown import Results
 
 __all__ = [
+    "Advice",
+    "Comparison",
     "DeviceReport",
     "EdgemeterError",
     "Evaluation",
@@ -48,11 +55,14 @@ __all__ = [
     "Prediction",
     "Predictor",
     "Preparation",
+    "Results",
     "Setup",
     "__version__",
+    "advise",
     "build",
     "calibrate",
     "check_device",
+    "compare",
     "convert",
     "evaluate",
     "example",
@@ -77,6 +87,11 @@ __all__ = [
 
 # Imported on first use, so that each command pays only for what it needs.
 _HOMES = {
+    "Advice": "records.advice",
+    "Comparison": "records.comparison",
+    "Results": "records.shown",
+    "advise": "api.advising",
+    "compare": "api.comparing",
     "DeviceReport": "records.device_report",
     "EdgemeterError": "records.errors",
     "Evaluation": "records.evaluation",

@@ -13,10 +13,10 @@ from edgemeter.formats.input_shapes import InputShapes, SharedShapes, with_dims
 from edgemeter.graph.model import Graph
 from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.errors import EdgemeterError, UsageError
-from edgemeter.records.evaluation import Comparison, Evaluation, Failure, score
+from edgemeter.records.evaluation import Evaluation, Failure, Scored, score
 from edgemeter.records.files import StrPath
 from edgemeter.records.measurement import Measurement, warnings_about
-from edgemeter.runtimes.inputs import InputFiles
+from edgemeter.runtimes.inputs import Inputs, named_inputs
 from edgemeter.runtimes.target import DEFAULT_TIMEOUT_S
 
 _NOTABLE_DRIFT = 0.1
@@ -38,7 +38,7 @@ def evaluate(
     input_shapes: InputShapes | None = None,
     dims: Mapping[str, int] | None = None,
     signature: str | None = None,
-    inputs: InputFiles | None = None,
+    inputs: Inputs | None = None,
     duration: str | float = 2.0,
     timeout: str | float = DEFAULT_TIMEOUT_S,
     on_progress: Callable[[float], None] | None = None,
@@ -79,7 +79,7 @@ def evaluate(
             pending.append((reference.graph, prediction))
 
     request = Request(device=device, runtime=runtime, delegate=delegate, cpus=cpus, binary=binary, frequency=frequency)
-    request = replace(request, inputs=inputs or {}, duration=duration, timeout=timeout)
+    request = replace(request, inputs=named_inputs(inputs), duration=duration, timeout=timeout)
     request = request_like(chosen.setup, request, threads)
     fresh = measure_request([graph for graph, _ in pending], request, None, chosen.yardstick_ms, on_progress)
     for (_, prediction), result in zip(pending, fresh, strict=True):
@@ -100,7 +100,7 @@ def _scored(predictor: Predictor, pairs: list[tuple[Prediction, Measurement]], f
         # On another setup the yardstick differs for reasons that are not drift; removing those would hide a miss.
         drift = m.yardstick_ms / predictor.yardstick_ms if m.yardstick_ms and predictor.yardstick_ms else None
         figures = (m.latency_ms or 0.0, p.latency_ms, p.low_ms, p.high_ms)
-        rows.append(Comparison(p.model, *figures, p.unsupported, None if changed else drift))
+        rows.append(Scored(p.model, *figures, p.unsupported, None if changed else drift))
     found = score(rows)
     warnings = [f"the predictor was built on another setup ({'; '.join(differences)})"] if differences else []
     if found.drift and abs(found.drift - 1) > _NOTABLE_DRIFT:

@@ -12,6 +12,7 @@ from edgemeter.api.sources import conditions_of, graphs_in, was_measured
 from edgemeter.diagnosis import single
 from edgemeter.diagnosis.layers import Result, layers_of
 from edgemeter.diagnosis.pair import explain_pair, model_key, side_of
+from edgemeter.diagnosis.predictions import explain_predictions
 from edgemeter.diagnosis.setups import unknown_fields
 from edgemeter.diagnosis.tables import explain_tables
 from edgemeter.formats.denormals import denormal_weights
@@ -75,6 +76,8 @@ def explain(
         warnings += (f"{source}: {warning}" for each in logged for warning in each.warnings)
     if not second:
         found = _alone(sources[0], first)
+    elif len(first) == len(second) == 1 and isinstance(first[0], Prediction) and isinstance(second[0], Prediction):
+        found = explain_predictions(sources, first[0], second[0])
     elif len(first) == len(second) == 1:
         found = explain_pair(sources, first[0], second[0], [_denormals(first[0]), _denormals(second[0])])
     else:

@@ -30,7 +30,7 @@ from edgemeter.records.errors import EdgemeterError, UsageError, some
 from edgemeter.records.files import StrPath
 from edgemeter.records.measurement import Measurement, tokens_of, warnings_about
 from edgemeter.records.setup import Setup
-from edgemeter.runtimes.inputs import InputFiles
+from edgemeter.runtimes.inputs import Inputs, named_inputs
 from edgemeter.runtimes.replies import Step, steps
 from edgemeter.runtimes.target import DEFAULT_TIMEOUT_S
 from edgemeter.timing.job import DEFAULT_DURATION_S
@@ -100,7 +100,7 @@ def calibrate(
     input_shapes: InputShapes | None = None,
     dims: Mapping[str, int] | None = None,
     signature: str | None = None,
-    inputs: InputFiles | None = None,
+    inputs: Inputs | None = None,
     duration: str | float = DEFAULT_DURATION_S,
     timeout: str | float = DEFAULT_TIMEOUT_S,
     on_error: OnError | None = None,
@@ -134,7 +134,7 @@ def calibrate(
             raise EdgemeterError(rows.subject, cause, "Use `edgemeter fit TABLE -o FILE` for that many, or give fewer")
     rows.check_output()
     request = Request(device=device, runtime=runtime, delegate=delegate, cpus=cpus, binary=binary, frequency=frequency)
-    request = replace(request, inputs=inputs or {}, duration=duration, timeout=timeout)
+    request = replace(request, inputs=named_inputs(inputs), duration=duration, timeout=timeout)
     request = request_like(source.setup if source else Setup(), request, threads)
     for graph, result in zip(pending, measure_request(pending, request, on_progress=on_progress), strict=True):
         rows.add(result if isinstance(result, EdgemeterError) else Reference(graph, result))

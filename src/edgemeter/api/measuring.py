@@ -4,11 +4,13 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from edgemeter.api.compiling import measure_compiled
+from edgemeter.api.sweeping import Sizes, at_each, is_sweep, listed, points
 from edgemeter.devices.device import Device
 from edgemeter.devices.spec import name_of
-from edgemeter.formats.input_shapes import InputShapes, with_dims
+from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.graph.model import Graph
 from edgemeter.prepare.converting import runnable
 from edgemeter.records.budget import check_budget
@@ -17,9 +19,10 @@ from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.files import StrPath, check_output
 from edgemeter.records.measurement import Measurement, of_reply, salvaging, save_measurements, with_budget
 from edgemeter.records.setup import Setup
+from edgemeter.records.shown import Results
 from edgemeter.records.tokens import Tokens
 from edgemeter.runtimes.catalog import RUNTIMES, runtime_for, runtime_named
-from edgemeter.runtimes.inputs import InputFiles
+from edgemeter.runtimes.inputs import Inputs, as_files, named_inputs
 from edgemeter.runtimes.loading import Model
 from edgemeter.runtimes.replies import Step, load_for_tokens, steps
 from edgemeter.runtimes.target import DEFAULT_TIMEOUT_S, Target, choose_target, implied_runtime
@@ -40,7 +43,7 @@ class Request:
     frequency: str | int | None = None
     input_shapes: InputShapes | None = None
     signature: str | None = None
-    inputs: InputFiles = field(default_factory=dict)
+    inputs: Mapping[str, Any] = field(default_factory=dict)
     seed: int = 0
     pace_ms: float = 0.0
     profile: bool = False
@@ -89,7 +92,7 @@ class Request:
         found: list[Graph | EdgemeterError] = []
         for model in models:
             try:
-                found.append(self.graph(model))
+                found.append(model if isinstance(model, EdgemeterError) else self.graph(model))
             except UsageError:
                 raise
             except EdgemeterError as error:
@@ -98,7 +101,9 @@ class Request:
             read = [
                 path for each in found for path in (each.source_files() if isinstance(each, Graph) else [each.subject])
             ]
-            check_output(output, [*read, *self.inputs.values(), *filter(None, [self.binary])])
+            check_output(
+                output, [*read, *(x for x in (*self.inputs.values(), self.binary) if isinstance(x, str | os.PathLike))]
+            )
         return found
 
     def target(self, device: Device, model_format: str) -> Target:
@@ -129,14 +134,14 @@ def measure(
     device: str = "local",
     runtime: str | None = None,
     delegate: str | None = None,
-    threads: int = 1,
+    threads: Sizes = 1,
     cpus: str | Iterable[int] | None = None,
     binary: StrPath | None = None,
     frequency: str | int | None = None,
     input_shapes: InputShapes | None = None,
-    dims: Mapping[str, int] | None = None,
+    dims: Mapping[str, Sizes] | None = None,
     signature: str | None = None,
-    inputs: InputFiles | None = None,
+    inputs: Inputs | None = None,
     seed: int = 0,
     pace_ms: float = 0.0,
     profile: bool = False,
@@ -151,24 +156,23 @@ def measure(
     context: int | None = None,
     min_tokens_per_s: float | None = None,
     output: StrPath | None = None,
-) -> Measurement:
-    """Time a model in a child process. `inputs` maps input names to .npy files.
+) -> Measurement | Any:
+    """Time a model in a child process. `inputs` maps input names to arrays or .npy files.
 
     With `max_ms`, the `verdict` says whether that `percentile` of the runs, by default the 99th, meets the budget.
     `max_mb` is a budget for the peak memory. A language model reads `prompt_tokens` and writes `new_tokens`.
+    A list in `dims` or for `threads` makes a sweep, and gives `Results` with a Measurement for each point.
     """
-    input_shapes = with_dims(input_shapes, dims)
     request = Request(
         device=device,
         runtime=runtime,
         delegate=delegate,
-        threads=threads,
         cpus=cpus,
         binary=binary,
         frequency=frequency,
         input_shapes=input_shapes,
         signature=signature,
-        inputs=inputs or {},
+        inputs=named_inputs(inputs),
         seed=seed,
         pace_ms=pace_ms,
         profile=profile,
@@ -183,10 +187,26 @@ def measure(
         context=context,
         min_tokens_per_s=min_tokens_per_s,
     )
-    (result,) = measure_request([model], request, output)
-    if isinstance(result, EdgemeterError):
-        raise result
-    return result
+    models, request, counts = sweep_of([model], request, dims, threads)
+    results = Results[Measurement]()
+    for result in measure_request(models, request, output, threads=counts):
+        if isinstance(result, EdgemeterError):
+            raise result
+        results.append(result)
+    return results if is_sweep(dims, threads) else results[0]
+
+
+def sweep_of(
+    models: Sequence[Any], request: Request, dims: Mapping[str, Sizes] | None, threads: Sizes | None
+) -> tuple[list[Any], Request, list[int]]:
+    """A model and a count of threads for each point, and the request for them all."""
+    every, counts = points(request.input_shapes, dims), listed("--threads", 1 if threads is None else threads)
+    if len(every) > 1:
+        models = [
+            x for model in models for x in at_each(model, every, lambda m, s: replace(request, input_shapes=s).graph(m))
+        ]
+    request = replace(request, threads=counts[0], input_shapes=every[0] if len(every) == 1 else None)
+    return [model for model in models for _ in counts], request, counts * len(models)
 
 
 def measure_request(
@@ -195,8 +215,12 @@ def measure_request(
     output: StrPath | None = None,
     expected_yardstick_ms: float | None = None,
     on_progress: Callable[[float], None] | None = None,
+    threads: Sequence[int] = (),
 ) -> list[Measurement | EdgemeterError]:
-    """The models take turns, so that all see the same device. A bad one gives its error in its place."""
+    """The models take turns, so that all see the same device. A bad one gives its error in its place.
+
+    `threads` has a count for each model, in place of the request's.
+    """
     duration_s = seconds(request.duration, "--duration")
     device = Device(request.device)
     graphs = request.graphs(models, output)
@@ -204,11 +228,15 @@ def measure_request(
     found: list[Measurement | EdgemeterError] = []
     try:
         if readable:
-            with salvaging(output), device.connected():
-                targets = {form: request.target(device, form) for form in {graph.format for graph in readable}}
-                settings = request.inputs, request.seed, request.pace_ms, request.profile, request.tokens
+            with salvaging(output), device.connected(), as_files(request.inputs) as files:
+                every = zip(graphs, threads or [request.threads] * len(graphs), strict=True)
+                keys = [(graph.format, count) for graph, count in every if isinstance(graph, Graph)]
+                targets = {key: replace(request, threads=key[1]).target(device, key[0]) for key in set(keys)}
+                settings = files, request.seed, request.pace_ms, request.profile, request.tokens
                 plans = list(map(request.parts, readable))
-                jobs = [Job(step.graph, targets[step.graph.format], *settings) for plan in plans for step in plan]
+                jobs = [
+                    Job(x.graph, targets[key], *settings) for key, plan in zip(keys, plans, strict=True) for x in plan
+                ]
                 jobs[0].target.occupy()
                 time = partial(
                     measure_on_device,

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from edgemeter.api.predictions.answers import Answer, PredictOptions, load_for, only
-from edgemeter.api.predictions.predictor import Predictor, engine_of, on_threads
+from edgemeter.api.predictions.predictor import Predictor, engine_of, on_threads, predict_one
 from edgemeter.api.predictions.streaming import each_model, stream
+from edgemeter.api.sweeping import Sizes, at_each, is_sweep, listed, points
 from edgemeter.formats.input_shapes import InputShapes, with_dims
 from edgemeter.graph.model import Graph
 from edgemeter.graph.ops import Op
@@ -16,6 +17,7 @@ from edgemeter.predictor.prediction import Prediction, judged
 from edgemeter.records.budget import check_budget
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import StrPath
+from edgemeter.records.shown import Results
 from edgemeter.records.tokens import Tokens
 from edgemeter.runtimes.catalog import RUNTIMES, Runtime, native_runtime
 from edgemeter.runtimes.loading import Model
@@ -28,40 +30,41 @@ def predict(
     predictor: Predictor | StrPath | None = None,
     *,
     input_shapes: InputShapes | None = None,
-    dims: Mapping[str, int] | None = None,
+    dims: Mapping[str, Sizes] | None = None,
     signature: str | None = None,
     op_costs: Mapping[str, float] | None = None,
     max_ms: float | None = None,
     max_mb: float | None = None,
     precision: str | None = None,
-    threads: int | None = None,
+    threads: Sizes | None = None,
     prompt_tokens: int | None = None,
     new_tokens: int | None = None,
     context: int | None = None,
     weights: str | None = None,
     min_tokens_per_s: float | None = None,
-) -> Prediction:
-    """With no `predictor` this machine's is used, and is built first, in a minute, if there is none."""
-    input_shapes = with_dims(input_shapes, dims)
+) -> Prediction | Any:
+    """With no `predictor` this machine's is used, and is built first, in a minute, if there is none.
+
+    A list in `dims` or for `threads` makes a sweep, and gives `Results` with a Prediction for each point.
+    """
     check_budget(max_ms, max_mb=max_mb)
-    if predictor is None:
-        tokens = Tokens.of(prompt_tokens, new_tokens, context, min_tokens_per_s)
-        model = load_for(model, PredictOptions.of(input_shapes, signature, None, None, tokens))
-        predictor = local_predictor(model, threads=threads or 1)
-    return on_threads(as_predictor(predictor), threads).predict(
-        model,
-        input_shapes=input_shapes,
-        signature=signature,
-        op_costs=op_costs,
-        max_ms=max_ms,
-        max_mb=max_mb,
-        precision=precision,
-        prompt_tokens=prompt_tokens,
-        new_tokens=new_tokens,
-        context=context,
-        weights=weights,
-        min_tokens_per_s=min_tokens_per_s,
-    )
+    tokens = Tokens.of(prompt_tokens, new_tokens, context, min_tokens_per_s)
+    options = PredictOptions.of(None, signature, op_costs, precision, tokens, weights)
+    counts = [None] if threads is None else listed("--threads", threads)
+    named, found = None if predictor is None else as_predictor(predictor), Results[Prediction]()
+    for graph in swept([model], points(input_shapes, dims), options):
+        if isinstance(graph, EdgemeterError):
+            raise graph
+        for count in counts:
+            chosen = on_threads(named or local_predictor(graph, threads=count or 1), count)
+            found.append(judged(predict_one(chosen, graph, options), max_ms, max_mb, min_tokens_per_s))
+    return found if is_sweep(dims, threads) else found[0]
+
+
+def swept(models: Iterable[Any], every: Sequence[InputShapes], options: PredictOptions) -> Iterator[Any]:
+    """Each model's Graph at each of the shapes, or an error in its place."""
+    for model in models:
+        yield from at_each(model, every, lambda each, shapes: load_for(each, options._replace(shapes=shapes)))
 
 
 def predict_many(

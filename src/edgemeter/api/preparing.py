@@ -14,12 +14,13 @@ from edgemeter.prepare import checking, converting, quantizing
 from edgemeter.prepare.checking import tolerance_or
 from edgemeter.prepare.converting import CONVERTIBLE, Choices
 from edgemeter.prepare.resources import naming_shortages
-from edgemeter.prepare.samples import Feeding
+from edgemeter.prepare.samples import Data, Feeding
 from edgemeter.prepare.sources import Source, open_source
 from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.files import StrPath, check_output, write_atomic
 from edgemeter.records.inspection import Port
 from edgemeter.records.preparation import Check, Preparation
+from edgemeter.runtimes.inputs import Inputs, named_inputs
 from edgemeter.runtimes.loading import Model, input_shapes_at, load_graph
 from edgemeter.runtimes.target import DEFAULT_TIMEOUT_S
 
@@ -41,8 +42,8 @@ def freeze(
     signature: str | None = None,
     input_shapes: InputShapes | None = None,
     dims: Mapping[str, int] | None = None,
-    inputs: Mapping[str, Any] | None = None,
-    data: StrPath | None = None,
+    inputs: Inputs | None = None,
+    data: Data | None = None,
     pixels: str | None = None,
     tolerance: float | None = None,
 ) -> Preparation:
@@ -53,7 +54,7 @@ def freeze(
     input_shapes = input_shapes_at(model, with_dims(input_shapes, dims), signature)
     allowed, choices = (
         tolerance_or(tolerance, checking.EXACT),
-        Choices(Feeding(data, inputs or {}, input_shapes, pixels), signature, checkpoint, outputs),
+        Choices(Feeding(data, named_inputs(inputs), input_shapes, pixels), signature, checkpoint, outputs),
     )
     source = open_for(model, choices.feeding, output, meta_graph)
     with naming_shortages(source.name):
@@ -73,15 +74,15 @@ def convert(
     signature: str | None = None,
     input_shapes: InputShapes | None = None,
     dims: Mapping[str, int] | None = None,
-    inputs: Mapping[str, Any] | None = None,
-    data: StrPath | None = None,
+    inputs: Inputs | None = None,
+    data: Data | None = None,
     pixels: str | None = None,
     tolerance: float | None = None,
 ) -> Preparation:
     """Write a model in the format that `output` ends in: .tflite, .onnx, or .json for nn-Meter's IR."""
     input_shapes = input_shapes_at(model, with_dims(input_shapes, dims), signature)
     allowed, target = tolerance_or(tolerance, checking.CONVERTED), _format_of(output, "tflite", "onnx", "json")
-    choices = Choices(Feeding(data, inputs or {}, input_shapes, pixels), signature, checkpoint, outputs)
+    choices = Choices(Feeding(data, named_inputs(inputs), input_shapes, pixels), signature, checkpoint, outputs)
     if target == "json":
         return _to_ir(model, output, choices, allowed)
     source = open_for(model, choices.feeding, output)
@@ -120,7 +121,7 @@ def quantize(
     output: StrPath,
     *,
     to: str = "int8",
-    data: StrPath | None = None,
+    data: Data | None = None,
     pixels: str | None = None,
     skip: Sequence[str] = (),
     checkpoint: StrPath | None = None,
@@ -128,7 +129,7 @@ def quantize(
     signature: str | None = None,
     input_shapes: InputShapes | None = None,
     dims: Mapping[str, int] | None = None,
-    inputs: Mapping[str, Any] | None = None,
+    inputs: Inputs | None = None,
     tolerance: float | None = None,
     device: str = "local",
     runtime: str | None = None,
@@ -145,7 +146,7 @@ def quantize(
     input_shapes = input_shapes_at(model, with_dims(input_shapes, dims), signature)
     if to not in quantizing.KINDS:
         raise UsageError("--to", f"{to!r} is not a kind of quantization", f"Use {', '.join(quantizing.KINDS)}")
-    feeding, target = Feeding(data, inputs or {}, input_shapes, pixels), _format_of(output, "tflite", "onnx")
+    feeding, target = Feeding(data, named_inputs(inputs), input_shapes, pixels), _format_of(output, "tflite", "onnx")
     allowed = tolerance_or(tolerance, checking.HALF_PRECISION if to == "fp16" else checking.EIGHT_BITS)
     source = open_for(model, feeding, output)
     with naming_shortages(source.name):
@@ -192,14 +193,14 @@ def weights(
     *,
     target: str | None = None,
     to: str | None = None,
-    data: StrPath | None = None,
+    data: Data | None = None,
     pixels: str | None = None,
     checkpoint: StrPath | None = None,
     outputs: Sequence[str] = (),
     signature: str | None = None,
     input_shapes: InputShapes | None = None,
     dims: Mapping[str, int] | None = None,
-    inputs: Mapping[str, Any] | None = None,
+    inputs: Inputs | None = None,
     tolerance: float | None = None,
 ) -> Preparation:
     """Write a folder of .npy files with a manifest. `target` may be "compute-library", and `to` "qasymm8"."""
@@ -209,7 +210,7 @@ def weights(
     input_shapes = input_shapes_at(model, with_dims(input_shapes, dims), signature)
     if target not in (None, "compute-library") or to not in (None, "qasymm8"):
         raise UsageError("weights", f"{to or target!r} is not a target", "Use --for compute-library, or --to qasymm8")
-    choices = Choices(Feeding(data, inputs or {}, input_shapes, pixels), signature, checkpoint, outputs)
+    choices = Choices(Feeding(data, named_inputs(inputs), input_shapes, pixels), signature, checkpoint, outputs)
     source = open_source(model)
     check_folder(output, [*source.files, *choices.feeding.files()])
     with new_folder(output) as folder:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from edgemeter.api.explaining import explain
 from edgemeter.api.results import Named, Record, name_of, records_in
@@ -11,6 +12,7 @@ from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.errors import EdgemeterError, UsageError, notify
 from edgemeter.records.files import StrPath, check_output, write_atomic, write_error
 from edgemeter.records.measurement import Measurement
+from edgemeter.records.shown import Results
 from edgemeter.reports.sheets import Sheet, sheet_of, to_csv
 
 FORMATS = ("html", "csv", "vlab")
@@ -24,7 +26,7 @@ def report(results: StrPath | Record | Iterable[StrPath | Record], output: StrPa
     """
     if format not in FORMATS:
         raise UsageError("--format", f"no format is called {format!r}", f"Use {', '.join(FORMATS)}")
-    sources = [results] if isinstance(results, str | os.PathLike | Record) else list(results)
+    sources: list[Any] = [results] if isinstance(results, str | os.PathLike | Record | Results) else list(results)
     if not sources:
         raise UsageError("report", "no result was given", "Name a file")
     inputs = [each for each in sources if isinstance(each, str | os.PathLike)]
@@ -39,9 +41,10 @@ def report(results: StrPath | Record | Iterable[StrPath | Record], output: StrPa
     sides = [[each for each in group if isinstance(each, Measurement | Prediction)] for group in groups]
     if len(sides) == 2 and all(sides):
         records = [explain(*(Named(name_of(sources[i], "AB"[i]), sides[i]) for i in (0, 1)))]
+    shown: list[Any] = [Results(records)] if _is_sweep(records) else records
     if format == "csv":
-        write_atomic(output, to_csv(_sheet(subject, records)))
-    elif len(records) > MAX_ARTICLES:
+        write_atomic(output, to_csv(_sheet(subject, shown)))
+    elif len(shown) > MAX_ARTICLES:
         raise EdgemeterError(
             subject, f"a page holds {MAX_ARTICLES} results, and there are {len(records)}", "Use --format csv"
         )
@@ -49,8 +52,16 @@ def report(results: StrPath | Record | Iterable[StrPath | Record], output: StrPa
         from edgemeter.reports.page import article, to_html
 
         compared = [side[0] for side in sides] if list(map(len, sides)) == [1, 1] else []
-        write_atomic(output, to_html([article(record, compared) for record in records]))
+        write_atomic(output, to_html([article(record, compared) for record in shown]))
     return [Path(output)]
+
+
+def _is_sweep(records: Sequence[Record]) -> bool:
+    """Whether they are of one model or a few, each at several sizes or thread counts."""
+    own = [each for each in records if isinstance(each, Prediction) or (isinstance(each, Measurement) and each.sha256)]
+    models = [(each.model, getattr(each, "predictor", None)) for each in own]
+    points = {(model, each.setup.threads, *each.dims.items()) for model, each in zip(models, own, strict=True)}
+    return len(points) == len(records) > len(set(models))
 
 
 def _sheet(subject: str, records: Sequence[Record]) -> Sheet:
@@ -59,12 +70,13 @@ def _sheet(subject: str, records: Sequence[Record]) -> Sheet:
     if len(records) > 1:
         if not all(isinstance(record, Measurement | Prediction) for record in records):
             raise UsageError(subject, "these results have different columns", "Write one at a time")
+        columns = min((sheet.columns for sheet in sheets), key=len)
         rows = [
-            (getattr(each, "model", ""), *row)
+            (getattr(each, "model", ""), *row[: len(columns)])
             for each, sheet in zip(records, sheets, strict=True)
             for row in sheet.rows
         ]
-        sheets = [Sheet("Layers", ("model", *sheets[0].columns), rows)]
+        sheets = [Sheet("Layers", ("model", *columns), rows)]
     if not sheets[0].rows:
         raise EdgemeterError(subject, "it has no layers to list", "Measure with --profile")
     return sheets[0]

@@ -12,6 +12,8 @@ import msgspec
 from edgemeter.api.importing import STDIN, read_bytes, results_in
 from edgemeter.formats.table import has_table_header, read_table
 from edgemeter.predictor.prediction import Prediction
+from edgemeter.records.advice import Advice
+from edgemeter.records.comparison import Comparison
 from edgemeter.records.errors import EdgemeterError, brief
 from edgemeter.records.evaluation import Evaluation
 from edgemeter.records.explanation import Explanation
@@ -19,10 +21,17 @@ from edgemeter.records.files import StrPath, decode_text, without_comments
 from edgemeter.records.measurement import Measurement
 from edgemeter.records.setup import Setup
 
-Record = Measurement | Prediction | Evaluation | Explanation
+Record = Measurement | Prediction | Evaluation | Explanation | Comparison | Advice
 Given = StrPath | Record | Iterable[Measurement | Prediction]
 
-_TOLD_BY: dict[str, type[Record]] = {"findings": Explanation, "within_10": Evaluation, "kernels": Prediction}
+_TOLD_BY: dict[str, type[Record]] = {
+    "findings": Explanation,
+    "within_10": Evaluation,
+    "ratio_low": Comparison,
+    "options": Advice,
+    "kernels": Prediction,
+}
+_RESULT_KEYS = r'"(findings|within_10|ratio_low|fits|kernels)"\s*:'
 
 
 class Named(list[Measurement | Prediction]):
@@ -50,7 +59,7 @@ def records_in(given: Given, warnings: list[str]) -> list[Record]:
     text = decode_text(data)
     bare = without_comments(text)
     stored = re.search(r'"format"\s*:\s*"edgemeter\.', bare)
-    if bare.lstrip().startswith("{") and re.search(rf'"({"|".join(_TOLD_BY)})"\s*:', bare) and not stored:
+    if bare.lstrip().startswith("{") and re.search(_RESULT_KEYS, bare) and not stored:
         return _saved(name, bare, warnings)
     if given != STDIN and has_table_header(text):
         folder = Path(given).parent
@@ -71,7 +80,7 @@ def _beside(folder: Path, model: str) -> str:
 
 
 def _saved(name: str, text: str, warnings: list[str]) -> list[Record]:
-    """What `predict`, `evaluate` or `explain` printed with --json."""
+    """What `predict`, `evaluate`, `explain`, `compare` or `advise` printed with --json."""
     import json
 
     found: list[Record] = []

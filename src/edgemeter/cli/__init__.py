@@ -8,6 +8,7 @@ from typing import NoReturn
 import click
 
 from edgemeter.cli import (
+    deciding,
     devices,
     explaining,
     fitting,
@@ -39,6 +40,8 @@ from edgemeter.records.version import VERSION
         devices.plugins,
         logs.import_logs,
         explaining.explain,
+        deciding.compare,
+        deciding.advise,
         logs.report,
         training.build,
         training.evaluate,

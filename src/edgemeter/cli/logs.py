@@ -32,7 +32,7 @@ def import_logs(logs: tuple[str, ...], top: int, output: str | None, as_json: bo
             out.error(result.subject, result)
         else:
             found.append(result)
-            out.result(result.to_dict(), partial(terminal.measurement, result, top))
+            out.result(result.to_dict(), partial(terminal.result, result, top))
             out.warn(result.model, result.warnings)
     if output and found:
         save_measurements(output, found)

@@ -12,10 +12,12 @@ from edgemeter.records.errors import EdgemeterError
 from edgemeter.reports import terminal
 
 
-@click.command(epilog=options.example("measure model.tflite --profile", "measure model.onnx --threads 2 --max-ms 20"))
+@click.command(
+    epilog=options.example("measure model.tflite --profile", "measure bert.onnx --dim sequence=32,128 --threads 1,2")
+)
 @options.models
 @options.running_on_many
-@options.reading
+@options.sweeping
 @options.timing
 @click.option("--seed", type=click.IntRange(0), help="For the generated inputs.  [default: 0]")
 @click.option("--pace-ms", type=float, help="Sleep this long before each run.")
@@ -41,9 +43,10 @@ def measure(
 
     settings["input_shapes"] = options.shared_by(models, settings["input_shapes"])
     out = Output(as_json)
+    is_sweep = any(len(each or ()) > 1 for each in (settings["threads"], *settings["dims"].values()))
 
     def show(found: Measurement) -> None:
-        out.result(found.to_dict(), partial(terminal.measurement, found, top))
+        out.result(found.to_dict(), list if is_sweep else partial(terminal.result, found, top))
         out.warn(found.model, found.warnings)
 
     try:
@@ -53,10 +56,13 @@ def measure(
         for found in stop.measurements:
             show(found)
         raise
-    for model, result in zip(models, results, strict=True):
+    for position, result in enumerate(results):
+        model = models[position * len(models) // len(results)]
         if isinstance(result, EdgemeterError):
             out.error(model, result)
             continue
         show(result)
         out.gate(model, result.verdict, result.verdict_reason)
+    if is_sweep and not as_json:
+        out.result({}, partial(terminal.result, results))
     return out.status

@@ -89,7 +89,7 @@ predict_flags = options.together(
 
 
 def named_models(
-    flags: dict[str, str], more: tuple[str, ...], shapes: dict[str, tuple[int, ...]], signature: str | None
+    flags: dict[str, str], more: tuple[str, ...], shapes: Any, signature: str | None
 ) -> Iterator["Graph | EdgemeterError"]:
     """The models that one of nn-Meter's flags names, followed by `more` of the same kind."""
     from edgemeter.api.models import torchvision_model
@@ -132,7 +132,7 @@ def _files(path: str, suffix: str) -> list[str]:
 @click.option("-o", "--output", metavar="FILE", help="[default: X_pb_ir.json or X_onnx_ir.json, beside the model]")
 @options.as_json
 def get_ir(
-    input_shapes: dict[str, tuple[int, ...]],
+    input_shapes: Any,
     signature: str | None,
     output: str | None,
     as_json: bool,

@@ -60,8 +60,19 @@ def _dims(context: click.Context, _: click.Parameter, values: tuple[str, ...]) -
     for value in values:
         name, _equals, size = (part.strip() for part in value.rpartition("="))
         if not name or not re.fullmatch("[0-9]{1,9}", size):
-            raise click.BadParameter(f"{value!r} is not NAME=64")
+            only = "; only `predict` and `measure` take a list" if "," in size else ""
+            raise click.BadParameter(f"{value!r} is not NAME=64{only}")
         _put_once(context.meta.setdefault(_DIMS, {}), name, int(size))
+
+
+def _dim_lists(context: click.Context, _: click.Parameter, values: tuple[str, ...]) -> dict[str, tuple[int, ...]]:
+    found: dict[str, tuple[int, ...]] = {}
+    for value in values:
+        name, _equals, sizes = (part.strip() for part in value.rpartition("="))
+        if not name or not re.fullmatch("[0-9]{1,9}( *, *[0-9]{1,9})*", sizes):
+            raise click.BadParameter(f"{value!r} is not NAME=64, or a list such as NAME=16,64")
+        _put_once(found, name, tuple(map(int, sizes.split(","))))
+    return found
 
 
 def _shapes(context: click.Context, _: click.Parameter, values: tuple[str, ...]) -> Any:
@@ -179,9 +190,12 @@ max_mb = click.option(
     callback=_finite,
     help="Exit with 3 past this peak memory.",
 )
-tokens = together(
+reply_tokens = together(
     click.option("--prompt-tokens", type=int, metavar="P", help="That a language model reads.  [default: 512]"),
     click.option("--new-tokens", type=int, metavar="N", help="That it then writes.  [default: 128]"),
+)
+tokens = together(
+    reply_tokens,
     click.option("--context", type=int, metavar="C", help="That its cache has room for.  [default: P + N]"),
     click.option("--min-tokens-per-s", type=float, metavar="X", help="Exit with 3 if it writes more slowly."),
 )
@@ -218,6 +232,15 @@ _dim = click.option(
 )
 signature = click.option("--signature", metavar="NAME", help="Which of a model's signatures to use.")
 reading = together(input_shapes, _dim, signature)
+_swept_dim = click.option(
+    "--dim",
+    "dims",
+    multiple=True,
+    metavar="NAME=64[,...]",
+    callback=_dim_lists,
+    help="Fix a named dimension. A list sweeps it.",
+)
+sweeping = together(input_shapes, _swept_dim, signature)
 binary = click.option("--binary", metavar="PATH", help="benchmark_model or ExecuteNetwork, here or on the device.")
 ray = click.option("--ray", metavar="ADDRESS", help="Work on this Ray cluster: HOST:PORT, or auto.")
 _DEVICE = "local, ssh://HOST, adb://SERIAL or a name."
@@ -241,13 +264,26 @@ _cores = together(
 _device = click.option("--device", metavar="DEVICE", help=f"{_DEVICE}  [default: local]")
 _devices = click.option("--device", multiple=True, metavar="DEVICE", help=f"{_DEVICE} Repeat it to share the work.")
 running = together(_device, _runtime, _threads, _cores)
-running_on_many = together(_devices, ray, _runtime, _threads, _cores)
+
+
+def running_if(text: str) -> Callable[[F], F]:
+    """For a command that measures only when it is asked to."""
+    return together(click.option("--device", metavar="DEVICE", help=f"{text}: {_DEVICE}"), _runtime, _threads, _cores)
+
+
+running_on_many = together(
+    _devices, ray, _runtime, thread_counts("The runtime's threads. A list sweeps them.  [default: 1]"), _cores
+)
+predictor = click.option(
+    "--predictor", metavar="NAME|FILE", help="See `edgemeter predictors`.  [default: this machine's]"
+)
+duration = click.option("--duration", metavar="TIME", help="For each model; up to 4 times that on a noisy device.")
 building = together(
     _devices, ray, _runtime, thread_counts("The runtime's threads. One predictor serves a list.  [default: 1]"), _cores
 )
 timing = together(
     click.option("--input", "inputs", multiple=True, metavar="NAME=FILE.npy", callback=_files, help="Feed this array."),
-    click.option("--duration", metavar="TIME", help="For each model; up to 4 times that on a noisy device."),
+    duration,
 )
 tables = together(
     click.option("--column", metavar="NAME", help="The table's column or key that holds the latency, in ms."),

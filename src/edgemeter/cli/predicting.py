@@ -12,6 +12,7 @@ from edgemeter.cli import nn_meter, options
 from edgemeter.cli.output import Output, say
 from edgemeter.cli.training import build_with_progress, summary, summary_lines
 from edgemeter.records.errors import EdgemeterError
+from edgemeter.records.shown import Results
 from edgemeter.records.tokens import Tokens
 from edgemeter.reports import terminal
 
@@ -27,6 +28,7 @@ _MAX_RANKED, _MAX_COLUMNS, _MAX_DESCRIBED = 100, 5, 3
     epilog=options.example(
         "predict model.tflite",
         "predict model.onnx --predictor 'pi5-*' --predictor galaxy-s25-qnn-npu --max-ms 30",
+        "predict bert.onnx --dim sequence=32,64,128",
         "predict *.tflite --predictor pi.predictor --predictor laptop.predictor",
     )
 )
@@ -38,7 +40,7 @@ _MAX_RANKED, _MAX_COLUMNS, _MAX_DESCRIBED = 100, 5, 3
     metavar="NAME|FILE",
     help="Repeat it, or give a pattern such as 'pi5-*', to compare.  [default: this machine's]",
 )
-@options.reading
+@options.sweeping
 @options.op_costs
 @click.option(
     "--precision",
@@ -61,6 +63,7 @@ def predict(
     models: tuple[str, ...],
     names: tuple[str, ...],
     input_shapes: dict[str, tuple[int, ...]],
+    dims: dict[str, tuple[int, ...]],
     signature: str | None,
     op_costs: dict[str, float],
     precision: str | None,
@@ -79,27 +82,31 @@ def predict(
     **flags: Any,
 ) -> int:
     """Predict the latency of models, without timing them. A JSON Lines file is many models."""
-    from edgemeter.api.predicting import answers
+    from edgemeter.api.predicting import answers, swept
     from edgemeter.api.predictions.answers import PredictOptions
     from edgemeter.api.predictions.predictor import Predictor, on_threads
+    from edgemeter.api.sweeping import points
     from edgemeter.predictor.catalogue import expand, is_pattern
     from edgemeter.predictor.engine import OtherKind
     from edgemeter.predictor.prediction import judged
 
     given: Iterable[Any] = models
+    every = points(options.shared_by(models, input_shapes), dims)
     if flags := options.given(flags):
-        given = nn_meter.named_models(flags, models, input_shapes, signature)
+        given = nn_meter.named_models(flags, models, every[0], signature)
     elif not models:
         raise click.UsageError("Missing argument 'MODEL...'")
-    shapes, tokens = (
-        options.shared_by(models, input_shapes),
-        Tokens.of(prompt_tokens, new_tokens, context, min_tokens_per_s),
-    )
-    predict_options = PredictOptions.of(shapes, signature, op_costs, precision, tokens, weights)
+    tokens = Tokens.of(prompt_tokens, new_tokens, context, min_tokens_per_s)
+    predict_options = PredictOptions.of(every[0], signature, op_costs, precision, tokens, weights)
+    if len(every) > 1:
+        if ray:
+            raise click.UsageError("A sweep of --dim runs here, so leave out --ray")
+        given, workers = swept(given, every, predict_options), 1
+        predict_options = predict_options._replace(shapes={})
     out, named = Output(as_json, spaced=not flags), list(map(Predictor.load, expand(names)))
-    is_sweep = len(threads or ()) > 1
+    is_sweep = len(threads or ()) > 1 or len(every) > 1
     side_by_side = len(named) > 1 and not flags and not is_sweep
-    if len(named) > 1:
+    if len(named) > 1 or is_sweep:
         click.get_current_context().with_resource(out.grouping())
     for predictor in named:
         out.warn(predictor.name, predictor.notes)
@@ -123,15 +130,17 @@ def predict(
                 if isinstance(found, EdgemeterError):
                     out.error(model, found, predictor=predictor.name)
                     continue
-                lines = partial(_result_line, found) if flags else partial(terminal.prediction, found, top)
-                out.result(found, list if side_by_side else lines)
+                lines = partial(_result_line, found) if flags else partial(terminal.result, found, top)
+                out.result(found, list if side_by_side or (is_sweep and not flags) else lines)
                 subject = model if not side_by_side and len(names) < 2 else f"{model} on {predictor.name}"
                 out.warn(subject, found.warnings[(len(predictor.notes) if named else 0) :])
                 out.gate(f"{model} on {predictor.name}", found.verdict, found.verdict_reason)
-                ranked += [found] if len(ranked) <= _MAX_RANKED else []
+                ranked += [found] if len(ranked) <= _MAX_RANKED or (is_sweep and not as_json) else []
             if side_by_side and not as_json:
                 grid.append((model, [None if isinstance(each, EdgemeterError) else each for each in outcomes]))
-    if len(named) > _MAX_COLUMNS or (len(grid) == 1 and any(map(is_pattern, names))):
+    if is_sweep and ranked and not as_json and not flags:
+        out.result({}, partial(terminal.result, Results(ranked)))
+    elif len(named) > _MAX_COLUMNS or (len(grid) == 1 and any(map(is_pattern, names))):
         for results in filter(None, (list(filter(None, each)) for _, each in grid)):
             out.result({}, partial(terminal.ranking, results, max_ms, by_predictor=True))
     elif grid:

@@ -35,6 +35,11 @@ def dims_of(shapes: InputShapes | None) -> Dims:
     return shapes.dims if isinstance(shapes, Shapes) else {}
 
 
+def dims_given(shapes: InputShapes | None) -> dict[str, int]:
+    """Those that the user named."""
+    return {name: size for name, size in dims_of(shapes).items() if name not in (TOKENS, PAST)}
+
+
 def with_dims(shapes: InputShapes | None, dims: Dims | None) -> InputShapes | None:
     """The arguments `input_shapes` and `dims`, as the one value that readers take."""
     for name, size in (dims or {}).items():

@@ -13,6 +13,7 @@ import msgspec
 
 from edgemeter.graph.attrs import Shape as Shape
 from edgemeter.graph.dtypes import ITEM_BYTES
+from edgemeter.graph.modules import module_in
 from edgemeter.graph.ops import Op
 
 MAX_NODES = 1_000_000
@@ -112,18 +113,14 @@ class Node(msgspec.Struct, eq=False, gc=False):
 
     @property
     def module(self) -> str:
-        """The path of the module or layer that the op came from, such as `layer1.0.conv1`. Empty if none is known.
-
-        Exporters put it before the op's own name, as in `/layer1/layer1.0/conv1/Conv` or `block_1/conv/Conv2D`.
-        """
-        if self.scope is not None:
-            return self.scope
-        path: list[str] = []
-        for part in filter(None, self.name.partition(";")[0].split("/")[:-1]):
-            if path and part.startswith(f"{path[-1]}."):  # PyTorch repeats a container's name before an index
-                path.pop()
-            path.append(part)
-        return ".".join(path)
+        """The path of the module or layer that the op came from, such as `layer1.0.conv1`. Empty if none is known."""
+        return (
+            self.scope
+            if self.scope is not None
+            else module_in(self.name)
+            if "/" in self.name or ";" in self.name
+            else ""
+        )
 
 
 inputs_of, outputs_of = attrgetter("inputs"), attrgetter("outputs")

@@ -18,7 +18,7 @@ from edgemeter.predictor.domain import OodScore, descriptor_of
 from edgemeter.predictor.estimating import Estimate, estimate_many
 from edgemeter.predictor.file import ANY_FORMAT, PredictorFile
 from edgemeter.predictor.kernel_table import KernelTable, kernel_table
-from edgemeter.predictor.prediction import KernelCost, Prediction
+from edgemeter.predictor.prediction import Prediction
 from edgemeter.predictor.warnings import fallback_warning, kernel_warnings, unlike_trained, unseen_ops
 from edgemeter.records.errors import EdgemeterError, InternalError, brief, some
 
@@ -127,10 +127,11 @@ class Engine:
             low_ms=low_ms + extra_ms,
             high_ms=high_ms + extra_ms,
             lower_bound=bool(table.unsupported),
-            kernels=(*map(KernelCost, table.names, table.ops, found.kernel_ms, table.fused), *table.supplied),
+            kernels=(*table.costs(found.kernel_ms), *table.supplied),
             free=table.free,
             unsupported=tuple(table.unsupported),
             warnings=tuple(warnings),
+            dims=dict(table.dims),
             untimed_share=min(found.fallback_ms / ((found.total_ms + extra_ms) or 1), 1.0),
             precision=precision,
             memory_mb=memory_mb,

@@ -2,12 +2,15 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from math import prod
 from operator import attrgetter
 from typing import NamedTuple
 
+from edgemeter.formats.input_shapes import dims_given
 from edgemeter.graph.model import Graph, Node
 from edgemeter.graph.ops import Op
-from edgemeter.lowering.kernel_graph import KernelGraph
+from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode
+from edgemeter.lowering.rows import WEIGHTED_FAMILIES
 from edgemeter.predictor.cost_models import ROW, CostModels
 from edgemeter.predictor.prediction import KernelCost
 from edgemeter.records.errors import EdgemeterError, some
@@ -16,12 +19,10 @@ _key, _name = attrgetter("key"), attrgetter("name")
 
 
 class KernelTable(NamedTuple):
-    """The first five have an entry for each kernel."""
+    """The first three have an entry for each kernel."""
 
     rows: list[bytes]  # packed as ROW, so that equal kernels are equal bytes
-    names: list[str]
-    ops: list[str]
-    fused: list[tuple[str, ...]]
+    kernels: list[KernelNode]
     times: list[int]
     model: str
     format: str
@@ -31,6 +32,25 @@ class KernelTable(NamedTuple):
     unsupported: Sequence[str] = ()
     unused: Sequence[str] = ()  # the user's costs that match no op
     memory_mb: tuple[float, float, float] | None = None  # the peak, and the ends of its interval
+    dims: Mapping[str, int] = {}
+
+    @property
+    def ops(self) -> list[str]:
+        return [kernel.node.source_op for kernel in self.kernels]
+
+    def costs(self, kernel_ms: Sequence[float]) -> list[KernelCost]:
+        found, module = [], ""
+        for kernel, ms in zip(self.kernels, kernel_ms, strict=True):
+            node, merged, size = kernel.node, kernel.merged, kernel.size
+            macs = round(prod(size[:5])) * kernel.times if kernel.family in WEIGHTED_FAMILIES else 0
+            shape = results[0].shape if (results := kernel.outputs or node.outputs) else None
+            fused = tuple(map(_name, merged)) if merged else ()
+            is_added = (
+                node.source_op[:1] == "(" and kernel.family != "run"
+            )  # by the runtime, for the last kernel's result
+            module = node.module or (module if is_added else "")
+            found.append(KernelCost(node.name, node.source_op, ms, fused, module, shape, macs))
+        return found
 
 
 def kernel_table(
@@ -50,9 +70,7 @@ def kernel_table(
         raise EdgemeterError(graph.name, cause, "Measure the model, or give --op-cost OP=MS")
     return KernelTable(
         [ROW.pack(number, *kernel.size) for number, kernel in zip(numbers, kernels, strict=True)],
-        [kernel.node.name for kernel in kernels],
-        [kernel.node.source_op for kernel in kernels],
-        [tuple(map(_name, kernel.merged)) if kernel.merged else () for kernel in kernels],
+        kernels,
         [kernel.times for kernel in kernels],
         graph.name,
         graph.format,
@@ -61,6 +79,7 @@ def kernel_table(
         supplied,
         unsupported,
         unused,
+        dims=dims_given(graph.given) if graph.given else {},
     )
 
 
@@ -73,7 +92,7 @@ def _supply(
         keys = [key for key in (node.name.lower(), node.source_op.lower()) if key in given]
         used.update(keys)
         if keys:
-            supplied.append(KernelCost(node.name, node.source_op, given[keys[0]] * times))
+            supplied.append(KernelCost(node.name, node.source_op, given[keys[0]] * times, module=node.module))
         else:
             unsupported[node.source_op] = True
     return supplied, list(unsupported), sorted(given.keys() - used)

@@ -1,11 +1,12 @@
 """What a predictor answers."""
 
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import msgspec
 
 from edgemeter.records.budget import Verdict, judge_predicted_memory, judge_prediction, judge_speed, worst
 from edgemeter.records.setup import Setup
+from edgemeter.records.shown import Shown
 
 T = TypeVar("T")
 
@@ -17,9 +18,12 @@ class KernelCost(msgspec.Struct, frozen=True, gc=False):
     op: str
     latency_ms: float
     fused: tuple[str, ...] = ()
+    module: str = ""  # the path of the user's module or layer. Empty if the file does not say
+    shape: tuple[int, ...] | None = None  # of its result
+    macs: int | None = None
 
 
-class Prediction(msgspec.Struct, frozen=True, kw_only=True):
+class Prediction(Shown, frozen=True, kw_only=True):
     """The kernels add up to `latency_ms`. When `unsupported` is not empty, that is a lower bound."""
 
     model: str
@@ -33,6 +37,7 @@ class Prediction(msgspec.Struct, frozen=True, kw_only=True):
     free: dict[str, int]  # ops that cost nothing at run time, by type
     unsupported: tuple[str, ...]
     warnings: tuple[str, ...]
+    dims: dict[str, int] = {}  # the named dimensions that were given a size
     untimed_share: float | None = None  # of `latency_ms`, in kernels of a kind that the predictor never timed
     precision: str | None = None  # that a float model was priced in, if one was asked for
     memory_mb: float | None = None  # a Measurement's `peak_memory_mb`, if the predictor knows its runtime's memory
@@ -56,10 +61,6 @@ class Prediction(msgspec.Struct, frozen=True, kw_only=True):
     decode_by_context: tuple[tuple[int, float], ...] = ()  # tokens in the cache, and tokens a second after them
     verdict: Verdict | None = None  # against the budget, if one was given
     verdict_reason: str | None = None
-
-    def to_dict(self) -> dict[str, Any]:
-        """The JSON object that `predict --json` prints."""
-        return dict(msgspec.to_builtins(self))
 
 
 def judged(found: T, max_ms: float | None, max_mb: float | None = None, min_per_s: float | None = None) -> T:

@@ -71,8 +71,9 @@ def reply(steps: Sequence[Priced], curve: Sequence[Priced], tokens: Tokens, byte
     kernels: dict[tuple[str, str], KernelCost] = {}
     for step in steps:
         for cost in step.found.kernels:
-            earlier = kernels[key].latency_ms if (key := (cost.name, cost.op)) in kernels else 0
-            kernels[key] = replace(cost, latency_ms=earlier + cost.latency_ms * step.times)
+            earlier = kernels.get(key := (cost.name, cost.op)) or KernelCost("", "", 0)
+            macs = (earlier.macs or 0) + (cost.macs or 0) * step.times
+            kernels[key] = replace(cost, latency_ms=earlier.latency_ms + cost.latency_ms * step.times, macs=macs)
     latency_ms, unsupported = _total(steps, "latency_ms"), {op: None for each in steps for op in each.found.unsupported}
     untimed_ms = sum((each.found.untimed_share or 0) * each.found.latency_ms * each.times for each in steps)
     costliest = [max(each, key=lambda step: step.found.latency_ms * step.times) for each in phases if each]

@@ -16,10 +16,10 @@ _CONVOLUTIONS = ("conv/", "depthwise_conv/", "conv_transpose/")
 
 def kernel_warnings(found: Estimate, table: KernelTable, cost_models: CostModels) -> Iterator[str]:
     if (share := found.outside_ms / (found.total_ms or 1)) >= _WORTH_A_WARNING:
-        worst = int((found.outside * found.kernel_ms).argmax())
+        worst = table.kernels[int((found.outside * found.kernel_ms).argmax())].node
         yield (
-            f"{share:.0%} of the time is in kernels outside the trained range, such as {table.names[worst]} "
-            f"({table.ops[worst]}); the interval is wider for that"
+            f"{share:.0%} of the time is in layers of sizes that the predictor never timed, such as {worst.name} "
+            f"({worst.source_op}), so the interval is wider"
         )
     if (share := found.fallback_ms / (found.total_ms or 1)) >= _WORTH_A_WARNING:
         number = found.keys[int(np.argmax(cost_models.falls_back[found.keys] * found.kernel_ms))]

@@ -3,7 +3,7 @@
 import os
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -17,11 +17,12 @@ from edgemeter.prepare.images import ENDINGS, read_image
 from edgemeter.prepare.sources import Source
 from edgemeter.records.errors import EdgemeterError, UsageError, brief, some
 from edgemeter.records.files import StrPath, open_input, plain_lines, read_text
-from edgemeter.runtimes.inputs import MAX_TENSOR_BYTES, read_array
+from edgemeter.runtimes.inputs import MAX_TENSOR_BYTES, as_array, read_array
 
 MAX_SAMPLES = 500
 GENERATED = 3
 
+Data = Any  # a folder or a file; an array of samples, a dict of those by input, or an iterable of either
 Dims = tuple[int | None, ...] | None
 Draw = Callable[[np.random.Generator, tuple[int, ...]], Array]
 
@@ -49,10 +50,14 @@ class Guess(NamedTuple):
 class Feeding:
     """What the user gave. A value in `inputs` is a .npy file, a literal or an array."""
 
-    data: StrPath | None = None
+    data: Data | None = None
     inputs: Mapping[str, Any] = field(default_factory=dict)
     shapes: InputShapes = field(default_factory=dict)
     pixels: str | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.data, Iterator):  # it is read more than once
+            object.__setattr__(self, "data", list(islice(self.data, MAX_SAMPLES + 1)))
 
     @property
     def is_generated(self) -> bool:
@@ -91,10 +96,14 @@ def gather(
     rest = [slot for slot in slots if slot.name not in fixed]
     rows: list[dict[str, Array]] = [{}] * max([1, *(max(count, slot.variety) for slot in rest)])
     if feeding.data is not None:
-        rows = list(islice(_read_data(Path(feeding.data), rest, feeding.pixels, notes), MAX_SAMPLES + 1))
+        is_path = isinstance(feeding.data, str | os.PathLike)
+        read = (
+            _read_data(Path(feeding.data), rest, feeding.pixels, notes) if is_path else _of_arrays(feeding.data, rest)
+        )
+        rows = list(islice(read, MAX_SAMPLES + 1))
         if not rows:
             fix = "Put .npy files or images in it; for several inputs, .npz files or a folder named for each"
-            raise EdgemeterError(feeding.data, "it holds no samples for this model", fix)
+            raise EdgemeterError(feeding.data if is_path else "data", "it holds no samples for this model", fix)
         if len(rows) > MAX_SAMPLES:
             notes.append(f"only the first {MAX_SAMPLES} samples were used")
         if absent := [slot.name for slot in rest if slot.name not in rows[0]]:
@@ -181,6 +190,19 @@ def _typed(subject: StrPath, array: Array, slot: Slot) -> Array:
     raise EdgemeterError(subject, cause, f"Give {slot.dtype} values")
 
 
+def _largest(slots: list[Slot]) -> Slot | None:
+    """With several inputs, it is the one that samples without a name feed."""
+    return max(slots, key=lambda slot: np.prod([size or 64 for size in slot.dims or ()]), default=None)
+
+
+def _of_arrays(data: Any, slots: list[Slot]) -> Iterator[dict[str, Array]]:
+    is_one = isinstance(data, Mapping) or hasattr(data, "shape") or not isinstance(data, Iterable)
+    for each in [data] if is_one else data:
+        if main := _largest(slots):
+            arrays = each if isinstance(each, Mapping) else {main.name: each}
+            yield from _by_name("data", {name: as_array("data", array) for name, array in arrays.items()}, slots)
+
+
 def _read_data(path: Path, slots: list[Slot], pixels: str | None, notes: list[str]) -> Iterator[dict[str, Array]]:
     if not path.exists():
         raise EdgemeterError(path, "no such folder", "Check --data")
@@ -190,8 +212,7 @@ def _read_data(path: Path, slots: list[Slot], pixels: str | None, notes: list[st
             {name: value for part in parts for name, value in part.items()} for parts in zip(*columns, strict=False)
         )
         return
-    # With several inputs, plain files feed the largest.
-    main = max(slots, key=lambda slot: np.prod([size or 64 for size in slot.dims or ()]), default=None)
+    main = _largest(slots)
     for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
         ending = file.suffix.lower()
         if main is None or file.name.startswith(".") or file.is_dir():
@@ -216,12 +237,16 @@ def _read_named(file: Path, slots: list[Slot]) -> Iterator[dict[str, Array]]:
             arrays = {name: np.asarray(held[name]) for name in held}
     except Exception as error:  # the header parser raises many types
         raise EdgemeterError(file, f"not plain arrays ({brief(error)})", "Save them with numpy.savez") from error
+    return _by_name(file, arrays, slots)
+
+
+def _by_name(file: StrPath, arrays: dict[str, Array], slots: list[Slot]) -> Iterator[dict[str, Array]]:
     named = by_slot(str(file), slots, {"": arrays.popitem()[1]} if len(slots) == len(arrays) == 1 else arrays)
     columns = {slot.name: _rows(file, named[slot.name], slot) for slot in slots if slot.name in named}
     yield from (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=False))
 
 
-def _rows(file: Path, array: Array, slot: Slot) -> list[Array]:
+def _rows(file: StrPath, array: Array, slot: Slot) -> list[Array]:
     """A file holds one sample, with or without its batch, or a stack of them."""
     if array.dtype.kind == "f" and not np.isfinite(array).all():
         raise EdgemeterError(file, "it holds NaN or infinite values", "Remove that sample")

@@ -51,6 +51,8 @@ def load_program(path: str, signature: str | None) -> Any:
 
 
 def _cleaned(path: str, key: str, value: Any) -> Any:
+    if key == "metadata" and isinstance(value, dict) and "nn_module_stack" in value:
+        return _module_stack(str(value["nn_module_stack"]))
     if key in ("metadata", "guards_code", "module_call_graph", "treespec_namedtuple_fields"):
         return type(value)()
     if isinstance(value, dict):
@@ -60,6 +62,13 @@ def _cleaned(path: str, key: str, value: Any) -> Any:
     if isinstance(value, str) and not _is_harmless(key, value):
         raise EdgemeterError(path, f"it holds {brief(value, 60)!r}, which could run code", _FIX)
     return value
+
+
+def _module_stack(listed: str) -> dict[str, str]:
+    """Of an op's metadata only this is kept, with every character that could mean something taken out."""
+    entries = ([re.sub(r"[^\w.]", "_", part, flags=re.ASCII) for part in each.split(",")] for each in listed.split(";"))
+    kept = ";".join(",".join(entry) for entry in entries if len(entry) == 3)
+    return {"nn_module_stack": kept} if kept else {}
 
 
 def _is_harmless(key: str, text: str) -> bool:

@@ -1,18 +1,18 @@
 """How close predictions came to measurements."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from edgemeter.records.setup import Setup
+from edgemeter.records.shown import Shown
 
 Z90 = 1.645  # sigmas, that hold nine in ten
 
 
-class Comparison(msgspec.Struct, frozen=True):
+class Scored(msgspec.Struct, frozen=True):
     """One model, predicted and measured. `error` is relative and signed, with drift removed."""
 
     model: str
@@ -44,7 +44,7 @@ class Failure(msgspec.Struct, frozen=True):
     error: str
 
 
-class Evaluation(Scores, frozen=True, kw_only=True):
+class Evaluation(Scores, Shown, frozen=True, kw_only=True):
     """Scores with the device's drift removed. `raw` has them as measured.
 
     `drift` is the yardstick's time now over its time at the build: 1.05 means 5% slower.
@@ -54,16 +54,12 @@ class Evaluation(Scores, frozen=True, kw_only=True):
     setup: Setup | None = None  # the predictor's
     drift: float | None = None
     raw: Scores | None = None
-    models: tuple[Comparison, ...] = ()
+    models: tuple[Scored, ...] = ()
     failures: tuple[Failure, ...] = ()
     warnings: tuple[str, ...] = ()
 
-    def to_dict(self) -> dict[str, Any]:
-        """The JSON object that `evaluate --json` prints."""
-        return dict(msgspec.to_builtins(self))
 
-
-def score(rows: Sequence[Comparison]) -> Evaluation:
+def score(rows: Sequence[Scored]) -> Evaluation:
     """Each model's own drift is removed from it, since a device can change between one model and the next."""
     models = [msgspec.structs.replace(r, error=r.latency_ms * (r.drift or 1) / r.measured_ms - 1) for r in rows]
     drifts = [row.drift for row in rows if row.drift]
@@ -75,7 +71,7 @@ def score(rows: Sequence[Comparison]) -> Evaluation:
     )
 
 
-def _scores(rows: Sequence[Comparison], *, remove_drift: bool) -> Scores:
+def _scores(rows: Sequence[Scored], *, remove_drift: bool) -> Scores:
     predicted, low, high, measured = np.array(
         [(row.latency_ms, row.low_ms, row.high_ms, row.measured_ms / (row.drift or 1) ** remove_drift) for row in rows]
     ).T

@@ -1,10 +1,11 @@
 """What `explain` answers."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
 from edgemeter.records.setup import Setup
+from edgemeter.records.shown import Shown
 
 Certainty = Literal["shown", "suspected"]
 Cause = Literal[
@@ -62,7 +63,7 @@ class Pair(msgspec.Struct, frozen=True):
         return (self.b_ms or 0.0) - (self.a_ms or 0.0)
 
 
-class Explanation(msgspec.Struct, frozen=True, kw_only=True):
+class Explanation(Shown, frozen=True, kw_only=True):
     """Findings come in the order of the time that they account for. `ratio` is B over A."""
 
     ratio: float | None
@@ -76,10 +77,6 @@ class Explanation(msgspec.Struct, frozen=True, kw_only=True):
     layers: tuple[Pair, ...] = ()
     models: tuple[Pair, ...] = ()
     warnings: tuple[str, ...] = ()
-
-    def to_dict(self) -> dict[str, Any]:
-        """The JSON object that `explain --json` prints."""
-        return dict(msgspec.to_builtins(self))
 
 
 def ranked(findings: list[Finding]) -> tuple[Finding, ...]:

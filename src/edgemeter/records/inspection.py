@@ -1,8 +1,8 @@
 """What a model holds."""
 
-from typing import Any
-
 import msgspec
+
+from edgemeter.records.shown import Shown
 
 
 class Port(msgspec.Struct, frozen=True):
@@ -15,7 +15,7 @@ class Port(msgspec.Struct, frozen=True):
     zero_point: int | None = None
 
 
-class Inspection(msgspec.Struct, frozen=True, kw_only=True):
+class Inspection(Shown, frozen=True, kw_only=True):
     """What a model holds. `macs` is None when a loop's length or a shape is unknown."""
 
     model: str
@@ -29,7 +29,3 @@ class Inspection(msgspec.Struct, frozen=True, kw_only=True):
     signature: str | None
     signatures: tuple[str, ...]
     warnings: tuple[str, ...]
-
-    def to_dict(self) -> dict[str, Any]:
-        """The JSON object that `inspect --json` prints."""
-        return dict(msgspec.to_builtins(self))

@@ -23,6 +23,7 @@ from edgemeter.records.budget import (
 from edgemeter.records.errors import EdgemeterError, notify
 from edgemeter.records.files import StrPath, decode_stored, encode_json, read_text, without_comments, write_atomic
 from edgemeter.records.setup import Setup
+from edgemeter.records.shown import Shown
 from edgemeter.records.tokens import MAX_TOKENS, Tokens
 
 FORMAT_VERSION = 1
@@ -67,7 +68,7 @@ class Compilation(msgspec.Struct, frozen=True, kw_only=True):
     untuned_ms: float | None = None
 
 
-class Measurement(msgspec.Struct, frozen=True, kw_only=True):
+class Measurement(Shown, frozen=True, kw_only=True):
     """What was measured. A figure that the source did not give is None."""
 
     model: str
@@ -96,6 +97,7 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
     parameters: int | None = None
     signature: str | None = None
     input_shapes: dict[str, tuple[int, ...]] | None = None
+    dims: dict[str, int] = {}  # the named dimensions that were given a size
     seed: int | None = None
     date: str | None = None
     delegation: Delegation | None = None

@@ -1,11 +1,10 @@
 """What a rewrite of a model did, and how its result compares with the original."""
 
-from typing import Any
-
 import msgspec
 
 from edgemeter.records.inspection import Port
 from edgemeter.records.setup import Setup
+from edgemeter.records.shown import Shown
 
 
 class Check(msgspec.Struct, frozen=True, kw_only=True):
@@ -21,7 +20,7 @@ class Check(msgspec.Struct, frozen=True, kw_only=True):
     same_top_class: float | None = None  # the share of rows, in the output of scores where it is lowest
 
 
-class Preparation(msgspec.Struct, frozen=True, kw_only=True):
+class Preparation(Shown, frozen=True, kw_only=True):
     """A file or folder that was written from a model."""
 
     model: str
@@ -38,7 +37,3 @@ class Preparation(msgspec.Struct, frozen=True, kw_only=True):
     setup: Setup | None = None  # of both latencies
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
-
-    def to_dict(self) -> dict[str, Any]:
-        """The JSON object that the command prints with `--json`."""
-        return dict(msgspec.to_builtins(self))

@@ -4,6 +4,7 @@ import io
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from itertools import cycle, product
 from typing import Any
 
 from edgemeter.records.errors import printable
@@ -22,6 +23,7 @@ _STYLE = {
 }
 _MAX_POINTS = 1200
 _MAX_BARS = 10
+_MARKS = ("o-", "s--", "^:", "D-.")
 
 
 def _svg(title: str, height: float, draw: Callable[[Any], None]) -> str:
@@ -83,6 +85,21 @@ def speed(points: Sequence[tuple[int, float]]) -> str | None:
         axes.grid(axis="y")
 
     return _svg("speed", 3.0, draw) if points else None
+
+
+def curves(series: Mapping[str, Sequence[tuple[float, float]]], across: str) -> str:
+    """Latency against a size or a count, with a line for each label."""
+
+    def draw(axes: Any) -> None:
+        for (label, points), (marks, colour) in zip(series.items(), cycle(product(_MARKS, (_FIRST, _SECOND)))):
+            axes.plot(*zip(*sorted(points), strict=True), marks, color=colour, label=printable(f" {label[-40:]}"))
+        axes.set(xlabel=printable(across[:40]), ylabel="ms", xlim=(0, None), ylim=(0, 1.1 * axes.get_ylim()[1]))
+        axes.locator_params(axis="x", integer=True)
+        axes.grid(axis="y")
+        if 1 < len(series) <= 2 * len(_MARKS):
+            axes.legend()
+
+    return _svg("curves", 3.4, draw)
 
 
 def op_types(series: Mapping[str, Mapping[str, float]]) -> str | None:

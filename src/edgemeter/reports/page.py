@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -18,54 +19,56 @@ from edgemeter.records.setup import Setup
 from edgemeter.records.version import VERSION
 from edgemeter.reports import charts, findings
 from edgemeter.reports.sheets import Cell, Sheet, sheet_of
-from edgemeter.reports.terminal import speeds
+from edgemeter.reports.views import TOP, View, view_of
+
+_FOLDER = Path(__file__).with_name("templates")
+_MAX_ROWS = 200
 
 
 @dataclass(slots=True, kw_only=True)
 class Article:
-    kind: str
-    title: str
-    figure: str
-    caption: str
-    facts: Sequence[tuple[str, str]]
-    sheet: Sheet
+    view: View
+    sheet: Sheet | None = None
     findings: Sequence[Finding] = ()
     warnings: Sequence[str] = ()
     charts: dict[str, str | None] = field(default_factory=dict)
     setups: dict[str, Setup] = field(default_factory=dict)
 
 
-def article(record: Result | Evaluation | Explanation, sides: Sequence[Result] = ()) -> Article:
+def article(record: Any, sides: Sequence[Result] = ()) -> Article:
     """`sides` are the two results that an Explanation compares, where they are at hand."""
     if isinstance(record, Evaluation):
         return _evaluation(record)
-    return _comparison(record, sides) if isinstance(record, Explanation) else _result(record)
+    if isinstance(record, Explanation):
+        return _explanation(record, sides)
+    if isinstance(record, Measurement | Prediction):
+        return _result(record)
+    if isinstance(record, list):
+        return Article(view=view_of(record), charts={"Latency at each point": sweep_chart(record)})
+    return Article(view=view_of(record, _MAX_ROWS), warnings=record.warnings, setups={"": record.setup})
+
+
+def sweep_chart(results: Sequence[Any]) -> str | None:
+    """Along the first dimension that changes, or else the threads, with a curve for each value of the rest."""
+    points = [each for each in results if isinstance(each, Measurement | Prediction) and each.latency_ms]
+    settings = [
+        each.dims | {"threads": each.setup.threads, "": each.model, "on": getattr(each, "predictor", None)}
+        for each in points
+    ]
+    varied = [name for name in next(iter(settings), ()) if len({each.get(name) for each in settings}) > 1]
+    if not varied or not all(isinstance(each.get(varied[0]), int) for each in settings):
+        return None
+    curves: dict[str, list[tuple[Any, Any]]] = {}
+    for own, each in zip(settings, points, strict=True):
+        label = ", ".join(f"{name} {own.get(name)}".strip() for name in varied[1:])
+        curves.setdefault(label, []).append((own[varied[0]], each.latency_ms))
+    return charts.curves(curves, varied[0])
 
 
 def _result(found: Result) -> Article:
-    if isinstance(found, Prediction):
-        caption = f"90% interval {ms(found.low_ms)} to {ms(found.high_ms)}"
-        figure, facts = (
-            ("at least " if found.lower_bound else "") + ms(found.latency_ms),
-            [("predictor", found.predictor)],
-        )
-    else:
-        figure, caption = ms(found.latency_ms), found.statistic or ""
-        times = {"mean": found.mean_ms, "min": found.min_ms, "max": found.max_ms, "deviation": found.std_ms}
-        times |= {
-            "p99": (found.percentiles_ms or {}).get("p99"),
-            "first run": found.first_run_ms,
-            "load": found.load_ms,
-        }
-        facts = [("runs", f"{found.runs:,}")] if found.runs else []
-        facts += [(name, ms(time)) for name, time in times.items() if time is not None]
-        facts += [("memory", f"{found.peak_memory_mb:.1f} MB")] if found.peak_memory_mb else []
+    view = view_of(found, 2 * TOP)
     return Article(
-        kind=type(found).__name__,
-        title=found.model,
-        figure=figure,
-        caption=caption,
-        facts=[*speeds(found), *facts],
+        view=view._replace(tables=view.tables[:-1]),  # the sheet has every kernel
         findings=ranked(single.findings_in(found)),
         warnings=found.warnings,
         charts={
@@ -86,13 +89,10 @@ def _evaluation(found: Evaluation) -> Article:
         *([("rank correlation", f"{found.spearman:.3f}")] if found.spearman is not None else []),
         *([("drift, removed", f"{found.drift - 1:+.1%}")] if found.drift else []),
     ]
+    caption = f"of {found.count:,} models are predicted within 10%"
     points = [(each.measured_ms / (each.drift or 1), each.latency_ms) for each in found.models]
     return Article(
-        kind="Evaluation",
-        title=found.predictor or "A predictor",
-        figure=f"{found.within_10:.0%}",
-        caption=f"of {found.count:,} models are predicted within 10%",
-        facts=facts,
+        view=View("Evaluation", found.predictor or "A predictor", f"{found.within_10:.0%}", caption, facts),
         warnings=(*found.warnings, *(failure.error for failure in found.failures)),
         charts={"Predicted against measured": charts.scatter(points, "measured", "predicted")},
         sheet=sheet_of(found),
@@ -100,7 +100,7 @@ def _evaluation(found: Evaluation) -> Article:
     )
 
 
-def _comparison(found: Explanation, sides: Sequence[Result]) -> Article:
+def _explanation(found: Explanation, sides: Sequence[Result]) -> Article:
     ends = {label: side for label, side in (("A", found.a), ("B", found.b)) if side}
     measured = {label: side for label, side in zip("AB", sides, strict=False) if isinstance(side, Measurement)}
     types = {"A": {p.name: p.a_ms or 0.0 for p in found.op_types}, "B": {p.name: p.b_ms or 0.0 for p in found.op_types}}
@@ -111,12 +111,15 @@ def _comparison(found: Explanation, sides: Sequence[Result]) -> Article:
         else (f"{label}: {Path(side.source).name}", ms(side.latency_ms))
         for label, side in ends.items()
     ]
-    return Article(
+    view = View(
         kind="Comparison" if found.b else "Explanation",
         title=found.a.model or " against ".join(Path(side.source).name for side in ends.values()),
         figure=f"{found.ratio:.3f}\u00d7" if found.ratio else ms(found.a.latency_ms),
         caption=findings.headline(found) if found.ratio else found.a.statistic or "",
         facts=facts + ([("noise", f"±{found.noise:.0%}")] if found.noise else []),
+    )
+    return Article(
+        view=view,
         findings=found.findings,
         warnings=found.warnings,
         charts={
@@ -156,29 +159,35 @@ def _cell(value: Cell, column: str) -> str:
     return format(value, {"share": ".1%", "error": "+.1%", "ratio": ".2f", "gap_ms": "+.3f"}.get(column, ".3f"))
 
 
-def to_html(articles: Sequence[Article]) -> bytes:
-    import base64
-    import hashlib
-
+def templates() -> Any:
     import jinja2
 
-    folder = Path(__file__).with_name("templates")
-    pages = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(folder),
+    return jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_FOLDER),
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,  # our own markup has another type
     )
-    script = (folder / "page.js").read_text("utf-8")
-    text = pages.get_template("page.html").render(
-        articles=articles,
-        version=VERSION,
-        style=(folder / "page.css").read_text("utf-8"),
-        script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        cell=_cell,
-        size=findings.size,
-        setup_rows=_setup_rows,
+
+
+def to_html(articles: Sequence[Article]) -> bytes:
+    import base64
+    import hashlib
+
+    script = (_FOLDER / "page.js").read_text("utf-8")
+    text = (
+        templates()
+        .get_template("page.html")
+        .render(
+            articles=articles,
+            version=VERSION,
+            style=(_FOLDER / "page.css").read_text("utf-8"),
+            script=script,
+            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+            cell=_cell,
+            size=findings.size,
+            setup_rows=_setup_rows,
+        )
     )
-    return text.encode(errors="backslashreplace")
+    return str(text).encode(errors="backslashreplace")

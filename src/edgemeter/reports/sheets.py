@@ -3,9 +3,14 @@
 import csv
 import io
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from msgspec.structs import asdict, astuple
 
 from edgemeter.diagnosis.layers import Result, layers_of, op_type
+from edgemeter.predictor.prediction import Prediction
+from edgemeter.records.advice import Advice, Option
+from edgemeter.records.comparison import Comparison
 from edgemeter.records.errors import printable
 from edgemeter.records.evaluation import Evaluation
 from edgemeter.records.explanation import Explanation
@@ -21,7 +26,25 @@ class Sheet(NamedTuple):
     rows: Sequence[Sequence[Cell]]
 
 
-def sheet_of(record: Result | Evaluation | Explanation) -> Sheet:
+def flat(record: Any) -> dict[str, Cell]:
+    """Its plain fields, with its named dimensions and its Setup's fields among them."""
+    fields = asdict(record)
+    setup = asdict(fields["setup"]) if fields.get("setup") else {}
+    every = {"model": fields["model"], **fields.get("dims", {}), "threads": setup.get("threads"), **fields}
+    every |= {key: value for key, value in setup.items() if key not in every}
+    return {key: value for key, value in every.items() if isinstance(value, str | int | float)}
+
+
+def sheet_of(record: Result | Evaluation | Explanation | Comparison | Advice | list[Result]) -> Sheet:
+    if isinstance(record, list):
+        points = list(map(flat, record))
+        names = list({name: None for point in points for name in point})
+        return Sheet("Points", names, [[point.get(name) for name in names] for point in points])
+    if isinstance(record, Comparison):
+        changed = [(c.name, c.kind, c.op, c.base_ms, c.new_ms, c.new_ms - c.base_ms) for c in record.changes]
+        return Sheet("Changes", ("name", "kind", "op", "base_ms", "new_ms", "gap_ms"), changed)
+    if isinstance(record, Advice):
+        return Sheet("Options", Option.__struct_fields__, list(map(astuple, record.options)))
     if isinstance(record, Evaluation):
         scored = [(m.model, m.measured_ms, m.latency_ms, m.low_ms, m.high_ms, m.error) for m in record.models]
         return Sheet("Models", ("model", "measured_ms", "predicted_ms", "low_ms", "high_ms", "error"), scored)
@@ -41,6 +64,12 @@ def sheet_of(record: Result | Evaluation | Explanation) -> Sheet:
         (i, each.name.strip(), op_type(each), each.latency_ms, each.latency_ms / total)
         for i, each in enumerate(layers, 1)
     ]
+    if isinstance(record, Prediction):
+        sizes = ((each.module, "x".join(map(str, each.shape or ())), each.macs) for each in record.kernels)
+        rows_with_sizes = [(*row, *more) for row, more in zip(timed, sizes, strict=True)]
+        return Sheet(
+            "Layers", ("order", "name", "op", "latency_ms", "share", "module", "shape", "macs"), rows_with_sizes
+        )
     return Sheet("Layers", ("order", "name", "op", "latency_ms", "share"), timed)
 
 

@@ -1,19 +1,19 @@
 """Results as text. Names come from users' files, so nothing here is read as markup."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from edgemeter.records.durations import ms
 from edgemeter.records.errors import printable
+from edgemeter.reports.views import TOP, View, counts, total, view_of
 
 if TYPE_CHECKING:
     from edgemeter.predictor.file import PredictorFile
-    from edgemeter.predictor.prediction import KernelCost, Prediction
+    from edgemeter.predictor.prediction import Prediction
     from edgemeter.records.device_report import DeviceReport
     from edgemeter.records.evaluation import Evaluation, Scores
     from edgemeter.records.inspection import Inspection
-    from edgemeter.records.measurement import Delegation, Layer, Measurement
     from edgemeter.records.registry import Plugin
 
 _NAME_WIDTH = 48
@@ -28,7 +28,7 @@ def bar(share: float) -> str:
 
 def styled(lines: Sequence[str]) -> list[str]:
     """For a terminal: the headline and each finding's title in bold, and the bars as blocks of colour."""
-    bars = [re.sub(r"(?<=%  )#+$", lambda found: f"\x1b[36m{'■' * len(found[0])}\x1b[0m", line) for line in lines]
+    bars = [re.sub(r"(?<=  )#+$", lambda found: f"\x1b[36m{'■' * len(found[0])}\x1b[0m", line) for line in lines]
     return [f"\x1b[1m{line}\x1b[0m" if i == 0 or re.match(r"[0-9]+\. ", line) else line for i, line in enumerate(bars)]
 
 
@@ -46,19 +46,18 @@ def short(name: str) -> str:
     return name if len(name) <= _NAME_WIDTH else "..." + name[3 - _NAME_WIDTH :]
 
 
-def _counts(counts: Mapping[str, int | None]) -> str:
-    ranked = sorted(counts.items(), key=lambda item: -(item[1] or 0))
-    return ", ".join(name if count is None else f"{count} {name}" for name, count in ranked)
+def lines(view: View) -> list[str]:
+    head = printable(f"{view.title}: {view.figure}" + (f" ({view.caption})" if view.caption else ""))
+    found = [head, *table(view.facts, "<<")]
+    for each in view.tables:
+        rows = [[short(cell) if cell == row[0] and each.cuts_names else cell for cell in row] for row in each.rows]
+        bars = [[*row, bar(share)] for row, share in zip(rows, each.shares or [0] * len(rows), strict=True)]
+        found += ["", *table([[*each.columns, ""], *bars], each.align + "<")]
+    return found
 
 
-def _costliest(parts: "Sequence[Layer | KernelCost]", top: int) -> list[str]:
-    total = sum(part.latency_ms for part in parts) or 1.0
-    ranked = sorted(parts, key=lambda part: -part.latency_ms)
-    rows = [(short(part.name), part.op or "", part.latency_ms) for part in ranked[:top]]
-    if rest := ranked[top:]:
-        rows.append((f"{len(rest)} more", "", sum(part.latency_ms for part in rest)))
-    body = [(name, op, f"{time:.3f}", f"{time / total:.1%}", bar(time / total)) for name, op, time in rows]
-    return ["", *table([("kernel", "op", "ms", "share", ""), *body], "<<>><")] if top and parts else []
+def result(record: object, top: int = TOP) -> list[str]:
+    return lines(view_of(record, top))
 
 
 def inspection(found: "Inspection") -> list[str]:
@@ -73,66 +72,8 @@ def inspection(found: "Inspection") -> list[str]:
             f"{found.model}: {found.format}, {found.ops:,} ops, {macs} multiply-adds, {found.parameters:,} parameters"
         ),
         *table(rows, "<<<<"),
-        printable(f"  ops: {_counts(found.op_types)}"),
+        printable(f"  ops: {counts(found.op_types)}"),
     ]
-
-
-def speeds(found: "Measurement | Prediction") -> list[tuple[str, str]]:
-    """A language model's, by name."""
-
-    def speed(phase: str, count: int | None) -> str:
-        low, high = (getattr(found, f"{phase}_tokens_per_s_{end}", None) for end in ("low", "high"))
-        limit = {"bandwidth": "memory bandwidth", "compute": "compute"}.get(getattr(found, f"{phase}_limit", ""))
-        text = f"{count:,} tokens at {getattr(found, f'{phase}_tokens_per_s'):.1f} tokens/s"
-        return text + (f" ({low:.1f} to {high:.1f})" if low else "") + (f"; {limit} is the limit" if limit else "")
-
-    rows = [("writes", speed("decode", found.new_tokens))] if found.decode_tokens_per_s else []
-    rows += [("reads", speed("prefill", found.prompt_tokens))] if found.prefill_tokens_per_s else []
-    return rows + ([("first token", ms(found.first_token_ms))] if found.first_token_ms else [])
-
-
-def measurement(found: "Measurement", top: int) -> list[str]:
-    spread = {"min": found.min_ms, **(found.percentiles_ms or {}), "max": found.max_ms}
-    rows = [
-        *speeds(found),
-        ("setup", str(found.setup)),
-        ("start", f"load {ms(found.load_ms)}, first run {ms(found.first_run_ms)}"),
-        ("runs", f"{found.runs or 'unknown'}, mean {ms(found.mean_ms)}, deviation {ms(found.std_ms)}"),
-        ("spread", ", ".join(f"{name} {ms(value)}" for name, value in spread.items())),
-        (
-            "memory",
-            "unknown" if found.peak_memory_mb is None else f"{found.peak_memory_mb:.1f} MB at the peak",
-        ),
-    ]
-    if found.pace_ms:
-        rows.append(("pacing", f"{ms(found.pace_ms)} before each run"))
-    if found.delegation:
-        rows.append(("delegate", _coverage(found.delegation)))
-    if built := found.compilation:
-        difference = built.max_difference
-        rows.append(("outputs", "not checked" if difference is None else f"largest difference {difference:.3g}"))
-        if built.untuned_ms and found.latency_ms:
-            trials = (
-                f"{built.trials} trials, {built.new_trials} new, on {built.tuned_kernels} of {built.kernels} kernels"
-            )
-            rows.append(
-                ("tuning", f"{found.latency_ms / built.untuned_ms:.2f} of the untuned {ms(built.untuned_ms)}; {trials}")
-            )
-            rows.append(("records", str(built.records)))
-    if found.temperature_c is not None:
-        rows.append(("heat", f"{found.temperature_c:.0f} °C at the end" + (", throttled" if found.throttled else "")))
-    head = printable(f"{found.model}: {ms(found.latency_ms)}" + (f" ({found.statistic})" if found.statistic else ""))
-    return [head, *table(rows, "<<"), *_costliest(found.layers, top)]
-
-
-def _coverage(found: "Delegation") -> str:
-    taken, left, parts = found.delegated_ops, found.fallback_ops, found.partitions
-    said = [
-        f"took {taken} of {taken + left} ops" if taken is not None and left is not None else "",
-        f"{parts} partition{'s' if parts != 1 else ''}" if parts is not None else "",
-        f"left {_counts(found.fallback)}" if found.fallback else ("left nothing" if left == 0 else ""),
-    ]
-    return "; ".join(filter(None, said))
 
 
 def plugin(found: "Plugin") -> list[str]:
@@ -164,26 +105,6 @@ def wrote(path: object) -> list[str]:
     return [printable(f"wrote {path}")]
 
 
-def _total(found: "Prediction") -> str:
-    return ("at least " if found.lower_bound else "") + ms(found.latency_ms)
-
-
-def prediction(found: "Prediction", top: int) -> list[str]:
-    rows = [*speeds(found), ("predictor", f"{found.predictor} ({found.setup})")]
-    if found.precision:
-        rows.append(("priced as", found.precision))
-    if found.memory_mb is not None:
-        interval = f"{found.memory_low_mb:.1f} to {found.memory_high_mb:.1f} MB"
-        context = f", with room for {found.context:,} tokens" if found.context else ""
-        rows.append(("memory", f"{found.memory_mb:.1f} MB at the peak (90% interval {interval}){context}"))
-    if found.free:
-        rows.append(("free", _counts(found.free)))
-    if found.unsupported:
-        rows.append(("not priced", ", ".join(found.unsupported)))
-    head = printable(f"{found.model}: {_total(found)} (90% interval {ms(found.low_ms)} to {ms(found.high_ms)})")
-    return [head, *table(rows, "<<"), *_costliest(found.kernels, top)]
-
-
 def side_by_side(
     predictors: Sequence[tuple[str, object]], rows: Sequence[tuple[str, Sequence["Prediction | None"]]]
 ) -> list[str]:
@@ -193,7 +114,7 @@ def side_by_side(
         if found is None:
             return "error"
         reach = (found.high_ms - found.low_ms) / 2 / found.latency_ms
-        return f"{_total(found)} ±{reach:.0%} {found.verdict or ''}".strip()
+        return f"{total(found)} ±{reach:.0%} {found.verdict or ''}".strip()
 
     body = [(short(model), *map(cell, results)) for model, results in rows]
     grid = table([("model", *(name for name, _ in predictors)), *body], "<" + ">" * len(predictors))
@@ -210,7 +131,7 @@ def ranking(predictions: Sequence["Prediction"], max_ms: float | None, *, by_pre
     rows = [
         (
             each.predictor if by_predictor else short(each.model),
-            _total(each),
+            total(each),
             f"{ms(each.low_ms)} to {ms(each.high_ms)}"
             + (f", {each.decode_tokens_per_s:6.1f} tokens/s" if each.decode_tokens_per_s else ""),
             _mark(each, max_ms),

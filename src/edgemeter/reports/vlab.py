@@ -17,7 +17,7 @@ _UNKNOWN = "accuracy ambiant_temperature energy_efficiency load_accelerator load
 
 
 def vlab_files(found: Measurement) -> dict[str, bytes]:
-    log = [*terminal.measurement(found, 10), *(f"warning: {printable(each)}" for each in found.warnings)]
+    log = [*terminal.result(found, 10), *(f"warning: {printable(each)}" for each in found.warnings)]
     texts = json.dumps(vlab_report(found), indent=2, sort_keys=True) + "\n", "\n".join(log) + "\n", ""
     return {name: text.encode(errors="backslashreplace") for name, text in zip(FILES, texts, strict=True)}
 

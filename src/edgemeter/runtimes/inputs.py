@@ -1,7 +1,8 @@
 """Valid inputs for a model: what the Graph says about each."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,38 @@ from edgemeter.records.files import StrPath, open_input, refuse_stand_in
 
 MAX_TENSOR_BYTES = 2 << 30
 InputFiles = Mapping[str, StrPath]
+Inputs = Any  # arrays or .npy files by the input's name, or one of them alone for a model with one input
 
 _PASSES_INDICES = frozenset(("reshape", "identity", "cast", "slice", "select", "transpose", "unpack", "split"))
+
+
+def named_inputs(given: Inputs | None) -> dict[str, Any]:
+    return {} if given is None else dict(given) if isinstance(given, Mapping) else {"": given}
+
+
+def as_array(subject: str, given: Any) -> NDArray[Any]:
+    """From NumPy's arrays, a framework's tensors or nested lists."""
+    try:
+        array = np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise UsageError(subject, f"it is not an array ({brief(error, 100)})", "Give arrays, or a path") from error
+    if array.dtype.kind == "O":
+        raise UsageError(subject, f"{brief(repr(given), 60)} is not an array of numbers", "Give arrays, or a path")
+    return array
+
+
+@contextmanager
+def as_files(inputs: Mapping[str, Any]) -> Iterator[InputFiles]:
+    """Arrays are saved for as long as this lasts, since a runtime's process reads files."""
+    import tempfile
+
+    with tempfile.TemporaryDirectory(prefix="edgemeter-") if inputs else nullcontext("") as folder:
+        files = dict(inputs)
+        for number, (name, given) in enumerate(inputs.items()):
+            if not isinstance(given, str | os.PathLike):
+                files[name] = os.path.join(folder, f"the array for input {number + 1}.npy")
+                np.save(files[name], as_array("inputs", given))
+        yield files
 
 
 def read_array(path: StrPath) -> NDArray[Any]:

@@ -15,7 +15,7 @@ from edgemeter.runtimes.tools.program import Call
 from edgemeter.timing.job import Job
 from edgemeter.timing.steady import PATIENCE, noise_verdict, steady_state
 
-_RUNS = 3  # in each process
+_RUNS, _LEAST_VISITS = 2, 2  # runs in each process, and processes for each phase: a slow spell can outlast one
 
 
 def measure_reply(job: Job, seconds: float) -> Measurement:
@@ -36,7 +36,8 @@ def measure_reply(job: Job, seconds: float) -> Measurement:
         for phase in waiting:
             visits[phase] += program.tests(Call(graph.name, path, _RUNS, 0, tests=phases[phase]))
         spent = (time.monotonic() - start) / seconds
-        waiting = [each for each in phases if spent < 1 or (spent < PATIENCE and _pooled(visits[each]).noisy)]
+        is_early = spent < 1 or min(map(len, visits.values())) < _LEAST_VISITS
+        waiting = [each for each in phases if is_early or (spent < PATIENCE and _pooled(visits[each]).noisy)]
     found, warnings = of_reply(tokens, [(phase, 1, _pooled(each)) for phase, each in visits.items()]), job.warnings()
     if tokens.context > tokens.prompt + tokens.new:
         warnings.append("llama-bench makes its cache only as large as its tokens, so the peak leaves out the rest")

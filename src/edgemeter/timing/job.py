@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
+from edgemeter.formats.input_shapes import dims_given
 from edgemeter.graph.counts import multiply_adds, parameters
 from edgemeter.graph.model import Graph
 from edgemeter.records.files import sha256
@@ -36,6 +37,7 @@ class Job:
             "parameters": parameters(graph),
             "signature": graph.signature,
             "input_shapes": {tensor.name: tensor.dims for tensor in graph.inputs},
+            "dims": dims_given(graph.given),
             "pace_ms": self.pace_ms,
             "date": now(),
         }

@@ -10,7 +10,7 @@ from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.formats.reading import reading
 from edgemeter.prepare import checking
 from edgemeter.prepare.checking import tolerance_or
-from edgemeter.prepare.samples import Feeding
+from edgemeter.prepare.samples import Data, Feeding
 from edgemeter.prepare.skipping import matcher
 from edgemeter.prepare.tf import codebooks, merging, obfuscating, rewriting
 from edgemeter.prepare.tf.document import encode, kind_for, open_document
@@ -44,7 +44,7 @@ def merge(
     keep_devices: bool = False,
     input_shapes: InputShapes | None = None,
     inputs: Mapping[str, Any] | None = None,
-    data: StrPath | None = None,
+    data: Data | None = None,
     pixels: str | None = None,
     tolerance: float | None = None,
 ) -> Preparation:
@@ -75,7 +75,7 @@ def obfuscate(
     signature: str | None = None,
     input_shapes: InputShapes | None = None,
     inputs: Mapping[str, Any] | None = None,
-    data: StrPath | None = None,
+    data: Data | None = None,
     pixels: str | None = None,
     tolerance: float | None = None,
 ) -> Preparation:
@@ -115,7 +115,7 @@ def rewrite(
     signature: str | None = None,
     input_shapes: InputShapes | None = None,
     inputs: Mapping[str, Any] | None = None,
-    data: StrPath | None = None,
+    data: Data | None = None,
     pixels: str | None = None,
     tolerance: float | None = None,
 ) -> Preparation:
@@ -152,7 +152,7 @@ def quantize(
     signature: str | None = None,
     input_shapes: InputShapes | None = None,
     inputs: Mapping[str, Any] | None = None,
-    data: StrPath | None = None,
+    data: Data | None = None,
     pixels: str | None = None,
     tolerance: float | None = None,
 ) -> Preparation:
@@ -191,7 +191,7 @@ def dequantize(
     outputs: Sequence[str] = (),
     input_shapes: InputShapes | None = None,
     inputs: Mapping[str, Any] | None = None,
-    data: StrPath | None = None,
+    data: Data | None = None,
     pixels: str | None = None,
     tolerance: float | None = None,
 ) -> Preparation:
@@ -219,7 +219,7 @@ def fake_quantize(
     signature: str | None = None,
     input_shapes: InputShapes | None = None,
     inputs: Mapping[str, Any] | None = None,
-    data: StrPath | None = None,
+    data: Data | None = None,
     pixels: str | None = None,
     tolerance: float | None = None,
 ) -> Preparation:

@@ -178,6 +178,7 @@ class _Reader:
         chosen = range(len(slots)) if op == Op.CUSTOM else operand_slots(op_type, len(slots))
         name = str(proto.name) or (outputs[0].name if outputs else f"{op_type}_{self.count}")
         node = Node(name, op, op_type, tuple(filter(None, (slots[slot] for slot in chosen))), outputs)
+        node.scope = _module(proto, node) if proto.metadata_props else None
         try:
             if op == Op.IF:
                 self._branches(node, raw, scope)
@@ -247,6 +248,16 @@ class _Reader:
                     tensor.shape = result.shape
                 elif trips is not None and result.shape is not None and not any(raw.get("scan_output_axes", ())):
                     tensor.shape = checked_shape((trips, *result.shape))
+
+
+def _module(proto: pb.NodeProto, node: Node) -> str | None:
+    """PyTorch's exporter lists the modules around an op. It lists a convolution under the norm that it absorbed."""
+    listed = next((each.value for each in proto.metadata_props if each.key == "pkg.torch.onnx.name_scopes"), None)
+    if not isinstance(listed, str):
+        return None
+    if node.op.family == "conv" and len(node.inputs) > 1 and ".weight" in node.inputs[1].name:
+        return node.inputs[1].name.rpartition(".weight")[0]
+    return ["", "", *listed.split(", ")][-2].strip("[]'")
 
 
 def _subgraph(raw: dict[str, Any], key: str) -> pb.GraphProto:

@@ -11,7 +11,7 @@ from edgemeter.predictor.cost_models import CostModels
 from edgemeter.predictor.estimating import estimate_known
 from edgemeter.predictor.features import Array
 from edgemeter.predictor.file import Calibration, PredictorFile
-from edgemeter.records.evaluation import Comparison, Scores, score
+from edgemeter.records.evaluation import Scored, Scores, score
 from edgemeter.records.measurement import now
 from edgemeter.records.setup import Setup
 from edgemeter.training.fit.dataset import Dataset
@@ -130,6 +130,6 @@ def _before(stored: PredictorFile, cost_models: CostModels, timed: Sequence[Time
     rows = []
     for each in timed:
         found = estimate_known(cost_models, each.kernels.rows())
-        rows.append(Comparison(each.name, each.ms, found.total_ms, *found.interval(stored.spread)))
+        rows.append(Scored(each.name, each.ms, found.total_ms, *found.interval(stored.spread)))
     scores = score(rows)
     return scores.raw or scores, float(np.median([row.measured_ms / row.latency_ms for row in rows]))

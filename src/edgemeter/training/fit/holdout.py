@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgemeter.predictor.features import Array
-from edgemeter.records.evaluation import Z90, Comparison, Evaluation, score
+from edgemeter.records.evaluation import Z90, Evaluation, Scored, score
 from edgemeter.training.fit.dataset import Kernels
 
 UNKNOWN_SIGMA = 0.25
@@ -48,7 +48,7 @@ def validation(timed: Sequence[Timed], predicted: Array) -> Evaluation:
     errors = np.log(predicted / [each.ms for each in timed])
     reaches = [math.exp(Z90 * sigma_of(errors[1 - half :: 2])) for half in (0, 1)]
     rows = [
-        Comparison(each.name, each.ms, ms, ms / reaches[i % 2], ms * reaches[i % 2])
+        Scored(each.name, each.ms, ms, ms / reaches[i % 2], ms * reaches[i % 2])
         for i, (each, ms) in enumerate(zip(timed, predicted.tolist(), strict=True))
     ]
     return msgspec.structs.replace(score(rows), models=(), raw=None)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from edgemeter.predictor.cost_models import CostModels
 from edgemeter.predictor.estimating import estimate_known
 from edgemeter.predictor.features import Array
-from edgemeter.records.evaluation import Z90, Comparison, Evaluation, score
+from edgemeter.records.evaluation import Z90, Evaluation, Scored, score
 from edgemeter.training.drift import DriftCorrector
 from edgemeter.training.fit.holdout import UNKNOWN_SIGMA
 from edgemeter.training.journal import Sample
@@ -65,9 +65,7 @@ class Networks:
         scored, rows = self._scored([row for row in self.timings if self.probes[row].use == "validate"]), []
         for row in scored:
             probe, found, reach = self.probes[row], float(ms[row]), math.exp(Z90 * math.hypot(spread, self.sigmas[row]))
-            rows.append(
-                Comparison(f"{probe.arm}/{probe.seed}", self.timings[row].ms, found, found / reach, found * reach)
-            )
+            rows.append(Scored(f"{probe.arm}/{probe.seed}", self.timings[row].ms, found, found / reach, found * reach))
         warnings = list(notes)
         if disturbed := sum(self.timings[row].noise is not None for row in scored):
             warnings.append(

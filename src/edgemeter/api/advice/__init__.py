@@ -1,0 +1,1 @@
+"""Searching for changes that bring a model within a budget."""

@@ -1,0 +1,46 @@
+"""An option of the advice as a file that runs."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+from edgemeter.api.advice.search import Trial
+from edgemeter.graph.model import Graph
+from edgemeter.prepare import quantizing
+from edgemeter.prepare.converting import read_result
+from edgemeter.prepare.edited_onnx import edited_onnx
+from edgemeter.prepare.edited_tflite import edited_tflite
+from edgemeter.prepare.onnx_files import load_onnx, serialized
+from edgemeter.prepare.running import reference_of, slots_of
+from edgemeter.prepare.samples import Feeding, gather
+from edgemeter.prepare.sources import Source
+from edgemeter.records.errors import EdgemeterError
+
+_WRITERS = {"onnx": edited_onnx, "tflite": edited_tflite}
+
+
+def check_writable(graph: Graph) -> None:
+    if graph.format not in _WRITERS or not graph.path:
+        cause = f"changed {graph.format} models can be predicted, but not written or measured"
+        raise EdgemeterError(graph.name, cause, "Leave out -o and --verify, or give a TFLite or ONNX file")
+
+
+def written(source: Source, original: Graph, trial: Trial) -> Graph:
+    """In the source's scratch folder. It has been run once."""
+    if trial.plan.edit is not None:
+        data = _WRITERS[original.format](original, trial.graph)
+    elif original.external_files:
+        data = serialized(original.name, load_onnx(original.name, original.files()[0]))
+    else:
+        data = Path(original.files()[0]).read_bytes()
+    shapes = {tensor.name: tensor.dims for tensor in trial.graph.inputs}
+    graph = read_result(source, original.format, data, shapes, original.signature)
+    if trial.plan.precision:
+        is_onnx_dynamic = (graph.format, trial.plan.precision) == ("onnx", "dynamic")  # as it was predicted
+        skip = list({node.source_op for node in graph.walk() if is_onnx_dynamic and node.op.family == "conv"})
+        graph = quantizing.quantize(source, graph, trial.plan.precision, Feeding(), skip, math.inf).graph
+    elif obstacle := reference_of(graph, gather(graph.name, slots_of(graph), Feeding(), [], 1)).obstacle:
+        raise EdgemeterError(
+            graph.name, obstacle.replace("the original", "it"), "Make this change in the model's source"
+        )
+    return replace(graph, name=" and ".join(trial.plan.words))

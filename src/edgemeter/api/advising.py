@@ -1,0 +1,185 @@
+"""Advice on what to change, so that a model fits a budget."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from edgemeter.api.advice.search import Search, Trial
+from edgemeter.api.predicting import as_predictor, local_predictor
+from edgemeter.api.predictions.answers import PredictOptions, load_for
+from edgemeter.api.predictions.predictor import Predictor, on_threads, stored_of
+from edgemeter.formats.input_shapes import InputShapes, with_dims
+from edgemeter.graph.model import Graph
+from edgemeter.records.advice import Advice, Option
+from edgemeter.records.budget import check_budget
+from edgemeter.records.collecting import collector_paused
+from edgemeter.records.errors import EdgemeterError, UsageError
+from edgemeter.records.files import StrPath, check_output, write_atomic, write_error
+from edgemeter.records.tokens import Tokens
+from edgemeter.runtimes.loading import Model
+
+if TYPE_CHECKING:
+    from edgemeter.api.measuring import Request
+
+
+def advise(
+    model: Model,
+    predictor: Predictor | StrPath | None = None,
+    *,
+    max_ms: float,
+    output: StrPath | None = None,
+    verify: bool = False,
+    input_shapes: InputShapes | None = None,
+    dims: Mapping[str, int] | None = None,
+    signature: str | None = None,
+    op_costs: Mapping[str, float] | None = None,
+    threads: int | None = None,
+    prompt_tokens: int | None = None,
+    new_tokens: int | None = None,
+    device: str | None = None,
+    runtime: str | None = None,
+    delegate: str | None = None,
+    cpus: str | Iterable[int] | None = None,
+    binary: StrPath | None = None,
+    frequency: str | int | None = None,
+    duration: str | float | None = None,
+    timeout: str | float | None = None,
+    on_progress: Callable[[float], None] | None = None,
+) -> Advice:
+    """Changes that bring the model's predicted latency within `max_ms`. Nothing is claimed about its accuracy.
+
+    Each is written as a file into the folder `output`, if one is given. `verify` measures them on `device`.
+    """
+    check_budget(max_ms)
+    running = {"device": device, "runtime": runtime, "delegate": delegate, "cpus": cpus, "binary": binary}
+    running |= {"frequency": frequency, "duration": duration, "timeout": timeout}  # type: ignore[dict-item]
+    given = {key: value for key, value in running.items() if value is not None}
+    for name in () if verify else given:
+        raise UsageError(f"--{name}", "it is for measuring the options", "Add --verify, or leave it out")
+    if output is not None and os.path.exists(output) and not os.path.isdir(output):
+        raise UsageError(output, "it is no folder", "Name a folder for the options' files")
+    tokens = Tokens.of(prompt_tokens, new_tokens, None)
+    options = PredictOptions.of(with_dims(input_shapes, dims), signature, op_costs, None, tokens)
+    chosen = None if predictor is None else as_predictor(predictor)
+    graph = _runnable(model, options, chosen) if verify or output is not None else load_for(model, options)
+    chosen = on_threads(chosen or local_predictor(graph, threads=threads or 1), threads)
+    with collector_paused():
+        search = Search(graph, chosen, options._replace(shapes={}), max_ms)
+        trials = [] if search.base.fits else search.run()
+    found = _advice(search, trials)
+    if not (trials and (verify or output is not None)):
+        return found
+    from edgemeter.api.measuring import Request, request_like
+
+    request = request_like(chosen.setup, Request(**given), threads) if verify else None  # type: ignore[arg-type]
+    return _with_files(found, graph, trials, output, request, on_progress)
+
+
+def _runnable(model: Model, options: PredictOptions, predictor: Predictor | None) -> Graph:
+    from edgemeter.api.advice.files import check_writable
+    from edgemeter.prepare.converting import runnable
+
+    first = predictor and stored_of(predictor).model_format
+    graph = runnable(model, options.shapes, options.signature, ("onnx",) if first == "onnx" else ("tflite", "onnx"))
+    check_writable(graph)
+    return graph
+
+
+def _advice(search: Search, trials: Sequence[Trial]) -> Advice:
+    base = search.base.found
+    warnings = list(base.warnings)
+    if search.obstacle and not search.base.fits:
+        warnings.append(f"only threads and precision were tried, because {search.obstacle}")
+    options = (
+        Option(
+            change="; ".join(trial.plan.words),
+            latency_ms=trial.found.latency_ms,
+            low_ms=trial.found.low_ms,
+            high_ms=trial.found.high_ms,
+            fits=trial.fits,
+            retrain=search.needs_retraining(trial),
+            threads=trial.found.setup.threads,
+            precision=trial.plan.precision,
+        )
+        for trial in trials
+    )
+    return Advice(
+        model=base.model,
+        predictor=base.predictor,
+        setup=base.setup,
+        max_ms=search.max_ms,
+        latency_ms=base.latency_ms,
+        low_ms=base.low_ms,
+        high_ms=base.high_ms,
+        fits=search.base.fits,
+        options=tuple(options),
+        warnings=tuple(warnings),
+    )
+
+
+def _with_files(
+    found: Advice,
+    graph: Graph,
+    trials: Sequence[Trial],
+    output: StrPath | None,
+    request: "Request | None",
+    on_progress: Callable[[float], None] | None,
+) -> Advice:
+    from edgemeter.api.advice.files import written
+    from edgemeter.prepare.sources import Source
+
+    source, options, warnings = Source(graph.name, graph.format), list(found.options), list(found.warnings)
+    graphs: dict[int, Graph] = {}
+    for index, trial in enumerate(trials):
+        try:
+            graphs[index] = written(source, graph, trial)
+        except EdgemeterError as error:
+            warnings.append(f"option {index + 1} was not written: {error.cause}. {error.fix}")
+        if index in graphs and output is not None:
+            options[index] = replace(options[index], file=_save(graphs[index], index + 1, Path(output), graph))
+    if output is not None and any(trials[index].plan.precision == "int8" for index in graphs):
+        warnings.append(
+            "int8 was calibrated on random data, so it only shows the speed; use `edgemeter quantize --data`"
+        )
+    found = replace(found, options=tuple(options), warnings=tuple(warnings))
+    return _verified(found, {-1: graph} | graphs, request, on_progress) if request else found
+
+
+def _save(graph: Graph, number: int, folder: Path, original: Graph) -> str:
+    words = "-".join(re.findall(r"[a-z0-9]+(?:\.[0-9]+)?", graph.name.lower()))[:60].rstrip("-.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise write_error(folder, error) from error
+    check_output(path := folder / f"{number}-{words}.{graph.format}", original.source_files())
+    write_atomic(path, Path(graph.files()[0]).read_bytes())
+    return str(path)
+
+
+def _verified(
+    found: Advice, graphs: dict[int, Graph], request: "Request", on_progress: Callable[[float], None] | None
+) -> Advice:
+    """The model as it is has the index -1. All take turns."""
+    from edgemeter.api.measuring import measure_request
+
+    threads = [(found.options[index].threads if index >= 0 else None) or request.threads for index in graphs]
+    results = measure_request(list(graphs.values()), request, on_progress=on_progress, threads=threads)
+    times, warnings = {}, list(found.warnings)
+    for index, result in zip(graphs, results, strict=True):
+        subject = f"option {index + 1}" if index >= 0 else "the model"
+        if isinstance(result, EdgemeterError):
+            if index < 0:
+                raise result
+            warnings.append(f"{subject} was not measured: {result.cause}")
+            continue
+        times[index] = result.latency_ms
+        if result.noisy:
+            warnings.append(f"the measurement of {subject} was too noisy to trust")
+        if index < 0 and (differences := found.setup.differences(result.setup)):
+            warnings.append(f"it was measured on another setup than the predictor's ({'; '.join(differences)})")
+    options = tuple(replace(each, measured_ms=times.get(index)) for index, each in enumerate(found.options))
+    return replace(found, measured_ms=times[-1], options=options, warnings=tuple(warnings))

@@ -1,0 +1,164 @@
+"""Comparing a new model with its base, by prediction or by measurement."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from edgemeter.api.predicting import as_predictor, local_predictor
+from edgemeter.api.predictions.answers import PredictOptions, load_for
+from edgemeter.api.predictions.predictor import Predictor, on_threads, predict_one
+from edgemeter.diagnosis.changes import Match, changes_in, paired
+from edgemeter.diagnosis.layers import op_type
+from edgemeter.diagnosis.noise import noise
+from edgemeter.diagnosis.ratios import predicted_reach, verdict_on
+from edgemeter.formats.input_shapes import InputShapes, SharedShapes, with_dims
+from edgemeter.graph.model import Graph
+from edgemeter.predictor.prediction import KernelCost, Prediction
+from edgemeter.records.comparison import Comparison
+from edgemeter.records.durations import seconds
+from edgemeter.records.errors import EdgemeterError, UsageError, some
+from edgemeter.records.files import StrPath
+from edgemeter.records.measurement import Measurement
+from edgemeter.runtimes.loading import Model
+
+if TYPE_CHECKING:
+    from edgemeter.api.measuring import Request
+
+_ROUNDS, _MOST_ROUNDS = 2, 5  # of measuring, each in new processes
+_PROFILE_NOISE = 0.02  # of the whole, by which two profiles of one layer can differ
+
+
+def compare(
+    base: Model,
+    new: Model,
+    predictor: Predictor | StrPath | None = None,
+    *,
+    device: str | None = None,
+    max_slower: float | str | None = None,
+    input_shapes: InputShapes | None = None,
+    dims: Mapping[str, int] | None = None,
+    signature: str | None = None,
+    op_costs: Mapping[str, float] | None = None,
+    threads: int | None = None,
+    runtime: str | None = None,
+    delegate: str | None = None,
+    cpus: str | Iterable[int] | None = None,
+    binary: StrPath | None = None,
+    frequency: str | int | None = None,
+    duration: str | float | None = None,
+    timeout: str | float | None = None,
+    on_progress: Callable[[float], None] | None = None,
+) -> Comparison:
+    """How much slower or faster `new` is than `base`, and in which modules.
+
+    Both are predicted, or with `device` measured there in turn. `max_slower` is "10%" or 0.1, and sets `passed`.
+    """
+    limit, shapes = _share(max_slower), SharedShapes(with_dims(input_shapes, dims))
+    running = {"runtime": runtime, "delegate": delegate, "cpus": cpus, "binary": binary, "frequency": frequency}
+    given = {key: x for key, x in (running | {"duration": duration, "timeout": timeout}).items() if x is not None}
+    if device is not None:
+        from edgemeter.api.measuring import Request
+
+        if predictor is not None or op_costs:
+            raise UsageError("--device", "it measures, so it takes no predictor or op costs", "Give one or the other")
+        request = Request(device=device, threads=threads or 1, input_shapes=shapes, signature=signature)
+        return _measured([base, new], replace(request, **given), limit, on_progress)  # type: ignore[arg-type]
+    for name in given:
+        raise UsageError(f"--{name}", "it is for measuring, and no device is given", "Name a device, such as local")
+    options = PredictOptions.of(shapes, signature, op_costs)
+    graphs = [load_for(each, options) for each in (base, new)]
+    chosen = local_predictor(graphs[0], threads=threads or 1) if predictor is None else as_predictor(predictor)
+    old, now = (predict_one(on_threads(chosen, threads), each, options) for each in graphs)
+    matches = paired(old.kernels, now.kernels)
+    return _comparison(old, now, predicted_reach(old, now, matches), matches, 0.0, limit)
+
+
+def _share(given: float | str | None) -> float | None:
+    if isinstance(given, str):
+        found = re.fullmatch(r"\+?([0-9]+(?:[.,][0-9]*)?|\.[0-9]+) *(%?)", given.strip())
+        share = float(found[1].replace(",", ".")) / (100 if found[2] else 1) if found else math.nan
+    else:
+        share = given or 0.0
+    if not 0 <= share < (1e6 if str(given).strip().endswith("%") else 1):
+        raise UsageError("--max-slower", f"{given} is not a share", "Write it as 10%, or as 0.1")
+    return None if given is None else float(share)
+
+
+def _measured(
+    models: Sequence[Model], request: "Request", limit: float | None, on_progress: Callable[[float], None] | None
+) -> Comparison:
+    """Each model counts at its fastest round. A miss of the limit is believed only when more rounds confirm it."""
+    from edgemeter.api.measuring import measure_request
+
+    graphs, rounds = list(map(request.graph, models)), [list[Measurement](), list[Measurement]()]
+    request = replace(request, duration=seconds(request.duration, "--duration") / _ROUNDS)
+    for number in range(_MOST_ROUNDS):
+        order = (1, 0) if number % 2 else (0, 1)
+        own = replace(request, profile=not number and not graphs[0].decoder)
+        for side, found in zip(order, measure_request([graphs[each] for each in order], own), strict=True):
+            if isinstance(found, EdgemeterError):
+                raise found
+            rounds[side].append(found)
+        old, now = (min(each, key=_latency) for each in rounds)
+        if on_progress:
+            on_progress(min((number + 1) / _ROUNDS, 1))
+        latest = [_latency(each[-1]) for each in rounds]
+        is_repeated = abs(math.log(latest[1] / latest[0] * _latency(old) / _latency(now))) < 0.05
+        is_missed = limit is not None and _latency(now) / _latency(old) > 1 + limit
+        if number + 1 >= _ROUNDS + 2 * is_missed and is_repeated:
+            break
+    matches = paired(*(_profiled(graph, each[0]) for graph, each in zip(graphs, rounds, strict=True)))
+    return _comparison(old, now, noise(old, now, same_setup=False), matches, _PROFILE_NOISE * _latency(old), limit)
+
+
+def _latency(found: Prediction | Measurement) -> float:
+    return found.latency_ms or math.inf
+
+
+def _profiled(graph: Graph, found: Measurement) -> list[KernelCost]:
+    """A runtime names a layer for the op or the tensor that it came from, if for anything."""
+    nodes = {name: node for node in graph.nodes for name in (*(each.name for each in node.outputs), node.name)}
+    scale, kernels = _latency(found) / (sum(layer.latency_ms for layer in found.layers) or 1), []
+    for layer in found.layers:
+        node = nodes.get(layer.name.removesuffix("_nchwc"))
+        name, module, shape = (node.name, node.module, node.outputs[0].shape) if node else (layer.name, "", None)
+        kernels.append(KernelCost(name, op_type(layer), scale * layer.latency_ms, (), module, shape))
+    return kernels
+
+
+def _comparison(
+    old: Prediction | Measurement,
+    now: Prediction | Measurement,
+    reach: float,
+    matches: Sequence[Match],
+    floor_ms: float,
+    limit: float | None,
+) -> Comparison:
+    ratio, changes = _latency(now) / _latency(old), changes_in(matches, floor_ms)
+    warnings = [f"{side}: {text}" for side, each in (("base", old), ("new", now)) for text in each.warnings]
+    shared = [text for text in old.warnings if text in now.warnings]
+    warnings = [*shared, *(text for text in warnings if text.partition(": ")[2] not in shared)]
+    untimed = sorted(set(getattr(now, "unsupported", ())) - set(getattr(old, "unsupported", ())))
+    if untimed:
+        warnings.append(f"only the new model has {some(untimed)}, whose time is unknown, so it may be slower still")
+    if limit is not None and abs(math.log(ratio / (1 + limit))) < reach:
+        warnings.append(f"the limit of {limit:+.0%} lies inside the interval, so the result could go either way")
+    return Comparison(
+        base=old.model,
+        new=now.model,
+        base_ms=_latency(old),
+        new_ms=_latency(now),
+        ratio=ratio,
+        ratio_low=ratio / math.exp(reach),
+        ratio_high=ratio * math.exp(reach),
+        verdict="unsure" if untimed and verdict_on(ratio, reach) != "slower" else verdict_on(ratio, reach),
+        changes=tuple(changes),
+        unchanged=len(matches) - sum(each.kernels for each in changes),
+        setup=now.setup,
+        predictor=getattr(now, "predictor", None),
+        max_slower=limit,
+        passed=None if limit is None else ratio <= 1 + limit and not untimed,
+        warnings=tuple(warnings),
+    )

@@ -1,0 +1,84 @@
+"""`compare` and `advise`."""
+
+from functools import partial
+from typing import Any
+
+import click
+
+from edgemeter.cli import options
+from edgemeter.cli.output import Output
+from edgemeter.cli.progress import progress
+from edgemeter.reports import terminal
+
+
+@click.command(
+    epilog=options.example(
+        "compare main.onnx branch.onnx --predictor pi5-ncnn-4threads --max-slower 10% --format markdown",
+        "compare old.tflite new.tflite --device local",
+    )
+)
+@click.argument("base")
+@click.argument("new")
+@options.predictor
+@click.option("--max-slower", metavar="10%", help="Exit with 3 if NEW is slower by more.")
+@click.option("--format", "form", type=click.Choice(("text", "markdown")), help="Markdown suits a pull request.")
+@options.reading
+@options.op_costs
+@options.running_if("Measure both there, in place of predicting")
+@options.duration
+@options.top
+@options.as_json
+def compare(base: str, new: str, form: str | None, top: int, as_json: bool, **settings: Any) -> int:
+    """Say how much slower a new model is than its base, and where."""
+    from edgemeter.api import comparing as api
+    from edgemeter.reports.markdown import to_markdown
+    from edgemeter.reports.views import view_of
+
+    if form and as_json:
+        raise click.UsageError("Give --format or --json, and not both")
+    out = Output(as_json, spaced=form != "markdown")
+    with out.guarding(new):
+        with progress("measuring") as show:
+            found = api.compare(base, new, on_progress=show, **options.given(settings))
+        view = view_of(found, top)
+        out.result(
+            found, partial(to_markdown, view, found.warnings) if form == "markdown" else partial(terminal.lines, view)
+        )
+        out.warn("", found.warnings)
+        if found.max_slower is not None and not found.passed:
+            is_over, limit = found.ratio > 1 + found.max_slower, f"the limit of {100 * found.max_slower:g}%"
+            over = f"it is {found.ratio - 1:.1%} slower than {base}, which is over {limit}"
+            out.gate(new, "over", over if is_over else f"some of its ops have no estimate, so it fails {limit}")
+    return out.status
+
+
+@click.command(
+    epilog=options.example(
+        "advise model.onnx --max-ms 20 --predictor pi5-ncnn-4threads",
+        "advise model.tflite --max-ms 5 --verify -o options",
+    )
+)
+@click.argument("model")
+@click.option("--max-ms", type=float, required=True, metavar="X", help="The budget. Exit with 3 if nothing fits it.")
+@options.predictor
+@click.option("-o", "--output", metavar="DIR", help="Write each option there, as a file that runs.")
+@click.option("--verify", is_flag=True, help="Also measure each option.")
+@options.reading
+@options.op_costs
+@options.reply_tokens
+@options.running_if("Where --verify measures")
+@options.duration
+@options.as_json
+def advise(model: str, as_json: bool, **settings: Any) -> int:
+    """Find the least changes that bring a model within a budget."""
+    from edgemeter.api import advising as api
+
+    out = Output(as_json)
+    with out.guarding(model):
+        with progress("measuring") as show:
+            found = api.advise(model, on_progress=show, **options.given(settings))
+        out.result(found, partial(terminal.result, found))
+        out.warn(model, found.warnings)
+        if not (found.fits or any(each.fits for each in found.options)):
+            out.gate(model, "over", f"no option fits {found.max_ms:g} ms")
+    return out.status

@@ -1,0 +1,1 @@
+"""Edits of a Graph that make it faster: other sizes, fewer blocks and cheaper activations."""

@@ -1,0 +1,266 @@
+"""What is shown of a result. The terminal, the page, Markdown and a notebook each lay the same View out."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from edgemeter.records.durations import ms
+
+if TYPE_CHECKING:
+    from edgemeter.predictor.prediction import KernelCost, Prediction
+    from edgemeter.records.advice import Advice
+    from edgemeter.records.comparison import Comparison
+    from edgemeter.records.measurement import Delegation, Layer, Measurement
+
+TOP = 10
+_PLAIN_STATISTICS = {"low quantile of burst medians": "typical time on an idle device"}
+
+
+class Table(NamedTuple):
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    align: str  # a `<` or a `>` for each column
+    shares: Sequence[float] = ()  # for a bar in each row
+    cuts_names: bool = True  # the first column may be cut short
+
+
+class View(NamedTuple):
+    kind: str
+    title: str
+    figure: str
+    caption: str
+    facts: Sequence[tuple[str, str]]
+    tables: Sequence[Table] = ()
+
+
+def has_view(record: object) -> bool:
+    return type(record).__name__ in _VIEWS
+
+
+def view_of(record: object, top: int = TOP) -> View:
+    """`top` is the most rows of a table of layers."""
+    return _VIEWS[type(record).__name__](record, top)
+
+
+def counts(counts: Mapping[str, int | None]) -> str:
+    ranked = sorted(counts.items(), key=lambda item: -(item[1] or 0))
+    return ", ".join(name if count is None else f"{count} {name}" for name, count in ranked)
+
+
+def speeds(found: "Measurement | Prediction") -> list[tuple[str, str]]:
+    """A language model's, by name."""
+
+    def speed(phase: str, count: int | None) -> str:
+        low, high = (getattr(found, f"{phase}_tokens_per_s_{end}", None) for end in ("low", "high"))
+        limit = {"bandwidth": "memory bandwidth", "compute": "compute"}.get(getattr(found, f"{phase}_limit", ""))
+        text = f"{count:,} tokens at {getattr(found, f'{phase}_tokens_per_s'):.1f} tokens/s"
+        return text + (f" ({low:.1f} to {high:.1f})" if low else "") + (f"; {limit} is the limit" if limit else "")
+
+    rows = [("writes", speed("decode", found.new_tokens))] if found.decode_tokens_per_s else []
+    rows += [("reads", speed("prefill", found.prompt_tokens))] if found.prefill_tokens_per_s else []
+    return rows + ([("first token", ms(found.first_token_ms))] if found.first_token_ms else [])
+
+
+def total(found: "Prediction | Measurement") -> str:
+    return ms(found.latency_ms) + (" or more" if getattr(found, "lower_bound", False) else "")
+
+
+def _statistic(found: "Measurement") -> str:
+    return _PLAIN_STATISTICS.get(found.statistic or "", found.statistic or "")
+
+
+def _shape(shape: Sequence[int] | None) -> str:
+    return "x".join(map(str, shape or ()))
+
+
+def _millions(macs: int | None) -> str:
+    return f"{macs / 1e6:,.1f}M" if macs else ""
+
+
+def _dims(found: "Prediction | Measurement") -> list[tuple[str, str]]:
+    return [("sizes", ", ".join(f"{name}={size}" for name, size in found.dims.items()))] if found.dims else []
+
+
+def _kernels(parts: "Sequence[Layer | KernelCost]", top: int) -> list[Table]:
+    whole, ranked = sum(part.latency_ms for part in parts) or 1.0, sorted(parts, key=lambda part: -part.latency_ms)
+    has_sizes = any(getattr(part, "shape", None) for part in parts)
+
+    def described(part: Any) -> tuple[str, ...]:
+        sizes = (_shape(part.shape), _millions(part.macs)) if has_sizes else ()
+        return getattr(part, "module", "") or part.name, part.op or "", *sizes
+
+    rows = [(described(part), part.latency_ms) for part in ranked[:top]]
+    if rest := ranked[top:]:
+        rows.append(((f"{len(rest)} more", *[""] * (1 + 2 * has_sizes)), sum(part.latency_ms for part in rest)))
+    columns = "kernel", "op", *("output", "multiply-adds") * has_sizes, "ms", "share"
+    body = [(*cells, f"{time:.3f}", f"{time / whole:.1%}") for cells, time in rows]
+    align, shares = "<<" + ">" * (len(columns) - 2), [time / whole for _, time in rows]
+    return [Table("Slowest kernels", columns, body, align, shares)] if top and parts else []
+
+
+def _modules(found: "Prediction", top: int) -> list[Table]:
+    from edgemeter.diagnosis.tree import tree
+
+    totals = tree(found.kernels, top * 3 // 2) if top else []
+    shares = [each.latency_ms / found.latency_ms for each in totals]
+    rows = [
+        ("  " * each.depth + each.module, _millions(each.macs), f"{each.latency_ms:.3f}", f"{share:.1%}")
+        for each, share in zip(totals, shares, strict=True)
+    ]
+    columns = "module", "multiply-adds", "ms", "share"
+    return [Table("Time by module", columns, rows, "<>>>", shares, cuts_names=False)] if len(rows) > 1 else []
+
+
+def _measurement(found: "Measurement", top: int) -> View:
+    spread = {"min": found.min_ms, **(found.percentiles_ms or {}), "max": found.max_ms}
+    rows = [
+        *speeds(found),
+        *_dims(found),
+        ("setup", str(found.setup)),
+        ("start", f"load {ms(found.load_ms)}, first run {ms(found.first_run_ms)}"),
+        ("runs", f"{found.runs or 'unknown'}, mean {ms(found.mean_ms)}, deviation {ms(found.std_ms)}"),
+        ("spread", ", ".join(f"{name} {ms(value)}" for name, value in spread.items())),
+        (
+            "memory",
+            "unknown" if found.peak_memory_mb is None else f"{found.peak_memory_mb:.1f} MB at the peak",
+        ),
+    ]
+    if found.pace_ms:
+        rows.append(("pacing", f"{ms(found.pace_ms)} before each run"))
+    if found.delegation:
+        rows.append(("delegate", _coverage(found.delegation)))
+    if built := found.compilation:
+        difference = built.max_difference
+        rows.append(("outputs", "not checked" if difference is None else f"largest difference {difference:.3g}"))
+        if built.untuned_ms and found.latency_ms:
+            trials = (
+                f"{built.trials} trials, {built.new_trials} new, on {built.tuned_kernels} of {built.kernels} kernels"
+            )
+            rows.append(
+                ("tuning", f"{found.latency_ms / built.untuned_ms:.2f} of the untuned {ms(built.untuned_ms)}; {trials}")
+            )
+            rows.append(("records", str(built.records)))
+    if found.temperature_c is not None:
+        rows.append(("heat", f"{found.temperature_c:.0f} °C at the end" + (", throttled" if found.throttled else "")))
+    return View("Measurement", found.model, ms(found.latency_ms), _statistic(found), rows, _kernels(found.layers, top))
+
+
+def _coverage(found: "Delegation") -> str:
+    taken, left, parts = found.delegated_ops, found.fallback_ops, found.partitions
+    said = [
+        f"took {taken} of {taken + left} ops" if taken is not None and left is not None else "",
+        f"{parts} partition{'s' if parts != 1 else ''}" if parts is not None else "",
+        f"left {counts(found.fallback)}" if found.fallback else ("left nothing" if left == 0 else ""),
+    ]
+    return "; ".join(filter(None, said))
+
+
+def _prediction(found: "Prediction", top: int) -> View:
+    rows = [*speeds(found), *_dims(found), ("predictor", f"{found.predictor} ({found.setup})")]
+    if found.precision:
+        rows.append(("as if quantized to", found.precision))
+    if found.memory_mb is not None:
+        interval = f"{found.memory_low_mb:.1f} to {found.memory_high_mb:.1f} MB"
+        context = f", with room for {found.context:,} tokens" if found.context else ""
+        rows.append(("memory", f"{found.memory_mb:.1f} MB at the peak (90% interval {interval}){context}"))
+    if found.free:
+        rows.append(("takes no time", counts(found.free)))
+    figure, caption = ms(found.latency_ms), f"90% interval {ms(found.low_ms)} to {ms(found.high_ms)}"
+    if found.unsupported:
+        figure += f" plus the unknown time of {', '.join(found.unsupported)}"
+    return View("Prediction", found.model, figure, caption, rows, _modules(found, top) + _kernels(found.kernels, top))
+
+
+def _comparison(found: "Comparison", top: int) -> View:
+    low, high = (f"{each - 1:+.1%}" for each in (found.ratio_low, found.ratio_high))
+    verdict = {"same": "no change", "unsure": "too close to call"}.get(found.verdict, found.verdict)
+    facts = [
+        ("base", f"{ms(found.base_ms)}, {found.base}"),
+        ("new", f"{ms(found.new_ms)}, {found.new}"),
+        ("predicted by", f"{found.predictor} ({found.setup})")
+        if found.predictor
+        else ("measured on", str(found.setup)),
+        *([("unchanged", f"{found.unchanged:,} kernels")] if found.unchanged else []),
+    ]
+    rows: list[Sequence[str]] = [
+        (c.name, c.kind, c.op, _shape(c.shape), f"{c.base_ms:.3f}", f"{c.new_ms:.3f}", f"{c.new_ms - c.base_ms:+.3f}")
+        for c in found.changes[:top]
+    ]
+    if rest := found.changes[top:]:
+        before, after = sum(each.base_ms for each in rest), sum(each.new_ms for each in rest)
+        rows.append((f"{len(rest)} more", "", "", "", f"{before:.3f}", f"{after:.3f}", f"{after - before:+.3f}"))
+    columns = "module", "change", "largest op", "its output", "base ms", "new ms", "gap ms"
+    title = "Latency"
+    if found.max_slower is not None:
+        title = f"{'PASS' if found.passed else 'FAIL'} (limit {100 * found.max_slower:+g}%)"
+    figure, tables = (
+        f"{found.ratio - 1:+.1%}, {verdict}",
+        [Table("Changes", columns, rows, "<<<>>>>")] * bool(rows and top),
+    )
+    return View("Comparison", title, figure, f"90% interval {low} to {high}", facts, tables)
+
+
+def _advice(found: "Advice", top: int) -> View:
+    budget, options = f"the budget of {found.max_ms:g} ms", found.options
+    if found.fits:
+        caption = f"it is within {budget} already"
+    elif found.latency_ms <= found.max_ms:
+        caption = f"too little of it can be predicted to tell whether it is within {budget}"
+    elif any(each.fits for each in options):
+        caption = f"{ms(found.latency_ms - found.max_ms)} over {budget}; any one of these options fits"
+    else:
+        caption = f"no change that was tried brings it within {budget}" + ("; these come nearest" if options else "")
+    facts = [("predictor", f"{found.predictor} ({found.setup})")]
+    facts += [("measured", ms(found.measured_ms))] if found.measured_ms else []
+    facts += [("accuracy", "not estimated: check it after any change")] if options else []
+    is_measured, has_files = found.measured_ms is not None, any(each.file for each in options)
+    rows: list[Sequence[str]] = []
+    for number, each in enumerate(options, 1):
+        first, *others = each.change.split("; ")
+        cells = [ms(each.latency_ms), f"{each.low_ms:.3g} to {each.high_ms:.3g}", *[ms(each.measured_ms)] * is_measured]
+        cells += ["yes" if each.retrain else "no", *[each.file or ""] * has_files]
+        rows += [[f"{number}. {first}", *cells], *([f"   and {other}", *[""] * len(cells)] for other in others)]
+    columns = "option", "predicted", "90% interval", *["measured"] * is_measured, "retrain", *["file"] * has_files
+    table = Table("Options", columns, rows, "<>>" + ">" * is_measured + "<" * (1 + has_files), cuts_names=False)
+    return View("Advice", found.model, ms(found.latency_ms), caption, facts, [table] * bool(rows))
+
+
+def _sweep(results: "Sequence[Prediction | Measurement]", top: int) -> View:
+    """An error among them is left out."""
+    points = [each for each in results if hasattr(each, "setup")]
+    every = [
+        {"model": each.model, "predictor": getattr(each, "predictor", "")}
+        | {name: str(size) for name, size in each.dims.items()}
+        | {"threads": str(each.setup.threads or ""), "latency": total(each), "90% interval": _interval(each)}
+        | {"memory": _memory(each), "budget": each.verdict or "", "noisy": "yes" * bool(getattr(each, "noisy", 0))}
+        for each in points
+    ]
+    names = dict.fromkeys(name for row in every for name in row)
+    shared = {name: every[0][name] for name in ("model", "predictor") if len({row[name] for row in every}) == 1}
+    columns = [name for name in names if name not in shared and any(row.get(name) for row in every)]
+    rows = [[row.get(name, "") for name in columns] for row in every]
+    times = [each.latency_ms or 0.0 for each in points]
+    align = "".join("<" if name in ("model", "predictor") else ">" for name in columns)
+    table = Table("Points", columns, rows, align, [time / (max(times) or 1) for time in times])
+    figure = f"{ms(min(times))} to {ms(max(times))}" if times else "no results"
+    facts = [("predictor", shared["predictor"])] if shared.get("predictor") else []
+    return View("Sweep", shared.get("model", "Results"), figure, f"{len(rows)} points", facts, [table] * bool(rows))
+
+
+def _interval(found: Any) -> str:
+    return f"{found.low_ms:.3g} to {found.high_ms:.3g}" if hasattr(found, "low_ms") else ""
+
+
+def _memory(found: Any) -> str:
+    peak_mb = found.memory_mb if hasattr(found, "memory_mb") else found.peak_memory_mb
+    return "" if peak_mb is None else f"{peak_mb:.1f} MB"
+
+
+# By the name of the class, so that showing one kind of result imports no other.
+_VIEWS: dict[str, Callable[[Any, int], View]] = {
+    "Measurement": _measurement,
+    "Prediction": _prediction,
+    "Comparison": _comparison,
+    "Advice": _advice,
+    "Results": _sweep,
+}

@@ -11,7 +11,7 @@ ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"
 PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
 
-# Each job's extras, and its commands.
+# Each job's extras, which are installed in turn, and its commands.
 JOBS = {
     "demo": (
         "",
@@ -21,7 +21,7 @@ JOBS = {
             "edgemeter evaluate --predictor local-litert example.tflite",
         ],
     ),
-    "test": ("[test]", ["pytest --numprocesses 2 --dist loadfile"]),
+    "test": ("[test] [torch-tflite]", ["pytest --numprocesses 2 --dist loadfile"]),
     "lint": ("[lint]", ["ruff check .", "ruff format --check .", "mypy", "lint-imports"]),
 }
 
@@ -39,7 +39,8 @@ def install(job, extras):
         return
     if not any(PROGRAMS.glob("pip*")):
         venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
-    run("python", "-m", "pip", "install", "--quiet", "--editable", f".{extras}")
+    for each in extras.split(" "):
+        run("python", "-m", "pip", "install", "--quiet", "--editable", f".{each}")
     stamp.write_text(wanted)
 
 

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from edgemeter.api.preparing import convert, freeze, quantize, weights
     from edgemeter.api.reporting import report
     from edgemeter.formats.network import Network
+    from edgemeter.formats.torch.modules import TorchModel
     from edgemeter.graph.model import Graph
     from edgemeter.predictor.prediction import Prediction
     from edgemeter.records.advice import Advice
@@ -57,6 +58,7 @@ __all__ = [
     "Preparation",
     "Results",
     "Setup",
+    "TorchModel",
     "__version__",
     "advise",
     "build",
@@ -106,6 +108,7 @@ _HOMES = {
     "Predictor": "api.predictions.predictor",
     "Preparation": "records.preparation",
     "Setup": "records.setup",
+    "TorchModel": "formats.torch.modules",
     "build": "api.building",
     "calibrate": "api.fitting",
     "check_device": "api.devices",

@@ -84,7 +84,9 @@ def _runnable(model: Model, options: PredictOptions, predictor: Predictor | None
     from edgemeter.prepare.converting import runnable
 
     first = predictor and stored_of(predictor).model_format
-    graph = runnable(model, options.shapes, options.signature, ("onnx",) if first == "onnx" else ("tflite", "onnx"))
+    graph = runnable(
+        model, options.shapes, options.signature, (first,) if first in ("onnx", "tflite") else ("tflite", "onnx")
+    )
     check_writable(graph)
     return graph
 

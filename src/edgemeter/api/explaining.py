@@ -20,6 +20,7 @@ from edgemeter.formats.input_shapes import InputShapes, with_dims
 from edgemeter.formats.nn_meter.json_lines import holds_many
 from edgemeter.formats.reading import read_model
 from edgemeter.graph.model import Graph
+from edgemeter.predictor.catalogue import WEIGHS_OPS
 from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.explanation import Explanation, Side, ranked
@@ -29,8 +30,6 @@ from edgemeter.runtimes.loading import Model, load_graph
 from edgemeter.runtimes.replies import load_for_tokens
 from edgemeter.runtimes.target import DEFAULT_TIMEOUT_S
 from edgemeter.timing.job import DEFAULT_DURATION_S
-
-_WEIGHS_OPS = "cortexA76cpu_tflite21_arm64"  # any predictor would do, to say which ops a model spends its time in
 
 
 def explain(
@@ -177,7 +176,7 @@ def _op_shares(names: Sequence[str], models_file: StrPath | None) -> Mapping[str
     """Of the models that can be read."""
     from edgemeter.api.predictions.predictor import op_shares
 
-    predictor, wanted, found = Predictor.load(_WEIGHS_OPS), set(names), {}
+    predictor, wanted, found = Predictor.load(WEIGHS_OPS), set(names), {}
     for source in [models_file] if models_file else filter(os.path.isfile, names):
         for name, graph in graphs_in(source, None, None):
             if name in wanted and isinstance(graph, Graph):

@@ -72,7 +72,7 @@ class Request:
         if self.tune_trials and (self.tune_trials < 0 or (self.runtime or "").lower() != "tvm"):
             raise UsageError("--tune-trials", "only TVM is tuned", "Give a positive number, with --runtime tvm")
         formats = ("tflite", "onnx") if self.runtime is None else runtime_named(self.runtime).formats
-        if self.tokens or str(model).startswith("hf:"):
+        if self.tokens:
             model = load_for_tokens(model, self.input_shapes, self.signature)
         if isinstance(model, Graph) and model.decoder and not model.path:
             raise EdgemeterError(

@@ -90,7 +90,7 @@ def example(path: StrPath) -> None:
 
 def torchvision_model(name: str, shape: tuple[int, ...] = (1, 3, 224, 224)) -> Graph:
     """A torchvision classifier, by its own name or by nn-Meter's for it."""
-    from edgemeter.formats.torch.export import read_torchvision
-
     short = {"squeezenet": "squeezenet1_0", "shufflenet_v2": "shufflenet_v2_x1_0", "mnasnet": "mnasnet1_0"}
-    return read_torchvision(name, short.get(name, name), shape)
+    graph = load_graph(f"torchvision:{short.get(name, name)}", {"": shape})
+    graph.name = name
+    return graph

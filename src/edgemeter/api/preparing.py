@@ -2,20 +2,26 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from edgemeter.api.measuring import Request, measure_request
 from edgemeter.api.models import port_of
+from edgemeter.formats.hub import is_named
 from edgemeter.formats.input_shapes import InputShapes, with_dims
+from edgemeter.formats.torch.modules import Built
 from edgemeter.graph.model import Graph
+from edgemeter.predictor.catalogue import WEIGHS_OPS
 from edgemeter.prepare import checking, converting, quantizing
+from edgemeter.prepare.agreement import TASKS
+from edgemeter.prepare.calibration import METHODS
 from edgemeter.prepare.checking import tolerance_or
 from edgemeter.prepare.converting import CONVERTIBLE, Choices
 from edgemeter.prepare.resources import naming_shortages
 from edgemeter.prepare.samples import Data, Feeding
-from edgemeter.prepare.sources import Source, open_source
+from edgemeter.prepare.sources import Source, open_source, with_weights
 from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.files import StrPath, check_output, write_atomic
 from edgemeter.records.inspection import Port
@@ -78,11 +84,18 @@ def convert(
     data: Data | None = None,
     pixels: str | None = None,
     tolerance: float | None = None,
+    random_weights: bool = False,
 ) -> Preparation:
-    """Write a model in the format that `output` ends in: .tflite, .onnx, or .json for nn-Meter's IR."""
-    input_shapes = input_shapes_at(model, with_dims(input_shapes, dims), signature)
+    """Write a model in the format that `output` ends in: .tflite, .onnx, or .json for nn-Meter's IR.
+
+    A named model gets its pretrained weights, unless `random_weights` is set.
+    """
     allowed, target = tolerance_or(tolerance, checking.CONVERTED), _format_of(output, "tflite", "onnx", "json")
-    choices = Choices(Feeding(data, named_inputs(inputs), input_shapes, pixels), signature, checkpoint, outputs)
+    input_shapes = with_dims(input_shapes, dims)
+    if target != "json":
+        model, input_shapes = with_weights(model, input_shapes, random_weights)
+    feeding = _feeding(model, data, inputs, input_shapes_at(model, input_shapes, signature), pixels)
+    choices = Choices(feeding, signature, checkpoint, outputs)
     if target == "json":
         return _to_ir(model, output, choices, allowed)
     source = open_for(model, choices.feeding, output)
@@ -91,11 +104,17 @@ def convert(
     return _finish(source, {output: Path(graph.files()[0]).read_bytes()}, target, check, *_ports(graph))
 
 
+def _feeding(model: Any, data: Data | None, inputs: Inputs | None, shapes: InputShapes, pixels: str | None) -> Feeding:
+    """A named model knows how its images are scaled and how its text is split into tokens."""
+    own_pixels, tokenize = (model.pixels, model.tokenize) if isinstance(model, Built) else (None, None)
+    return Feeding(data, named_inputs(inputs), shapes, pixels or own_pixels, tokenize)
+
+
 def _to_ir(model: Model, output: StrPath, choices: Choices, tolerance: float) -> Preparation:
     from edgemeter.api.exporting import save_ir
 
     source = None
-    if choices.outputs or (isinstance(model, str | os.PathLike) and not os.path.exists(model)):
+    if choices.outputs or (isinstance(model, str | os.PathLike) and not (os.path.exists(model) or is_named(model))):
         source = open_for(model, choices.feeding, output)
         model = converting.frozen_tensorflow(source, choices)[0].meta if choices.outputs else source.path
     graph = load_graph(model, choices.feeding.shapes, None if choices.outputs else choices.signature)
@@ -141,23 +160,73 @@ def quantize(
     duration: str | float = _LATENCY_DURATION_S,
     timeout: str | float = DEFAULT_TIMEOUT_S,
     on_progress: Callable[[float], None] | None = None,
+    min_agreement: float | None = None,
+    task: str | None = None,
+    weight_bits: int | None = None,
+    calibration: str | None = None,
+    random_weights: bool = False,
 ) -> Preparation:
-    """Quantize to "int8", "fp16" or "dynamic", then time the model before and after on `device`."""
-    input_shapes = input_shapes_at(model, with_dims(input_shapes, dims), signature)
-    if to not in quantizing.KINDS:
-        raise UsageError("--to", f"{to!r} is not a kind of quantization", f"Use {', '.join(quantizing.KINDS)}")
-    feeding, target = Feeding(data, named_inputs(inputs), input_shapes, pixels), _format_of(output, "tflite", "onnx")
+    """Quantize to "int8", "fp16", "dynamic" or "int4", then time the model before and after on `device`.
+
+    With `min_agreement`, the layers that cause the most error stay in float, until the result agrees with the
+    float model on that share of the held-out samples of `data`.
+    """
     allowed = tolerance_or(tolerance, checking.HALF_PRECISION if to == "fp16" else checking.EIGHT_BITS)
+    patterns, target = [skip] if isinstance(skip, str) else list(skip or ()), _format_of(output, "tflite", "onnx")
+    wishes = quantizing.Wishes(to, allowed, patterns, weight_bits, calibration, min_agreement, task)
+    _check_wishes(wishes, has_data=data is not None)
+    model, input_shapes = with_weights(model, with_dims(input_shapes, dims), random_weights)
+    feeding = _feeding(model, data, inputs, input_shapes_at(model, input_shapes, signature), pixels)
     source = open_for(model, feeding, output)
     with naming_shortages(source.name):
         before = _float_model(source, target, Choices(feeding, signature, checkpoint, outputs))
-        patterns = [skip] if isinstance(skip, str) else list(skip or ())
-        written, after, check, loads = quantizing.quantize(source, before, to, feeding, patterns, allowed)
+        written, after, check, loads, used, errors = quantizing.quantize(
+            source, before, feeding, wishes, lambda: _times(before)
+        )
     request = Request(device=device, runtime=runtime, delegate=delegate, threads=threads, cpus=cpus, binary=binary)
     request = replace(request, frequency=frequency, duration=duration, timeout=timeout)
     latencies = _latencies(source, before, after, request, on_progress) if loads else {}
     size = sum(map(os.path.getsize, before.files()))
-    return _finish(source, {output: written}, target, check, *_ports(after), bytes_before=size, **latencies)
+    return _finish(
+        source,
+        {output: written},
+        target,
+        check,
+        *_ports(after),
+        bytes_before=size,
+        calibration=used,
+        layer_errors=errors,
+        **latencies,
+    )
+
+
+def _check_wishes(wishes: quantizing.Wishes, *, has_data: bool) -> None:
+    choices: dict[str, tuple[Any, Sequence[Any]]] = {
+        "--to": (wishes.kind, quantizing.KINDS),
+        "--weight-bits": (wishes.weight_bits or 8, (7, 8)),
+        "--calibration": (wishes.calibration or METHODS[0], METHODS),
+        "--task": (wishes.task or TASKS[0], TASKS),
+    }
+    for flag, (given, known) in choices.items():
+        if given not in known:
+            raise UsageError(flag, f"{given!r} is not one of its choices", f"Use {', '.join(map(str, known))}")
+    if wishes.calibration and wishes.kind != "int8":
+        raise UsageError("--calibration", f"{wishes.kind} has no ranges to calibrate", "Use it with --to int8")
+    if wishes.weight_bits and wishes.kind not in ("int8", "dynamic"):
+        raise UsageError("--weight-bits", f"{wishes.kind} has its own", "Use it with --to int8 or --to dynamic")
+    if wishes.min_agreement is not None and not 0 < wishes.min_agreement <= 1:
+        raise UsageError("--min-agreement", f"{wishes.min_agreement} is not a share", "Write 98% as 0.98")
+    if wishes.min_agreement and not has_data:
+        raise UsageError("--min-agreement", "agreement on random inputs says nothing", "Give real samples with --data")
+
+
+def _times(graph: Graph) -> dict[str, float]:
+    """Of each op on a phone's core. Only their proportions matter, and those are much the same on any CPU."""
+    from edgemeter.api.predictions.predictor import Predictor
+
+    with suppress(EdgemeterError):
+        return {kernel.name: kernel.latency_ms for kernel in Predictor.load(WEIGHS_OPS).predict(graph).kernels}
+    return {}
 
 
 def _float_model(source: Source, target: str, choices: Choices) -> Graph:

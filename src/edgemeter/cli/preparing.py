@@ -25,9 +25,10 @@ nodes = click.option(
 values = click.option(
     "--input", "inputs", multiple=True, metavar="NAME=FILE.npy|VALUE", callback=options.named_values, help="Feed this."
 )
+random_weights = click.option("--random-weights", is_flag=True, help="For a named model: download no weights.")
 checking = options.together(
     click.option("--data", metavar="DIR", help="Samples to run on: .npy or .npz files, images, or lines of text."),
-    click.option("--pixels", metavar="LOW,HIGH|imagenet", help="How images are scaled.  [default: -1,1]"),
+    click.option("--pixels", metavar="LOW,HIGH|MEAN/STD|imagenet", help="How images are scaled.  [default: -1,1]"),
     values,
     click.option("--tolerance", type=float, metavar="X", help="Write nothing if an output differs by more."),
     options.as_json,
@@ -64,12 +65,16 @@ def freeze(model: str, output: str, as_json: bool, **settings: Any) -> int:
     return show(model, as_json, partial(preparing.freeze, model, output, **settings))
 
 
-@click.command(epilog=options.example("convert frozen.pb -o model.tflite", "convert model.pt2 -o model.onnx"))
+@click.command(epilog=options.example("convert frozen.pb -o model.tflite", "convert timm:resnet18 -o model.onnx"))
 @model
 @output
+@random_weights
 @choosing
 def convert(model: str, output: str, as_json: bool, **settings: Any) -> int:
-    """Convert TensorFlow to .tflite or .onnx, PyTorch to .onnx, or any model to nn-Meter's IR in .json."""
+    """Convert TensorFlow, Keras or PyTorch to .tflite or .onnx.
+
+    A name that ends in .json gives nn-Meter's IR, from any model.
+    """
     from edgemeter.api import preparing
 
     return show(model, as_json, partial(preparing.convert, model, output, **settings))
@@ -78,7 +83,20 @@ def convert(model: str, output: str, as_json: bool, **settings: Any) -> int:
 @click.command(epilog=options.example("quantize model.tflite --to int8 --data images/ -o int8.tflite"))
 @model
 @output
-@click.option("--to", type=click.Choice(["int8", "fp16", "dynamic"], case_sensitive=False), required=True)
+@click.option("--to", type=click.Choice(["int8", "fp16", "dynamic", "int4"], case_sensitive=False), required=True)
+@click.option("--min-agreement", type=float, metavar="0.98", help="Leave layers in float until it agrees this well.")
+@click.option(
+    "--task",
+    type=click.Choice(["classifier", "detector", "embedding"]),
+    help="What agreeing means.  [default: guessed]",
+)
+@click.option(
+    "--calibration",
+    type=click.Choice(["minmax", "percentile", "entropy"]),
+    help="[default: the better of the first two]",
+)
+@click.option("--weight-bits", type=int, metavar="7|8", help="In ONNX. 7 suits x86 CPUs without VNNI.  [default: 8]")
+@random_weights
 @click.option("--skip", multiple=True, metavar="OP", help="Leave in float: a name, a scope, a glob or a type.")
 @choosing
 @options.running

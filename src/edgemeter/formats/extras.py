@@ -7,6 +7,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
+from importlib.util import find_spec
 from typing import Any
 
 from edgemeter.records.errors import EdgemeterError, brief
@@ -14,9 +15,13 @@ from edgemeter.records.errors import EdgemeterError, brief
 _EXTRAS = {
     **dict.fromkeys(("tensorflow", "keras", "h5py", "tf2onnx"), "tensorflow"),
     **dict.fromkeys(("torch", "torchvision", "onnxscript"), "torch"),
-    **dict.fromkeys(("litert_quantizer", "sympy"), "quantize"),
+    **dict.fromkeys(("litert_quantizer", "sympy", "onnx_ir"), "quantize"),
+    **dict.fromkeys(("timm", "transformers", "huggingface_hub"), "models"),
+    "litert_torch": "torch-tflite",
     "ray": "ray",
 }
+_IMPORT_VISION = ("torchvision", "timm", "transformers", "litert_torch")
+_VISION_OPS = ("torchvision::nms", "torchvision::qnms")
 
 
 def need(module: str, subject: str) -> Any:
@@ -29,14 +34,30 @@ def need(module: str, subject: str) -> Any:
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
     os.environ.setdefault("KERAS_BACKEND", "tensorflow")
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
     try:
         with quietly():
+            if package in _IMPORT_VISION and "torchvision" not in sys.modules and find_spec("torchvision"):
+                _import_torchvision()
             return importlib.import_module(module)
-    except (ImportError, OSError) as error:
+    except (ImportError, OSError, RuntimeError) as error:
         absent = isinstance(error, ModuleNotFoundError) and (error.name or "").partition(".")[0] in _EXTRAS
         state = "is not installed" if absent else f"does not load ({brief(error, 120)})"
         fix = f'Run `pip install ".[{_EXTRAS[package]}]"` in edgemeter\'s folder, or `pip install {package}`'
         raise EdgemeterError(subject, f"this needs {package}, which {state}", fix) from error
+
+
+def _import_torchvision() -> None:
+    """One that was built for another flavour of PyTorch lacks its detection ops, and no model here needs them."""
+    try:
+        importlib.import_module("torchvision")
+    except RuntimeError as error:
+        if not any(op in str(error) for op in _VISION_OPS):
+            raise
+        for op in _VISION_OPS:
+            sys.modules["torch"].library.define(op, "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
+        for loaded in [each for each in sys.modules if each.partition(".")[0] == "torchvision"]:
+            del sys.modules[loaded]
 
 
 @contextlib.contextmanager

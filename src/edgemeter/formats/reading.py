@@ -4,11 +4,13 @@ import mmap
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
 from edgemeter.formats.catalog import FORMATS, ReadOptions, format_titled
-from edgemeter.formats.input_shapes import InputShapes, Known, resolve_inputs
+from edgemeter.formats.hub import config_of, is_named
+from edgemeter.formats.input_shapes import TOKENS, InputShapes, Known, dims_of, resolve_inputs
 from edgemeter.formats.network import Network, graph_of
 from edgemeter.formats.recognising import HEAD_BYTES, check_size, recognise
 from edgemeter.formats.tflite.flatbuffer import Bytes
@@ -36,11 +38,8 @@ def read_model(
     signature: str | None = None,
     known: Known | None = None,
 ) -> Graph:
-    if isinstance(path, str) and path.startswith("hf:") and not os.path.exists(path):
-        from edgemeter.formats.language.reader import read_named
-
-        with reading(path, "GGUF", signature, is_whole=True):
-            return read_named(path, input_shapes or {})
+    if is_named(path):
+        return _read_named(str(path), ReadOptions(input_shapes or {}, signature))
     source = model_file(name := os.fspath(path))
     with open_input(source) as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         if hasattr(mmap, "MADV_RANDOM"):
@@ -50,6 +49,24 @@ def read_model(
             return _read_container(source, kind, input_shapes or {}, signature)
         graph = read_bytes(name, data, input_shapes, signature, known)
     graph.name, graph.path = name, source
+    return graph
+
+
+def _read_named(name: str, options: ReadOptions) -> Graph:
+    """A known language model needs only its config, unless `sequence` asks for one pass as an exporter would see it."""
+    shapes, dims = options.input_shapes, dims_of(options.input_shapes)
+    if name.startswith("hf:"):
+        from edgemeter.formats.language.config import is_language_model
+        from edgemeter.formats.language.reader import read_decoder
+
+        config = config_of(name)
+        if TOKENS in dims or (is_language_model(config) and not shapes):
+            with reading(name, "GGUF", options.signature, is_whole=True):
+                return read_decoder(name, config, shapes)
+    from edgemeter.formats.torch.named import build
+
+    graph = read_object(build(name, shapes, "none"), {}, options.signature)
+    graph.bind = partial(_read_named, name)
     return graph
 
 
@@ -122,8 +139,9 @@ def read_object(model: Any, input_shapes: InputShapes, signature: str | None) ->
             return read_keras_model(model.name, model, input_shapes)
     if kind == "PyTorch":
         from edgemeter.formats.torch.export import read_module
+        from edgemeter.formats.torch.modules import name_of
 
-        with reading(name, "PyTorch", signature, is_whole=True):
+        with reading(name := name_of(model), "PyTorch", signature, is_whole=True):
             return read_module(name, model, input_shapes)
     return _without_file(read_bytes(name, model.SerializeToString(), input_shapes, signature))
 
@@ -134,7 +152,7 @@ def kind_of_object(model: Any) -> str:
     name = type(model).__name__
     if ("keras", "Model") in classes:
         return "Keras"
-    if classes & {("torch", "Module"), ("torch", "ExportedProgram")}:
+    if classes & {("torch", "Module"), ("torch", "ExportedProgram"), ("edgemeter", "TorchModel")}:
         return "PyTorch"
     if name in ("ModelProto", "GraphDef", "MetaGraphDef"):
         return "ONNX" if name == "ModelProto" else "TensorFlow"

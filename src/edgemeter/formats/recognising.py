@@ -4,6 +4,7 @@ import os
 import re
 
 from edgemeter.formats.catalog import FORMATS
+from edgemeter.formats.hub import is_named
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import StrPath, decode_text, open_input, plain_lines, refuse_stand_in
 
@@ -76,7 +77,7 @@ def is_text_proto(head: bytes) -> bool:
 
 def is_model_file(path: StrPath) -> bool:
     """Whether a path is meant as one model, by its content or, for a broken one, by its name."""
-    if os.path.isdir(path):
+    if os.path.isdir(path) or is_named(path):
         return True
     with open_input(path) as file:
         head = file.read(HEAD_BYTES)

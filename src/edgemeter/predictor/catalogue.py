@@ -13,6 +13,7 @@ from edgemeter.records.setup import Setup
 SHIPPED = Path(__file__).with_name("shipped")
 
 _LIST = "`edgemeter predictors WORD` searches them"
+WEIGHS_OPS = "cortexA76cpu_tflite21_arm64"  # any predictor would do, to say which ops a model spends its time in
 
 
 def store_folder() -> Path:

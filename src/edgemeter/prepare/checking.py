@@ -42,8 +42,11 @@ def tolerance_or(given: float | None, default: float) -> float:
     return default if given is None else given
 
 
-def take_reference(model: str, outputs: list[str], samples: Sequence[Sample], run: Run) -> Reference:
-    kept = list(samples[:: math.ceil(len(samples) / MAX_CHECKED)])
+def take_reference(
+    model: str, outputs: list[str], samples: Sequence[Sample], run: Run, most: int = MAX_CHECKED
+) -> Reference:
+    count = min(len(samples), most)
+    kept = [samples[index * len(samples) // count] for index in range(count)]
     try:
         return Reference(model, outputs, kept, [run(sample) for sample in kept])
     except RunError as error:
@@ -67,14 +70,20 @@ def compare(
     tolerance: float,
     warnings: list[str],
     parts: Sequence[Sequence[Part]] = (),
+    keep: list[Sample] | None = None,
 ) -> Check:
-    """Raises FailedCheck unless the result runs and stays within the tolerance. `parts` has those of each output."""
+    """Raises FailedCheck unless the result runs and stays within the tolerance.
+
+    `parts` has those of each output. The result's outputs are added to `keep`.
+    """
     if reference.obstacle:
         return unchecked(reference.obstacle, tolerance, warnings)
     try:
         results = [run(sample) for sample in reference.samples]
     except RunError as error:
         raise broken(reference, error) from error
+    if keep is not None:
+        keep += results
     found = [
         difference([old[index] for old in reference.results], [new[index] for new in results], own)
         for index, (_, own) in enumerate(zip_longest(reference.outputs, parts, fillvalue=()))

@@ -6,16 +6,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from edgemeter.formats.input_shapes import InputShapes, SharedShapes, declared_dims, resolve_inputs
+from edgemeter.formats.hub import is_named
+from edgemeter.formats.input_shapes import InputShapes, SharedShapes, declared_dims, dims_of, resolve_inputs, with_dims
 from edgemeter.formats.network import runnable_bytes
 from edgemeter.formats.nn_meter.reader import FORMAT
 from edgemeter.graph.model import Graph
-from edgemeter.prepare.checking import CONVERTED, Reference
+from edgemeter.prepare.checking import CONVERTED, MAX_CHECKED, Reference
 from edgemeter.prepare.onnx_files import serialized
 from edgemeter.prepare.resources import naming_shortages
 from edgemeter.prepare.running import check_file, slots_of
 from edgemeter.prepare.samples import Feeding, gather
-from edgemeter.prepare.sources import Source, open_source
+from edgemeter.prepare.sources import Source, open_source, with_weights
 from edgemeter.prepare.tflite_files import load_tflite, new_signature, packed
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import StrPath
@@ -49,11 +50,11 @@ def convert(source: Source, target: str, choices: Choices, tolerance: float, *, 
     if source.kind == "Network":
         graph = read_result(source, target, runnable_bytes(source.held, target), {})
         return Converted(graph, Check(tolerance=tolerance, obstacle="its weights are made up"))
-    if source.kind == "PyTorch" and target == "onnx":
-        return _from_torch(source, choices, tolerance)
+    if source.kind == "PyTorch":
+        return _from_torch(source, target, choices, tolerance)
     if source.kind in ("TensorFlow", "Keras"):
         return _from_tensorflow(source, target, choices, tolerance, static or target == "tflite")
-    fix = "TensorFlow and Keras convert to .tflite or .onnx, PyTorch to .onnx, and all to .json"
+    fix = "TensorFlow, Keras and PyTorch convert to .tflite or .onnx, and all to .json"
     raise EdgemeterError(source.name, f"there is no converter from {source.kind} to .{target}", fix)
 
 
@@ -72,6 +73,12 @@ def read_result(
 
 def runnable(model: Model, shapes: InputShapes, signature: str | None, formats: Sequence[str]) -> Graph:
     """The model with a file that a runtime takes: unpacked, or converted to the first of `formats` that it can be."""
+    if isinstance(model, Graph) and is_named(model.name) and not model.path:
+        model, shapes = model.name, with_dims(model.given, dims_of(shapes)) or {}
+    if is_named(model):
+        graph = runnable(with_weights(model, shapes, random_weights=True)[0], {}, signature, formats)
+        graph.given = shapes
+        return graph
     if isinstance(model, Graph):
         model = load_graph(model, shapes)
         if model.format == FORMAT or (model.path and native_runtime(model.format)):
@@ -161,13 +168,16 @@ def _by_key(inputs: dict[str, str], shapes: InputShapes) -> dict[str, tuple[int,
     return {names[name]: tuple(shape) for name, shape in shapes.items() if name in names}
 
 
-def _from_torch(source: Source, choices: Choices, tolerance: float) -> Converted:
+def _from_torch(source: Source, target: str, choices: Choices, tolerance: float) -> Converted:
     from edgemeter.prepare import from_torch
 
     program = from_torch.program_of(source, choices.feeding.shapes, choices.signature)
-    model = from_torch.to_onnx(source, program)
     shapes = {key: tuple(shape) for key, shape in choices.feeding.shapes.items()}
-    graph = read_result(source, "onnx", serialized(source.name, model), shapes)
-    samples = gather(source.name, slots_of(graph), choices.feeding, source.notes)
+    if target == "onnx":
+        graph = read_result(source, target, serialized(source.name, from_torch.to_onnx(source, program)), shapes)
+    else:
+        graph = read_result(source, target, from_torch.to_tflite(source, program, shapes), {})
+    slots = from_torch.with_examples(source, program, slots_of(graph))
+    samples = gather(source.name, slots, choices.feeding, source.notes, most=MAX_CHECKED)
     reference = from_torch.reference_of(source, program, [tensor.name for tensor in graph.outputs], samples)
     return Converted(graph, check_file(reference, graph, tolerance, source.warnings))

@@ -86,7 +86,7 @@ def _of_stacks(old: Array, new: Array, parts: Sequence[Part]) -> Difference:
     same, lost = agreement
     if lost > max(scaled, _MOST):
         scaled, how = lost, f"in its top class, which stays the same on only {same:.0%}"
-    is_scores = _class_axis(old) is not None or old[0].size == old.shape[-1]  # rows of a matrix may well be boxes
+    is_scores = class_axis(old) is not None or old[0].size == old.shape[-1]  # rows of a matrix may well be boxes
     return Difference(scaled, largest, how, same if is_scores else None)
 
 
@@ -94,7 +94,7 @@ def _groups(old: Array, sizes: Array, part: Part) -> Iterator[tuple[Array, str]]
     """Masks of the elements that share a scale, and words for each: the whole part, then its small channels."""
     mask = np.ones(old.shape[1:], bool) if part.mask is None else part.mask
     yield mask, "" if part.mask is None else _extent(mask)
-    if part.is_probability or _class_axis(old) is not None:
+    if part.is_probability or class_axis(old) is not None:
         return
     for axis in (axis for axis, size in enumerate(mask.shape) if size > 1):
         others = tuple(each for each in range(old.ndim) if each != axis + 1)
@@ -126,7 +126,7 @@ def _extent(mask: Array) -> str:
     return ""
 
 
-def _class_axis(stack: Array) -> int | None:
+def class_axis(stack: Array) -> int | None:
     """The axis along which the values are probabilities that add up to 1, if there is one."""
     if stack.dtype.kind == "c" or not stack.size or not stack.min() >= 0:
         return None
@@ -136,7 +136,7 @@ def _class_axis(stack: Array) -> int | None:
 
 def _agreement(old: Array, new: Array) -> tuple[float, float] | None:
     """For rows of scores: the share whose top class is the same, and the share that lost it to a clearly lower one."""
-    axis = _class_axis(old)
+    axis = class_axis(old)
     if axis is None and old.ndim > 1 and old.dtype.kind == "f" and old.size and old.shape[-1] > 1:
         axis = -1 if old.ndim <= 3 or old[0].size == old.shape[-1] else None
     if axis is None or not np.isfinite(old).all():

@@ -1,6 +1,9 @@
-"""A PyTorch model to ONNX, with PyTorch's exporter."""
+"""A PyTorch model to ONNX, with PyTorch's exporter, or to TFLite, with litert-torch."""
 
-from pathlib import PurePosixPath
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -8,9 +11,12 @@ import numpy as np
 from edgemeter.formats.archives import torch_programs, zip_names
 from edgemeter.formats.extras import need, quietly
 from edgemeter.formats.input_shapes import InputShapes
-from edgemeter.formats.torch.export import export_module
+from edgemeter.formats.torch.export import export_module, read_module
+from edgemeter.formats.torch.modules import TorchModel
 from edgemeter.prepare.checking import Reference, Sample, is_repeated, take_reference
+from edgemeter.prepare.samples import Slot
 from edgemeter.prepare.sources import Source
+from edgemeter.prepare.tflite_files import load_tflite, packed
 from edgemeter.prepare.torch_programs import load_program
 from edgemeter.records.errors import EdgemeterError, RunError, brief, some
 
@@ -22,7 +28,77 @@ def program_of(source: Source, shapes: InputShapes, signature: str | None) -> An
             others = some([name for name in names if name != (signature or "model")])
             source.warnings.append(f"the program {others} was left out; write a file for each with --signature")
         return load_program(source.path, signature)
-    return export_module(source.name, source.held, shapes)
+    program, notes = export_module(source.name, source.held, shapes)
+    source.notes += notes
+    return program
+
+
+def _arguments(program: Any) -> list[Any]:
+    return [spec.arg for spec in program.graph_signature.input_specs if spec.kind.name == "USER_INPUT"]
+
+
+def _traced(program: Any) -> dict[str, Any]:
+    """What stood for each input tensor in the trace."""
+    values = {node.name: node.meta.get("val") for node in program.graph.nodes if node.op == "placeholder"}
+    return {each.name: values[each.name] for each in _arguments(program) if not hasattr(each, "value")}
+
+
+def _runner(source: Source, program: Any) -> Callable[..., list[Any]]:
+    """It takes the program's tensors and gives its results. Its other arguments were fixed by the export."""
+    trees, arguments, module = need("torch.utils._pytree", source.name), _arguments(program), program.module()
+
+    def run(*given: Any) -> list[Any]:
+        tensors = iter(given)
+        flat = [each.value if hasattr(each, "value") else next(tensors) for each in arguments]
+        positional, named = trees.tree_unflatten(flat, program.call_spec.in_spec)
+        return [each for each in trees.tree_leaves(module(*positional, **named)) if each is not None]
+
+    run.module = module  # type: ignore[attr-defined]
+    return run
+
+
+def with_examples(source: Source, program: Any, slots: list[Slot]) -> list[Slot]:
+    """The user's own example stands for an input that is not float, since it may have a meaning that noise lacks."""
+    if type(source.held) is not TorchModel or source.held.example_inputs is None:
+        return slots
+    leaves = need("torch.utils._pytree", source.name).tree_leaves(program.example_inputs)
+    examples = [each for each in leaves if hasattr(each, "shape")]
+    return [
+        slot if "float" in slot.dtype else slot._replace(draw=partial(_always, np.asarray(example, slot.dtype)))
+        for slot, example in zip(slots, examples, strict=True)
+    ]
+
+
+def _always(example: Any, *_: object) -> Any:
+    return example
+
+
+def to_tflite(source: Source, program: Any, shapes: InputShapes) -> bytes:
+    """With the program's own names for its inputs. Integers of 64 bits become those of 32, which devices support."""
+    torch, traced = need("torch", source.name), _traced(program)
+    converter, run = need("litert_torch", source.name), _runner(source, program)
+    sizes = {name: tuple(each.shape) for name, each in traced.items()}
+    if not all(isinstance(size, int) for each in sizes.values() for size in each):
+        sizes = {tensor.name: tensor.dims for tensor in read_module(source.name, program, shapes).inputs}
+    flat = type("Flat", (torch.nn.Module,), {"forward": lambda _, *tensors: tuple(run(*tensors))})().eval()
+    flat.inner = run.module  # type: ignore[attr-defined]
+    examples = tuple(torch.ones(sizes[name], dtype=each.dtype) for name, each in traced.items())
+    try:
+        with quietly():
+            converter.convert(flat, examples).export(path := source.scratch("converted.tflite"))
+    except Exception as error:  # from PyTorch, JAX or MLIR
+        cause = f"litert-torch failed ({brief(error, 200)})"
+        raise EdgemeterError(source.name, cause, "Replace the op that it names, or convert to .onnx") from error
+    model = load_tflite(Path(path).read_bytes())
+    main, (signature,) = model.subgraphs[0], model.signatureDefs
+    for side, names in (("inputs", list(traced)), ("outputs", [])):
+        entries = sorted(getattr(signature, side), key=lambda entry: int(entry.name.rpartition(b"_")[2]))
+        setattr(main, side, [entry.tensorIndex for entry in entries])
+        for entry, name in zip(entries, names, strict=False):
+            entry.name = main.tensors[entry.tensorIndex].name = name.encode()
+    for tensor in main.tensors:  # the wrapper is none of the user's modules
+        tensor.name = re.sub(rb"[\w.]*\.Flat/([^/;]*)_inner\b", rb"\1", tensor.name)
+    return packed(model)
 
 
 def to_onnx(source: Source, program: Any) -> Any:
@@ -40,19 +116,15 @@ def to_onnx(source: Source, program: Any) -> Any:
 def reference_of(source: Source, program: Any, outputs: list[str], samples: list[Sample]) -> Reference:
     """`samples` hold the program's tensors; its other arguments were fixed by the export."""
     torch = need("torch", source.name)
-    arguments = [spec.arg for spec in program.graph_signature.input_specs if spec.kind.name == "USER_INPUT"]
-    trees = need("torch.utils._pytree", source.name)
+    call, types = _runner(source, program), [each.dtype for each in _traced(program).values()]
 
     def run(sample: Sample) -> Sample:
-        tensors = (torch.from_numpy(np.array(each)) for each in sample)
-        flat = [each.value if hasattr(each, "value") else next(tensors) for each in arguments]
         try:
             with quietly(), torch.no_grad():
-                positional, named = trees.tree_unflatten(flat, program.call_spec.in_spec)
-                results = trees.tree_leaves(program.module()(*positional, **named))
+                results = call(*(torch.from_numpy(np.array(x)).to(kind) for x, kind in zip(sample, types, strict=True)))
         except Exception as error:
             raise RunError(source.name, f"PyTorch: {brief(error, 200)}", "Check the inputs") from error
-        return [np.asarray(each) for each in results if each is not None]
+        return [np.asarray(each) for each in results]
 
     buffers = {name: (buffer, buffer.clone()) for name, buffer in program.named_buffers()}
     reference = take_reference(source.name, outputs, samples, run)
@@ -62,6 +134,8 @@ def reference_of(source: Source, program: Any, outputs: list[str], samples: list
         for now, was in buffers.values():  # they may be those of the caller's own module
             now.copy_(was)
     if has_state:
-        cause = f"its outputs depend on buffers that it updates ({some(changed, 3)}), and an ONNX file keeps no state"
+        cause = (
+            f"its outputs depend on buffers that it updates ({some(changed, 3)}), and the new file would keep no state"
+        )
         raise EdgemeterError(source.name, cause, "Export it with that state as inputs and outputs")
     return reference

@@ -11,6 +11,7 @@ ENDINGS = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".gif", ".tif", ".tiff", ".
 
 _DEFAULT = (-1.0, 1.0)
 _IMAGENET = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]) * 255  # mean and deviation
+_FORMS = "Use LOW,HIGH such as 0,1; MEAN/DEVIATION such as 0.48,0.46,0.41/0.27,0.26,0.28; or imagenet"
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
@@ -22,7 +23,7 @@ def read_image(
     pixels: str | tuple[float, float] | None,
     notes: list[str],
 ) -> Array:
-    """Resized to the input, in its layout. `pixels` is the values of black and white, or `imagenet`."""
+    """Resized to the input, in its layout. `pixels` is the values of black and white, a mean and a deviation, or `imagenet`."""
     from PIL import Image, ImageOps
 
     sizes = (dims or ())[-3:]
@@ -41,11 +42,30 @@ def read_image(
         notes += {"pixels were scaled to -1..1; --pixels sets what the model was trained on"} - set(notes)
     if pixels == "imagenet":
         array = (array - _IMAGENET[0, :channels]) / _IMAGENET[1, :channels] if channels != 4 else array / 255
+    elif isinstance(pixels, str) and "/" in pixels:
+        mean, deviation = _statistics(pixels, array.shape[2])
+        array = (array - mean) / deviation
     else:
         low, high = _range(pixels or ((-128, 127) if dtype == "int8" else (0, 255) if "int" in dtype else _DEFAULT))
         array = low + array * ((high - low) / 255)
     array = (array if last else array.transpose(2, 0, 1)).astype(dtype)
     return np.stack([array] * (dims[0] or 1)) if len(dims) == 4 else array
+
+
+def _statistics(pixels: str, channels: int) -> tuple[Array, Array]:
+    """On the scale of 0 to 255. Figures of at most 1 are taken to be on that of 0 to 1."""
+    try:
+        mean, deviation = (np.array(part.split(","), float) for part in pixels.split("/"))
+        if (
+            {len(mean), len(deviation)} <= {1, channels}
+            and np.isfinite([*mean, *deviation]).all()
+            and min(deviation) > 0
+        ):
+            scale = 255 if max(*mean, *deviation) <= 1 else 1
+            return mean * scale, deviation * scale
+    except ValueError:
+        pass
+    raise UsageError("--pixels", f"{pixels!r} is not a mean and a deviation for {channels} channels", _FORMS)
 
 
 def _range(pixels: str | tuple[float, float]) -> tuple[float, float]:
@@ -55,4 +75,4 @@ def _range(pixels: str | tuple[float, float]) -> tuple[float, float]:
             return low, high
     except ValueError:
         pass
-    raise UsageError("--pixels", f"{pixels!r} is not a range", "Use LOW,HIGH such as 0,1, or imagenet")
+    raise UsageError("--pixels", f"{pixels!r} is not a range", _FORMS)

@@ -1,11 +1,10 @@
-"""ONNX Runtime's quantizers, and what it takes to get the whole model back from them."""
+"""ONNX Runtime's quantizers."""
 
-import hashlib
 import math
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,72 +12,150 @@ import numpy as np
 from edgemeter.formats.extras import need
 from edgemeter.graph.model import Graph, Node
 from edgemeter.graph.ops import Op
+from edgemeter.prepare.calibration import CLIPPING_SAMPLES, Range, Recipe, clipped, is_mask
 from edgemeter.prepare.checking import Sample
 from edgemeter.prepare.onnx_files import copied, graphs_in, load_onnx, nodes_in, replace_all, serialized
+from edgemeter.prepare.onnx_repairs import (
+    LARGE,
+    drop_float_twins,
+    feed_in_float32,
+    make_room_for_copies,
+    share_equal_weights,
+)
 
 _PER_CHANNEL_FROM = 13  # ONNX's opset
-_LARGE = 1024  # elements of a weight that is worth keeping shared
 
 
 class OnnxQuantizer:
-    def __init__(self, graphs: Sequence[Graph], kind: str, samples: Sequence[list[Sample]]) -> None:
+    def __init__(self, graphs: Sequence[Graph], recipe: Recipe, samples: Sequence[list[Sample]]) -> None:
         """One Graph, and for int8 the samples that calibrate it."""
-        (graph,), self.kind = graphs, kind
+        (graph,), self.kind, self.is_reduced = graphs, recipe.kind, recipe.weight_bits == 7
         self.exact = list(filter(_needs_float32, graph.walk()))
         self.name, self.original = graph.name, load_onnx(graph.name, graph.files()[0])
         self.feeds = [dict(zip((tensor.name for tensor in graph.inputs), each, strict=True)) for each in samples[0]]
+        self.names = {tensor.name for node in graph.walk() for tensor in node.outputs}
+        self._prepared: tuple[set[str], Any, dict[str, dict[str, Range]]] | None = None  # for the same pinned results
 
-    def quantize(self, skipped: Sequence[Node]) -> bytes:
+    def quantize(self, skipped: Sequence[Node], layers: Sequence[Node] = (), calibration: str = "minmax") -> bytes:
+        """Both `skipped` and `layers` stay in float. The ops of `layers` may still be merged with each other."""
         import onnx.inliner
 
         model = onnx.inliner.inline_local_functions(self.original) if self.original.functions else copied(self.original)
-        results = {tensor.name for node in skipped for tensor in node.outputs}
+        pinned = {tensor.name for node in skipped for tensor in node.outputs}
+        results = pinned | {tensor.name for node in layers for tensor in node.outputs}
         if self.kind == "fp16":
             results |= {tensor.name for node in self.exact for tensor in node.outputs}
             halves, kept = need("onnxruntime.transformers.float16", self.name), _named(model, results)
             before = copied(model)
             model = halves.convert_float_to_float16(model, keep_io_types=True, node_block_list=kept)
             if kept:
-                _feed_in_float32(before.graph, model.graph, set(kept))
+                feed_in_float32(before.graph, model.graph, set(kept))
+        elif self.kind == "int4":
+            model = self._to_four_bits(model, results)
         else:
             with tempfile.TemporaryDirectory(prefix="edgemeter-") as folder:
-                model = self._to_integers(model, results, os.path.join(folder, "model.onnx"))
-        _share_equal_weights(model.graph)
+                model = self._to_integers(model, pinned, results, calibration, os.path.join(folder, "model.onnx"))
+        share_equal_weights(model.graph)
         self._restore(model)
         return serialized(self.name, model)
 
-    def _to_integers(self, model: Any, results: set[str], scratch: str) -> Any:
+    def _to_four_bits(self, model: Any, results: set[str]) -> Any:
+        """In blocks of 32 weights, which are multiplied in integers. Only a MatMul's are taken."""
+        need("onnx_ir", self.name)
+        quantizer = need("onnxruntime.quantization.matmul_nbits_quantizer", self.name).MatMulNBitsQuantizer(
+            model, block_size=32, is_symmetric=True, accuracy_level=4, nodes_to_exclude=_named(model, results)
+        )
+        quantizer.process()
+        return quantizer.model.model
+
+    def _to_integers(self, model: Any, pinned: set[str], results: set[str], calibration: str, scratch: str) -> Any:
         import onnx
 
-        if next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), 0) < _PER_CHANNEL_FROM:
-            model = onnx.version_converter.convert_version(model, _PER_CHANNEL_FROM)
-        model.ir_version = max(model.ir_version, 7)
-        model = self._simplified(model, results, scratch)
-        library, kept = need("onnxruntime.quantization", self.name), _named(model, results)
-        # Signed weights keep to 7 bits: with 8, the sums of x86 CPUs without VNNI saturate.
+        if self._prepared is None or self._prepared[0] != pinned:
+            if next((x.version for x in model.opset_import if x.domain in ("", "ai.onnx")), 0) < _PER_CHANNEL_FROM:
+                model = onnx.version_converter.convert_version(model, _PER_CHANNEL_FROM)
+            model.ir_version = max(model.ir_version, 7)
+            self._prepared = pinned, self._simplified(model, pinned, scratch), {}
+        model, library = copied(self._prepared[1]), need("onnxruntime.quantization", self.name)
+        results = set(results)
+        for node in model.graph.node[::-1]:  # an op that simplifying made belongs with the op that reads it
+            results.update(() if results.isdisjoint(node.output) else set(node.input) - self.names)
+        kept = _named(model, results)
         if self.kind == "dynamic":  # its integer convolution takes only unsigned weights in older releases
-            signed = not any(node.op_type == "Conv" for node in nodes_in(model.graph))
+            signed = not any(node.op_type == "Conv" and node.name not in kept for node in nodes_in(model.graph))
             library.quantize_dynamic(
                 model,
                 scratch,
                 weight_type=library.QuantType.QInt8 if signed else library.QuantType.QUInt8,
                 per_channel=signed,
-                reduce_range=signed,
+                reduce_range=signed and self.is_reduced,
                 nodes_to_exclude=[*kept, *(f"{name}_MatMul" for name in kept)],  # what it makes of a Gemm
                 extra_options={"EnableSubgraph": True, "DefaultTensorType": onnx.TensorProto.FLOAT},
             )
+            model = onnx.load_model(scratch, format="protobuf")
         else:
-            _make_room_for_copies(model.graph)
-            feeds = iter(self.feeds)
-            reader: Any = type("Reader", (library.CalibrationDataReader,), {"get_next": lambda _: next(feeds, None)})
-            library.quantize_static(
-                model, scratch, reader(), per_channel=True, reduce_range=True, nodes_to_exclude=kept
-            )
-        model = onnx.load_model(scratch, format="protobuf")
-        _drop_float_twins(
+            model = self._to_qdq(model, self._ranges(calibration), kept)
+        drop_float_twins(
             model.graph, {name for node in nodes_in(model.graph) if node.name in kept for name in node.input}
         )
         return model
+
+    def _to_qdq(self, model: Any, ranges: dict[str, Range], kept: list[str]) -> Any:
+        """As `quantize_static` does once it has calibrated. Unsigned activations get integer kernels on every CPU."""
+        import onnx
+
+        library = need("onnxruntime.quantization", self.name)
+        masks = {name for name, ends in ranges.items() if is_mask(*ends)}
+        kept += (node.name for node in model.graph.node if not masks.isdisjoint((*node.input, *node.output)))
+        ends = {
+            name: tuple(np.array(x * (name not in masks), np.float32) for x in np.nan_to_num(own))
+            for name, own in ranges.items()
+        }
+        make_room_for_copies(model.graph)
+        quantizer = library.QDQQuantizer(
+            onnx.shape_inference.infer_shapes(model),
+            per_channel=True,
+            reduce_range=self.is_reduced,
+            weight_qType=library.QuantType.QInt8,
+            activation_qType=library.QuantType.QUInt8,
+            tensors_range=library.calibrate.TensorsData(library.CalibrationMethod.MinMax, ends),
+            nodes_to_quantize=[],
+            nodes_to_exclude=kept,
+            op_types_to_quantize=[*library.registry.QLinearOpsRegistry, *library.registry.QDQRegistry],
+            extra_options={},
+        )
+        return quantizer.quantize_model()
+
+    def _ranges(self, calibration: str) -> dict[str, Range]:
+        assert self._prepared
+        known = self._prepared[2]
+        if not known:
+            known["minmax"] = widest = {}
+            for tensors in self._runs(self.feeds):
+                for name, array in tensors.items():
+                    low, high = widest.get(name, (0.0, 0.0))
+                    widest[name] = float(np.nanmin(array, initial=low)), float(np.nanmax(array, initial=high))
+        if calibration not in known:
+            known[calibration] = clipped(known["minmax"], self._runs(self.feeds[:CLIPPING_SAMPLES]), calibration)
+        return known[calibration]
+
+    def _runs(self, feeds: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        """Every float tensor of the main graph, on each feed."""
+        import onnx
+
+        assert self._prepared
+        model, runtime = copied(self._prepared[1]), need("onnxruntime", self.name)
+        inner = {name for node in model.graph.node for name in node.output if name} - {
+            x.name for x in model.graph.output
+        }
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in sorted(inner))
+        settings = runtime.SessionOptions()
+        settings.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        session = runtime.InferenceSession(serialized(self.name, model), settings, ["CPUExecutionProvider"])
+        for feed in feeds:
+            found = feed | dict(zip((each.name for each in model.graph.output), session.run(None, feed), strict=True))
+            yield {name: x for name, x in found.items() if isinstance(x, np.ndarray) and x.dtype.kind == "f"}
 
     def _simplified(self, model: Any, results: set[str], scratch: str) -> Any:
         """With constants and batch norms folded, as the quantizer advises. Only standard ops come of that.
@@ -90,7 +167,7 @@ class OnnxQuantizer:
 
         graph, reads = model.graph, Counter(name for node in nodes_in(model.graph) for name in node.input)
         ends = len(graph.input), len(graph.output)
-        shared = (each for each in graph.initializer if reads[each.name] > 1 and math.prod(each.dims) >= _LARGE)
+        shared = (each for each in graph.initializer if reads[each.name] > 1 and math.prod(each.dims) >= LARGE)
         graph.input.extend(onnx.helper.make_tensor_value_info(each.name, each.data_type, each.dims) for each in shared)
         pinned = {name for node in graph.node for name in node.output} & results - {each.name for each in graph.output}
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in sorted(pinned))
@@ -152,88 +229,3 @@ def _named(model: Any, results: set[str]) -> list[str]:
         node.name = name if name not in taken else f"{name}_{len(taken)}"
         taken.add(node.name)
     return [node.name for node in nodes_in(model.graph) if not results.isdisjoint(node.output)]
-
-
-def _feed_in_float32(before: Any, after: Any, kept: set[str]) -> None:
-    """The fp16 converter still rounds what the `kept` nodes read. Give them their weights, and each other's results."""
-    from onnx import TensorProto
-
-    stored = {each.name: each for graph in graphs_in(before) for each in graph.initializer}
-    stored |= {node.output[0]: node.attribute[0].t for node in nodes_in(before) if node.op_type == "Constant"}
-    new = {node.name: node for node in nodes_in(after)}
-    pairs = [(old, new[old.name]) for old in nodes_in(before) if old.name in kept and old.name in new]
-    exact = {each.name: each.name for each in before.input}
-    exact |= {name: now for old, node in pairs for name, now in zip(old.output, node.output, strict=True)}
-    for old, node in pairs:
-        for index, name in enumerate(old.input):
-            if name not in exact and name in stored and stored[name].data_type == TensorProto.FLOAT:
-                after.initializer.append(stored[name])
-                exact[name] = after.initializer[-1].name = f"{name}/float32"
-            node.input[index] = exact.get(name, node.input[index])
-    for graph in graphs_in(after):
-        for _ in range(2):  # a constant, and the cast that read it
-            read = {name for node in nodes_in(after) for name in node.input}
-            read |= {each.name for part in graphs_in(after) for each in (*part.input, *part.output)}
-            for node in [n for n in graph.node if n.op_type in ("Cast", "Constant") and n.output[0] not in read]:
-                graph.node.remove(node)
-        for tensor in [each for each in graph.initializer if each.name not in read]:
-            graph.initializer.remove(tensor)
-
-
-def _make_room_for_copies(graph: Any) -> None:
-    """The quantizer names its copies of a shared bias `b1`, `b2` and so on, even if other tensors have those names."""
-    numbered = {name for node in nodes_in(graph) for name in node.output if name[-1:].isdigit()}
-    stems = {name[:end] for name in numbered for end in range(len(name.rstrip("0123456789")), len(name))}
-    stems -= {each.name for each in (*graph.input, *graph.output)}
-    renamed = {each.name: f"{each.name}_copy_" for each in graph.initializer if each.name in stems}
-    for each in graph.initializer:
-        each.name = renamed.get(each.name, each.name)
-    for node in nodes_in(graph):
-        node.input[:] = [renamed.get(name, name) for name in node.input]
-
-
-def _drop_float_twins(graph: Any, exact: set[str]) -> None:
-    """A weight that one op reads as integers and another as floats is stored once. Skipped ops read the `exact` ones.
-
-    Runtimes compute the floats as they load the model.
-    """
-    from onnx import TensorProto, helper, numpy_helper
-
-    stored = {each.name: each for each in graph.initializer}
-    for name, tensor in list(stored.items()):
-        parts = [stored.get(f"{name}_{part}") for part in ("quantized", "scale", "zero_point")]
-        if name in exact or math.prod(tensor.dims) < _LARGE or any(part is None for part in parts):
-            continue
-        floats = numpy_helper.to_array(tensor)
-        integers, scale, zero = (numpy_helper.to_array(part).astype(np.float32) for part in parts if part)
-        fits = integers.shape == floats.shape and scale.size in (1, floats.shape[-1])
-        if fits and np.abs((integers - zero) * scale - floats).max() <= scale.max():
-            graph.initializer.remove(tensor)
-            graph.node.extend(
-                [
-                    helper.make_node("Cast", [f"{name}_quantized"], [f"{name}/steps"], to=TensorProto.FLOAT),
-                    helper.make_node("Cast", [f"{name}_zero_point"], [f"{name}/zero"], to=TensorProto.FLOAT),
-                    helper.make_node("Sub", [f"{name}/steps", f"{name}/zero"], [f"{name}/centred"]),
-                    helper.make_node("Mul", [f"{name}/centred", f"{name}_scale"], [name]),
-                ]
-            )
-
-
-def _share_equal_weights(main: Any) -> None:
-    """The quantizers give each branch its own copy of a weight that the branches shared."""
-    places: dict[bytes, list[tuple[Any, Any]]] = {}
-    for graph in graphs_in(main):
-        results = {each.name for each in graph.output}
-        for tensor in (each for each in graph.initializer if each.raw_data and each.name not in results):
-            if math.prod(tensor.dims) >= _LARGE:
-                key = hashlib.sha256(f"{tensor.data_type}{tensor.dims}".encode() + tensor.raw_data).digest()
-                places.setdefault(key, []).append((graph, tensor))
-    for key, copies in places.items():
-        if len(copies) > 1:
-            kept = copied(copies[0][1])
-            kept.name = f"{kept.name}_{key.hex()[:6]}"
-            for graph, tensor in copies:
-                for node in nodes_in(graph):
-                    node.input[:] = [kept.name if name == tensor.name else name for name in node.input]
-                graph.initializer.remove(tensor)
-            main.initializer.append(kept)

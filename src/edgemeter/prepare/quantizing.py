@@ -1,11 +1,13 @@
 """Quantizing a TFLite or ONNX model, and checking every signature of the result against the original."""
 
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -13,23 +15,43 @@ from edgemeter.formats.extras import quietly
 from edgemeter.formats.input_shapes import SharedShapes
 from edgemeter.graph.model import Graph, Node
 from edgemeter.graph.ops import Op
+from edgemeter.prepare.agreement import agreement, relative_error, task_of
+from edgemeter.prepare.calibration import METHODS, Recipe
 from edgemeter.prepare.checking import MAX_CHECKED, FailedCheck, Reference, Sample
 from edgemeter.prepare.converting import read_result
 from edgemeter.prepare.onnx_quantizer import OnnxQuantizer
 from edgemeter.prepare.resources import shortage
 from edgemeter.prepare.running import check_file, reference_of, slots_of
 from edgemeter.prepare.samples import Feeding, calibration_samples, gather
+from edgemeter.prepare.sensitivity import Layer, Suspect, fewest, layers_of, suspects
 from edgemeter.prepare.skipping import as_options, culprits, skipped_nodes
 from edgemeter.prepare.sources import Source
 from edgemeter.prepare.tflite_quantizer import TfliteQuantizer
-from edgemeter.records.errors import EdgemeterError, brief, some
-from edgemeter.records.preparation import Check
+from edgemeter.records.errors import EdgemeterError, UsageError, brief, some
+from edgemeter.records.preparation import Check, LayerError
 from edgemeter.runtimes.loading import load_graph
 
-KINDS = ("int8", "fp16", "dynamic")
+KINDS = ("int8", "fp16", "dynamic", "int4")
 
 _QUANTIZERS: dict[str, type[TfliteQuantizer | OnnxQuantizer]] = {"tflite": TfliteQuantizer, "onnx": OnnxQuantizer}
 _WORTH_NAMING = 1024  # weights that stay in float
+_LEAST_TO_SPLIT, _MOST_VALUES = (
+    8,
+    1 << 25,
+)  # samples, for some to be held out; and values of the outputs that are compared
+_LOW_AGREEMENT = 0.95
+
+
+class Wishes(NamedTuple):
+    """What is left at None is chosen for the model."""
+
+    kind: str
+    tolerance: float
+    skip: Sequence[str] = ()
+    weight_bits: int | None = None
+    calibration: str | None = None
+    min_agreement: float | None = None
+    task: str | None = None
 
 
 class Quantized(NamedTuple):
@@ -37,6 +59,8 @@ class Quantized(NamedTuple):
     graph: Graph  # of the signature that was asked for
     check: Check
     original_loads: bool = True
+    calibration: str | None = None
+    layer_errors: tuple[LayerError, ...] = ()
 
 
 def is_quantized(graph: Graph) -> bool:
@@ -59,23 +83,41 @@ def refuse_unless_float(graph: Graph, kind: str) -> None:
 
 
 def quantize(
-    source: Source, before: Graph, kind: str, feeding: Feeding, skip: Sequence[str], tolerance: float
+    source: Source, before: Graph, feeding: Feeding, wishes: Wishes, times_ms: Callable[[], Mapping[str, float]] = dict
 ) -> Quantized:
-    """If the check fails, the error names ops that make it pass when they are left in float."""
-    refuse_unless_float(before, kind)
-    job = _Job(source, before, kind, feeding)
-    skipped = skipped_nodes(source.name, job.nodes, skip)
+    """If the check fails, the error names ops that make it pass when they are left in float.
+
+    `times_ms` gives the predicted time of each op, by its name.
+    """
+    refuse_unless_float(before, wishes.kind)
+    job = _Job(source, before, feeding, wishes)
+    skipped, warnings = skipped_nodes(source.name, job.nodes, wishes.skip), list[str]()
     try:
-        found = job.attempt(skipped, tolerance, source.warnings)
+        job.choose_calibration(skipped)
+        found = job.attempt(skipped, math.inf if wishes.min_agreement else wishes.tolerance, warnings)
     except FailedCheck as error:
-        raise shortage(source.name, error) or job.blamed(error, skip, tolerance) from error
+        raise shortage(source.name, error) or job.blamed(error, wishes.skip, wishes.tolerance) from error
+    if wishes.min_agreement and not job.is_enough(found):
+        found, skipped, warnings = job.search(found, skipped, times_ms())
+    source.warnings += warnings
     source.notes += job.remarks(found, skipped)
-    return found._replace(original_loads=job.references[0].loads)
+    return found._replace(
+        original_loads=job.references[0].loads, calibration=job.calibration if job.kind == "int8" else None
+    )
+
+
+def _lacks_vnni() -> bool:
+    """On such an x86 CPU, the sums of ONNX Runtime's 8-bit products saturate."""
+    with suppress(OSError):
+        flags = Path("/proc/cpuinfo").read_text()
+        return "sse2" in flags and "vnni" not in flags
+    return False
 
 
 class _Job:
-    def __init__(self, source: Source, before: Graph, kind: str, feeding: Feeding) -> None:
-        self.source, self.kind = source, kind
+    def __init__(self, source: Source, before: Graph, feeding: Feeding, wishes: Wishes) -> None:
+        self.source, self.wishes, self.kind = source, wishes, wishes.kind
+        self.calibration, self.task = wishes.calibration or "minmax", wishes.task or task_of(before)
         self.graphs = [
             before,
             *(self._signature(before, name, feeding) for name in before.signatures if name != before.signature),
@@ -108,8 +150,29 @@ class _Job:
         return gather(graph.name, slots_of(graph), Feeding(), [], MAX_CHECKED)
 
     @cached_property
+    def split(self) -> tuple[list[Sample], list[Sample]]:
+        """The main signature's samples that calibrate and steer, and those that only check. Too few serve for both."""
+        samples, step = self.samples[0], 2 if self.wishes.min_agreement else 3
+        if self.feeding.data is None or len(samples) < _LEAST_TO_SPLIT or not (self.kind == "int8" or step == 2):
+            return samples, samples
+        return [each for i, each in enumerate(samples) if i % step != 1], samples[1::step]
+
+    @cached_property
+    def most(self) -> int:
+        """Of the user's samples, as many are compared as fit in memory."""
+        size = sum(each.size for each in self.graphs[0].outputs if each.shape is not None)
+        return max(_MOST_VALUES // (size or 1), MAX_CHECKED) if self.feeding.data is not None else MAX_CHECKED
+
+    @cached_property
+    def steering(self) -> Reference:
+        return reference_of(self.graphs[0], self.split[0], self.most if self.wishes.min_agreement else 2 * MAX_CHECKED)
+
+    @cached_property
     def references(self) -> list[Reference]:
-        found = list(map(reference_of, self.graphs, self.samples))
+        found = [
+            reference_of(self.graphs[0], self.split[1], self.most),
+            *map(reference_of, self.graphs[1:], self.samples[1:]),
+        ]
         for graph, reference in zip(self.graphs[1:], found[1:], strict=True):
             reference.outputs = [f"{name} of the signature {graph.signature}" for name in reference.outputs]
             reference.obstacle = reference.obstacle and f"in the signature {graph.signature}, {reference.obstacle}"
@@ -120,29 +183,125 @@ class _Job:
 
     @cached_property
     def quantizer(self) -> TfliteQuantizer | OnnxQuantizer:
-        return _QUANTIZERS[self.graphs[0].format](self.graphs, self.kind, self.samples)
+        is_onnx, bits = self.graphs[0].format == "onnx", self.wishes.weight_bits
+        if bits == 7 and not is_onnx:
+            raise UsageError(
+                "--weight-bits", "LiteRT's quantizer has no 7 bits, and its sums need none", "Leave it out"
+            )
+        if bits is None and is_onnx and self.kind in ("int8", "dynamic") and _lacks_vnni():
+            self.source.notes.append(
+                "weights have 7 bits, since this CPU's sums overflow with 8; for ARM, give --weight-bits 8"
+            )
+            bits = 7
+        return _QUANTIZERS[self.graphs[0].format](
+            self.graphs, Recipe(self.kind, bits or 8), [self.split[0], *self.samples[1:]]
+        )
 
-    def attempt(self, skipped: list[Node], tolerance: float, warnings: list[str]) -> Quantized:
-        """Raises FailedCheck, also when the quantizer itself fails."""
-        source, references, results = self.source, self.references, []
+    def choose_calibration(self, skipped: list[Node]) -> None:
+        """Clipping rare values helps some models and ruins others, so real samples decide."""
+        if (
+            self.kind == "int8"
+            and self.wishes.calibration is None
+            and self.split[0] is not self.split[1]
+            and self.references
+        ):
+            errors = {}
+            for self.calibration in METHODS[:2]:
+                errors[self.calibration] = relative_error(
+                    self.steering.results, self._outputs(skipped, (), self.steering)
+                )
+            self.calibration = min(errors, key=errors.__getitem__)
+
+    def _outputs(self, skipped: list[Node], layers: Sequence[Node], reference: Reference) -> list[Sample]:
+        with self.source.trial():
+            return self._checked(self._data(skipped, layers), self.graphs[0], reference, math.inf, [])[2]
+
+    def is_enough(self, found: Quantized) -> bool:
+        check, wanted = found.check, self.wishes.min_agreement or 0
+        if check.agreement is None:
+            raise EdgemeterError(self.source.name, f"no agreement can be measured: {check.obstacle}", "Check --data")
+        return check.agreement >= wanted and (check.scaled_difference or 0) <= self.wishes.tolerance
+
+    def search(
+        self, first: Quantized, skipped: list[Node], times_ms: Mapping[str, float]
+    ) -> tuple[Quantized, list[Node], list[str]]:
+        """The result, all the ops that it has in float, and its warnings."""
+        layers, steering, wanted = layers_of(self.graphs, set(skipped)), self.steering, self.wishes.min_agreement or 0
+        few = replace(
+            steering, samples=steering.samples[: MAX_CHECKED // 2], results=steering.results[: MAX_CHECKED // 2]
+        )
+
+        def error_of(chosen: Sequence[Layer]) -> float:
+            own = set(map(id, chosen))
+            others = [node for layer in layers if id(layer) not in own for node in layer.nodes]
+            with suppress(FailedCheck):
+                return relative_error(few.results, self._outputs(skipped, others, few))
+            return 1.0
+
+        def passes(chosen: Sequence[Suspect]) -> bool:
+            with suppress(FailedCheck), self.source.trial():
+                found = self.attempt(skipped, math.inf, [], [node for each in chosen for node in each.nodes])
+                if self.is_enough(found):
+                    outputs = self._checked(found.data, self.graphs[0], steering, math.inf, [])[2]
+                    return agreement(self.task, steering.results, outputs) >= wanted
+            return False
+
+        ranked = suspects(layers, error_of)
+        if (chosen := fewest(ranked, times_ms, passes)) is None:
+            cause = (
+                f"it agrees with its float form on {first.check.agreement:.1%}, and reaches {wanted:.1%} only in float"
+            )
+            raise EdgemeterError(
+                self.source.name, cause, "Nothing was written; lower --min-agreement, or try another --to"
+            )
+        kept, warnings = [node for each in chosen for node in each.nodes], list[str]()
+        errors = tuple(_layer_error(each, any(each is other for other in chosen)) for each in ranked)
+        return (
+            self.attempt(skipped, self.wishes.tolerance, warnings, kept)._replace(layer_errors=errors),
+            skipped + kept,
+            warnings,
+        )
+
+    def _data(self, skipped: list[Node], layers: Sequence[Node]) -> bytes:
+        source = self.source
         try:
             with quietly():
-                data = self.quantizer.quantize(skipped)
+                return self.quantizer.quantize(skipped, layers, self.calibration)
         except EdgemeterError:
             raise
         except Exception as error:  # both raise what they meet
             cause = f"the quantizer failed ({brief(str(error) or type(error).__name__, 200)})"
             raise shortage(source.name, error) or FailedCheck(source.name, cause, "Try another --to") from error
-        for graph, reference in zip(self.graphs, references, strict=True):
-            shapes = {tensor.name: tensor.dims for tensor in graph.inputs}
-            try:
-                after = read_result(source, graph.format, data, shapes, graph.signature)
-            except EdgemeterError as error:  # the original was read at these shapes
-                raise FailedCheck(source.name, f"in the result, {error.cause}", "Try another --to") from error
-            results.append((after, check_file(reference, after, tolerance, warnings)))
-        checks = [check for _, check in results]
+
+    def _checked(
+        self, data: bytes, graph: Graph, reference: Reference, tolerance: float, warnings: list[str]
+    ) -> tuple[Graph, Check, list[Sample]]:
+        shapes, outputs = {tensor.name: tensor.dims for tensor in graph.inputs}, list[Sample]()
+        try:
+            after = read_result(self.source, graph.format, data, shapes, graph.signature)
+        except EdgemeterError as error:  # the original was read at these shapes
+            raise FailedCheck(self.source.name, f"in the result, {error.cause}", "Try another --to") from error
+        return after, check_file(reference, after, tolerance, warnings, outputs), outputs
+
+    def attempt(
+        self, skipped: list[Node], tolerance: float, warnings: list[str], layers: Sequence[Node] = ()
+    ) -> Quantized:
+        """Raises FailedCheck, also when the quantizer itself fails."""
+        references, data = self.references, self._data(skipped, layers)
+        results = [
+            self._checked(data, *pair, tolerance, warnings) for pair in zip(self.graphs, references, strict=True)
+        ]
+        checks, (after, _, outputs) = [check for _, check, _ in results], results[0]
+        figures: dict[str, Any] = {"samples": sum(each.samples for each in checks)}
+        if outputs:
+            is_held_out = self.kind != "int8" or self.split[0] is not self.split[1]
+            figures |= {
+                "task": self.task,
+                "agreement": agreement(self.task, references[0].results, outputs),
+                "held_out": is_held_out,
+            }
         worst = max(checks, key=lambda check: check.scaled_difference or 0)
-        return Quantized(data, results[0][0], msgspec.structs.replace(worst, samples=sum(c.samples for c in checks)))
+        return Quantized(data, after, msgspec.structs.replace(worst, **figures))
 
     def blamed(self, error: FailedCheck, skip: Sequence[str], tolerance: float) -> EdgemeterError:
         """Quantizes again with other ops in float, until it is known which ones matter."""
@@ -161,9 +320,8 @@ class _Job:
             spared = set(skipped_nodes(name, self.nodes, skip))
             patterns = culprits([node for node in self.nodes if node not in spared and node.outputs], passes)
         is_noise = self.kind == "int8" and self.feeding.is_generated
-        other = " or ".join(
-            f"--to {kind}" for kind in ("dynamic", "fp16")[("int8", "dynamic", "fp16").index(self.kind) :]
-        )
+        coarsest_first = ("int4", "int8", "dynamic", "fp16")
+        other = " or ".join(f"--to {kind}" for kind in coarsest_first[coarsest_first.index(self.kind) + 1 :][-2:])
         fix = f"try {other}" if other else "keep it in float32"
         if patterns:
             fix = f"add `{as_options(patterns)}` to leave the ops that cause this in float"
@@ -175,8 +333,18 @@ class _Job:
         before, notes = self.graphs[0], []
         if skipped:
             notes.append(f"{len(skipped)} op{'s' if len(skipped) > 1 else ''} left in float")
+        agreed = found.check.agreement
+        if (
+            agreed is not None
+            and agreed < _LOW_AGREEMENT
+            and self.feeding.data is not None
+            and not self.wishes.min_agreement
+        ):
+            self.source.warnings.append(
+                f"it agrees with its float form on only {agreed:.0%}; --min-agreement 0.98 leaves the layers that cause this in float"
+            )
         left = self.quantizer.float_weights(found.data)
-        if left.total() >= _WORTH_NAMING:
+        if left.total() >= _WORTH_NAMING and not found.layer_errors:
             where = some([f"{op} ({count:,})" for op, count in left.most_common()])
             why = "were skipped or are" if skipped else "are"
             self.source.warnings.append(
@@ -197,3 +365,9 @@ class _Job:
         if any(old.dtype != new.dtype for old, new in ends):
             notes.append("inputs or outputs are integers now: real = scale * (stored - zero point)")
         return notes
+
+
+def _layer_error(suspect: Suspect, in_float: bool) -> LayerError:
+    first, last = (each.nodes[0].module or each.name for each in (suspect.layers[0], suspect.layers[-1]))
+    name, op = first if len(suspect.layers) == 1 else f"{first} to {last}", suspect.layers[0].nodes[0].source_op
+    return LayerError(name=name, op=op, layers=len(suspect.layers), error=suspect.error, in_float=in_float)

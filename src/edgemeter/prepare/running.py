@@ -9,7 +9,16 @@ import numpy as np
 
 from edgemeter.graph.model import Graph, Tensor
 from edgemeter.graph.ops import Op
-from edgemeter.prepare.checking import Array, Reference, Sample, broken, compare, take_reference, unloadable
+from edgemeter.prepare.checking import (
+    MAX_CHECKED,
+    Array,
+    Reference,
+    Sample,
+    broken,
+    compare,
+    take_reference,
+    unloadable,
+)
 from edgemeter.prepare.parts import parts_of
 from edgemeter.prepare.samples import Slot
 from edgemeter.records.errors import RunError
@@ -48,14 +57,14 @@ class Runner:
         return [_real(tensor, decode_array(each)) for tensor, each in zip(self.graph.outputs, found, strict=True)]
 
 
-def reference_of(graph: Graph, samples: list[Sample]) -> Reference:
+def reference_of(graph: Graph, samples: list[Sample], most: int = MAX_CHECKED) -> Reference:
     names = [tensor.name for tensor in graph.outputs]
     with Runner(graph) as run:
         try:
             run.load()
         except RunError as error:
             return unloadable(graph.name, names, error)
-        reference = take_reference(graph.name, names, samples, run)
+        reference = take_reference(graph.name, names, samples, run, most)
         for sample in () if reference.obstacle else _other_branches(graph, reference.samples):
             with suppress(RunError):  # that branch may need inputs of other shapes
                 reference.results.append(run(sample))
@@ -72,7 +81,9 @@ def _other_branches(graph: Graph, samples: list[Sample]) -> list[Sample]:
     return [[*sample[:i], np.asarray(~sample[i]), *sample[i + 1 :]] for i in fixed for sample in samples[:4]]
 
 
-def check_file(reference: Reference, graph: Graph, tolerance: float, warnings: list[str]) -> Check:
+def check_file(
+    reference: Reference, graph: Graph, tolerance: float, warnings: list[str], keep: list[Sample] | None = None
+) -> Check:
     """`graph` has the reference's inputs and outputs, in their order."""
     with Runner(graph) as run:
         try:
@@ -80,7 +91,7 @@ def check_file(reference: Reference, graph: Graph, tolerance: float, warnings: l
                 run.load()
         except RunError as error:
             raise broken(reference, error) from error
-        return compare(reference, run, run.target.runtime.name, tolerance, warnings, parts_of(graph))
+        return compare(reference, run, run.target.runtime.name, tolerance, warnings, parts_of(graph), keep)
 
 
 def slots_of(graph: Graph) -> list[Slot]:

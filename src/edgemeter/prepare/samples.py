@@ -54,6 +54,7 @@ class Feeding:
     inputs: Mapping[str, Any] = field(default_factory=dict)
     shapes: InputShapes = field(default_factory=dict)
     pixels: str | None = None
+    tokenize: Callable[[str], Mapping[str, Any]] | None = None  # from a line of text to a value for each input
 
     def __post_init__(self) -> None:
         if isinstance(self.data, Iterator):  # it is read more than once
@@ -88,6 +89,7 @@ def gather(
     notes: list[str],
     count: int = GENERATED,
     guess: Guess | None = None,
+    most: int = MAX_SAMPLES,
 ) -> list[Sample]:
     """An input that the user leaves out is generated."""
     shapes, values = by_slot(model, slots, feeding.shapes), by_slot(model, slots, feeding.inputs)
@@ -97,10 +99,8 @@ def gather(
     rows: list[dict[str, Array]] = [{}] * max([1, *(max(count, slot.variety) for slot in rest)])
     if feeding.data is not None:
         is_path = isinstance(feeding.data, str | os.PathLike)
-        read = (
-            _read_data(Path(feeding.data), rest, feeding.pixels, notes) if is_path else _of_arrays(feeding.data, rest)
-        )
-        rows = list(islice(read, MAX_SAMPLES + 1))
+        read = _read_data(Path(feeding.data), rest, feeding, notes) if is_path else _of_arrays(feeding.data, rest)
+        rows = list(islice(read, most + (most == MAX_SAMPLES)))
         if not rows:
             fix = "Put .npy files or images in it; for several inputs, .npz files or a folder named for each"
             raise EdgemeterError(feeding.data if is_path else "data", "it holds no samples for this model", fix)
@@ -203,11 +203,11 @@ def _of_arrays(data: Any, slots: list[Slot]) -> Iterator[dict[str, Array]]:
             yield from _by_name("data", {name: as_array("data", array) for name, array in arrays.items()}, slots)
 
 
-def _read_data(path: Path, slots: list[Slot], pixels: str | None, notes: list[str]) -> Iterator[dict[str, Array]]:
+def _read_data(path: Path, slots: list[Slot], feeding: Feeding, notes: list[str]) -> Iterator[dict[str, Array]]:
     if not path.exists():
         raise EdgemeterError(path, "no such folder", "Check --data")
     if own := [slot for slot in slots if len(slots) > 1 and (path / slot.name.replace("/", "_")).is_dir()]:
-        columns = [_read_data(path / slot.name.replace("/", "_"), [slot], pixels, notes) for slot in own]
+        columns = [_read_data(path / slot.name.replace("/", "_"), [slot], feeding, notes) for slot in own]
         yield from (
             {name: value for part in parts for name, value in part.items()} for parts in zip(*columns, strict=False)
         )
@@ -221,11 +221,17 @@ def _read_data(path: Path, slots: list[Slot], pixels: str | None, notes: list[st
             yield from _read_named(file, slots)
         elif ending == ".npy":
             yield from ({main.name: each} for each in _rows(file, read_array(file), main))
+        elif ending == ".txt" and feeding.tokenize:
+            for line in filter(str.strip, plain_lines(read_text(file)).split("\n")):
+                tokens = feeding.tokenize(line)
+                yield from _by_name(
+                    file, {each.name: tokens[each.name] for each in slots if each.name in tokens}, slots
+                )
         elif main.dtype == "string":
             words = filter(None, plain_lines(read_text(file)).split("\n")) if ending == ".txt" else [f"@{file}"]
             yield from ({main.name: value_for(main, [word] if ending == ".txt" else word)} for word in words)
         elif ending in ENDINGS:
-            yield {main.name: read_image(file, main.name, main.dims, main.dtype, pixels or main.pixels, notes)}
+            yield {main.name: read_image(file, main.name, main.dims, main.dtype, feeding.pixels or main.pixels, notes)}
 
 
 def _read_named(file: Path, slots: list[Slot]) -> Iterator[dict[str, Array]]:

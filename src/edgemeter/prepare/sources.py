@@ -10,12 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from edgemeter.formats import archives
+from edgemeter.formats.hub import is_named
+from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.formats.network import Network
 from edgemeter.formats.reading import kind_of_object, model_file
 from edgemeter.formats.recognising import HEAD_BYTES, check_size, recognise
 from edgemeter.formats.tensorflow.checkpoints import checkpoint_prefix
+from edgemeter.formats.torch.modules import name_of
 from edgemeter.graph.model import Graph
-from edgemeter.records.errors import EdgemeterError
+from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.files import StrPath, open_input
 
 MEMBER = re.compile(r"(.+\.(?:tgz|tar|gz|xz|bz2|zip)):(.+)", re.IGNORECASE)
@@ -53,8 +56,23 @@ class Source:
         return sum(os.path.getsize(path) for path in set(self.files) if os.path.isfile(path)) or None
 
 
+def with_weights(model: Any, shapes: InputShapes | None, random_weights: bool) -> tuple[Any, InputShapes | None]:
+    """A named model is built, at these shapes. Any other is returned with them."""
+    if not is_named(model):
+        if random_weights:
+            raise UsageError(
+                "--random-weights", "this model has weights of its own", "Use it for timm:, torchvision: or hf:"
+            )
+        return model, shapes
+    from edgemeter.formats.torch.named import build
+
+    return build(model, shapes or {}, "random" if random_weights else "pretrained"), None
+
+
 def open_source(model: Any) -> Source:
     """A member of an archive is named as `ARCHIVE:MEMBER`, and a checkpoint by its prefix too."""
+    if is_named(model):
+        raise EdgemeterError(model, "this command takes a file", "Write one with `edgemeter convert`")
     if isinstance(model, Graph):
         if model.path is None and not os.path.isfile(model.name):
             raise EdgemeterError(model.name, "this Graph has no file of its own", "Pass the model itself, or its path")
@@ -94,6 +112,8 @@ def _kind(path: str, name: str | None = None) -> str:
 def _of_object(model: Any) -> Source:
     kind = "Network" if isinstance(model, Network) else "IR" if isinstance(model, Mapping) else kind_of_object(model)
     source = Source(model.name if kind == "Network" else type(model).__name__, kind, held=model)
+    if kind == "PyTorch":
+        source.name = name_of(model)
     if kind == "ONNX":
         source.path = source.scratch("model.onnx")
         Path(source.path).write_bytes(model.SerializeToString())

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 from edgemeter.formats.extras import need
 from edgemeter.formats.tflite.ops import DTYPES
 from edgemeter.graph.model import Graph, Node
+from edgemeter.prepare.calibration import CLIPPING_SAMPLES, Range, Recipe, clipped, is_mask
 from edgemeter.prepare.checking import Sample
 from edgemeter.prepare.tflite_files import (
     load_tflite,
@@ -23,15 +24,16 @@ from edgemeter.prepare.tflite_files import (
 )
 
 _SIGNATURE = "serving_default"
+_FOUR_BIT_OPS = ("FULLY_CONNECTED", "CONV_2D", "EMBEDDING_LOOKUP")
 _LABEL = re.compile(rb"s([0-9]+)t([0-9]+)_(.*)", re.DOTALL)
 
 
 class TfliteQuantizer:
     """The library wants a unique name for every tensor, so each is labelled with its place while it works."""
 
-    def __init__(self, graphs: Sequence[Graph], kind: str, samples: Sequence[list[Sample]]) -> None:
+    def __init__(self, graphs: Sequence[Graph], recipe: Recipe, samples: Sequence[list[Sample]]) -> None:
         """One Graph for each signature, and for int8 the samples that calibrate it."""
-        self.name, self.path, self.kind = graphs[0].name, graphs[0].files()[0], kind
+        self.name, self.path, self.kind = graphs[0].name, graphs[0].files()[0], recipe.kind
         self.library = need("litert_quantizer.quantizer", self.name)
         self.original, model = (load_tflite(Path(self.path).read_bytes()) for _ in range(2))
         widen_halves(model)
@@ -50,15 +52,19 @@ class TfliteQuantizer:
             self.feeds[key] = [{names[t.slot]: x for t, x in zip(graph.inputs, each, strict=True)} for each in own]
         # The quantizer would take the weights on the left of a product, which LiteRT then can't run.
         products = (node for graph in graphs for node in graph.walk() if node.source_op == "BATCH_MATMUL")
-        self._unfit = [node for node in products if node.inputs[0].constant and kind == "dynamic"]
-        self._ranges: dict[str, Any] | None = None
+        self._unfit = [node for node in products if node.inputs[0].constant and self.kind in ("dynamic", "int4")]
+        self._ranges: dict[str, dict[str, Any]] = {}  # by the method of calibration
 
-    def quantize(self, skipped: Sequence[Node]) -> bytes:
-        quantizer = self._quantizer()
+    def quantize(self, skipped: Sequence[Node], layers: Sequence[Node] = (), calibration: str = "minmax") -> bytes:
+        """Both `skipped` and `layers` stay in float."""
+        quantizer, ranges = self._quantizer(), None
+        labels = self._labels([*skipped, *layers, *self._unfit])
+        if self.kind == "int8":
+            ranges = {key: dict(value) for key, value in self._calibrated(calibration).items()}
+            labels += self._beside_masks(ranges)
         every = need("litert_quantizer.qtyping", self.name).TFLOperationName.ALL_SUPPORTED
-        if labels := self._labels([*skipped, *self._unfit]):
+        if labels:
             quantizer.update_quantization_recipe(f"(?:^|;)(?:{'|'.join(labels)});", every, algorithm_key="no_quantize")
-        ranges = {key: dict(value) for key, value in self._calibrated().items()} if self.kind == "int8" else None
         model = load_tflite(bytes(quantizer.quantize(ranges).quantized_model))
         self._restore(model)
         return with_appended_files(packed(model), self.path)
@@ -69,6 +75,8 @@ class TfliteQuantizer:
             quantizer.add_weight_only_config(".*", "*", 16, algorithm_key="float_casting")
             return quantizer
         recipe = recipes.static_wi8_ai8() if self.kind == "int8" else recipes.dynamic_wi8_afp32()
+        if self.kind == "int4":  # the ops that have kernels for it
+            recipe = [each | {"operation": op} for each in recipes.dynamic_wi4_afp32() for op in _FOUR_BIT_OPS]
         if self.kind == "int8" and (bodies := self._uncalibrated()):
             scope = f"^s(?:{'|'.join(map(str, bodies))})t"
             recipe.append({"regex": scope, "operation": "*", "algorithm_key": "no_quantize"})
@@ -84,8 +92,8 @@ class TfliteQuantizer:
             reached.update(getattr(each, "decompositionSubgraphIndex", number) for each in options)
         return [number for number in range(len(self.original.subgraphs)) if number not in reached]
 
-    def _calibrated(self) -> dict[str, Any]:
-        if self._ranges is None:
+    def _calibrated(self, calibration: str) -> dict[str, Any]:
+        if not self._ranges:
             # Its default, a slow moving average, keeps little more than the first sample's ranges.
             calibrator = need("litert_quantizer.calibrator", self.name).Calibrator(
                 _without_unread_results(self.data), num_threads=1, qsv_update_func=_widest
@@ -93,8 +101,46 @@ class TfliteQuantizer:
             recipe = need("litert_quantizer.recipe_manager", self.name).RecipeManager()
             recipe.load_quantization_recipe(self._quantizer().get_quantization_recipe())
             calibrator.calibrate(self.feeds, recipe)
-            self._ranges = calibrator.get_model_qsvs()
-        return self._ranges
+            self._ranges["minmax"] = calibrator.get_model_qsvs()
+        if calibration not in self._ranges:
+            widest = self._ranges["minmax"]
+            narrow = clipped({name: _range(own) for name, own in widest.items() if own}, self._runs(), calibration)
+            self._ranges[calibration] = widest | {
+                name: own
+                | {end: np.full_like(own[end], x) for end, x in zip(("min", "max"), narrow[name], strict=True)}
+                for name, own in widest.items()
+                if own and narrow[name] != _range(own)
+            }
+        return self._ranges[calibration]
+
+    def _runs(self) -> Iterator[dict[str, Any]]:
+        """The results of each signature's ops, on each of some samples."""
+        from ai_edge_litert.interpreter import Interpreter
+
+        interpreter, model = (
+            Interpreter(model_content=self.data, experimental_preserve_all_tensors=True),
+            load_tflite(self.data),
+        )
+        for signature in model.signatureDefs:
+            subgraph, key = model.subgraphs[number := signature.subgraphIndex], signature.signatureKey.decode()
+            slots = [
+                slot for op in subgraph.operators if op_name(model, op) not in ("WHILE", "IF") for slot in op.outputs
+            ]
+            floats = [slot for slot in slots if DTYPES[subgraph.tensors[slot].type] == "float32"]
+            for feed in self.feeds[key][:CLIPPING_SAMPLES]:
+                interpreter.get_signature_runner(key)(**feed)
+                yield {f"s{number}t{slot}_": interpreter.get_tensor(int(slot), number) for slot in floats}
+
+    def _beside_masks(self, ranges: dict[str, Any]) -> list[str]:
+        """The labels of the results of ops that read or write a mask's huge values."""
+        masks = {name for name, own in ranges.items() if own and is_mask(*_range(own))}
+        return [
+            f"s{number}t{slot}_"
+            for number, subgraph in enumerate(self.original.subgraphs if masks else ())
+            for op in subgraph.operators or ()
+            if any(f"s{number}t{each}_" in masks for each in (*op.inputs, *op.outputs))
+            for slot in op.outputs
+        ]
 
     def _labels(self, skipped: Sequence[Node]) -> list[str]:
         """Of the results of the skipped ops, and of the model's own inputs that only they read."""
@@ -167,6 +213,10 @@ def _moved(signature: Any, before: list[Any], after: list[Any]) -> Any:
         for entry in getattr(moved, side) or ():
             entry.tensorIndex = places[entry.tensorIndex]
     return moved
+
+
+def _range(stored: dict[str, Any]) -> Range:
+    return float(np.min(stored["min"])), float(np.max(stored["max"]))
 
 
 def _widest(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:

@@ -18,6 +18,19 @@ class Check(msgspec.Struct, frozen=True, kw_only=True):
     scaled_difference: float | None = None  # what the tolerance bounds
     worst_output: str | None = None
     same_top_class: float | None = None  # the share of rows, in the output of scores where it is lowest
+    task: str | None = None  # what `agreement` means: classifier, detector or embedding
+    agreement: float | None = None
+    held_out: bool | None = None  # whether calibration saw none of the samples
+
+
+class LayerError(msgspec.Struct, frozen=True, kw_only=True):
+    """One layer, or a group of them that was not worth splitting."""
+
+    name: str
+    op: str
+    layers: int
+    error: float  # of the outputs, as a share of their size, when these alone are quantized
+    in_float: bool
 
 
 class Preparation(Shown, frozen=True, kw_only=True):
@@ -35,5 +48,7 @@ class Preparation(Shown, frozen=True, kw_only=True):
     latency_before_ms: float | None = None
     latency_after_ms: float | None = None
     setup: Setup | None = None  # of both latencies
+    calibration: str | None = None
+    layer_errors: tuple[LayerError, ...] = ()  # the largest first, if layers were searched for
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()

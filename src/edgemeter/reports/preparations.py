@@ -10,7 +10,8 @@ from edgemeter.records.errors import printable, some
 from edgemeter.records.graph_listing import GraphListing
 from edgemeter.records.inspection import Port
 from edgemeter.records.preparation import Check, Preparation
-from edgemeter.reports.terminal import table
+from edgemeter.reports.terminal import short, table
+from edgemeter.reports.views import TOP
 
 
 def preparation(found: Preparation) -> list[str]:
@@ -21,6 +22,10 @@ def preparation(found: Preparation) -> list[str]:
         ("size", sizes),
         ("check", _check(found.check)),
     ]
+    if found.check.agreement is not None:
+        rows.append(("agreement", _agreement(found.check)))
+    if found.calibration:
+        rows.append(("calibration", found.calibration))
     if found.latency_before_ms and found.latency_after_ms:
         ratio = found.latency_after_ms / found.latency_before_ms
         rows.append(
@@ -29,7 +34,25 @@ def preparation(found: Preparation) -> list[str]:
         rows.append(("setup", str(found.setup)))
     if found.initializer:
         rows.append(("initializer", found.initializer))
-    return [printable(f"wrote {found.output}"), *table([*rows, *(("note", note) for note in found.notes)], "<<")]
+    lines = [printable(f"wrote {found.output}"), *table([*rows, *(("note", note) for note in found.notes)], "<<")]
+    errors = [
+        (short(each.name), each.op, str(each.layers), f"{each.error:.2%}", "float" if each.in_float else "quantized")
+        for rank, each in enumerate(found.layer_errors)
+        if each.in_float or rank < TOP
+    ]
+    return lines + (
+        ["", *table([("layers", "op", "count", "error alone", "left as"), *errors], "<<>><")] if errors else []
+    )
+
+
+def _agreement(check: Check) -> str:
+    meaning = {
+        "classifier": "of the samples keep their top class",
+        "detector": "of the best detections are still found",
+        "embedding": "is the mean cosine similarity of the outputs",
+    }
+    seen = "calibration saw none of them" if check.held_out else "they also calibrated it"
+    return f"{check.agreement:.1%} {meaning[check.task or '']} ({check.samples} samples; {seen})"
 
 
 def _size(count: int) -> str:
@@ -51,13 +74,13 @@ def _ports(side: str, ports: Iterable[Port]) -> list[tuple[str, str]]:
 def _check(check: Check) -> str:
     if check.obstacle:
         return "not run"
-    said = f"largest difference {check.max_difference:.3g}"
-    said += f" in {check.worst_output}" if check.worst_output else ""
-    said += f" ({check.scaled_difference:.3g} of its scale)" if check.scaled_difference != check.max_difference else ""
-    samples = f"{check.samples} samples" if check.samples > 1 else f"{check.samples} sample"
-    said += f", tolerance {check.tolerance:g}, on {samples} in {check.runtime}"
-    changed = check.same_top_class is not None and (check.scaled_difference or 0) > 1e-4
-    return said + (f"; the top class is the same on {check.same_top_class:.0%}" if changed else "")
+    samples = f"{check.samples} sample{'s' if check.samples > 1 else ''} in {check.runtime}"
+    if not check.max_difference:
+        return f"the outputs are the same, on {samples}"
+    moved = (
+        f"output {check.worst_output} moved by up to {100 * (check.scaled_difference or 0):.2g}% of its largest value"
+    )
+    return f"{moved}, on {samples}. The limit is {100 * check.tolerance:g}%"
 
 
 def listing(found: GraphListing) -> list[str]:

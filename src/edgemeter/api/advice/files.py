@@ -38,7 +38,9 @@ def written(source: Source, original: Graph, trial: Trial) -> Graph:
     if trial.plan.precision:
         is_onnx_dynamic = (graph.format, trial.plan.precision) == ("onnx", "dynamic")  # as it was predicted
         skip = list({node.source_op for node in graph.walk() if is_onnx_dynamic and node.op.family == "conv"})
-        graph = quantizing.quantize(source, graph, trial.plan.precision, Feeding(), skip, math.inf).graph
+        graph = quantizing.quantize(
+            source, graph, Feeding(), quantizing.Wishes(trial.plan.precision, math.inf, skip)
+        ).graph
     elif obstacle := reference_of(graph, gather(graph.name, slots_of(graph), Feeding(), [], 1)).obstacle:
         raise EdgemeterError(
             graph.name, obstacle.replace("the original", "it"), "Make this change in the model's source"

@@ -1,6 +1,5 @@
 """`hf:FOLDER`: a Hugging Face model, from its `config.json` alone."""
 
-import os
 from typing import Annotated, Any
 
 import msgspec
@@ -8,9 +7,6 @@ import msgspec
 from edgemeter.formats.language.decoder import MAX_LAYERS, Decoder
 from edgemeter.formats.language.sizes import Sizes
 from edgemeter.records.errors import EdgemeterError, brief, some
-from edgemeter.records.files import decode_json, read_text, without_comments
-
-PREFIX = "hf:"
 
 _GEMMA = {"tie_word_embeddings": True, "head_dim": 256}
 _GEMMA_3 = _GEMMA | {"num_attention_heads": 8, "num_key_value_heads": 4, "vocab_size": 262208, "sliding_window": 4096}
@@ -52,14 +48,15 @@ class _Config(msgspec.Struct):
     mlp_only_layers: list[int] | None = None
 
 
-def read_config(name: str) -> tuple[Decoder, list[str]]:
+def is_language_model(whole: dict[str, Any]) -> bool:
+    """Of an architecture that is known here, and not one with a head for another task."""
+    text, classes = whole.get("text_config") or whole, str(whole.get("architectures"))
+    return isinstance(text, dict) and str(text.get("model_type")) in _TYPES and "Classification" not in classes
+
+
+def read_config(name: str, whole: dict[str, Any]) -> tuple[Decoder, list[str]]:
     """In the type that it was saved in, with notes."""
-    folder = os.path.expanduser(name.removeprefix(PREFIX))
-    path = folder if os.path.isfile(folder) else os.path.join(folder, "config.json")
-    if not os.path.isfile(path):
-        raise EdgemeterError(name, "no config.json is there", "Download the model's config.json, and name its folder")
     try:
-        whole: dict[str, Any] = decode_json(without_comments(read_text(path)), dict[str, Any])
         text = msgspec.convert(whole.get("text_config") or whole, dict[str, Any])
         kind = str(text.get("model_type"))
         if kind not in _TYPES:
@@ -67,8 +64,8 @@ def read_config(name: str) -> tuple[Decoder, list[str]]:
             raise EdgemeterError(name, f"edgemeter does not know the architecture {brief(kind, 40)}", fix)
         architecture, usual = _TYPES[kind]
         config = msgspec.convert(usual | text, _Config)
-    except (msgspec.DecodeError, msgspec.ValidationError) as error:
-        raise EdgemeterError(path, f"not a model's config ({brief(error, 100)})", "Download it again") from error
+    except msgspec.ValidationError as error:
+        raise EdgemeterError(name, f"not a model's config ({brief(error, 100)})", "Download it again") from error
     experts = config.num_experts or config.num_local_experts or 0
     if experts and (config.decoder_sparse_step != 1 or config.mlp_only_layers or not config.num_experts_per_tok):
         raise EdgemeterError(name, "only some of its layers have experts, or it names no count", "Give its GGUF file")

@@ -37,8 +37,8 @@ def read_gguf(name: str, data: Bytes, options: ReadOptions) -> Graph:
     return graph
 
 
-def read_named(name: str, shapes: InputShapes) -> Graph:
-    decoder, notes = read_config(name)
+def read_decoder(name: str, config: dict[str, Any], shapes: InputShapes) -> Graph:
+    decoder, notes = read_config(name, config)
     graph = _bound(name, decoder, shapes)
     graph.notes += notes
     return graph

@@ -1,83 +1,65 @@
 """A PyTorch module in memory to a Graph, by way of `torch.export`."""
 
-import inspect
 import io
-import sys
 import zipfile
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 from edgemeter.formats.extras import need, quietly
-from edgemeter.formats.input_shapes import InputShapes, resolve_inputs
+from edgemeter.formats.input_shapes import InputShapes
+from edgemeter.formats.torch.modules import Built, arguments_of, for_inference
 from edgemeter.formats.torch.reader import read_program
 from edgemeter.graph.model import Graph
-from edgemeter.records.errors import EdgemeterError, brief, some
-
-_VISION_OPS = ("torchvision::nms", "torchvision::qnms")
+from edgemeter.records.errors import EdgemeterError, brief
 
 
-def read_module(name: str, module: Any, shapes: InputShapes) -> Graph:
-    """`module` may also be an exported program. A module is left in the mode that it came in."""
+class Exported(NamedTuple):
+    program: Any
+    notes: list[str]
+
+
+def read_module(name: str, model: Any, shapes: InputShapes) -> Graph:
+    """`model` is a module, a TorchModel or an exported program. A module is left as it came."""
     torch = need("torch", name)
-    program = export_module(name, module, shapes)
+    program, notes = export_module(name, model, shapes)
     saved = io.BytesIO()
     with quietly():
         torch.export.save(program, saved)
     with zipfile.ZipFile(saved) as archive:
         member = next(each for each in archive.namelist() if each.endswith("models/model.json"))
-        return read_program(name, archive.read(member), shapes if program is module else {})
+        graph = read_program(name, archive.read(member), shapes if program is model else {})
+    graph.notes += notes
+    return graph
 
 
-def export_module(name: str, module: Any, shapes: InputShapes) -> Any:
+def export_module(name: str, model: Any, shapes: InputShapes) -> Exported:
     torch = need("torch", name)
-    if isinstance(module, torch.export.ExportedProgram):
-        return module
-    parameters = inspect.signature(module.forward).parameters.values()
-    names = [
-        each.name
-        for each in parameters
-        if each.name in shapes or (each.default is each.empty and each.kind is not each.VAR_KEYWORD)
-    ]
-    if not shapes:
-        fix = f"Give input_shapes={{{(*names, '')[0]!r}: (1, 3, 224, 224)}}, or pass what torch.export.export returns"
-        raise EdgemeterError(name, "a module does not state the shapes of its inputs", fix)
-    sizes = resolve_inputs(name, dict.fromkeys(names), shapes, [], resizable=False)
-    like = next((each for each in module.parameters() if each.is_floating_point()), torch.zeros(()))
-    inputs = tuple(torch.zeros(sizes[key], dtype=like.dtype, device=like.device) for key in names)
+    if isinstance(model, torch.export.ExportedProgram):
+        return Exported(model, [])
+    module, positional, named = arguments_of(name, model, shapes)
+    notes = list(model.notes) if isinstance(model, Built) else []
+    try:
+        with _evaluating(module), quietly():
+            return Exported(torch.export.export(for_inference(name, module, notes), positional, named), notes)
+    except EdgemeterError:
+        raise
+    except Exception as error:  # the module's own code can raise anything
+        cause = f"torch.export failed on these inputs ({brief(error, 160)})"
+        fix = (
+            "Check their sizes"
+            if isinstance(model, Built)
+            else "Check their shapes and types, or give edgemeter.TorchModel examples"
+        )
+        raise EdgemeterError(name, cause, fix) from error
+
+
+@contextmanager
+def _evaluating(module: Any) -> Iterator[None]:
     modes = [(each, each.training) for each in module.modules()]
     try:
-        with quietly():
-            return torch.export.export(module.eval(), inputs)
-    except Exception as error:  # the module's own code can raise anything
-        cause = f"torch.export failed on float inputs of these shapes ({brief(error, 160)})"
-        raise EdgemeterError(name, cause, "Check the shapes, or export it yourself and pass the result") from error
+        module.eval()
+        yield
     finally:
         for each, training in modes:
             each.training = training
-
-
-def read_torchvision(name: str, architecture: str, shape: tuple[int, ...]) -> Graph:
-    """One of torchvision's classifiers. Nothing is downloaded."""
-    models = vision_models(name)
-    if architecture not in (known := models.list_models(module=models)):
-        from difflib import get_close_matches
-
-        fix = f"Use one such as {some(get_close_matches(architecture, known) or known)}"
-        raise EdgemeterError(name, "torchvision has no classifier of this name", fix)
-    options = {"init_weights": False} if architecture in ("googlenet", "inception_v3") else {}
-    with quietly():
-        module = models.get_model(architecture, weights=None, **options)
-    return read_module(name, module, {"": shape})
-
-
-def vision_models(subject: str) -> Any:
-    """A torchvision built for another flavour of PyTorch lacks its detection ops, and no classifier needs them."""
-    try:
-        return need("torchvision.models", subject)
-    except RuntimeError as error:
-        if not any(op in str(error) for op in _VISION_OPS):
-            raise EdgemeterError(subject, f"torchvision does not load ({brief(error)})", "Reinstall it") from error
-    for op in _VISION_OPS:
-        need("torch", subject).library.define(op, "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
-    for loaded in [each for each in sys.modules if each.partition(".")[0] == "torchvision"]:
-        del sys.modules[loaded]
-    return need("torchvision.models", subject)

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from edgemeter.formats.input_shapes import InputShapes, check_batches, resolve_inputs
 from edgemeter.formats.torch import ops as torch_ops
 from edgemeter.formats.torch.sizes import bind, size_of, symbols_in
+from edgemeter.graph.branches import parallel_convolutions
 from edgemeter.graph.model import (
     MAX_NESTING,
     MAX_NODES,
@@ -102,6 +103,9 @@ def read_program(name: str, document: bytes, shapes: InputShapes) -> Graph:
         inputs, outputs = ([scope[key] for key in keys] for keys in (sizes, _tensor_names(results)))
     found = Graph(name, "pytorch", nodes, inputs, outputs, notes=reader.notes)
     check_batches(found, declared, shapes)
+    if count := parallel_convolutions(found):
+        cause = f"it seems to be in its training form: {count} sums join convolutions that could be one"
+        found.notes.append(f"{cause}; merging them (re-parameterizing) can make it several times faster")
     return found
 
 

@@ -1,0 +1,108 @@
+"""How often a quantized model gives the answer that its float form gives. `docs/preparing.md` defines it."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from edgemeter.graph.model import Graph, Tensor
+from edgemeter.graph.ops import Op, ops_named
+from edgemeter.prepare.checking import Array, Sample
+from edgemeter.prepare.differences import class_axis, is_real
+from edgemeter.prepare.parts import parts_of
+
+TASKS = ("classifier", "detector", "embedding")
+
+_AFTER_SCORES = ops_named("reshape identity cast quantize dequantize transpose resize")
+_EMBEDDING = re.compile("embed|feature|hidden|pooler", re.IGNORECASE)
+_DETECTIONS, _BOX_SHIFT = 10, 0.05
+
+
+def task_of(graph: Graph) -> str:
+    """What the outputs' shapes, names and last ops suggest."""
+    outputs = [each for each in graph.outputs if each.shape is not None]
+    has_boxes = any(len(each.dims) >= 2 and each.dims[-1] == 4 and each.dims[-2] > 1 for each in outputs)
+    is_joined = len(outputs) == 1 and len(outputs[0].dims) == 3 and len(parts_of(graph)[0]) > 1
+    if (has_boxes and len(outputs) > 1) or is_joined:
+        return "detector"
+    return "classifier" if outputs and _holds_scores(graph, outputs[0]) else "embedding"
+
+
+def _holds_scores(graph: Graph, tensor: Tensor) -> bool:
+    if _EMBEDDING.search(tensor.name) or tensor.size == 1:
+        return False
+    producers = {each: node for node in graph.nodes for each in node.outputs}
+    while (node := producers.get(tensor)) and (
+        node.op in _AFTER_SCORES
+        or node.op.family in ("pool", "reduce")
+        or (node.op == Op.ADD and node.inputs[1].constant)
+    ):
+        tensor = node.inputs[0]
+    return node is not None and (node.op.family in ("conv", "matmul") or node.op in (Op.SOFTMAX, Op.LOG_SOFTMAX))
+
+
+def agreement(task: str, old: Sequence[Sample], new: Sequence[Sample]) -> float:
+    """The mean over the samples. Of a classifier, only the first output counts."""
+    judge = {"classifier": _same_class, "detector": _same_detections, "embedding": _cosine}[task]
+    return float(np.mean([judge(*pair) for pair in zip(old, new, strict=True)]))
+
+
+def relative_error(old: Sequence[Sample], new: Sequence[Sample]) -> float:
+    """The root of the mean square difference, as a share of the outputs' own, with each output counting alike."""
+    shares = []
+    for before, after in zip(zip(*old, strict=True), zip(*new, strict=True), strict=True):
+        if is_real(before[0]) and [each.shape for each in before] == [each.shape for each in after]:
+            a, b = (
+                np.nan_to_num(
+                    np.concatenate([np.abs(x).ravel() if np.iscomplexobj(x) else x.ravel() for x in side]).astype(float)
+                )
+                for side in (before, after)
+            )
+            shares.append(np.square(a - b).sum() / (np.square(a).sum() or 1))
+    return float(np.sqrt(np.mean(shares or [0.0])))
+
+
+def _same_class(old: Sample, new: Sample) -> float:
+    a, b = np.atleast_1d(old[0]), np.atleast_1d(new[0])
+    if a.shape != b.shape or not is_real(a) or not a.size:
+        return float(a.shape == b.shape and (not a.size or np.mean(a == b)))
+    if (axis := class_axis(a[None])) is None:  # an image has fewer classes than its sides have pixels
+        long = [i for i in range(1, a.ndim) if a.shape[i] > 1] or [0]
+        axis = 1 + (min(long, key=a.shape.__getitem__) if len(long) > 2 else long[-1])
+    return float(np.mean(a.argmax(axis - 1) == b.argmax(axis - 1)))
+
+
+def _cosine(old: Sample, new: Sample) -> float:
+    def of(a: Array, b: Array) -> float:
+        if a.shape != b.shape or not is_real(a) or not a.size:
+            return float(a.shape == b.shape and (not a.size or np.mean(a == b)))
+        lengths = float(np.linalg.norm(a) * np.linalg.norm(b))
+        return float(np.vdot(a, b).real / lengths) if lengths else float(np.array_equal(a, b))
+
+    return min(map(of, old, new))
+
+
+def _candidates(outputs: Sample) -> tuple[Array, Array, Array] | None:
+    """Boxes, classes and scores: from TFLite's post-processing op, from boxes beside scores, or from the two joined."""
+    boxes = [each.reshape(-1, 4) for each in outputs if each.ndim >= 2 and each.shape[-1] == 4]
+    if len(outputs) == 1 and outputs[0].ndim == 3:
+        rows = outputs[0][0] if outputs[0].shape[1] > outputs[0].shape[2] else outputs[0][0].T
+        boxes, outputs = [rows[:, :4]], [rows[:, 4:]]
+    count = len(boxes[0]) if boxes else 0
+    rest = [x.reshape(count, -1) for x in outputs if count and x.size and x.size % count == 0 and x.shape[-1] != 4]
+    labels = [each for each in rest if each.shape[1] == 1 and np.array_equal(each, np.round(each))]
+    scores = [each for each in rest if not any(each is other for other in labels)]
+    if not scores:
+        return None
+    has_background = scores[0].shape[1] > 1 and np.allclose(scores[0].sum(1), 1, atol=0.02)
+    own = scores[0][:, int(has_background) :]
+    return boxes[0], labels[0][:, 0] if labels else own.argmax(1), own.max(1)
+
+
+def _same_detections(old: Sample, new: Sample) -> float:
+    if (before := _candidates(old)) is None or (after := _candidates(new)) is None:
+        return _cosine(old, new)
+    (boxes, classes, scores), order = before, np.argsort(-after[2])[: 2 * _DETECTIONS]
+    best = [i for i in np.argsort(-scores)[:_DETECTIONS] if scores[i] >= scores.max() - np.ptp(scores) / 2]
+    near = np.abs(boxes[best][:, None] - after[0][order]).max(2) <= _BOX_SHIFT * np.ptp(boxes)
+    return float((near & (classes[best][:, None] == after[1][order])).any(1).mean())

@@ -1,0 +1,96 @@
+"""Mending what ONNX Runtime's quantizers do to shared weights and to the ops that they leave alone."""
+
+import hashlib
+import math
+from typing import Any
+
+import numpy as np
+
+from edgemeter.prepare.onnx_files import copied, graphs_in, nodes_in
+
+LARGE = 1024  # elements of a weight that is worth keeping shared
+
+
+def feed_in_float32(before: Any, after: Any, kept: set[str]) -> None:
+    """The fp16 converter still rounds what the `kept` nodes read. Give them their weights, and each other's results."""
+    from onnx import TensorProto
+
+    stored = {each.name: each for graph in graphs_in(before) for each in graph.initializer}
+    stored |= {node.output[0]: node.attribute[0].t for node in nodes_in(before) if node.op_type == "Constant"}
+    new = {node.name: node for node in nodes_in(after)}
+    pairs = [(old, new[old.name]) for old in nodes_in(before) if old.name in kept and old.name in new]
+    exact = {each.name: each.name for each in before.input}
+    exact |= {name: now for old, node in pairs for name, now in zip(old.output, node.output, strict=True)}
+    for old, node in pairs:
+        for index, name in enumerate(old.input):
+            if name not in exact and name in stored and stored[name].data_type == TensorProto.FLOAT:
+                after.initializer.append(stored[name])
+                exact[name] = after.initializer[-1].name = f"{name}/float32"
+            node.input[index] = exact.get(name, node.input[index])
+    for graph in graphs_in(after):
+        for _ in range(2):  # a constant, and the cast that read it
+            read = {name for node in nodes_in(after) for name in node.input}
+            read |= {each.name for part in graphs_in(after) for each in (*part.input, *part.output)}
+            for node in [n for n in graph.node if n.op_type in ("Cast", "Constant") and n.output[0] not in read]:
+                graph.node.remove(node)
+        for tensor in [each for each in graph.initializer if each.name not in read]:
+            graph.initializer.remove(tensor)
+
+
+def make_room_for_copies(graph: Any) -> None:
+    """The quantizer names its copies of a shared bias `b1`, `b2` and so on, even if other tensors have those names."""
+    numbered = {name for node in nodes_in(graph) for name in node.output if name[-1:].isdigit()}
+    stems = {name[:end] for name in numbered for end in range(len(name.rstrip("0123456789")), len(name))}
+    stems -= {each.name for each in (*graph.input, *graph.output)}
+    renamed = {each.name: f"{each.name}_copy_" for each in graph.initializer if each.name in stems}
+    for each in graph.initializer:
+        each.name = renamed.get(each.name, each.name)
+    for node in nodes_in(graph):
+        node.input[:] = [renamed.get(name, name) for name in node.input]
+
+
+def drop_float_twins(graph: Any, exact: set[str]) -> None:
+    """A weight that one op reads as integers and another as floats is stored once. Skipped ops read the `exact` ones.
+
+    Runtimes compute the floats as they load the model.
+    """
+    from onnx import TensorProto, helper, numpy_helper
+
+    stored = {each.name: each for each in graph.initializer}
+    for name, tensor in list(stored.items()):
+        parts = [stored.get(f"{name}_{part}") for part in ("quantized", "scale", "zero_point")]
+        if name in exact or math.prod(tensor.dims) < LARGE or any(part is None for part in parts):
+            continue
+        floats = numpy_helper.to_array(tensor)
+        integers, scale, zero = (numpy_helper.to_array(part).astype(np.float32) for part in parts if part)
+        fits = integers.shape == floats.shape and scale.size in (1, floats.shape[-1])
+        if fits and np.abs((integers - zero) * scale - floats).max() <= scale.max():
+            graph.initializer.remove(tensor)
+            graph.node.extend(
+                [
+                    helper.make_node("Cast", [f"{name}_quantized"], [f"{name}/steps"], to=TensorProto.FLOAT),
+                    helper.make_node("Cast", [f"{name}_zero_point"], [f"{name}/zero"], to=TensorProto.FLOAT),
+                    helper.make_node("Sub", [f"{name}/steps", f"{name}/zero"], [f"{name}/centred"]),
+                    helper.make_node("Mul", [f"{name}/centred", f"{name}_scale"], [name]),
+                ]
+            )
+
+
+def share_equal_weights(main: Any) -> None:
+    """The quantizers give each branch its own copy of a weight that the branches shared."""
+    places: dict[bytes, list[tuple[Any, Any]]] = {}
+    for graph in graphs_in(main):
+        results = {each.name for each in graph.output}
+        for tensor in (each for each in graph.initializer if each.raw_data and each.name not in results):
+            if math.prod(tensor.dims) >= LARGE:
+                key = hashlib.sha256(f"{tensor.data_type}{tensor.dims}".encode() + tensor.raw_data).digest()
+                places.setdefault(key, []).append((graph, tensor))
+    for key, copies in places.items():
+        if len(copies) > 1:
+            kept = copied(copies[0][1])
+            kept.name = f"{kept.name}_{key.hex()[:6]}"
+            for graph, tensor in copies:
+                for node in nodes_in(graph):
+                    node.input[:] = [kept.name if name == tensor.name else name for name in node.input]
+                graph.initializer.remove(tensor)
+            main.initializer.append(kept)

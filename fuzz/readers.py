@@ -12,6 +12,8 @@ from pathlib import Path
 
 import atheris
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 with atheris.instrument_imports(include=["edgemeter"]):
     import edgemeter
     from edgemeter.api.predictions.predictor import Predictor
@@ -24,6 +26,7 @@ with atheris.instrument_imports(include=["edgemeter"]):
     from edgemeter.runtimes.logs.reading import read_log
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+LOGS = Path(__file__).resolve().parents[1] / "tests" / "fixtures" / "logs"
 PHONE = Predictor.load("cortexA76cpu_tflite21")
 DECODER = Sizes("qwen3moe", 1, 32, 32, 2, 1, 16, 8, experts=2, active_experts=1)
 
@@ -61,6 +64,16 @@ def small_ncnn():
     return net
 
 
+def small_ort():
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = "tiny.ort"
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    onnxruntime.InferenceSession(*tiny("onnx"), options, ["CPUExecutionProvider"])
+    return [Path("tiny.ort").read_bytes()]
+
+
 def real(pattern):
     return [path.read_bytes()[:20_000] for path in SHARED.glob(pattern)]
 
@@ -69,13 +82,19 @@ def real(pattern):
 TARGETS = {
     "tflite": (model, lambda: tiny("tflite") + real("models/tflite/nested_while.tflite")),
     "onnx": (model, lambda: tiny("onnx")),
+    "ort": (model, small_ort),
     "gguf": (model, lambda: [b"".join(write_gguf(DECODER, DECODER.decoder("Q8_0")))]),
     "ncnn": (model, lambda: [write_model(small_ncnn())]),
     "ir": (ir, lambda: tiny("json")),
     "table": (table, lambda: real("cases/*/*.csv")),
     "log": (
         lambda data: read_log("log", data),
-        lambda: real("logs/*/*") + real("cases/*/*.log") + real("cases/*/*.json"),
+        lambda: [
+            *real("logs/*"),
+            *real("cases/*/*.log"),
+            *real("cases/*/*.json"),
+            *map(Path.read_bytes, LOGS.iterdir()),
+        ],
     ),
 }
 

@@ -25,6 +25,8 @@ USES = {
     "": ["edgemeter", "measure", "m.tflite", "--duration", "0.05"],
     "tensorflow": ["edgemeter", "convert", "graph.pbtxt", "-o", "graph.onnx"],
     "torch": ["python", "-c", _MODULE],
+    "models": ["edgemeter", "inspect", "timm:resnet18"],
+    "torch-tflite": ["python", "-c", _MODULE.replace(".onnx", ".tflite")],
     "quantize": ["edgemeter", "quantize", "m.tflite", "--to", "int8", "-o", "q.tflite", "--duration", "0.05"],
     "openvino": ["edgemeter", "measure", "m.tflite", "--runtime", "openvino", "--duration", "0.05"],
     "tvm": ["edgemeter", "measure", "m.tflite", "--runtime", "tvm", "--duration", "0.05"],
@@ -67,7 +69,8 @@ def check(python, source, extra, installer):
         present = offline(
             "python", "-c", f"import importlib.util as u; print(*filter(u.find_spec, {list(HEAVY)}))"
         ).split()
-        assert present == [extra] * (extra in HEAVY), f"it also installed {present}"
+        needed = {"models": "torch", "torch-tflite": "torch"}.get(extra, extra)
+        assert present == [needed] * (needed in HEAVY), f"it also installed {present}"
         offline(*USES[extra])
         return found["latency_ms"]
 

@@ -1,11 +1,13 @@
 import json
 import os
 import signal
+import subprocess
 from typing import NamedTuple
 
 import pytest
-from helpers import FIXTURES
+from helpers import FIXTURES, need_part
 from hypothesis import settings
+from servers import SSHD, Sshd
 
 import edgemeter
 from edgemeter.cli import main
@@ -69,3 +71,26 @@ def cli(capsys):
         return result
 
     return run
+
+
+@pytest.fixture
+def start_sshd(tmp_path_factory, monkeypatch):
+    need_part(None if SSHD else "sshd is missing")
+    servers = []
+
+    def start(**options):
+        if options.get("disk") and subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
+            pytest.skip("no mount namespace can be made here")
+        servers.append(Sshd(tmp_path_factory.mktemp("sshd"), **options))
+        monkeypatch.setenv("PATH", servers[-1].path)
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        if server.process.poll() is None:
+            server.kill()
+
+
+@pytest.fixture
+def sshd(start_sshd):
+    return start_sshd()

@@ -9,8 +9,13 @@ FLAGS_2_1 = (
 )
 FLAGS = {
     "2.1": FLAGS_2_1,
-    "2.18": f"{FLAGS_2_1} use_xnnpack external_delegate_path input_layer_value_files report_peak_memory_footprint",
-    "litert2": "graph num_runs min_secs max_secs warmup_runs warmup_min_secs num_threads use_cpu use_gpu use_profiler",
+    "2.18": f"{FLAGS_2_1} use_xnnpack external_delegate_path external_delegate_options input_layer_value_files "
+    "report_peak_memory_footprint",
+    "litert2": (
+        _LITERT
+        := "graph num_runs min_secs max_secs warmup_runs warmup_min_secs num_threads use_cpu use_gpu use_profiler"
+    ),
+    "litert2.1.3": f"{_LITERT} use_npu dispatch_library_path compiler_plugin_library_path input_layer_value_range",
 }
 
 RUN = """\
@@ -42,7 +47,7 @@ ARMNN = "Info: ArmNN v33.0.0\nInfo: Optimization time: 2.00 ms\n" + "".join(
 )
 
 
-def _program(path, body):
+def program(path, body):
     Path(path).write_text(f"#!/bin/sh\n{body}\n")
     Path(path).chmod(0o755)
     return str(Path(path).absolute())
@@ -50,7 +55,7 @@ def _program(path, body):
 
 def benchmark_model(path="benchmark_model", version="2.18", log=RUN, profile=PROFILE, then="", record=None):
     """Replays `log`. It lists its flags for a malformed value, as the real one does, and rejects those it lacks."""
-    return _program(
+    return program(
         path,
         f"""flags="{FLAGS[version]}"
 for word; do
@@ -58,13 +63,14 @@ for word; do
   case " $flags " in *" ${{name#--}} "*) ;; *) echo "ERROR: unknown flag $word"; exit 1;; esac
   case $word in
     --num_runs=*[!0-9]*) echo "usage: $0"; for flag in $flags; do echo "  --$flag=0"; done; exit 1;;
+    --num_threads=*) threads=${{word#*=}};;
     --graph=*) graph=${{word#*=}};;
     --enable_op_profiling=true|--use_profiler=true) profiled=1;;
   esac
 done
 [ -s "$graph" ] || {{ echo "ERROR: Could not open '$graph'."; echo "Benchmarking failed."; exit 1; }}
 {f'echo "$@" $(grep Cpus_allowed_list /proc/self/status) >> {quote(str(record))}' if record else ""}
-printf %s {quote(log)}
+printf %s {quote(log)} | sed "s/Num threads: .2./Num threads: [$threads]/"
 [ -z "$profiled" ] || printf %s {quote(profile)}
 {then}""",
     )
@@ -77,7 +83,7 @@ def sized_benchmark_model(path="benchmark_model"):
 
 
 def execute_network(log=ARMNN, path="ExecuteNetwork"):
-    return _program(
+    return program(
         path,
         f"""echo "$@" >> {quote(str(Path("calls").absolute()))}
 while [ $# -gt 0 ]; do case $1 in

@@ -1,5 +1,6 @@
 """A real sshd on loopback, and a real adbd that can reach nothing."""
 
+import contextlib
 import ctypes
 import getpass
 import os
@@ -31,10 +32,23 @@ def descendants(pid):
     return children + [each for child in children for each in descendants(child)]
 
 
-class Sshd:
-    """Its keys are thrown away. `path` has an `ssh` that reads this server's config in place of the user's."""
+def processes_with(text):
+    found = []
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        with contextlib.suppress(OSError):
+            found += [int(path.parent.name)] * (text.encode() in path.read_bytes())
+    return found
 
-    def __init__(self, folder):
+
+class Sshd:
+    """Its keys are thrown away. `path` has an `ssh` that reads this server's config in place of the user's.
+
+    `login` is a line of sh that stands for the login shell: it is followed by `-c` and the command.
+    With `disk`, which is a tmpfs's options, the device's folder is such a file system, in a namespace of its own.
+    """
+
+    def __init__(self, folder, login=None, disk=None):
+        self.disk = disk
         self.folder, self.path = folder, f"{folder}{os.pathsep}{os.environ['PATH']}"
         self.work = folder / "on device"
         with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -46,6 +60,7 @@ class Sshd:
             f"ListenAddress 127.0.0.1:{self.port}\nHostKey {folder}/host\nAuthorizedKeysFile {folder}/user.pub\n"
             f"PidFile none\nStrictModes no\nPasswordAuthentication no\nKbdInteractiveAuthentication no\n"
             f"SetEnv HOME={folder}\nPermitUserRC no\n"
+            + (f'ForceCommand {login} -c "$SSH_ORIGINAL_COMMAND"\n' if login else "")
         )
         (folder / "config").write_text(
             f"Host board\n  HostName 127.0.0.1\n  Port {self.port}\n  User {getpass.getuser()}\n"
@@ -61,7 +76,9 @@ class Sshd:
             os.makedirs("/run/sshd", exist_ok=True)
         with open(self.folder / "log", "ab") as log:
             seen = log.tell()
-            self.process = subprocess.Popen([SSHD, "-D", "-e", "-f", self.folder / "sshd_config"], stderr=log)
+            mount = f'mkdir -p "$0" && mount -t tmpfs -o {self.disk} none "$0" && exec "$@"'
+            apart = ["unshare", "--mount", "sh", "-c", mount, self.work] if self.disk else []
+            self.process = subprocess.Popen([*apart, SSHD, "-D", "-e", "-f", self.folder / "sshd_config"], stderr=log)
         wait_for(lambda: b"Server listening" in (self.folder / "log").read_bytes()[seen:])
 
     def kill(self, *, everything=False):
@@ -75,6 +92,15 @@ class Sshd:
         for pid in [*descendants(self.process.pid), self.process.pid] if everything else ():
             os.kill(pid, signal.SIGKILL)
         self.process.wait()
+
+    @property
+    def seen(self):
+        """The device's folder, as the device sees it."""
+        return Path(f"/proc/{self.process.pid}/root{self.work}")
+
+    def running(self):
+        """The processes whose command names the device's folder."""
+        return processes_with(str(self.work))
 
     @property
     def logins(self):

@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from decoders import gguf_file, llama_tool
 from helpers import conv, need_part, users_folder
 from replays import benchmark_model, sized_benchmark_model, sysfs
 from servers import NOBODY, Adbd
@@ -94,3 +95,28 @@ def test_a_build_with_a_stock_program(run):
     setup = json.loads(done.stdout)["setup"]
     assert (setup["device"], setup["runtime"], len(setup["binary_sha256"])) == (DEVICE, "benchmark_model", 64)
     assert json.loads(run("predict", conv("tflite"), "--predictor", "p.predictor").stdout)["latency_ms"] > 0
+
+
+def test_a_language_model_is_measured_by_the_real_llama_bench(run):
+    tool = f"device:{llama_tool('llama-bench')}"
+    done = run(
+        "measure",
+        gguf_file(),
+        "--device",
+        DEVICE,
+        "--binary",
+        tool,
+        "--prompt-tokens",
+        "4",
+        "--new-tokens",
+        "2",
+        "--duration",
+        "0.1",
+    )
+    if "not executable" in done.stderr or "no such file" in done.stderr:
+        pytest.skip("adbd's user cannot read the folder that llama.cpp is in")
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    assert (found["setup"]["device"], found["setup"]["runtime"]) == (DEVICE, "llama.cpp") and found[
+        "decode_tokens_per_s"
+    ] > 0

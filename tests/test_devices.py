@@ -88,8 +88,6 @@ def test_clocks_that_cannot_be_had(cli, phone):
     assert "Use 300, 576, 1209.6, 1785.6 MHz" in error(phone, "1GHz")
     assert "not a clock" in error(phone, "1.8")
     assert "no cpufreq" in error(f"local?sysfs={os.getcwd()}", "max")
-    Path(POLICY, "scaling_available_governors").write_text("performance\n")
-    assert "no userspace governor" in error(phone, "max")
 
 
 def test_a_hot_device_is_waited_for(cli, monkeypatch):

@@ -1,5 +1,7 @@
+import re
+
 import pytest
-from helpers import LITERT
+from helpers import LITERT, node, onnx_file
 
 import edgemeter
 from edgemeter.cli import commands
@@ -75,3 +77,18 @@ def test_lengths_of_time():
 
 def test_every_public_name_resolves():
     assert all(getattr(edgemeter, name) for name in edgemeter.__all__)
+
+
+def test_help_groups_every_command_and_cuts_no_summary_short(cli):
+    text = cli("--help").out
+    listed = re.findall(r"(?m)^  (\w+)  ", text)
+    assert sorted(listed) == sorted(name for name, each in commands.commands.items() if not each.hidden)
+    assert "Predict and decide:" in text and not re.search(r"\w\.\.\.$", text + cli("graph", "--help").out, re.M)
+
+
+def test_pythons_errors_name_pythons_arguments(cli):
+    model = onnx_file([node("Relu", ["x"], ["y"])], {"x": [1, "length"]})
+    with pytest.raises(edgemeter.EdgemeterError) as raised:
+        edgemeter.predict(model, LITERT)
+    assert raised.value.fix == 'Give each N in input_shapes={"x": (1, N)}, or in dims={"length": N}'
+    assert "--input-shape x=1,N" in cli("predict", model, "--predictor", LITERT).error

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 from decoders import gguf_file, llama_tool, one_billion
-from helpers import LITERT, need_part, random_candidate
+from helpers import LITERT, need_part, node, onnx_file, random_candidate, weights
 from PIL import Image
 from replays import benchmark_model, sysfs
 from servers import SSHD, Sshd
@@ -23,7 +23,7 @@ from tf_models import mobilenet_v2, noise, saved, tf, v1
 import edgemeter
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 LOG = """STARTING!
 Graph: [model.tflite]
@@ -42,7 +42,8 @@ STAND_INS = {
     r"--cpus 4-5": "--cpus 0",
     r"adb://\S*": "local?sysfs={folder}/sys",
     r"^adb .*\| ": "",
-    r"^edgemeter (measure|evaluate|calibrate|quantize|explain(?=.*--device))": r"\g<0> --duration 0.02",
+    r"^edgemeter (measure|evaluate|calibrate|quantize|(explain|compare)(?=.*--device))": r"\g<0> --duration 0.02",
+    r"quantize timm:resnet18": "quantize timm:test_resnet --random-weights --dim side=32",
 }
 
 
@@ -61,6 +62,14 @@ def detector():
     logits = tf.reduce_mean(tf.nn.conv2d(x, noise(3, 3, 3, 4), 1, "SAME"), (1, 2), name="logits")
     with tf.name_scope("Postprocessor"):
         tf.nn.softmax(logits)
+
+
+def residual(blocks):
+    net = edgemeter.Network()
+    x = net.conv(net.input(64, 64), 32, 3, activation="relu")
+    for _ in range(blocks):
+        x = net.add(x, net.conv(net.conv(x, 64, activation="relu"), 32))
+    return net
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +99,14 @@ def files(tmp_path_factory):
             Path(name).write_text(LOG)
         for name, delegate in (("model.json", None), ("before.json", None), ("after.json", "none")):
             edgemeter.measure("model.tflite", delegate=delegate, duration=0.02, profile=True, output=name)
+        for name, blocks in (("main.onnx", 2), ("branch.onnx", 3)):
+            edgemeter.convert(residual(blocks), name)
+        onnx_file(
+            [node("MatMul", ["x", "w"], ["y"])],
+            {"x": [1, "sequence", 8]},
+            constants={"w": weights(8, 8)},
+            path="bert.onnx",
+        )
         gguf_file()
         one_billion("llama")
         Image.fromarray(np.uint8(abs(noise(32, 32, 3)) * 80)).save("images/a.png")
@@ -131,7 +148,7 @@ def test_commands(cli, page, workspace, tmp_path, tmp_path_factory, monkeypatch,
         words = shlex.split(line.replace("{folder}", str(tmp_path)), comments=True)[1:]
         result = cli(*(each for word in words for each in (sorted(glob.glob(word)) if "/*" in word else [word])))
         is_unproven = "here.predictor" in line and "never timed; measure the model" in result.err  # built in haste
-        assert result.status == 3 * is_unproven, f"{line}\n{result.err}"
+        assert result.status == 3 * (is_unproven or "# exits with 3" in line), f"{line}\n{result.err}"
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import SHARED, built, conv, need_part, needs_shared
-from replays import benchmark_model, execute_network
+from replays import RUN, benchmark_model, execute_network
 
 import edgemeter
 from edgemeter.devices.device import Device
@@ -20,7 +20,8 @@ LOGS = SHARED.parent / "logs"
 
 
 def calls(version, model=None, **options):
-    tool = benchmark_model(version=version, record=Path("calls").absolute())
+    asked = {"gpu": "GPU", "nnapi": "NNAPI", "/usr/lib/libnpu.so": "EXTERNAL"}.get(options.get("delegate"), "XNNPACK")
+    tool = benchmark_model(version=version, record=Path("calls").absolute(), log=RUN.replace("XNNPACK", asked))
     found = edgemeter.measure(model or conv("tflite"), binary=tool, **options)
     return found, Path("calls").read_text().splitlines()
 
@@ -95,9 +96,9 @@ def test_real_output_replayed(log, version, delegate, ms):
 
 
 def test_execute_network():
-    found = edgemeter.measure(conv("tflite"), binary=execute_network(), delegate="gpuacc,CpuAcc", threads=2, duration=1)
+    found = edgemeter.measure(conv("tflite"), binary=execute_network(), delegate="cpuacc,CpuRef", threads=2, duration=1)
     assert (found.latency_ms, found.first_run_ms, found.setup.runtime_version) == (11, 90, "33.0.0")
-    assert Path("calls").read_text().endswith("-c GpuAcc,CpuAcc --iterations 91 -N --number-of-threads 2\n")
+    assert Path("calls").read_text().endswith("-c CpuAcc,CpuRef --iterations 91 -N --number-of-threads 2\n")
 
 
 @needs_shared

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import built, conv, loop_model, need_part, node, onnx_file, users_folder, weights
+from helpers import built, conv, loop_model, node, onnx_file, users_folder, weights
 from replays import benchmark_model, sysfs
-from servers import SSHD, Sshd, descendants, wait_for
+from servers import descendants, wait_for
 
 import edgemeter
 from edgemeter.devices import device as device_module
@@ -21,16 +21,6 @@ from edgemeter.records.errors import LinkError, RunError
 QUICK = ("--duration", "50ms")
 HOSTILE = "a b;$(touch x).tflite"
 GOVERNOR = "devices/system/cpu/cpufreq/policy0/scaling_governor"
-
-
-@pytest.fixture
-def sshd(tmp_path_factory, monkeypatch):
-    need_part(None if SSHD else "sshd is missing")
-    server = Sshd(tmp_path_factory.mktemp("sshd"))
-    monkeypatch.setenv("PATH", server.path)
-    yield server
-    if server.process.poll() is None:
-        server.kill()
 
 
 def test_models_are_measured_over_one_connection_and_nothing_is_left(cli, sshd, monkeypatch):
@@ -107,19 +97,7 @@ def test_a_model_that_hangs_is_ended_on_the_board(cli, sshd):
         in cli("measure", loop_model(2**60), "--device", sshd.device, "--timeout", "1s").error
     )
 
-    def workers():
-        lines = subprocess.run(
-            [
-                "grep",
-                "-lsF",
-                f"{sshd.work}/edgemeter-work-{os.getuid()}/run/worker",
-                *Path("/proc").glob("[0-9]*/cmdline"),
-            ],
-            capture_output=True,
-        )
-        return lines.stdout
-
-    assert wait_for(lambda: not workers(), 10)
+    assert not sshd.running()
 
 
 def test_host_keys_are_still_checked(cli, sshd):

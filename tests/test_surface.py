@@ -16,7 +16,7 @@ from edgemeter.compat import nn_meter
 from edgemeter.records.shown import Shown
 
 PLUGINS_PAGE = Path(__file__).parents[1] / "docs" / "plugins.md"
-MANUAL = "".join(path.read_text() for path in (Path(__file__).parents[1] / "docs").glob("*.md"))
+MANUAL = "".join(path.read_text() for path in (Path(__file__).parents[1] / "docs").rglob("*.md"))
 
 
 def function_lines(name, function):

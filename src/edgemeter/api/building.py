@@ -10,7 +10,7 @@ from edgemeter.api.measuring import Request
 from edgemeter.api.predictions.predictor import Predictor
 from edgemeter.api.sources import as_list
 from edgemeter.api.store import default_path
-from edgemeter.devices.device import Device
+from edgemeter.devices.device import DEFAULT_TIMEOUT_S, Device
 from edgemeter.formats.input_shapes import InputShapes, with_dims
 from edgemeter.predictor.file import SUFFIX, check_predictor_output
 from edgemeter.records.durations import seconds
@@ -18,7 +18,6 @@ from edgemeter.records.errors import UsageError
 from edgemeter.records.files import StrPath, write_error
 from edgemeter.runtimes.catalog import native_runtime, runtime_named
 from edgemeter.runtimes.loading import Model, load_graph
-from edgemeter.runtimes.target import DEFAULT_TIMEOUT_S
 
 if TYPE_CHECKING:
     from edgemeter.training.building import Progress
@@ -56,16 +55,14 @@ def build(
 
     budget_s = seconds(budget, "--budget")
     if budget_s < MIN_BUDGET_S:
-        raise UsageError("--budget", f"{budget} is too short to probe every op", f"Give at least {MIN_BUDGET_S:g}s")
+        raise UsageError("--budget", f"{budget} is too short to time every op", f"Give at least {MIN_BUDGET_S:g}s")
     counts = sorted(set(threads)) if isinstance(threads, Iterable) else [threads]
     if not counts or not 1 <= counts[0] <= counts[-1] <= 1024:
         raise UsageError("--threads", f"{threads} is out of range", "Use 1 to 1024")
     graphs = [load_graph(each, with_dims(input_shapes, dims), signature) for each in as_list(models)]
     chosen = runtime_named(runtime) if runtime else next(filter(None, (native_runtime(g.format) for g in graphs)), None)
     if graphs and chosen and chosen.format == "gguf":
-        raise UsageError(
-            "--for", "a build for llama.cpp has few enough kinds of kernel to probe all", "Leave out --for"
-        )
+        raise UsageError("--for", "a build for llama.cpp always times every kind of layer", "Leave out --for")
     model_format, read = chosen.format if chosen else "tflite", [path for g in graphs for path in g.source_files()]
     request = Request(
         runtime=runtime, delegate=delegate, threads=counts[0], cpus=cpus, binary=binary, frequency=frequency

@@ -82,7 +82,7 @@ def _share(given: float | str | None) -> float | None:
     else:
         share = given or 0.0
     if not 0 <= share < (1e6 if str(given).strip().endswith("%") else 1):
-        raise UsageError("--max-slower", f"{given} is not a share", "Write it as 10%, or as 0.1")
+        raise UsageError("--max-slower", f"{given} is not a fraction", "Write it as 10%, or as 0.1")
     return None if given is None else float(share)
 
 

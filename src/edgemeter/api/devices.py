@@ -8,11 +8,13 @@ from edgemeter.devices.adb import Adb
 from edgemeter.devices.device import Device
 from edgemeter.devices.guard import Busy
 from edgemeter.devices.spec import DeviceSpec, named_devices
+from edgemeter.devices.state import firmware_causes
+from edgemeter.devices.transport import NoSpace
 from edgemeter.records.device_report import DeviceReport
 from edgemeter.records.errors import EdgemeterError, LinkError
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.catalog import RUNTIMES
-from edgemeter.runtimes.survey import installed_runtimes
+from edgemeter.runtimes.survey import how_to_install, installed_runtimes
 from edgemeter.runtimes.target import implied_runtime
 
 
@@ -34,15 +36,19 @@ def list_devices() -> list[DeviceReport]:
 
 
 def check_device(device: str = "local", *, binary: str | None = None) -> DeviceReport:
-    """Connect to a device and report what bears on its latencies. A clock that a lost run left pinned is restored."""
+    """Connect to a device, try what a measurement needs, and report what bears on its latencies.
+
+    What a lost run left there, such as a pinned clock, is undone.
+    """
     from edgemeter.runtimes.tools.binaries import find_binary
+    from edgemeter.timing.doctor import examine
 
     with Device(device).connected() as found:
-        warnings = found.warnings
+        warnings, obstacle = found.warnings, None
         try:
             found.lock(0)
-        except Busy as busy:
-            warnings.append(busy.cause)
+        except (Busy, NoSpace) as error:
+            warnings.append((obstacle := error).cause)
         state, binary = found.state(), binary or found.spec.binary
         setup = found.setup(None, state).updated(
             Setup(root=bool(found.root_prefix), runtimes=installed_runtimes(found).names())
@@ -58,7 +64,7 @@ def check_device(device: str = "local", *, binary: str | None = None) -> DeviceR
                 raise
             warnings.append(f"{error.cause}. {error.fix}")
         if not (setup.runtimes or name):
-            warnings.append("no runtime was found; install ai-edge-litert or onnxruntime there, or give --binary")
+            warnings.append(f"no runtime was found. {how_to_install(found, RUNTIMES['litert'])}")
         if state.policies and not all(
             policy.fixed_khz or policy.governor == "performance" for policy in state.policies
         ):
@@ -67,4 +73,7 @@ def check_device(device: str = "local", *, binary: str | None = None) -> DeviceR
             warnings.append("its cores differ in speed; choose with --cpus")
         if slowed := state.throttling(state, None):
             warnings.append(f"it is throttling: {slowed}")
-    return DeviceReport(found.name, found.spec.address, setup, tuple(warnings))
+        elif past := firmware_causes((state.firmware or 0) >> 16):
+            warnings.append(f"since it started, its firmware has reported {past}; check its power supply and cooling")
+        checks = examine(found, state, binary, obstacle)
+    return DeviceReport(found.name, found.spec.address, setup, tuple(warnings), checks)

@@ -9,6 +9,7 @@ from edgemeter.api.measuring import Request, measure_request, request_like
 from edgemeter.api.predicting import as_predictor
 from edgemeter.api.predictions.predictor import Predictor, on_threads, predict_as_measured
 from edgemeter.api.sources import Source, Tables, as_list
+from edgemeter.devices.device import DEFAULT_TIMEOUT_S
 from edgemeter.formats.input_shapes import InputShapes, SharedShapes, with_dims
 from edgemeter.graph.model import Graph
 from edgemeter.predictor.prediction import Prediction
@@ -17,7 +18,6 @@ from edgemeter.records.evaluation import Evaluation, Failure, Scored, score
 from edgemeter.records.files import StrPath
 from edgemeter.records.measurement import Measurement, warnings_about
 from edgemeter.runtimes.inputs import Inputs, named_inputs
-from edgemeter.runtimes.target import DEFAULT_TIMEOUT_S
 
 _NOTABLE_DRIFT = 0.1
 
@@ -104,7 +104,7 @@ def _scored(predictor: Predictor, pairs: list[tuple[Prediction, Measurement]], f
     found = score(rows)
     warnings = [f"the predictor was built on another setup ({'; '.join(differences)})"] if differences else []
     if found.drift and abs(found.drift - 1) > _NOTABLE_DRIFT:
-        warnings.append("a drift this large slows some models more than others, so it is removed only roughly")
+        warnings.append("the device's speed has changed much since the build, so the correction for that is rough")
     warnings += [f"{p.model}: {warning}" for p, m in pairs for warning in warnings_about(m)]
     warnings += [f"{p.model}: the prediction is a lower bound" for p, _ in pairs if p.lower_bound]
     return msgspec.structs.replace(

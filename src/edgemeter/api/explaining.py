@@ -9,6 +9,7 @@ from edgemeter.api.predicting import as_predictor
 from edgemeter.api.predictions.predictor import Predictor, predict_as_measured
 from edgemeter.api.results import Given, name_of, records_in
 from edgemeter.api.sources import conditions_of, graphs_in, was_measured
+from edgemeter.devices.device import DEFAULT_TIMEOUT_S
 from edgemeter.diagnosis import single
 from edgemeter.diagnosis.layers import Result, layers_of
 from edgemeter.diagnosis.pair import explain_pair, model_key, side_of
@@ -28,7 +29,6 @@ from edgemeter.records.files import StrPath
 from edgemeter.records.measurement import Measurement, tokens_of
 from edgemeter.runtimes.loading import Model, load_graph
 from edgemeter.runtimes.replies import load_for_tokens
-from edgemeter.runtimes.target import DEFAULT_TIMEOUT_S
 from edgemeter.timing.job import DEFAULT_DURATION_S
 
 

@@ -13,6 +13,7 @@ from edgemeter.api.measuring import Request, measure_request, request_like
 from edgemeter.api.predicting import as_predictor
 from edgemeter.api.predictions.predictor import Predictor, stored_of
 from edgemeter.api.sources import Reference, Source, Tables, as_list
+from edgemeter.devices.device import DEFAULT_TIMEOUT_S
 from edgemeter.formats.input_shapes import InputShapes, SharedShapes, with_dims
 from edgemeter.graph.model import Graph
 from edgemeter.lowering.kernel_graph import KernelGraph
@@ -32,7 +33,6 @@ from edgemeter.records.measurement import Measurement, tokens_of, warnings_about
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.inputs import Inputs, named_inputs
 from edgemeter.runtimes.replies import Step, steps
-from edgemeter.runtimes.target import DEFAULT_TIMEOUT_S
 from edgemeter.timing.job import DEFAULT_DURATION_S
 from edgemeter.training.fit.dataset import Kernels
 from edgemeter.training.fit.holdout import Timed
@@ -207,7 +207,7 @@ class _Rows:
         for _, graph, times in runs:
             lowered = self.lower(graph)
             if unpriced := list({node.source_op: None for node, _ in lowered.unpriced}):
-                cause = f"the time of {some(unpriced)} would be blamed on its other ops"
+                cause = f"the time of {some(unpriced)} is unknown, and would be counted as that of its other ops"
                 raise EdgemeterError(graph.name, cause, "Leave this model out")
             rows += [(kernel.key, kernel.size, kernel.times * times) for kernel in lowered.kernels]
         return Kernels.of(rows)

@@ -8,7 +8,7 @@ from typing import Any
 
 from edgemeter.api.compiling import measure_compiled
 from edgemeter.api.sweeping import Sizes, at_each, is_sweep, listed, points
-from edgemeter.devices.device import Device
+from edgemeter.devices.device import DEFAULT_TIMEOUT_S, Device
 from edgemeter.devices.spec import name_of
 from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.graph.model import Graph
@@ -25,7 +25,7 @@ from edgemeter.runtimes.catalog import RUNTIMES, runtime_for, runtime_named
 from edgemeter.runtimes.inputs import Inputs, as_files, named_inputs
 from edgemeter.runtimes.loading import Model
 from edgemeter.runtimes.replies import Step, load_for_tokens, steps
-from edgemeter.runtimes.target import DEFAULT_TIMEOUT_S, Target, choose_target, implied_runtime
+from edgemeter.runtimes.target import Target, choose_target, implied_runtime
 from edgemeter.timing.job import DEFAULT_DURATION_S, Job
 from edgemeter.timing.on_device import measure_on_device
 

@@ -149,7 +149,7 @@ def local_predictor(
             notify(f"{changes}; rebuild it with `edgemeter build --runtime {runtime.name}`")
         return on_threads(predictor, threads) if threads > 1 else predictor
     if graph and graph.nodes and all(node.op in (Op.CUSTOM, Op.UNKNOWN) for node in graph.nodes):
-        cause = f"nothing could be priced: no cost model for {graph.nodes[0].source_op}"
+        cause = f"nothing could be predicted: there is no estimate for {graph.nodes[0].source_op}"
         raise EdgemeterError(graph.name, cause, "Measure the model, or give --predictor and --op-cost OP=MS")
     wanted, flag = (f" for {threads} threads", f" --threads 1,{threads}") if threads > 1 else ("", "")
     notify(

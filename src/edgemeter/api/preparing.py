@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from edgemeter.api.measuring import Request, measure_request
 from edgemeter.api.models import port_of
+from edgemeter.devices.device import DEFAULT_TIMEOUT_S
 from edgemeter.formats.hub import is_named
 from edgemeter.formats.input_shapes import InputShapes, with_dims
 from edgemeter.formats.torch.modules import Built
@@ -28,7 +29,6 @@ from edgemeter.records.inspection import Port
 from edgemeter.records.preparation import Check, Preparation
 from edgemeter.runtimes.inputs import Inputs, named_inputs
 from edgemeter.runtimes.loading import Model, input_shapes_at, load_graph
-from edgemeter.runtimes.target import DEFAULT_TIMEOUT_S
 
 if TYPE_CHECKING:
     from edgemeter.formats.tensorflow.ends import Ends
@@ -215,7 +215,7 @@ def _check_wishes(wishes: quantizing.Wishes, *, has_data: bool) -> None:
     if wishes.weight_bits and wishes.kind not in ("int8", "dynamic"):
         raise UsageError("--weight-bits", f"{wishes.kind} has its own", "Use it with --to int8 or --to dynamic")
     if wishes.min_agreement is not None and not 0 < wishes.min_agreement <= 1:
-        raise UsageError("--min-agreement", f"{wishes.min_agreement} is not a share", "Write 98% as 0.98")
+        raise UsageError("--min-agreement", f"{wishes.min_agreement} is not a fraction", "Write 98% as 0.98")
     if wishes.min_agreement and not has_data:
         raise UsageError("--min-agreement", "agreement on random inputs says nothing", "Give real samples with --data")
 

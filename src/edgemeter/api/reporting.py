@@ -41,7 +41,9 @@ def report(results: StrPath | Record | Iterable[StrPath | Record], output: StrPa
     sides = [[each for each in group if isinstance(each, Measurement | Prediction)] for group in groups]
     if len(sides) == 2 and all(sides):
         records = [explain(*(Named(name_of(sources[i], "AB"[i]), sides[i]) for i in (0, 1)))]
-    shown: list[Any] = [Results(records)] if _is_sweep(records) else records
+    is_long = len(records) > (1 if format == "csv" else MAX_ARTICLES) and sum(map(len, sides)) == len(records)
+    is_table = is_long and (format != "csv" or not any(sheet_of(record).rows for record in records))
+    shown: list[Any] = [Results(records)] if is_table or _is_sweep(records) else records
     if format == "csv":
         write_atomic(output, to_csv(_sheet(subject, shown)))
     elif len(shown) > MAX_ARTICLES:

@@ -31,7 +31,14 @@ from edgemeter.records.version import VERSION
 @click.group(
     cls=options.Group,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-    epilog="\b\nExample:\n  edgemeter example model.tflite\n  edgemeter predict model.tflite",
+    epilog=options.example("example model.tflite", "predict model.tflite --predictor 'pi5-*'"),
+    jobs={
+        "Predict and decide": ["predict", "predictors", "compare", "advise", "inspect", "example"],
+        "Measure and explain": ["measure", "devices", "import", "explain", "report"],
+        "Make a predictor for your device": ["build", "calibrate", "fit", "evaluate"],
+        "Prepare a model": ["convert", "quantize", "freeze", "weights", "graph", "get_ir"],
+        "Extend": ["plugins"],
+    },
     commands=[
         models.inspect,
         models.example,
@@ -113,5 +120,5 @@ def _in_words(error: Exception) -> str:
     if isinstance(error, MemoryError):
         return "system: out of memory. Close other programs, or use a machine with more memory."
     if isinstance(error, OSError):
-        return f"{error.filename or 'system'}: {brief(error.strerror or error)}. Mend that and run it again."
+        return f"{error.filename or 'system'}: {brief(error.strerror or error)}. Fix that and run it again."
     return str(InternalError.of("edgemeter", error))

@@ -16,7 +16,7 @@ from edgemeter.reports import terminal
 @options.binary
 @options.as_json
 def devices(device: str | None, binary: str | None, as_json: bool) -> int:
-    """List the devices, or check one: its cores, clock, temperature, root and runtimes."""
+    """List the devices, or check what works on one and how to fix the rest."""
     from edgemeter.api import devices as api
 
     out = Output(as_json, spaced=False)

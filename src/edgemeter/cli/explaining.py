@@ -25,7 +25,7 @@ from edgemeter.reports import findings
 @click.option("--device", metavar="DEVICE", help="Measure again there, changing one suspected factor at a time.")
 @click.option("--model", metavar="FILE", help="The model to measure, if the results name none that is here.")
 @click.option("--binary", "binaries", multiple=True, metavar="PATH", help="For --device. Twice: A's, then B's.")
-@click.option("--duration", metavar="TIME", help="For each measurement of --device.  [default: 3s]")
+@click.option("--duration", metavar="TIME", help="How long each measurement on --device takes.  [default: 3s]")
 @click.option("--timeout", metavar="TIME", help="As in `measure`.")
 @options.reading
 @options.top

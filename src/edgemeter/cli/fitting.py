@@ -77,7 +77,12 @@ def calibrate(models: tuple[str, ...], predictor: str | None, output: str, as_js
 
 def _report(out: Output, found: "Predictor", output: str) -> int:
     out.result({"predictor": output, "seconds": found.seconds, **summary(found)}, lambda: summary_lines(found))
-    out.warn("", found.validation.warnings if found.validation else ["one network leaves none to check the result on"])
+    out.warn(
+        "",
+        found.validation.warnings
+        if found.validation
+        else ["one model cannot show how large the error is; measure more models to learn it"],
+    )
     if not any(getattr(found.setup, name) for name in ("device", "cpu", "runtime")):
         out.warn("", ["the table does not say where it was measured; --setup device=NAME records that"])
     return out.status

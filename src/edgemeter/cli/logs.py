@@ -17,7 +17,11 @@ from edgemeter.reports import terminal
 @click.option("-o", "--output", metavar="FILE", help="Save the measurements.")
 @options.as_json
 def import_logs(logs: tuple[str, ...], top: int, output: str | None, as_json: bool) -> int:
-    """Read logs of benchmark_model, llama-bench, ExecuteNetwork, onnxruntime_perf_test, benchmark_app and VLab."""
+    """Read the logs of other benchmark tools.
+
+    They are benchmark_model, llama-bench, ExecuteNetwork, onnxruntime_perf_test, benchmark_app, benchncnn, trtexec,
+    executor_runner and VLab.
+    """
     from edgemeter.api.importing import STDIN, read_results
     from edgemeter.records.files import check_output
     from edgemeter.records.measurement import save_measurements
@@ -51,7 +55,7 @@ def import_logs(logs: tuple[str, ...], top: int, output: str | None, as_json: bo
 @click.option("-o", "--output", required=True, metavar="OUT", help="The file. For vlab, also a folder.")
 @options.as_json
 def report(files: tuple[str, ...], form: str, output: str, as_json: bool) -> None:
-    """Write a log, or saved measurements, predictions, evaluations or explanations. Two files are compared."""
+    """Write logs or saved results as a web page, a spreadsheet or a VLab report. Two files are compared."""
     from edgemeter.api import reporting as api
 
     out = Output(as_json, spaced=False)

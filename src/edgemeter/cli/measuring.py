@@ -19,7 +19,7 @@ from edgemeter.reports import terminal
 @options.running_on_many
 @options.sweeping
 @options.timing
-@click.option("--seed", type=click.IntRange(0), help="For the generated inputs.  [default: 0]")
+@click.option("--seed", type=click.IntRange(0), help="The seed of the generated inputs.  [default: 0]")
 @click.option("--pace-ms", type=float, help="Sleep this long before each run.")
 @click.option("--profile", is_flag=True, help="Also time each op, in a separate pass.")
 @click.option("--tune-trials", type=click.IntRange(0), metavar="N", help="Tune TVM, up to N trials in all.")

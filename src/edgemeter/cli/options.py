@@ -15,6 +15,10 @@ _DIMS = "edgemeter.dims"
 class Group(click.Group):
     """Refuses an option that takes one value and is given two. click would use the last, and say nothing."""
 
+    def __init__(self, *arguments: Any, jobs: dict[str, list[str]] | None = None, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self.jobs = jobs
+
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
@@ -25,6 +29,14 @@ class Group(click.Group):
                     message = f"{flag} takes one value, and is given {' and '.join(dict.fromkeys(values))}"
                     raise click.UsageError(message, click.Context(command, ctx, name))
         return name, command, rest
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """Under the titles in `jobs`, each with the whole first sentence of its help."""
+        shown = {name: each for name, each in self.commands.items() if not each.hidden}
+        for title, names in (self.jobs or {"Commands": list(shown)}).items():
+            with formatter.section(title):
+                width = max(map(len, shown))
+                formatter.write_dl([(name.ljust(width), shown[name].get_short_help_str(1000)) for name in names])
 
 
 def _single_values(command: click.Command, arguments: list[str]) -> dict[str, tuple[str, ...]]:
@@ -191,19 +203,21 @@ max_mb = click.option(
     help="Exit with 3 past this peak memory.",
 )
 reply_tokens = together(
-    click.option("--prompt-tokens", type=int, metavar="P", help="That a language model reads.  [default: 512]"),
-    click.option("--new-tokens", type=int, metavar="N", help="That it then writes.  [default: 128]"),
+    click.option(
+        "--prompt-tokens", type=int, metavar="P", help="The length of a language model's prompt.  [default: 512]"
+    ),
+    click.option("--new-tokens", type=int, metavar="N", help="How many tokens it generates.  [default: 128]"),
 )
 tokens = together(
     reply_tokens,
     click.option("--context", type=int, metavar="C", help="That its cache has room for.  [default: P + N]"),
-    click.option("--min-tokens-per-s", type=float, metavar="X", help="Exit with 3 if it writes more slowly."),
+    click.option("--min-tokens-per-s", type=float, metavar="X", help="Exit with 3 if it generates more slowly."),
 )
 percentile = click.option(
     "--percentile",
     type=click.FloatRange(0, 100),
     callback=_finite,
-    help="Of the runs, for --max-ms.  [default: 99]",
+    help="The percentile of the runs that --max-ms applies to.  [default: 99]",
 )
 op_costs = click.option(
     "--op-cost",
@@ -211,7 +225,7 @@ op_costs = click.option(
     multiple=True,
     metavar="OP=MS",
     callback=_costs,
-    help="The cost of each op of a type or name.",
+    help="Your own time for each op of a type or name.",
 )
 input_shapes = click.option(
     "--input-shape",
@@ -259,7 +273,11 @@ _threads = click.option(
 _cores = together(
     click.option("--cpus", metavar="4-6|0x70|big", help="Pin the runtime to these cores."),
     click.option("--frequency", metavar="1.8GHz|max|min", help="Pin those cores' clock. Needs root."),
-    click.option("--timeout", metavar="TIME", help="For a load, a burst or a busy device.  [default: 2m]"),
+    click.option(
+        "--timeout",
+        metavar="TIME",
+        help="How long to wait for a model to load or run, or for a busy device.  [default: 2m]",
+    ),
 )
 _device = click.option("--device", metavar="DEVICE", help=f"{_DEVICE}  [default: local]")
 _devices = click.option("--device", multiple=True, metavar="DEVICE", help=f"{_DEVICE} Repeat it to share the work.")
@@ -277,7 +295,9 @@ running_on_many = together(
 predictor = click.option(
     "--predictor", metavar="NAME|FILE", help="See `edgemeter predictors`.  [default: this machine's]"
 )
-duration = click.option("--duration", metavar="TIME", help="For each model; up to 4 times that on a noisy device.")
+duration = click.option(
+    "--duration", metavar="TIME", help="How long to time each model; up to 4 times that on a noisy device."
+)
 building = together(
     _devices, ray, _runtime, thread_counts("The runtime's threads. One predictor serves a list.  [default: 1]"), _cores
 )

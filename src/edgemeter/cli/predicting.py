@@ -45,14 +45,14 @@ _MAX_RANKED, _MAX_COLUMNS, _MAX_DESCRIBED = 100, 5, 3
 @click.option(
     "--precision",
     type=click.Choice(("fp32", "fp16", "int8", "dynamic", "int4")),
-    help="Price a float model as the runtime's quantizer would leave it.",
+    help="Predict a float model as if it were quantized.",
 )
 @options.thread_counts("Which of the predictor's thread counts.  [default: its fewest]")
 @options.top
 @options.max_ms
 @options.max_mb
 @options.tokens
-@click.option("--weights", metavar="TYPE", help="Price a language model with weights of this type, such as Q4_K_M.")
+@click.option("--weights", metavar="TYPE", help="Predict a language model with weights of this type, such as Q4_K_M.")
 @click.option(
     "--workers", type=click.IntRange(1, 1024), metavar="N", help="Processes.  [default: all cores, for a long input]"
 )

@@ -71,7 +71,7 @@ def freeze(model: str, output: str, as_json: bool, **settings: Any) -> int:
 @random_weights
 @choosing
 def convert(model: str, output: str, as_json: bool, **settings: Any) -> int:
-    """Convert TensorFlow, Keras or PyTorch to .tflite or .onnx.
+    """Convert a TensorFlow, Keras or PyTorch model to TFLite or ONNX.
 
     A name that ends in .json gives nn-Meter's IR, from any model.
     """
@@ -100,7 +100,7 @@ def convert(model: str, output: str, as_json: bool, **settings: Any) -> int:
 @click.option("--skip", multiple=True, metavar="OP", help="Leave in float: a name, a scope, a glob or a type.")
 @choosing
 @options.running
-@click.option("--duration", metavar="TIME", help="For each of the two latencies.  [default: 1s]")
+@click.option("--duration", metavar="TIME", help="How long to time the model, before and after.  [default: 1s]")
 def quantize(model: str, output: str, as_json: bool, **settings: Any) -> int:
     """Quantize a model, and report its size, error and latency before and after. It may well get slower."""
     from edgemeter.api import preparing
@@ -124,7 +124,7 @@ def quantize(model: str, output: str, as_json: bool, **settings: Any) -> int:
 @click.option("--to", type=click.Choice(["qasymm8"], case_sensitive=False), help="Per-tensor uint8, for that library.")
 @choosing
 def weights(model: str, output: str, as_json: bool, **settings: Any) -> int:
-    """Export a .npy file for each tensor, with a manifest of shapes, layouts, scales and zero points."""
+    """Export each weight tensor as a NumPy file. A manifest has their shapes, layouts, scales and zero points."""
     from edgemeter.api import preparing
 
     return show(model, as_json, partial(preparing.weights, model, output, **settings))

@@ -32,7 +32,7 @@ def build_with_progress(**settings: Any) -> "Predictor":
         try:
             return build(on_progress=report, **settings)
         except KeyboardInterrupt:
-            say("note", "the probes so far are kept; run the same command to resume")
+            say("note", "the timings so far are kept; run the same command to resume")
             raise
 
 
@@ -55,7 +55,9 @@ def summary(predictor: "Predictor") -> dict[str, Any]:
     )
 )
 @options.building
-@click.option("--for", "models", multiple=True, metavar="FILE", help="Probe mostly the kernels that these models use.")
+@click.option(
+    "--for", "models", multiple=True, metavar="FILE", help="Time mostly the kinds of layer that these models use."
+)
 @click.argument("more_models", nargs=-1, metavar="")
 @options.reading
 @click.option("--budget", default="10m", metavar="TIME", show_default=True, help="How long the build may take.")
@@ -63,7 +65,7 @@ def summary(predictor: "Predictor") -> dict[str, Any]:
 @click.option("--keep-journal", is_flag=True, help="Keep the timings, so that a larger budget can add to them.")
 @options.as_json
 def build(as_json: bool, models: tuple[str, ...], more_models: tuple[str, ...], **settings: Any) -> None:
-    """Build a predictor from generated probes, by default for LiteRT. An interrupted build resumes."""
+    """Build a predictor by timing generated test models. It is for LiteRT by default, and resumes if interrupted."""
     if more_models and not models:
         raise click.UsageError(f"Got unexpected extra argument ({more_models[0]}); models follow --for")
     out, models = Output(as_json), models + more_models
@@ -91,7 +93,7 @@ def build(as_json: bool, models: tuple[str, ...], more_models: tuple[str, ...], 
 @options.timing
 @options.as_json
 def evaluate(models: tuple[str, ...], predictor: str, as_json: bool, **settings: Any) -> int:
-    """Score a predictor on models, measured as it was built, or on a table or a file from `measure -o`."""
+    """Check a predictor against measurements. Give models to measure now, a table, or a file from `measure -o`."""
     from edgemeter.api import evaluating as api
 
     with progress("measuring") as show:

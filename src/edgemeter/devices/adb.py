@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from edgemeter.devices.spec import DeviceSpec
-from edgemeter.devices.transport import SHORT_S, Files, Transport, last_line, push_timeout_s, write_files
+from edgemeter.devices.transport import SHORT_S, Files, Transport, failed, last_line, push_timeout_s, write_files
 from edgemeter.records.errors import EdgemeterError, LinkError
 
 
@@ -34,7 +34,7 @@ class Adb(Transport):
             status, output = self.call([*self._adb, "push", *sources, folder], push_timeout_s(files))
         if status:
             self.run("true")  # raises if the link is the cause
-            raise EdgemeterError(self.name, f"could not copy files ({last_line(output)})", "Check its free space")
+            raise failed(self.name, "copy files", output)
 
     def attached(self) -> dict[str, str]:
         """The state of each device that adb knows, such as `device` or `unauthorized`, by its serial."""

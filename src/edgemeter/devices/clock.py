@@ -1,14 +1,16 @@
-"""Pinning a clock through the `userspace` governor: the scripts that set it and that put it back."""
+"""Pinning a clock: the scripts that set it and that put it back."""
 
 import re
 from collections.abc import Sequence
 from shlex import quote
 
-from edgemeter.devices.state import Policy
+from edgemeter.devices.state import Policy, State
 from edgemeter.devices.transport import Transport
 from edgemeter.records.errors import EdgemeterError, UsageError, some
 
 Settings = list[tuple[str, str]]  # sysfs files and their values, in the order to write them
+
+BOOST_S = 0.25  # longer than a phone's boost after a touch
 
 _KHZ = {"ghz": 1e6, "mhz": 1e3, "khz": 1.0}
 _AS_ROOT = ("sudo -n sh -c", "su 0 sh -c", "su -c")  # Linux, AOSP, Magisk
@@ -28,9 +30,6 @@ def parse_frequency(frequency: str | int) -> int | str:
 def choose_khz(device: str, policy: Policy, wanted: int | str) -> int:
     """The step of the policy's clock that is within 1% of `wanted`."""
     cores = "cores " + ",".join(map(str, policy.cpus))
-    if "userspace" not in policy.files.get("scaling_available_governors", "userspace").split():
-        fix = "Load it with `modprobe cpufreq_userspace`, or leave out --frequency"
-        raise EdgemeterError(device, f"{cores} have no userspace governor", fix)
     steps = sorted(
         int(step) for step in policy.files.get("scaling_available_frequencies", "").split() if step.isdigit()
     )
@@ -63,21 +62,48 @@ def _settings(sysfs: str, policy: Policy, values: Sequence[tuple[str, object]]) 
 
 
 def pin_script(sysfs: str, policy: Policy, khz: int) -> str:
-    """The limits are opened first, in an order in which they never cross."""
-    values = (
-        ("scaling_min_freq", policy.khz("cpuinfo_min_freq")),
-        ("scaling_max_freq", policy.khz("cpuinfo_max_freq")),
-        ("scaling_governor", "userspace"),
-        ("scaling_setspeed", khz),
-    )
+    """Through the `userspace` governor, or, since Android's own kernels lack that, by setting both limits.
+
+    The lower limit is opened first, so that the two never cross.
+    """
+    values: list[tuple[str, object]] = [("scaling_min_freq", policy.khz("cpuinfo_min_freq"))]
+    if "userspace" in policy.files.get("scaling_available_governors", "userspace").split():
+        top = policy.khz("cpuinfo_max_freq")
+        values += [("scaling_max_freq", top), ("scaling_governor", "userspace"), ("scaling_setspeed", khz)]
+    else:
+        values += [("scaling_max_freq", khz), ("scaling_min_freq", khz)]
     return " && ".join(_write(*each) for each in _settings(sysfs, policy, values))
 
 
-def settings_of(sysfs: str, policy: Policy) -> Settings:
-    """What to write to bring the policy back to its present state."""
-    speed = policy.khz("scaling_setspeed") if policy.governor == "userspace" else None
-    limits = [(name, policy.khz(name)) for name in ("scaling_max_freq", "scaling_min_freq")]
-    return _settings(sysfs, policy, [*limits, ("scaling_setspeed", speed), ("scaling_governor", policy.governor)])
+def way_back(sysfs: str, readings: Sequence[State], cpus: Sequence[int] | None) -> Settings:
+    """What to write to undo a pin.
+
+    Reading a limit gives the one in force, with any cap for heat or boost, and writing that back would make it last.
+    So the widest limits among the readings are taken, and the hardware's own while heat is holding the clock down.
+    """
+    settings: Settings = []
+    for seen in zip(*(state.of(cpus) for state in readings), strict=False):
+        policy, floor = seen[0], seen[0].khz("cpuinfo_min_freq")
+        low = min(filter(None, (each.khz("scaling_min_freq") for each in seen)), default=None)
+        high = max(filter(None, (each.khz("scaling_max_freq") for each in seen)), default=None)
+        if any(state.cooling for state in readings):
+            low, high = floor if low == high else low, policy.khz("cpuinfo_max_freq")
+        speed = policy.khz("scaling_setspeed") if policy.governor == "userspace" else None
+        limits = [("scaling_min_freq", floor), ("scaling_max_freq", high), ("scaling_min_freq", low)]
+        rest = [("scaling_setspeed", speed), ("scaling_governor", policy.governor)]
+        settings += _settings(sysfs, policy, [*limits, *rest])
+    return settings
+
+
+def told(settings: Settings) -> str:
+    """Such as `schedutil, 576 to 1785.6 MHz`, for each cluster."""
+    policies: dict[str, dict[str, str]] = {}
+    for path, value in settings:
+        folder, _, name = path.rpartition("/scaling_")
+        policies.setdefault(folder, {})[name] = f"{int(value) / 1000:g}" if value.isdigit() else value
+    return "; ".join(
+        f"{own.get('governor')}, {own.get('min_freq')} to {own.get('max_freq')} MHz" for own in policies.values()
+    )
 
 
 def restore_script(settings: Settings) -> str:

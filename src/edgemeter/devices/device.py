@@ -10,20 +10,20 @@ from pkgutil import resolve_name
 from shlex import quote
 from typing import TypeVar
 
-from edgemeter.devices import clock
+from edgemeter.devices import clock, local
 from edgemeter.devices.cpus import choose_cpus
 from edgemeter.devices.facts import Facts, read_facts
 from edgemeter.devices.guard import CLOCK, RUN, Busy, Guard
-from edgemeter.devices.local import Local
 from edgemeter.devices.spec import DeviceSpec, find_device, name_of
-from edgemeter.devices.state import State, read_state
-from edgemeter.devices.transport import Files, Transport, files_of, last_line
+from edgemeter.devices.state import Policy, State, read_state
+from edgemeter.devices.transport import Files, NoSpace, Transport, files_of, last_line
 from edgemeter.records.errors import EdgemeterError, LinkError, UsageError, notify
 from edgemeter.records.files import home, sha256
 from edgemeter.records.setup import Setup
 
 T = TypeVar("T")
 
+DEFAULT_TIMEOUT_S = 120.0
 MAX_DROPS = 3  # in a row, with no progress between them
 RECONNECT_PAUSES_S = (0.5, 1, 2, 4, 8, 15, 15, 15)
 
@@ -34,12 +34,14 @@ class Device:
     def __init__(self, name: str = "local", spec: DeviceSpec | None = None) -> None:
         self.name, self.spec = name_of(name), spec or find_device(name)
         self.transport: Transport = resolve_name(self.spec.scheme.transport)(self.name, self.spec)
-        self.is_local = isinstance(self.transport, Local)
+        self.is_local = isinstance(self.transport, local.Local)
         self.warnings: list[str] = []
         self._guard: Guard | None = None
         self._pushed: set[str] = set()
+        self._copies: dict[str, str] = {}  # the folder on the device, by the path of a file here
         self._pinned: tuple[Sequence[int] | None, int | str] | None = None
         self._wait_s = 0.0
+        self.timeout_s = DEFAULT_TIMEOUT_S  # for a step that starts Python or a runtime
 
     @cached_property
     def facts(self) -> Facts:
@@ -55,10 +57,14 @@ class Device:
         name = f"edgemeter-work-{self.facts.uid}"
         if self.is_local and not self.spec.folder:  # one lock for each store of predictors
             name += "-" + hashlib.sha256(os.fsencode(home().resolve())).hexdigest()[:8]
-        return f"{(self.spec.folder or self.facts.temporary_folder).rstrip('/')}/{name}"
+        return f"{self.expanded(self.spec.folder or self.facts.temporary_folder).rstrip('/')}/{name}"
+
+    def expanded(self, path: str) -> str:
+        """With the device's home for a leading `~`."""
+        return self.facts.home + path[1:] if path.partition("/")[0] == "~" and self.facts.home else path
 
     def state(self) -> State:
-        return read_state(self.transport, self.spec.sysfs, android=self.is_android)
+        return read_state(self.transport, self.spec.sysfs, android=self.is_android, pi="vcgencmd" in self.facts.tools)
 
     def setup(self, cpus: tuple[int, ...] | None, state: State | None = None) -> Setup:
         """The device's half of a Setup. The frequency is known only when the cores share one fixed clock."""
@@ -89,6 +95,8 @@ class Device:
     @cached_property
     def root_prefix(self) -> str | None:
         """Asking may raise a prompt on a rooted phone, so only what needs root asks."""
+        if self.facts.uid is None:  # Windows
+            return None
         return "sh -c" if self.facts.uid == 0 else clock.root_prefix(self.transport, android=self.is_android)
 
     @contextlib.contextmanager
@@ -102,11 +110,12 @@ class Device:
 
     def lock(self, wait_s: float) -> None:
         """Wait up to `wait_s` for other runs to end. This also undoes what an earlier run left behind."""
-        if self.is_local and os.name != "posix":
+        if self.is_local and not local.HAS_SHELL:
             return
-        around = (self.spec.folder or "").rstrip("/")
+        around = self.expanded(self.spec.folder or "").rstrip("/")
         self._guard, self._wait_s = self._guard or Guard(self.transport, self.folder, around), wait_s
         self._pushed.clear()
+        self._copies.clear()
         deadline, told = time.monotonic() + wait_s, False
         while True:
             try:
@@ -119,21 +128,25 @@ class Device:
                     notify(f"{self.name}: {busy.cause}; waiting up to {wait_s:g} s")
                 told = True
                 time.sleep(0.5)
-        if left_pinned and not self._restore_clock():
+        restored = self._restore_clock() if left_pinned else []
+        if left_pinned and not restored:
             self.warnings.append(
                 "an earlier run left the clock pinned, and it could not be restored; "
                 f"reboot the device, then delete {self.folder}/{CLOCK} on it"
             )
         elif left_pinned and not self._pinned:
-            notify(f"{self.name}: an earlier run had left the clock pinned, and it is now restored")
+            notify(
+                f"{self.name}: an earlier run had left the clock pinned, and it is now restored: {clock.told(restored)}"
+            )
 
-    def _restore_clock(self) -> bool:
-        """From the settings that an earlier run stored on the device."""
+    def _restore_clock(self) -> clock.Settings:
+        """From the settings that an earlier run stored on the device. Returns them, or nothing if it failed."""
         path = quote(f"{self.folder}/{CLOCK}")
         settings = clock.parse_settings(self.spec.sysfs, self.transport.run(f"cat {path}").output)
         if not settings or not (prefix := self._prefix_to_write(settings[0][0])):
-            return False
-        return self.transport.run(f"{prefix} {quote(clock.restore_script(settings))} && rm -f {path}").status == 0
+            return []
+        status, _ = self.transport.run(f"{prefix} {quote(clock.restore_script(settings))} && rm -f {path}")
+        return [] if status else settings
 
     def _prefix_to_write(self, path: str) -> str | None:
         return "sh -c" if self.transport.run(f"[ -w {quote(path)} ]").status == 0 else self.root_prefix
@@ -141,6 +154,16 @@ class Device:
     def unlock(self) -> None:
         if self._guard:
             self._guard.release()
+
+    def tracked(self, key: str, then: str = 'exec "$@"') -> str:
+        """Words to put before a command, so that its process ends with the run. `then` is a script that starts it."""
+        return self._guard.tracked(key, then) if self._guard and self._guard.held else f"sh -c {quote(then)} sh"
+
+    def end(self, key: str) -> None:
+        """End a tracked process now. If the link is down, the next contact does it."""
+        with contextlib.suppress(EdgemeterError):
+            if self._guard and self._guard.held:
+                self._guard.end(key)
 
     def check_link(self) -> None:
         """Raises LinkError unless the device answers and is still ours."""
@@ -175,17 +198,28 @@ class Device:
                 if attempt == len(RECONNECT_PAUSES_S):
                     raise EdgemeterError(self.name, f"{error.cause}, in {attempt} tries", error.fix) from error
 
-    def pin(self, cpus: Sequence[int] | None, frequency: int | str) -> None:
-        """The way back is stored on the device before anything changes."""
-        sysfs, policies = self.spec.sysfs, self.state().of(cpus)
+    def check_taskset(self) -> None:
+        if "taskset" not in self.facts.tools:
+            cause = "it has no taskset, which pins a program to cores"
+            raise EdgemeterError(self.name, cause, "Install util-linux there, or leave out --cpus")
+
+    def prefix_to_pin(self, policies: Sequence[Policy]) -> str:
+        """The command that runs a script with the right to set these clocks."""
         if not policies:
             raise EdgemeterError(self.name, "it has no cpufreq, so its clock cannot be set", "Leave out --frequency")
-        wanted = {policy.path: clock.choose_khz(self.name, policy, frequency) for policy in policies}
-        if not (prefix := self._prefix_to_write(f"{sysfs}/{policies[0].path}/scaling_governor")):
+        if not (prefix := self._prefix_to_write(f"{self.spec.sysfs}/{policies[0].path}/scaling_governor")):
             fix = f"{self.spec.scheme.get_root}, or leave out --frequency"
             raise EdgemeterError(self.name, "setting the clock needs root", fix)
-        self._store_clock(prefix, [each for policy in policies for each in clock.settings_of(sysfs, policy)])
-        self._pinned = cpus, frequency
+        return prefix
+
+    def pin(self, cpus: Sequence[int] | None, frequency: int | str) -> None:
+        """The way back is stored on the device before anything changes."""
+        sysfs, first = self.spec.sysfs, self.state()
+        prefix = self.prefix_to_pin(policies := first.of(cpus))
+        wanted = {policy.path: clock.choose_khz(self.name, policy, frequency) for policy in policies}
+        time.sleep(clock.BOOST_S)
+        self._store_clock(prefix, settings := clock.way_back(sysfs, [first, self.state()], cpus))
+        is_first, self._pinned = not self._pinned, (cpus, frequency)
         forth = " && ".join(clock.pin_script(sysfs, policy, wanted[policy.path]) for policy in policies)
         output = self.transport.run(f"{prefix} {quote(forth)}").output
         for policy in self.state().of(cpus):
@@ -193,6 +227,8 @@ class Device:
                 got = f"{policy.fixed_khz / 1000:g} MHz" if policy.fixed_khz else f"the {policy.governor} governor"
                 cause = f"core {policy.cpus[0]} stayed at {got} ({last_line(output) or 'something else sets it'})"
                 raise EdgemeterError(self.name, cause, "Let it cool, or stop its thermal or performance service")
+        if is_first:
+            notify(f"{self.name}: the clock is pinned, and at the end goes back to {clock.told(settings)}")
 
     def _store_clock(self, prefix: str, settings: clock.Settings) -> None:
         """The lock's shell restores them when the run ends. The file is for the next run, if that shell is killed."""
@@ -211,7 +247,11 @@ class Device:
         if key not in self._pushed:
             # Not `mkdir -p`: if this run is killed meanwhile, that would bring the folder back without its mark.
             self.transport.check(f"[ -d {quote(folder)} ] || mkdir {quote(folder)}", "make a folder")
-            self.transport.push(files, folder)
+            try:
+                self.transport.push(files, folder)
+            except EdgemeterError:
+                self.discard(folder)  # half a file would keep the disk full
+                raise
             self._pushed.add(key)
         return folder
 
@@ -219,7 +259,18 @@ class Device:
         """Where the device finds a local file, and those `beside` it. `name` replaces a name that is not ours."""
         files = files_of(path, name, beside)
         digests = "".join(key + sha256(source) for key, source in files.items())
-        return f"{self.put(files, hashlib.sha256(digests.encode()).hexdigest()[:20])}/{name}"
+        try:
+            folder = self.put(files, hashlib.sha256(digests.encode()).hexdigest()[:20])
+        except NoSpace as error:
+            size = sum(each.stat().st_size for each in files.values())
+            raise NoSpace(path, f"{self.name} has no space left for its {size / 1e6:.3g} MB", error.fix) from error
+        self._copies[os.path.abspath(path)] = folder
+        return f"{folder}/{name}"
+
+    def discard_files(self, paths: Iterable[str]) -> None:
+        """Remove the copies that `put_file` made of these absolute paths, but for those that another path shares."""
+        for folder in {self._copies.pop(path) for path in paths if path in self._copies} - {*self._copies.values()}:
+            self.discard(folder)
 
     def discard(self, folder: str) -> None:
         self._pushed.discard(folder.rpartition("/")[2])

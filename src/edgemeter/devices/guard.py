@@ -1,7 +1,8 @@
 """The lock on a device, held by a shell on the device itself.
 
 That shell waits on its input. However the run ends, even by `kill -9` or a closed link, the input ends too, and the
-shell puts the clock back, removes the pushed files and unlocks. If the shell dies first, the next run does that.
+shell ends the run's processes, puts the clock back, removes the pushed files and unlocks. If the shell dies first,
+the next run does that.
 
 The shell works only in a folder that edgemeter made, which it knows by the file `MARK`. It runs no file's content:
 the command that puts the clock back comes from the caller, on its input.
@@ -14,18 +15,29 @@ import socket
 import subprocess
 from shlex import quote
 
-from edgemeter.devices.transport import SHORT_S, Transport, first_reply, last_line, stop
+from edgemeter.devices.transport import SHORT_S, Transport, failed, first_reply, last_line, stop
 from edgemeter.records.errors import EdgemeterError, LinkError
 
-RUN, PIDS, CLOCK, MARK = "run", "run/pids", "clock", "made-by-edgemeter"  # inside edgemeter's folder
+RUN, CLOCK, MARK = "run", "clock", "made-by-edgemeter"  # inside edgemeter's folder
 
+# `reap FILE...` ends the processes whose ids the files hold, and their children. An id may have been given to another
+# process since, so ours are known by a variable in their environment. BusyBox's grep stops at a NUL.
+_REAP = r"""
+has() { tr '\0' '\n' 2>/dev/null < "$2" | grep -qF "$1"; }
+end() { for c in $(cat /proc/$1/task/*/children 2>/dev/null); do (end $c); done; kill -9 $1; }
+reap() {
+ for p in $(cat "$@" 2>/dev/null); do
+  for try in 1 2 3 4 5 6 7 8 9; do has "EDGEMETER_RUN=$d" /proc/$p/environ || break; end $p; sleep 0.1; done
+ done 2>/dev/null
+}
+"""
 # The mark is made after the lock and removed before it, so a folder of ours without the mark holds a lock at most.
 # A run that is ending may remove its lock and the folder at any moment, so `own` tries again, and a lock is read once.
-_SCRIPT = f"""
-say() {{ echo; echo "edgemeter-$*"; }}
+_SCRIPT = f"""{_REAP}
+say() {{ echo; echo "edgemeter-$token" "$*"; }}
 own() {{
- for try in 1 2 3; do mkdir -p -m 700 "$1" && [ -O "$1" ] && [ ! -L "$1" ] && [ -w "$1" ] && return; done
- say "folder $1"; exit
+ for try in 1 2 3; do e=$(mkdir -p -m 700 "$1" 2>&1) && [ -O "$1" ] && [ ! -L "$1" ] && [ -w "$1" ] && return; done
+ case $e in *"No space"*|*quota*) say write $e;; *) say "folder $1";; esac; exit
 }}
 [ -z "$around" ] || own "$around"
 own "$d"; cd "$d" || {{ say "busy - another run"; exit; }}
@@ -34,12 +46,17 @@ case $(ls -A) in
  lock) case $(cat lock 2>/dev/null) in ""|[0-9]*" "[0-9a-f]*" process "*) ;; *) say foreign; exit;; esac;;
  *) say foreign; exit;;
 esac
-alive() {{ kill -0 "$1" 2>/dev/null && {{ [ ! -d /proc/self ] || grep -qF "$2" "/proc/$1/cmdline"; }}; }}
-take() {{ (set -C; echo "$$ $token $owner" > lock) 2>/dev/null; }}
-tidy() {{
- for p in $(cat {PIDS} 2>/dev/null); do grep -qF "$d/{RUN}" /proc/$p/cmdline 2>/dev/null && kill $p; done
- rm -rf {RUN}
+alive() {{ kill -0 "$1" 2>/dev/null && {{ [ ! -d /proc/self ] || has "$2" "/proc/$1/cmdline"; }}; }}
+take() {{
+ if e=$( (set -C; : > lock) 2>&1); then
+  e=$(echo "$$ $token $owner" | cat 2>&1 >> lock) && return
+  rm -f lock
+ else
+  case $e in *"No space"*|*quota*|*Read-only*|*denied*) ;; *) return 1;; esac
+ fi
+ cd .. && rmdir "${{d##*/}}" 2>/dev/null; say write $e; exit
 }}
+tidy() {{ reap {RUN}/pid*; rm -rf {RUN}; }}
 leave() {{
  grep -qF "$token" lock || return
  tidy; eval "$undo" </dev/null
@@ -58,7 +75,7 @@ fi
 undo=
 trap 'leave >/dev/null 2>&1' EXIT
 trap exit HUP INT TERM PIPE
-touch {MARK} && tidy && mkdir {RUN} || {{ say "folder $d"; exit; }}
+e=$( (touch {MARK} && tidy && mkdir {RUN}) 2>&1) || {{ say write $e; exit; }}
 [ -f {CLOCK} ] && say ready pinned || say ready
 while read -r line && [ -n "$line" ]; do undo=$line; done
 """
@@ -87,7 +104,7 @@ class Guard:
         settings["around"] = self.around
         script = "".join(f"{key}={quote(value)}\n" for key, value in settings.items()) + _SCRIPT
         self._process = self.transport.start(script, subprocess.STDOUT)
-        reply, before = first_reply(self._process, b"edgemeter-", SHORT_S)
+        reply, before = first_reply(self._process, f"edgemeter-{token} ".encode(), SHORT_S)
         word, _, rest = (reply or "").partition(" ")
         if word == "ready":
             self._tokens.append(token)
@@ -96,6 +113,8 @@ class Guard:
         if word == "folder":
             cause = f"{rest} cannot be written, is a link, or belongs to someone else"
             raise EdgemeterError(name, cause, "Set another `folder` for the device")
+        if word == "write":
+            raise failed(name, f"write in {self.folder}", rest)
         if word == "foreign":
             cause = f"{self.folder} holds files that edgemeter did not make, so it was left alone"
             raise EdgemeterError(name, cause, "Move that folder away, or set another `folder` for the device")
@@ -108,6 +127,15 @@ class Guard:
             self._tokens.append(held_by)
             return self.acquire()
         raise Busy(name, f"it is in use by {owner}", f"Wait, or if that run is gone, delete {self.folder}/lock on it")
+
+    def tracked(self, key: str, then: str = 'exec "$@"') -> str:
+        """Words to put before a command, so that its process ends with the run. A later one may reuse the `key`."""
+        record = quote(f'echo $$ > "$0"; {then}')
+        return f"env {quote(f'EDGEMETER_RUN={self.folder}')} sh -c {record} {quote(f'{self.folder}/{RUN}/pid-{key}')}"
+
+    def end(self, key: str) -> None:
+        """End a tracked process now."""
+        self.transport.run(f'd={quote(self.folder)}{_REAP}reap "$d/{RUN}/pid-{key}"')
 
     def on_release(self, command: str) -> None:
         """Have the shell run `command`, which is one line, however the run ends. It replaces an earlier one."""

@@ -8,15 +8,26 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
-from edgemeter.devices.transport import Files, Transport, write_files
+from edgemeter.devices.transport import Files, Transport, failed, write_files
+from edgemeter.records.errors import EdgemeterError
+
+HAS_SHELL = os.name == "posix"
 
 
 class Local(Transport):
     def command(self, script: str) -> list[str]:
+        if not HAS_SHELL:
+            cause = "a benchmark program or another Python needs a POSIX shell, which Windows lacks"
+            raise EdgemeterError(
+                self.name, cause, "Run the program yourself, and give its output to `edgemeter import`"
+            )
         return ["sh", "-c", script]
 
     def push(self, files: Files, folder: str) -> None:
-        write_files(files, Path(folder))
+        try:
+            write_files(files, Path(folder))
+        except OSError as error:
+            raise failed(self.name, "copy files", str(error)) from error
 
     def read(self, root: str, patterns: Sequence[str]) -> dict[str, str]:
         found = {}

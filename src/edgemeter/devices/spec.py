@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from urllib.parse import parse_qsl
+from urllib.parse import unquote
 
 import msgspec
 
@@ -44,7 +44,7 @@ class DeviceSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
 
 class _File(msgspec.Struct, forbid_unknown_fields=True):
     version: int = FORMAT_VERSION
-    devices: dict[str, DeviceSpec] = {}
+    devices: dict[str, dict[str, object]] = {}
 
 
 def _forms() -> str:
@@ -71,11 +71,17 @@ def named_devices() -> dict[str, DeviceSpec]:
         if isinstance(version := document.get("version"), int) and version > FORMAT_VERSION:
             cause = f"device format {version} is newer than this release reads ({FORMAT_VERSION})"
             raise EdgemeterError(path, cause, "Upgrade edgemeter")
-        found = msgspec.convert(document, _File).devices
+        tables = msgspec.convert(document, _File).devices
     except (tomllib.TOMLDecodeError, msgspec.ValidationError, RecursionError) as error:
         fix = 'Give each device a [devices.NAME] table with address = "ssh://HOST"'
         raise EdgemeterError(path, f"not a device file ({brief(error, 120)})", fix) from error
-    for name, spec in found.items():
+    found = {}
+    for name, table in tables.items():
+        try:
+            found[name] = spec = msgspec.convert(table, DeviceSpec)
+        except msgspec.ValidationError as error:
+            fix = f"Its keys are {', '.join(DeviceSpec.__struct_fields__)}, and only the first is required"
+            raise EdgemeterError(path, f"the device {name} is wrong ({brief(error, 120)})", fix) from error
         if not spec.is_valid:
             raise EdgemeterError(path, f"the address of {name} is {spec.address!r}", f"Use one of {_forms()}")
     return found
@@ -89,8 +95,9 @@ def find_device(name: str) -> DeviceSpec:
     if not spec.is_valid:
         known = f", or one of: {some(list(named), 10)}" if named else f", or a name from {devices_file()}"
         raise UsageError("--device", f"{name!r} is not a device", f"Use {_forms()}{known}")
+    given = {key: unquote(value) for key, _, value in (each.partition("=") for each in query.split("&")) if value}
     try:
-        return msgspec.convert(msgspec.structs.asdict(spec) | dict(parse_qsl(query)), DeviceSpec, strict=False)
+        return msgspec.convert(msgspec.structs.asdict(spec) | given, DeviceSpec, strict=False)
     except msgspec.ValidationError as error:
         keys = ", ".join(DeviceSpec.__struct_fields__[1:])
         raise UsageError("--device", f"{query!r} is not a setting ({brief(error)})", f"Use {keys}") from error

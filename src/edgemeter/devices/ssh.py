@@ -14,52 +14,73 @@ from edgemeter.devices.spec import DeviceSpec
 from edgemeter.devices.transport import Files, Transport, first_reply, last_line, missing_program, push_timeout_s, stop
 from edgemeter.records.errors import EdgemeterError, LinkError
 
+SHARES_CONNECTION = sys.platform != "win32"
+
 _PROMPT_S, _CONNECT_S = 120.0, 30.0
 _OURS = ("ClearAllForwardings=yes", "RemoteCommand=none", "ControlPersist=no")
 _KEEPALIVE = ("ConnectTimeout=15", "ServerAliveInterval=5", "ServerAliveCountMax=3")
 _REFUSED = re.compile(r"Permission denied|Host key verification failed|Too many authentication|Bad configuration")
 
 
+def for_any_shell(script: str) -> str:
+    """A command that gives `script` to sh, whatever the login shell is.
+
+    tcsh acts on a newline and on `!` even inside single quotes, and fish on a backslash, so those go as escapes.
+    """
+    escaped = re.sub(rb"""[^ -~]|[!"$%'\\`]""", lambda found: b"\\%03o" % found[0][0], os.fsencode(script))
+    return f"""sh -c 'eval "$(printf " {escaped.decode()}")"'"""
+
+
 class Ssh(Transport):
-    """One connection carries every call. It lasts as long as this process holds its input open."""
+    """One connection carries every call. It lasts as long as this process holds its input open.
+
+    Windows' OpenSSH cannot share a connection, so there each call makes its own.
+    """
 
     def __init__(self, name: str, spec: DeviceSpec) -> None:
         super().__init__(name, spec)
         user, host, port = (spec.parts[key] for key in ("user", "host", "port"))
         self._where = [*(["-l", user] if user else []), *(["-p", port] if port else []), "--", str(host).strip("[]")]
-        self._folder = ""
+        self._folder, self._marker, self._shell = "", f"edgemeter-{os.urandom(6).hex()}", ""
         self._master: subprocess.Popen[bytes] | None = None
 
     def _ssh(self, script: str, *options: str) -> list[str]:
         settings = [word for option in (*options, *_OURS) for word in ("-o", option)]
-        socket = os.path.join(self._folder, "link")
-        return ["ssh", "-T", "-S", socket, *settings, *self._where, f"sh -c {shlex.quote(script)}"]
+        socket = os.path.join(self._folder, "link") if SHARES_CONNECTION else "none"
+        return ["ssh", "-T", "-S", socket, *settings, *self._where, for_any_shell(script)]
 
     def command(self, script: str) -> list[str]:
         # Without the failing proxy, ssh would open a second connection when the first is gone.
-        return self._ssh(script, "ControlMaster=no", "ProxyCommand=false")
+        alone = ("ProxyCommand=false",) if SHARES_CONNECTION else ("BatchMode=yes", *_KEEPALIVE)
+        return self._ssh(script, "ControlMaster=no", *alone)
 
     def open(self) -> None:
         self.close()
         # A socket's path must be short.
-        self._folder = tempfile.mkdtemp(prefix="edgemeter-", dir="/tmp" if len(tempfile.gettempdir()) > 50 else None)
-        can_ask = bool(sys.stdin and sys.stdin.isatty())
-        options = ("ControlMaster=yes", *_KEEPALIVE, *(() if can_ask else ("BatchMode=yes",)))
+        is_long = SHARES_CONNECTION and len(tempfile.gettempdir()) > 50
+        self._folder = tempfile.mkdtemp(prefix="edgemeter-", dir="/tmp" if is_long else None)
+        can_ask = SHARES_CONNECTION and bool(sys.stdin and sys.stdin.isatty())
+        master = f"ControlMaster={'yes' if SHARES_CONNECTION else 'no'}"
+        script = f"echo; echo {self._marker} $$; read _"
+        if self._shell.isdigit():  # the shell of a link that went silent is still waiting
+            is_ours = f"tr '\\0' ' ' < /proc/{self._shell}/cmdline | grep -q {self._marker}"
+            script = f"{{ [ $$ != {self._shell} ] && {is_ours} && kill {self._shell}; }} 2>/dev/null; {script}"
         try:
             self._master = subprocess.Popen(
-                self._ssh("echo; echo edgemeter-open; read _", *options),
+                self._ssh(script, master, *_KEEPALIVE, *(() if can_ask else ("BatchMode=yes",))),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
             )
         except FileNotFoundError:
             raise missing_program(self.name, "ssh") from None
-        reply, before = first_reply(self._master, b"edgemeter-open", _PROMPT_S if can_ask else _CONNECT_S)
+        reply, before = first_reply(self._master, self._marker.encode(), _PROMPT_S if can_ask else _CONNECT_S)
         if reply is None:
             self.close()
             kind = EdgemeterError if _REFUSED.search(before) else LinkError
             fix = f"Check that `ssh {' '.join(word for word in self._where if word != '--')}` works"
             raise kind(self.name, f"ssh could not connect ({last_line(before) or 'no answer'})", fix)
+        self._shell = reply
 
     def close(self) -> None:
         if self._master:
@@ -75,8 +96,8 @@ class Ssh(Transport):
                 for name, source in files.items():
                     with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
                         member = tarfile.TarInfo(name)
-                        member.size = file.seek(0, os.SEEK_END)
+                        member.size, member.mtime = file.seek(0, os.SEEK_END), 1  # tar warns of 0, and of the future
                         file.seek(0)
                         archive.addfile(member, file)
             packed.seek(0)
-            self.check(f"cd {shlex.quote(folder)} && gzip -d | tar -xmf -", "copy files", push_timeout_s(files), packed)
+            self.check(f"cd {shlex.quote(folder)} && gzip -d | tar -xf -", "copy files", push_timeout_s(files), packed)

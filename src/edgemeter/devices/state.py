@@ -16,7 +16,10 @@ _PATTERNS = (
     *(f"class/thermal/cooling_device*/{name}" for name in ("type", "cur_state")),
 )
 _PROCESSOR = re.compile(r"cpu|soc|pkg|core|big|mid|little|gpu|tsens|ap[_-]", re.IGNORECASE)
-_NOT_A_SENSOR = re.compile(r"lvl|bcl|[iv]bat|^soc$|socd", re.IGNORECASE)  # Qualcomm lists battery levels as zones
+# Qualcomm lists battery levels and fixed trip points as zones.
+_NOT_A_SENSOR = re.compile(r"lvl|bcl|[iv]bat|^soc$|socd|trip", re.IGNORECASE)
+# A Raspberry Pi's firmware slows it unseen by cpufreq. These are its bits 0 to 3. From bit 16, each has happened.
+_FIRMWARE = ("low voltage", "a capped clock", "throttling", "its soft heat limit")
 _SLOWS_PROCESSOR = re.compile(r"cpufreq|processor|devfreq|gpu|powerclamp", re.IGNORECASE)
 
 
@@ -54,6 +57,12 @@ class State:
     temperature_c: float | None = None  # of the hottest processor zone
     throttle_events: int = 0
     cooling: tuple[str, ...] = ()  # what is slowing a processor down
+    firmware: int | None = None  # what `vcgencmd get_throttled` says
+
+    @property
+    def is_observable(self) -> bool:
+        """Whether throttling would show."""
+        return bool(self.policies or self.temperature_c or self.cooling or self.firmware is not None)
 
     @property
     def clusters(self) -> tuple[Cluster, ...]:
@@ -73,10 +82,17 @@ class State:
                     return f"the clock of core {policy.cpus[0]} was cut from {old // 1000} to {new // 1000} MHz"
         if self.throttle_events > before.throttle_events:
             return f"the processor throttled {self.throttle_events - before.throttle_events} times"
+        now, was_set = self.firmware or 0, before.firmware or 0
+        if reported := firmware_causes(now | was_set | (now & ~was_set) >> 16):
+            return f"its firmware reports {reported}"
         return f"{self.cooling[0]} is holding it back" if self.cooling else None
 
 
-def read_state(transport: Transport, sysfs: str, *, android: bool = False) -> State:
+def firmware_causes(bits: int) -> str:
+    return " and ".join(cause for bit, cause in enumerate(_FIRMWARE) if bits >> bit & 1)
+
+
+def read_state(transport: Transport, sysfs: str, *, android: bool = False, pi: bool = False) -> State:
     folders: dict[str, dict[str, str]] = {}
     for path, text in transport.read(sysfs, _PATTERNS).items():
         folder, _, name = path.rpartition("/")
@@ -97,12 +113,18 @@ def read_state(transport: Transport, sysfs: str, *, android: bool = False) -> St
         if each.get("cur_state", "0").isdigit() and int(each.get("cur_state", 0))
         if _SLOWS_PROCESSOR.search(each.get("type", ""))
     ]
-    if android and (status := re.search(r"Thermal Status: ([1-9])", transport.run("dumpsys thermalservice").output)):
+    service = transport.run("dumpsys thermalservice").output if android else ""
+    if status := re.search(r"Thermal Status: ([1-9])", service):
         cooling.append(f"Android's thermal status {status[1]}")
+    if not any(_PROCESSOR.search(name) for name, _ in zones):  # some vendors hide sysfs's. Type 0 is a CPU
+        current = service.partition("Current temperatures from HAL:")[2]
+        zones += [("cpu", float(c)) for c in re.findall(r"mValue=([0-9]{1,3}(?:\.[0-9]+)?), mType=0,", current)]
+    flags = re.search(r"throttled=(0x[0-9a-fA-F]+)", transport.run("vcgencmd get_throttled").output) if pi else None
     policies = [Policy(folder, files) for folder, files in folders.items() if "/policy" in folder]
     return State(
         policies=tuple(sorted((policy for policy in policies if policy.cpus), key=lambda policy: policy.cpus)),
         temperature_c=max([c for name, c in zones if _PROCESSOR.search(name)] or [c for _, c in zones], default=None),
         throttle_events=sum(int(n) for files in under("thermal_throttle") for n in files.values() if n.isdigit()),
         cooling=tuple(cooling),
+        firmware=int(flags[1], 16) if flags else None,
     )

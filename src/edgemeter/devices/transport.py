@@ -26,6 +26,10 @@ class Reply(NamedTuple):
     output: str  # standard output and standard error, as they came
 
 
+class NoSpace(EdgemeterError):
+    """The device's disk is full."""
+
+
 class Transport(ABC):
     def __init__(self, name: str, spec: DeviceSpec) -> None:
         self.name, self.spec = name, spec
@@ -50,19 +54,22 @@ class Transport(ABC):
         return subprocess.Popen(self.command(script), stdin=pipe, stdout=pipe, stderr=stderr, start_new_session=True)
 
     def run(self, script: str, timeout_s: float = SHORT_S, stdin: IO[bytes] | None = None) -> Reply:
-        """The status comes in a line of its own, since ssh's can be the link's and adb's can be always 0."""
+        """The output stands between two markers, since a login script may print too.
+
+        The second has the status, since ssh's can be the link's and adb's can be always 0.
+        """
         marker = f"edgemeter-{os.urandom(4).hex()}"
-        text = self.call(self.command(f"({script}\n) 2>&1; s=$?; echo; echo {marker} $s"), timeout_s, stdin).output
+        framed = f"echo; echo {marker}; ({script}\n) 2>&1; s=$?; echo; echo {marker} $s"
+        text = self.call(self.command(framed), timeout_s, stdin).output
         if not (match := re.search(rf"\n{marker} (\d+)\n", text)):
             raise LinkError(self.name, f"the link dropped ({last_line(text) or 'no message'})", "Check the connection")
-        return Reply(int(match[1]), text[: match.start()])
+        return Reply(int(match[1]), text[: match.start()].split(f"\n{marker}\n", 1)[-1])
 
     def check(self, script: str, what: str, timeout_s: float = SHORT_S, stdin: IO[bytes] | None = None) -> str:
         """The output of a script that must succeed."""
         status, output = self.run(script, timeout_s, stdin)
         if status:
-            cause = f"could not {what} ({last_line(output) or f'exit status {status}'})"
-            raise EdgemeterError(self.name, cause, "Check the device's free space and permissions")
+            raise failed(self.name, what, output or f"exit status {status}")
         return output
 
     def read(self, root: str, patterns: Sequence[str]) -> dict[str, str]:
@@ -96,6 +103,16 @@ class Transport(ABC):
             return Reply(status, re.sub(r"\r+\n", "\n", log.read().decode(errors="replace")))
 
 
+def failed(device: str, what: str, output: str) -> EdgemeterError:
+    """In the words of the first complaint. Those after it are only its effects."""
+    if full := re.search(r"No space left on device|Disk quota exceeded", output):
+        return NoSpace(device, f"could not {what} ({full[0]})", "Free some space there, or set another `folder`")
+    if absent := re.search(r"([\w.-]+): (?:command |applet |inaccessible or )?not found", output):
+        return EdgemeterError(device, f"could not {what}, because it has no {absent[1]}", "Install that there")
+    cause = f"could not {what} ({first_line(output)})"
+    return EdgemeterError(device, cause, "Check the device's free space and permissions")
+
+
 def missing_program(device: str, program: str) -> EdgemeterError:
     package = {"ssh": "OpenSSH's client", "adb": "Android's platform tools"}.get(program, program)
     return EdgemeterError(device, f"`{program}` is not on the PATH", f"Install {package}")
@@ -125,6 +142,10 @@ def write_files(files: Files, folder: Path) -> None:
             (folder / name).write_bytes(source)
         else:
             shutil.copyfile(source, folder / name)
+
+
+def first_line(text: str) -> str:
+    return brief(text.strip().partition("\n")[0], 200)
 
 
 def last_line(text: str) -> str:

@@ -53,7 +53,7 @@ def explain_pair(sources: Sequence[str], a: Result, b: Result, denormals: Sequen
     else:
         moved = drift(a, b) if not changed else None
         evidence = f"B is {ratio - 1:+.1%} from A, and results like these can differ by {math.expm1(band):.0%}"
-        evidence += f"; the machine's own pace moved by {moved - 1:+.1%}" if moved and abs(moved - 1) > 0.02 else ""
+        evidence += f"; the machine's own speed changed by {moved - 1:+.1%}" if moved and abs(moved - 1) > 0.02 else ""
         evidence += f". No effect shows from {some([each.text for each in changed])}" if changed else ""
         step = advice("To resolve a smaller gap, measure for longer", again(b, duration="30s"))
         findings.append(Finding("noise", evidence, step, "shown", gap, None if findings else 1.0))
@@ -146,7 +146,10 @@ def _models(a: Result, b: Result, sources: Sequence[str], denormals: Sequence[li
             yield Finding("model", evidence, f"Look for denormals: {inspect}", "suspected")
     elif model_key(a.model) != model_key(b.model) and a.model != sources[0] and b.model != sources[1]:
         yield Finding(
-            "model", f"A is of {a.model}, and B of {b.model}", f"Check that they are one: {inspect}", "suspected"
+            "model",
+            f"these seem to be different models: {a.model} and {b.model}",
+            f"Compare them: {inspect}",
+            "suspected",
         )
 
 
@@ -185,7 +188,7 @@ def _causes(
         )
         step = f"Adapt it: `edgemeter calibrate --predictor {predictor_of(prediction)} MEASUREMENTS -o FILE`"
         return [*found, Finding("model", evidence, step, "suspected")]
-    evidence = "the model and the Setup are the same, so something else changed, such as a neighbour's load"
+    evidence = "the model and the setup are the same, so something else changed, such as other work on the machine"
     return found or [Finding("contention", evidence, advice("Measure both in turn", again(b)), "suspected", gap, 1.0)]
 
 

@@ -27,7 +27,7 @@ def findings_in(result: Result) -> list[Finding]:
 
 def unsupported(result: Result) -> Iterator[Finding]:
     if not isinstance(result, Measurement) and result.unsupported:
-        evidence = f"the prediction is a lower bound, with no cost for {some(list(result.unsupported))}"
+        evidence = f"the prediction is a lower bound, with no estimate for {some(list(result.unsupported))}"
         option = quote(f"{result.unsupported[0]}=MS")
         command = f"`edgemeter predict {file_or(result.model)} --predictor {predictor_of(result)} --op-cost {option}`"
         yield Finding("unsupported", evidence, f"Count it with {command}")

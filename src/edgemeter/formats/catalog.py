@@ -27,6 +27,7 @@ class Format:
     write: str | None = None  # a GraphBuilder's Graph to bytes. A runtime's first format needs it, for the probes
     ops_like: Literal["tflite", "onnx"] | None = None  # whose layout, and spelling of ops, its probes have
     precisions: tuple[tuple[str, float], ...] = (("float32", 1.0),)  # of its probes, with each one's share of a build
+    packs: str | None = None  # the format whose ops it holds, so that no converter stands between them
 
     def __post_init__(self) -> None:
         if self.write and self.ops_like not in ("tflite", "onnx"):
@@ -65,6 +66,13 @@ FORMATS = Registry(
                 ("int4", 0.06),
                 ("int4_float", 0.02),
             ),
+        ),
+        Format(
+            name="ort",
+            title="ORT",
+            read="edgemeter.formats.onnx.ort_format:read_ort",
+            magic=(4, b"ORTM"),
+            packs="onnx",
         ),
         Format(
             name="tensorflow",

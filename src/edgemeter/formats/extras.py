@@ -12,13 +12,16 @@ from typing import Any
 
 from edgemeter.records.errors import EdgemeterError, brief
 
-_EXTRAS = {
+# The extra that installs each package. None: it is in the base, on the systems that it is built for.
+_EXTRAS: dict[str, str | None] = {
     **dict.fromkeys(("tensorflow", "keras", "h5py", "tf2onnx"), "tensorflow"),
     **dict.fromkeys(("torch", "torchvision", "onnxscript"), "torch"),
     **dict.fromkeys(("litert_quantizer", "sympy", "onnx_ir"), "quantize"),
     **dict.fromkeys(("timm", "transformers", "huggingface_hub"), "models"),
     "litert_torch": "torch-tflite",
     "ray": "ray",
+    "ai_edge_litert": None,
+    "onnxruntime": None,
 }
 _IMPORT_VISION = ("torchvision", "timm", "transformers", "litert_torch")
 _VISION_OPS = ("torchvision::nms", "torchvision::qnms")
@@ -44,6 +47,8 @@ def need(module: str, subject: str) -> Any:
         absent = isinstance(error, ModuleNotFoundError) and (error.name or "").partition(".")[0] in _EXTRAS
         state = "is not installed" if absent else f"does not load ({brief(error, 120)})"
         fix = f'Run `pip install ".[{_EXTRAS[package]}]"` in edgemeter\'s folder, or `pip install {package}`'
+        if _EXTRAS[package] is None:
+            fix = f"Run `pip install {package.replace('_', '-')}`, on a system that it is built for"
         raise EdgemeterError(subject, f"this needs {package}, which {state}", fix) from error
 
 

@@ -116,9 +116,9 @@ def resolve_inputs(
         fix = f"Give each N in {some(examples, 3)}"
         if None not in declared.values() and all(re.fullmatch(r"[\w.]+", name) for name in unbound):
             fix += ", or in " + " ".join(f"--dim {name}=N" for name in dict.fromkeys(unbound))
-        raise EdgemeterError(path, f"free dimensions in {some(asked)}", fix)
+        raise EdgemeterError(path, f"no size is set for some dimensions of {some(asked)}", fix)
     if assumed:
-        notes.append(f"the batch of {some(list(dict.fromkeys(assumed)))} is free and was taken as 1")
+        notes.append(f"no batch size is set for {some(list(dict.fromkeys(assumed)))}, so 1 is used")
     return shapes
 
 
@@ -187,7 +187,7 @@ def check_batches(graph: Graph, declared: Mapping[str, Declared], given: InputSh
     for tensor in (tensor for tensor in graph.inputs if tensor in timed and tensor.name not in stated):
         first, *rest = declared[tensor.name] or (0,)
         if isinstance(first, str) and "batch" not in first.lower() and first not in bound:
-            cause = f"free dimensions in {tensor.name} ({first or 'unnamed'} at axis 0, which is its sequence length)"
+            cause = f"no size is set for some dimensions of {tensor.name} ({first or 'unnamed'} at axis 0, which is its sequence length)"
             sizes = ",".join("N" if isinstance(dim, str) else str(dim) for dim in (first, *rest))
             raise EdgemeterError(graph.name, cause, f"Give each N in --input-shape {tensor.name}={sizes}")
 

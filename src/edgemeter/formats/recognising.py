@@ -23,7 +23,7 @@ _OTHER_FILES = (
 _TEXT_PROTO = re.compile(
     r"(\s|#[^\n]*\n)*(node|versions|library|meta_info_def|graph_def|graph|meta_graphs|saved_model_schema_version)\s*[:{<]"
 )
-_SUFFIXES = ".tflite .onnx .pb .pbtxt .meta .pt .pth .pt2 .keras .h5 .xz .gz .tgz .tar .json .jsonl .param .gguf"
+_SUFFIXES = ".tflite .onnx .ort .pb .pbtxt .meta .pt .pth .pt2 .keras .h5 .xz .gz .tgz .tar .json .jsonl .param .gguf"
 
 
 def recognise(name: str, head: bytes) -> str:

@@ -173,7 +173,7 @@ class KernelGraph:
             return
         body = max(node.bodies, key=lambda each: (multiply_adds(each) or 0, len(each.nodes)))
         if len(node.bodies) > 1:
-            self.notes.append(f"the branch that {node.name} takes depends on the data; the costlier one was priced")
+            self.notes.append(f"the branch that {node.name} takes depends on the data; the slower one was counted")
         if node.op == Op.CALL:
             self._same.update(zip(body.inputs, inputs, strict=False))
         self.free.append(node)

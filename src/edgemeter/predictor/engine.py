@@ -103,7 +103,10 @@ class Engine:
         low_ms, high_ms = found.interval(math.hypot(*sigmas))
         warnings = [*stored.notes, *table.notes, *kernel_warnings(found, table, self.cost_models)]
         if self._has_scope and (unlike := unlike or (None if fallback else unseen_ops(found, table, unseen))):
-            warnings.append(f"this model {unlike}, but the predictor saw only {stored.scope}; calibrate or measure")
+            warnings.append(
+                f"the predictor does not cover this model, which {unlike}. It was fitted to {stored.scope}. "
+                "Measure the model, or calibrate the predictor"
+            )
         warnings += [fallback] if fallback else []
         if ood_sigma >= _OOD_WARNING:
             warnings.append("the model is unlike the networks that the predictor was fitted to; the interval is wider")
@@ -113,7 +116,8 @@ class Engine:
             )
         if table.unsupported:
             warnings.append(
-                f"a lower bound: no cost for {some(list(table.unsupported))}; give --op-cost OP=MS to count it"
+                f"the time of {some(list(table.unsupported))} is unknown, so the total is a lower bound; "
+                "give it with --op-cost OP=MS"
             )
         if table.unused:
             warnings.append(f"no op matches the cost given for {some(list(table.unused))}")
@@ -146,8 +150,10 @@ def lower_for(
     """The kernels of `graph`, on a runtime that has these rules and reads this format."""
     like = "tflite" if model_format == ANY_FORMAT else FORMATS[model_format].ops_like
     quantizer = QUANTIZERS.get((model_format, precision or "")) or QUANTIZERS.get((like or "", precision or ""))
+    own = FORMATS.get(graph.format)
+    is_native = graph.decoder or model_format in (graph.format, own and own.packs)
     with _assigning_blame(graph):
-        return lower(graph, rules, skip, None if graph.format == model_format or graph.decoder else like, quantizer)
+        return lower(graph, rules, skip, None if is_native else like, quantizer)
 
 
 @contextmanager

@@ -26,6 +26,7 @@ SUFFIX = ".predictor"
 ANY_FORMAT = "any"  # every model is priced as TFLite's converter would leave it
 TREE_NODE = np.dtype([("feature", "<u2"), ("child", "<u4"), ("number", "<f4")])
 MAX_TREE_DEPTH = 16
+RULE = r"^(?!block:)|^block:[1-9][0-9]{0,2}$"
 
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 _Spread = Annotated[float, msgspec.Meta(ge=0, le=10)]
@@ -61,7 +62,7 @@ class PredictorFile(msgspec.Struct, frozen=True, kw_only=True):
     model_format: str  # that the runtime reads
     seconds: float | None = None
     yardstick_ms: Annotated[float, msgspec.Meta(gt=0, le=1e9)] | None = None
-    rules: tuple[Annotated[str, msgspec.Meta(pattern=r"^(?!block:)|^block:[1-9][0-9]{0,2}$")], ...]
+    rules: tuple[Annotated[str, msgspec.Meta(pattern=RULE)], ...]
     spread: _Spread  # of the logarithm of a whole model's time, beyond its kernels' own
     validation: Evaluation | None = None
     calibration: Calibration | None = None
@@ -91,7 +92,11 @@ def scaled(stored: PredictorFile, scaling: Scaling) -> PredictorFile:
 
 
 def read_predictor(path: StrPath) -> PredictorFile:
-    stored = decode_stored(path, read_text(path), "predictor", FORMAT_VERSION, PredictorFile, _REBUILD)
+    return _parsed(path, read_text(path))
+
+
+def _parsed(path: StrPath, text: str) -> PredictorFile:
+    stored = decode_stored(path, text, "predictor", FORMAT_VERSION, PredictorFile, _REBUILD)
     used = {name for kind in stored.kinds.values() for name in (*kind.coefficients, *kind.limits)}
     amounts = stored.memory.coefficients.keys() - AMOUNTS if stored.memory else ()
     if unknown := sorted((used.union(stored.tree_features) - KNOWN).union(amounts)):
@@ -117,7 +122,11 @@ def check_predictor_output(path: StrPath, inputs: Iterable[StrPath] = ()) -> Non
 
 
 def write_predictor(path: StrPath, stored: PredictorFile) -> None:
-    write_atomic(path, encode_json(stored) + b"\n")
+    try:
+        _parsed(path, (data := encode_json(stored)).decode())
+    except EdgemeterError as error:
+        raise EdgemeterError(path, f"the fit would not load, since {error.cause}", "Check the timings given") from error
+    write_atomic(path, data + b"\n")
 
 
 def _trees_hold(stored: PredictorFile) -> bool:
@@ -127,9 +136,17 @@ def _trees_hold(stored: PredictorFile) -> bool:
         return False
     nodes = np.frombuffer(stored.tree_nodes, TREE_NODE)
     child, leaf = nodes["child"].astype(np.int64), nodes["child"] == np.arange(nodes.size)
+    roots = [root for kind in stored.kinds.values() for root in kind.trees]
+    if not (all(0 <= root < nodes.size for root in roots) and np.all(leaf | (child + 1 < nodes.size))):
+        return False
+    splits = np.array(roots, np.int64)
+    for _ in range(stored.tree_depth):  # every path must reach a leaf
+        splits = splits[~leaf[splits]]
+        reached = np.zeros(nodes.size, bool)
+        reached[child[splits]] = reached[child[splits] + 1] = True
+        splits = np.flatnonzero(reached)
     return (
-        all(0 <= root < nodes.size for kind in stored.kinds.values() for root in kind.trees)
-        and bool(np.all(leaf | (child + 1 < nodes.size)))
+        bool(np.all(leaf[splits]))
         and bool(np.all(nodes["feature"] < len(stored.tree_features)))
         and bool(np.all(np.abs(nodes["number"]) < np.where(leaf, 10, math.inf)))
     )

@@ -66,7 +66,7 @@ def kernel_table(
         numbers = [number for number in numbers if number is not None]
     supplied, unsupported, unused = _supply(unpriced, given)
     if not kernels or (unsupported and not supplied and all(kernel.node.op == Op.RUN for kernel in kernels)):
-        cause = f"nothing could be priced: no cost model for {some(unsupported)}"
+        cause = f"nothing could be predicted: there is no estimate for {some(unsupported)}"
         raise EdgemeterError(graph.name, cause, "Measure the model, or give --op-cost OP=MS")
     return KernelTable(
         [ROW.pack(number, *kernel.size) for number, kernel in zip(numbers, kernels, strict=True)],

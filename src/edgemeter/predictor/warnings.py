@@ -23,11 +23,19 @@ def kernel_warnings(found: Estimate, table: KernelTable, cost_models: CostModels
         )
     if (share := found.fallback_ms / (found.total_ms or 1)) >= _WORTH_A_WARNING:
         number = found.keys[int(np.argmax(cost_models.falls_back[found.keys] * found.kernel_ms))]
-        own, used = cost_models.keys[number].rstrip("/"), cost_models.keys[cost_models.rows[number]].rstrip("/")
-        yield (
-            f"{share:.0%} of the time is in kernels that were never timed, such as {own}, "
-            f"priced {'by the work that it does' if own == used else f'as {used}'}; the interval is wider for that"
-        )
+        own, used = (cost_models.keys[each].split("/") for each in (number, cost_models.rows[number]))
+        if own[0] == used[0] and own[1] != used[1]:
+            how = f"{_in_words(own)}; their time is taken from its data for {_in_words(used)}"
+        elif own[0] != used[0]:
+            how = f"{own[0]}; its time is taken from that of {used[0]}"
+        else:
+            how = f"this form of {own[0]}; its time is estimated from its operation count"
+        yield f"{share:.0%} of the time is a rough estimate: the predictor has no timings of {how}"
+
+
+def _in_words(key: list[str]) -> str:
+    """A kernel's key is its op, its precision and its variant."""
+    return f"{_USUAL_NAMES.get(key[1], key[1])} {key[0]} layers"
 
 
 def unlike_trained(keys: Collection[str], trained: Collection[str]) -> str | None:
@@ -39,14 +47,14 @@ def unlike_trained(keys: Collection[str], trained: Collection[str]) -> str | Non
     if others := sorted(precisions(keys) - precisions(trained) - {"float32"}):
         return f"computes in {some([_USUAL_NAMES.get(each, each) for each in others])}"
     is_known = any(key.startswith("matmul/") for key in trained) or any(key.startswith(_CONVOLUTIONS) for key in keys)
-    return None if is_known else "has no convolutions"
+    return None if is_known else "is no CNN"
 
 
 def fallback_warning(found: Estimate, table: KernelTable, unseen: Container[int]) -> str | None:
     """An op that an NPU lacks splits the model, however little work it does."""
     ops = list(dict.fromkeys(op for op, key in zip(table.ops, found.keys, strict=True) if key in unseen))
-    cause = f"{some(ops, 3)} never ran on this NPU in the predictor's table, and may fall back to the CPU"
-    return f"{cause}; the interval is wider for that" if ops else None
+    cause = f"{some(ops, 3)} was in none of the models that were timed on this NPU, and may fall back to the CPU"
+    return f"{cause}, so the interval is wider" if ops else None
 
 
 def unseen_ops(found: Estimate, table: KernelTable, unseen: Container[int]) -> str | None:

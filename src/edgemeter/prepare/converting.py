@@ -74,7 +74,7 @@ def read_result(
 def runnable(model: Model, shapes: InputShapes, signature: str | None, formats: Sequence[str]) -> Graph:
     """The model with a file that a runtime takes: unpacked, or converted to the first of `formats` that it can be."""
     if isinstance(model, Graph) and is_named(model.name) and not model.path:
-        model, shapes = model.name, with_dims(model.given, dims_of(shapes)) or {}
+        shapes, model = with_dims(model.given, dims_of(shapes)) or {}, model.name
     if is_named(model):
         graph = runnable(with_weights(model, shapes, random_weights=True)[0], {}, signature, formats)
         graph.given = shapes

@@ -23,7 +23,7 @@ def read_image(
     pixels: str | tuple[float, float] | None,
     notes: list[str],
 ) -> Array:
-    """Resized to the input, in its layout. `pixels` is the values of black and white, a mean and a deviation, or `imagenet`."""
+    """Resized to the input, in its layout. `pixels` is black and white, a mean and a deviation, or `imagenet`."""
     from PIL import Image, ImageOps
 
     sizes = (dims or ())[-3:]

@@ -130,7 +130,7 @@ class OnnxQuantizer:
         assert self._prepared
         known = self._prepared[2]
         if not known:
-            known["minmax"] = widest = {}
+            widest = known.setdefault("minmax", {})
             for tensors in self._runs(self.feeds):
                 for name, array in tensors.items():
                     low, high = widest.get(name, (0.0, 0.0))

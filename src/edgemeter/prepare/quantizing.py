@@ -341,7 +341,8 @@ class _Job:
             and not self.wishes.min_agreement
         ):
             self.source.warnings.append(
-                f"it agrees with its float form on only {agreed:.0%}; --min-agreement 0.98 leaves the layers that cause this in float"
+                f"it agrees with its float form on only {agreed:.0%}; --min-agreement 0.98 would leave the layers "
+                "that cause this in float"
             )
         left = self.quantizer.float_weights(found.data)
         if left.total() >= _WORTH_NAMING and not found.layer_errors:

@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from edgemeter.formats.archives import zip_member, zip_names
+from edgemeter.formats.extras import need
 from edgemeter.formats.tflite.ops import BUILTINS
 
 
 def load_tflite(data: bytes) -> Any:
     """The schema's objects, with every buffer inside and every op's code in the field that new tools read."""
-    from ai_edge_litert.tools import flatbuffer_utils
-
-    model = flatbuffer_utils.read_model_from_bytearray(bytearray(data))
+    model = need("ai_edge_litert.tools.flatbuffer_utils", "rewriting a TFLite file").read_model_from_bytearray(
+        bytearray(data)
+    )
     for code in model.operatorCodes:
         code.builtinCode = max(code.builtinCode, code.deprecatedBuiltinCode)
     return model

@@ -3,6 +3,7 @@
 import inspect
 import numbers
 import os
+import re
 import types
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sized
@@ -10,7 +11,7 @@ from copy import copy
 from functools import cache, wraps
 from typing import Any, TypeVar
 
-from edgemeter.records.errors import UsageError, brief
+from edgemeter.records.errors import EdgemeterError, UsageError, brief
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -30,12 +31,13 @@ _ARGUMENTS = {
     "--input": "inputs",
     "--dim": "dims",
     "--models": "models_file",
+    "--set": "constants",
 }
 _SHAPES = "input_shapes"  # which takes several forms, and has a check of its own
 
 
 def checked(function: F) -> F:
-    """An argument of the wrong type is a UsageError, and an error about an option names the argument instead."""
+    """An argument of the wrong type is a UsageError, and an error that names an option names the argument instead."""
 
     @wraps(function)
     def call(*positional: Any, **named: Any) -> Any:
@@ -45,13 +47,31 @@ def checked(function: F) -> F:
             named[_SHAPES] = _named_shapes(named[_SHAPES])
         try:
             return function(*positional, **named)
-        except UsageError as error:
-            name = _ARGUMENTS.get(error.subject) or error.subject.removeprefix("--").replace("-", "_")
-            if not error.subject.startswith("--") or not (name in parameters or name in named):
-                raise
-            raise UsageError(name, error.cause, error.fix) from error
+        except EdgemeterError as error:
+            known = {*parameters, *named}
+            if isinstance(error, UsageError):
+                error.subject = _in_python(error.subject, known)
+            error.cause, error.fix = _in_python(error.cause, known), _in_python(error.fix, known)
+            error.args = error.subject, error.cause, error.fix
+            raise
 
     return typing.cast(F, call)
+
+
+def _in_python(text: str, arguments: set[str]) -> str:
+    """With the command's options spelled as these arguments. A whole command, in backticks, stays as it is."""
+
+    def spelled(found: re.Match[str]) -> str:
+        flag, key, value = found.groups()
+        name = flag and (_ARGUMENTS.get(flag) or flag[2:].replace("-", "_"))
+        if name not in arguments:
+            return found[0]
+        if not key:
+            return name
+        written = f"({value.replace(',', ', ')})" if name == _SHAPES else value
+        return f'{name}={{"{key}": {written}}}'
+
+    return re.sub(r"`[^`]*`|(?<![^\s(])(--[a-z][a-z-]*)\b(?: ([^\s=]+)=([\w.,]*[\w.]))?", spelled, text)
 
 
 def check_arguments(function: Callable[..., Any], given: Mapping[str, Any]) -> None:

@@ -27,7 +27,7 @@ def check_budget(max_ms: float | None, percentile: float | None = None, max_mb: 
     if percentile is not None and not 0 <= percentile <= 100:
         raise UsageError("--percentile", f"{percentile} is out of range", "Use 0 to 100")
     if percentile is not None and max_ms is None:
-        raise UsageError("--percentile", "there is no budget to hold it to", "Give --max-ms too")
+        raise UsageError("--percentile", "there is no limit to compare it with", "Give --max-ms too")
 
 
 def judge_prediction(
@@ -38,9 +38,11 @@ def judge_prediction(
     if latency_ms * (1 - untimed_share if is_doubtful else 1) > max_ms:
         return Judgement("over", f"{ms(latency_ms)} is over {max_ms:g} ms")
     if unsupported:
-        return Judgement("unproven", f"{max_ms:g} ms is unproven while {', '.join(unsupported)} has no cost")
+        return Judgement("unproven", f"{max_ms:g} ms is unproven while {', '.join(unsupported)} has no estimate")
     if is_doubtful:
-        cause = f"{untimed_share:.0%} of the predicted {ms(latency_ms)} is in kernels that the predictor never timed"
+        cause = (
+            f"{untimed_share:.0%} of the predicted {ms(latency_ms)} is in kinds of layer that the predictor never timed"
+        )
         return Judgement("unproven", f"{max_ms:g} ms is unproven: {cause}; measure the model")
     if high_ms > max_ms:
         return Judgement("close", f"the budget of {max_ms:g} ms lies inside the interval; measure to be sure")
@@ -76,7 +78,7 @@ def judge_predicted_memory(
     max_mb: float, peak_mb: float | None, high_mb: float | None, unsupported: Sequence[str]
 ) -> Judgement:
     if peak_mb is None or high_mb is None:
-        cause = "the predictor knows no memory; make one that does with `edgemeter build`, or measure the model"
+        cause = "the predictor has no data on memory; make one that does with `edgemeter build`, or measure the model"
         return Judgement("unproven", f"{max_mb:g} MB is unproven: {cause}")
     if peak_mb > max_mb:
         return Judgement("over", f"{peak_mb:.1f} MB is over {max_mb:g} MB")

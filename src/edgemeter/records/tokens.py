@@ -34,7 +34,9 @@ class Tokens(NamedTuple):
         if not prompt + new:
             raise UsageError("--new-tokens", "with no prompt and no new tokens there is nothing to do", "Give some")
         if min_per_s is not None and not new:
-            raise UsageError("--min-tokens-per-s", "it gates the new tokens, and there are none", "Raise --new-tokens")
+            raise UsageError(
+                "--min-tokens-per-s", "it is a limit for new tokens, and there are none", "Raise --new-tokens"
+            )
         if context and prompt + new > context:
             raise UsageError("--context", f"{context} is too few for {prompt + new} tokens", "Raise it, or give fewer")
         return Tokens(prompt, new, int(context or 0))

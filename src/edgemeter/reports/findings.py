@@ -9,6 +9,13 @@ from edgemeter.records.explanation import Explanation, Finding, Pair, Side
 from edgemeter.reports.terminal import bar, short, table
 
 _WIDTH = 110
+_FIELDS = {
+    "abi": "32 or 64 bits",
+    "cpus": "the cores used",
+    "governor": "how the CPU's speed is set",
+    "frequency_khz": "the CPU's speed",
+    "runtime_version": "the runtime's version",
+}
 
 
 def headline(found: Explanation) -> str:
@@ -27,9 +34,9 @@ def explanation(found: Explanation, top: int) -> list[str]:
     sides = [(label, side) for label, side in (("A", found.a), ("B", found.b)) if side]
     lines = [printable(headline(found)), *table([_side(label, side) for label, side in sides], "<<><")]
     lines += (
-        f"  {label} does not record: {', '.join(names)}"
-        for label, _ in sides
-        if (names := found.unknown.get(label.lower()))
+        f"  unknown for {label}: {', '.join(_FIELDS.get(name, name) for name in names)}"
+        for label, side in sides
+        if side.kind != "prediction" and (names := found.unknown.get(label.lower()))
     )
     for number, finding in enumerate(found.findings, 1):
         title = f"{number}. {finding.cause} ({finding.certainty})  {size(finding)}  {bar(finding.share or 0)}"

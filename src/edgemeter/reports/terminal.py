@@ -98,7 +98,9 @@ def device(found: "DeviceReport", *, details: bool) -> list[str]:
     }
     if setup.runtime:
         rows["binary"] = f"{setup.runtime}, {setup.abi or 'ABI unknown'}, SHA-256 {setup.binary_sha256 or 'unknown'}"
-    return [head, *table([(name, str(value or "unknown")) for name, value in rows.items()], "<<")]
+    checks = [(each.name, "yes" if each.works else f"no: {each.cause}. {each.fix}.") for each in found.checks]
+    facts = table([(name, str(value or "unknown")) for name, value in rows.items()], "<<")
+    return [head, *facts, "It can", *(printable(f"  {name:<15} {answer}") for name, answer in checks)]
 
 
 def wrote(path: object) -> list[str]:
@@ -168,12 +170,10 @@ def evaluation(found: "Evaluation") -> list[str]:
     lines[:0] = [f"the {len(shown)} largest errors (--json has all):"] if len(shown) < found.count else []
     lines.append(f"{found.count} model{'s' if found.count > 1 else ''}: {scores(found)}")
     if found.drift is None or found.raw is None:
-        return [*lines, "drift: unknown, so none was removed"]
+        return [*lines, "not corrected for the device running faster or slower than at the build: that is unknown"]
     way = "slower" if found.drift > 1 else "faster"
-    drift = (
-        f"drift: the device is {abs(found.drift - 1):.1%} {way} than at the build, and the errors above leave that out"
-    )
-    return [*lines, drift, f"with it: {scores(found.raw)}"]
+    drift = f"these are corrected for the device running {abs(found.drift - 1):.1%} {way} than at the build"
+    return [*lines, drift, f"without that correction: {scores(found.raw)}"]
 
 
 def _validation(predictor: "PredictorFile") -> str:
@@ -185,9 +185,14 @@ def predictor_summary(name: str, predictor: "PredictorFile") -> list[str]:
     lines = [_validation(predictor), *predictor.notes]
     if done := predictor.calibration:
         lines[:1] = [
-            f"calibrated from {done.source} on {done.count} measurement{'s' if done.count > 1 else ''}, "
-            f"which took {done.factor:.3g} times its predictions (freedom: {done.freedom})",
-            *[f"it leaned on {', '.join(f'{kin} ({share:.0%})' for kin, share in done.kin.items())}"] * bool(done.kin),
+            f"calibrated from {done.source} on {done.count} measurement{'s' if done.count > 1 else ''}: "
+            + (
+                f"all predictions are now scaled by {done.factor:.3g}"
+                if done.freedom == "one factor"
+                else f"predictions are scaled by about {done.factor:.3g}, with a factor for each kind of layer"
+            ),
+            *[f"it started from {', '.join(f'{kin} ({share:.0%})' for kin, share in done.kin.items())}"]
+            * bool(done.kin),
             f"before: {scores(done.before)}",
             f"after, {lines[0]}",
         ]
@@ -195,7 +200,7 @@ def predictor_summary(name: str, predictor: "PredictorFile") -> list[str]:
         lines.append(
             f"with {scaling.threads} threads" + (f": {scores(scaling.validation)}" if scaling.validation else "")
         )
-    lines += [f"it saw only {predictor.scope}"] if predictor.scope else []
+    lines += [f"it was fitted to {predictor.scope}"] if predictor.scope else []
     lines += (
         [predictor.credit + (f" Dated {predictor.date[:10]}." if predictor.date else "")] if predictor.credit else []
     )

@@ -56,8 +56,8 @@ def speeds(found: "Measurement | Prediction") -> list[tuple[str, str]]:
         text = f"{count:,} tokens at {getattr(found, f'{phase}_tokens_per_s'):.1f} tokens/s"
         return text + (f" ({low:.1f} to {high:.1f})" if low else "") + (f"; {limit} is the limit" if limit else "")
 
-    rows = [("writes", speed("decode", found.new_tokens))] if found.decode_tokens_per_s else []
-    rows += [("reads", speed("prefill", found.prompt_tokens))] if found.prefill_tokens_per_s else []
+    rows = [("generates", speed("decode", found.new_tokens))] if found.decode_tokens_per_s else []
+    rows += [("reads the prompt", speed("prefill", found.prompt_tokens))] if found.prefill_tokens_per_s else []
     return rows + ([("first token", ms(found.first_token_ms))] if found.first_token_ms else [])
 
 

@@ -48,7 +48,7 @@ class Runtime:
         """`name` as the runtime spells it."""
         if name is None:
             return self.default_delegate
-        if "external:PATH" in self.delegates and re.fullmatch(r"external:.+|.+\.so(\.[0-9.]+)?", name):
+        if "external:PATH" in self.delegates and re.fullmatch(r"external:.+|.+\.so(\.[0-9.]+)?(\?.*)?", name):
             return "external:" + name.removeprefix("external:")
         spellings = {each.lower(): each for each in self.delegates}
         parts = name.lower().replace(" ", "").split(",")
@@ -74,7 +74,7 @@ RUNTIMES = Registry(
         ),
         Runtime(
             name="onnxruntime",
-            formats=("onnx",),
+            formats=("onnx", "ort"),
             worker="edgemeter.runtimes.child.onnxruntime",
             package="onnxruntime",
             module="onnxruntime",

@@ -29,7 +29,7 @@ from edgemeter.runtimes.inputs import InputFiles, describe_inputs
 from edgemeter.runtimes.launching import start_worker
 from edgemeter.runtimes.target import Target
 
-_START_TIMEOUT_S = 60.0
+_LEAST_START_S = 15.0  # to import a runtime, however short the time-out is
 
 Profile = list[list[tuple[str, str, float]]]  # for each run, each kernel's name, type and milliseconds
 
@@ -40,17 +40,20 @@ class Session:
     def __init__(self, target: Target) -> None:
         self.target, self.alive = target, True
         self.delegate = target.delegate or target.runtime.worker_delegate
+        self.threads = target.threads if target.runtime.worker_sets_threads else None
+        self._key, self._is_busy = os.urandom(4).hex(), False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._scratch = tempfile.TemporaryDirectory(prefix="edgemeter-", ignore_cleanup_errors=True)
         try:
-            self._process = start_worker(target, self._log, self._scratch.name)
+            self._process = start_worker(target, self._log, self._scratch.name, self._key)
         except BaseException:
             self._scratch.cleanup()
             raise
         runtime = target.runtime
         try:
+            timeout_s = max(target.device.timeout_s, _LEAST_START_S)
             self._told = self.call(
-                runtime.name, "start", b"", _START_TIMEOUT_S, package=runtime.package, module=runtime.module
+                runtime.name, "start", b"", timeout_s, package=runtime.package, module=runtime.module
             )
             if target.cpus and tuple(self._told["cpus"] or ()) != target.cpus:
                 cause = f"it gave the runtime cores {self._told['cpus']}, not {list(target.cpus)}"
@@ -58,7 +61,8 @@ class Session:
         except BaseException as error:
             self.close()
             if isinstance(error, RunError):
-                raise EdgemeterError(error.subject, error.cause, f"Reinstall {runtime.package}") from error
+                cause = f"{runtime.name} does not start there: {error.cause.removeprefix(f'{runtime.name} ')}"
+                raise EdgemeterError(target.device.name, cause, f"Reinstall {runtime.package}") from error
             raise
 
     @cached_property
@@ -69,8 +73,13 @@ class Session:
             abi=abi_name(told["machine"], told["bits"]),
             runtime_version=told["version"] or None,
             delegate=self.delegate,
-            threads=setup.threads if self.target.runtime.worker_sets_threads else None,
+            threads=self.threads,
         )
+
+    def read_back(self, key: int) -> None:
+        """Take the threads and the delegate from what the runtime says of a loaded model, where it says so."""
+        told = self.call(self.target.runtime.name, "in_use", key=key)
+        self.threads, self.delegate = told["threads"] or self.threads, told["delegate"] or self.delegate
 
     def __enter__(self) -> Self:
         return self
@@ -81,6 +90,9 @@ class Session:
     def close(self) -> None:
         self.alive = False
         stop(self._process)
+        if self._is_busy:  # an idle worker leaves when its input ends
+            self._is_busy = False
+            self.target.device.end(self._key)
         self._log.close()
         self._scratch.cleanup()
 
@@ -174,6 +186,7 @@ class Session:
         watchdog = threading.Timer(timeout_s, expire)
         watchdog.daemon = True
         watchdog.start()
+        self._is_busy = remote or bool(self.target.device.spec.python)
         try:
             process.stdin.write(json.dumps(request | arguments).encode() + b"\n")
             process.stdin.write(data)
@@ -187,10 +200,11 @@ class Session:
             self.alive = False
             self.target.device.check_link()
             if expired.is_set():
+                self.target.device.end(self._key)
                 fix = "Raise --timeout, or give real inputs with --input if the model loops on its data"
                 raise RunError(subject, f"{name} did not answer within {timeout_s:g} s", fix)
             raise RunError(subject, f"{name} crashed ({self._death()})", "Try real inputs with --input")
-        reply = json.loads(line[len(REPLY) :])
+        self._is_busy, reply = False, json.loads(line[len(REPLY) :])
         if "error" in reply:
             raise _refusal(subject, name, command, reply["error"])
         return reply["result"]
@@ -223,6 +237,8 @@ def _refusal(subject: str, runtime: str, command: str, message: str) -> RunError
         cause = f"{runtime} has no kernel for the custom op {custom[1]}"
         return RunError(subject, cause, "Measure it with a runtime that has the op, or use predict with --op-cost")
     message = brief(re.sub(r"\[ONNXRuntimeError\] : \d+ : |\S*/(?=\w+\.(cc|h):\d)", "", message))
-    if command in ("start", "load", "tune"):
+    if command == "start":
+        return RunError(subject, message, "Reinstall it")
+    if command in ("load", "tune"):
         return RunError(subject, f"{runtime} cannot load it: {message}", "Export it again, or upgrade the runtime")
     return RunError(subject, f"{runtime} cannot run it: {message}", "Check --input-shape, or give inputs with --input")

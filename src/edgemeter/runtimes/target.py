@@ -7,13 +7,11 @@ from dataclasses import dataclass, field
 import msgspec
 
 from edgemeter.devices.clock import parse_frequency
-from edgemeter.devices.device import Device
+from edgemeter.devices.device import DEFAULT_TIMEOUT_S, Device
 from edgemeter.records.errors import UsageError
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.catalog import Runtime
 from edgemeter.runtimes.survey import installed_runtimes
-
-DEFAULT_TIMEOUT_S = 120.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +35,7 @@ class Target:
 
     def occupy(self) -> None:
         """Lock the device and pin its clock, until it is disconnected."""
+        self.device.timeout_s = self.timeout_s
         self.device.lock(self.timeout_s)
         if self.frequency is not None:
             self.device.pin(self.cpus, self.frequency)

@@ -1,6 +1,8 @@
 """Measuring on a device that may be hot, may throttle and may drop its link."""
 
+import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import groupby
 
@@ -8,6 +10,7 @@ import msgspec
 
 from edgemeter.devices.cooling import cool_down
 from edgemeter.devices.facts import abi_warning
+from edgemeter.devices.transport import NoSpace
 from edgemeter.records.errors import EdgemeterError, LinkError, UsageError
 from edgemeter.records.measurement import Interrupted, Measurement
 from edgemeter.timing.job import Job
@@ -30,14 +33,23 @@ def measure_on_device(
         if on_progress:
             on_progress((len(results) + share * size) / len(jobs))
 
+    def measure(group: list[Job], later: Sequence[Job]) -> list[Result]:
+        found = device.retrying(partial(_group, group, seconds, expected_yardstick_ms, partial(report, len(group))))
+        with suppress(LinkError):  # the next call connects again
+            device.discard_files(_files(jobs) - _files(later[:AT_ONCE_REMOTELY]))
+        return found
+
     for by_program, alike in groupby(jobs, lambda job: job.target.uses_program):
         waiting = list(alike)
         size = 1 if by_program else len(waiting) if device.is_local else AT_ONCE_REMOTELY
         for start in range(0, len(waiting), size):
             group = waiting[start : start + size]
-            work = partial(_group, group, seconds, expected_yardstick_ms, partial(report, len(group)))
             try:
-                results += device.retrying(work)
+                found = measure(group, jobs[len(results) + len(group) :])
+                for index, (job, result) in enumerate(zip(group, found, strict=True)):
+                    if isinstance(result, NoSpace) and len(group) > 1:  # it may fit without the others
+                        (found[index],) = measure([job], ())
+                results += found
             except KeyboardInterrupt as stop:
                 raise Interrupted([*results, *getattr(stop, "measurements", ())]) from None
             except UsageError:
@@ -45,6 +57,10 @@ def measure_on_device(
             except EdgemeterError as error:  # the device is lost; what was measured is kept
                 return results + [error] * (len(jobs) - len(results))
     return results
+
+
+def _files(jobs: Sequence[Job]) -> set[str]:
+    return {os.path.abspath(path) for job in jobs for path in (job.graph.path, *job.files.values()) if path}
 
 
 def _group(
@@ -59,7 +75,6 @@ def _group(
     target.device.check_link()  # a clock pinned by a link that has since dropped is not pinned
     after = target.device.state()
     slowed = after.throttling(before, target.cpus)
-    observable = bool(after.policies or after.temperature_c or slowed)
 
     def annotated(found: Measurement) -> Measurement:
         setup = msgspec.structs.replace(
@@ -78,7 +93,7 @@ def _group(
             found,
             setup=setup,
             temperature_c=after.temperature_c,
-            throttled=bool(slowed) if observable else None,
+            throttled=bool(slowed) if slowed or after.is_observable else None,
             warnings=(*found.warnings, *filter(None, notes)),
         )
 

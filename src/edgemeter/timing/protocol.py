@@ -138,9 +138,11 @@ class _Subject:
             delegation = Delegation(**coverage, **totals)
         noise = noise_verdict(medians, quiet, latency_ms, self._waiting_share())
         warnings = [*job.warnings(), *self._warnings(latency_ms, noise)]
+        if session.threads not in (None, job.target.threads):
+            warnings.append(f"the runtime took {session.threads} of the {job.target.threads} threads that it was given")
         layers: tuple[Layer, ...] = ()
         if cut_short:
-            warnings.append(f"it was interrupted after {len(self.bursts)} bursts")
+            warnings.append(f"it was interrupted after {len(self.bursts)} rounds of timing")
         elif job.profile:
             try:
                 layers = self._layers(latency_ms)

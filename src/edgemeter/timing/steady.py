@@ -24,9 +24,9 @@ def noise_verdict(
     if (waiting_share or 0) >= CONTENDED:  # steady contention slows the yardstick too, and so looks quiet
         return f"contention: for {waiting_share:.0%} of the time the runtime waited for a core that other work held"
     if not quiet:
-        return f"the device was disturbed during all {len(medians)} bursts"
+        return f"the device was disturbed during all {len(medians)} rounds of timing"
     if min(medians) < latency_ms * 0.9:
-        return f"one burst was {1 - min(medians) / latency_ms:.0%} faster than the steady ones"
+        return f"one round of timing was {1 - min(medians) / latency_ms:.0%} faster than the steady ones"
     if (near := sum(abs(ms / latency_ms - 1) <= 0.05 for ms in medians)) < min(3, len(medians)):
-        return f"only {near} of {len(medians)} bursts came within 5% of this figure"
+        return f"only {near} of {len(medians)} rounds of timing came within 5% of this figure"
     return None

@@ -33,12 +33,18 @@ def open_session(target: Target) -> Session:
     session = Session(target)
     try:
         graph, data = yardstick_model(target.runtime.format)
+        if target.threads > 1:  # a runtime may take fewer than it is given
+            session.load(YARDSTICK, graph, data)
+            session.read_back(YARDSTICK)
         session.load(YARDSTICK, graph, data, threads=1)
+        if target.threads == 1:
+            session.read_back(YARDSTICK)
         session.call(graph.name, "time", key=YARDSTICK, runs=20, timeout_s=60)
     except BaseException as error:
         session.close()
         if isinstance(error, RunError):
             cause = f"even a small test model fails on this setup: {error.cause}"
-            raise RunError("--runtime", cause, "Install the delegate's driver, or choose another --delegate") from error
+            fix = "Install the delegate's driver, or choose another --delegate"
+            raise RunError(target.device.name, cause, fix) from error
         raise
     return session

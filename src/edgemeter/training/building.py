@@ -100,8 +100,8 @@ def build_predictor(
             stored = msgspec.structs.replace(stored, scalings=(*stored.scalings, scaling))
         stored = msgspec.structs.replace(stored, seconds=round(time.monotonic() - started, 1))
         write_predictor(output, stored)
-        for journal in () if keep_journal else journals:
-            journal.path.unlink()
+        for journal in journals:
+            journal.is_spent = not keep_journal
     return stored
 
 
@@ -127,13 +127,13 @@ def probe_into(
         on_progress(Progress(stage, elapsed, budget_s, len(journal.samples)))
         return elapsed
 
-    report("resuming" if journal.samples else "finding fusions")
+    report("resuming" if journal.samples else "finding fused ops")
     target.occupy()
     thermal = ThermalMonitor(target)
 
     def tick() -> float:
         thermal.check()
-        return report("probing")
+        return report("timing test models")
 
     def probe() -> Header:
         thermal.check()
@@ -214,7 +214,7 @@ class _Prober:
         bench, samples = self.bench, self.journal.samples
         marks = [share * self.budget_s for share in _REFOCUS_AT]
         # What is left pays for the final fit, whose time grows with the number of probes.
-        while (now := self.report("probing")) < 0.94 * self.budget_s - 1.5 or self._too_few():
+        while (now := self.report("timing test models")) < 0.94 * self.budget_s - 1.5 or self._too_few():
             if marks and now > marks[0] and len(samples) >= _MIN_PROBES:
                 marks = [mark for mark in marks if mark > now]
                 self.schedule.refocus(samples)
@@ -250,7 +250,7 @@ class _Prober:
     def _add_batch(self, now_s: float) -> None:
         bench, schedule = self.bench, self.schedule
         if not schedule.specs:
-            raise EdgemeterError(bench.target.runtime.name, "it ran none of the probes", "Reinstall the runtime")
+            raise EdgemeterError(bench.target.runtime.name, "it ran none of the test models", "Reinstall the runtime")
         until, batch = time.monotonic() + bench.batch_s, [self._draw()]
         while time.monotonic() < until and len(batch) < bench.batch_size:
             if sum(len(each.data) for each in batch) > _MAX_BATCH_BYTES:

@@ -7,7 +7,7 @@ from edgemeter.graph.builder import GraphBuilder
 from edgemeter.lowering.rules.rule import SIDE, Absorbed, Folded, Input, KeepsBlocks, Listed, Piece, depthwise, then
 from edgemeter.lowering.rules.switches import KEEPERS
 from edgemeter.lowering.rules.table import RULES
-from edgemeter.records.errors import RunError
+from edgemeter.records.errors import RunError, notify, some
 from edgemeter.training.bench import AnyBench
 from edgemeter.training.probes.specs import runnable
 
@@ -23,6 +23,7 @@ class Discovery:
 
     def __init__(self, bench: AnyBench) -> None:
         self.bench, self.format = bench, bench.target.runtime.format
+        self._failure: str | None = None
         self._listed: dict[bytes, list[str] | None] = {}
         self.profiles = self._kernels(probe_model(self.format, 30, depthwise)) is not None
 
@@ -32,7 +33,14 @@ class Discovery:
         block = self._block() if self.profiles else None
         met = {FORMATS[self.format].ops_like, self.profiles and "profiler", block and "blocks"}
         tried = (rule for rule in RULES.values() if met.issuperset(rule.needs.split()))
-        found = [rule.name for rule in tried if rule.probe and self._holds(rule.probe)]
+        found, failures = list[str](), dict[str, str]()
+        for rule in tried:
+            self._failure = None
+            found += [rule.name] if rule.probe and self._holds(rule.probe) else []
+            failures |= {rule.name: self._failure} if self._failure else {}
+        if failures:
+            cause = next(iter(failures.values()))
+            notify(f"the tests for {some(list(failures))} did not run, so those are taken as not optimized: {cause}")
         return sorted([*found, f"block:{block}"] if block else found)
 
     def _block(self) -> int | None:
@@ -66,11 +74,11 @@ class Discovery:
     def _is_folded(self, probe: Folded) -> bool:
         """Timed, since an op that works once and then returns at once still shows in a profile."""
         times = []
-        for fixed, rows in ((True, 512), (False, 512), (False, 1)):
+        for fixed, width in ((True, 512), (False, 512), (False, 1)):  # a program's own indices go up to 99
             net = new_builder(self.format)
-            source = net.constant((rows, 512), probe.dtype) if fixed else net.input((rows, 512), probe.dtype)
+            source = net.constant((512, width), probe.dtype) if fixed else net.input((512, width), probe.dtype)
             table = net.op(probe.op, [source], dtype="float32")
-            net.op("gather", [table, net.input((1,), "int32")], (1, 512), attrs=Axis(0))
+            net.op("gather", [table, net.input((1,), "int32")], (1, width), attrs=Axis(0))
             times.append(self._time(net))
         return times[0] - times[2] < (times[1] - times[2]) / 20
 
@@ -90,7 +98,8 @@ class Discovery:
     def _time(self, net: GraphBuilder) -> float:
         try:
             return self.bench.fastest(*runnable(net, "fusion"))
-        except RunError:
+        except RunError as error:
+            self._failure = error.cause
             return float("nan")  # every comparison with it is false
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import time
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -10,6 +11,8 @@ import msgspec
 
 from edgemeter.graph.ops import OPS
 from edgemeter.lowering.rows import SIZE_FIELDS
+from edgemeter.lowering.rules.table import unknown_rules
+from edgemeter.predictor.file import RULE
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import decode_stored, write_error
 from edgemeter.records.setup import Setup
@@ -17,6 +20,7 @@ from edgemeter.records.setup import Setup
 FORMAT_VERSION = 2
 NO_YARDSTICK = 0.001  # the reading of every burst of a runtime that runs no yardstick
 _SYNC_EVERY_S = 5.0
+_LARGEST = 1e13  # of a kernel's sizes
 
 _Positive = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
 # "interval" is trained on too. An "anchor" whose timing was too noisy to use is a "memory".
@@ -81,6 +85,7 @@ class Journal:
         self.path, self._synced = path, time.monotonic()
         self.header: Header | None = None
         self.samples: list[Sample] = []
+        self.is_spent = False  # then it is deleted, once it is closed: Windows refuses to delete an open file
         self._is_new = not os.path.lexists(path)
         try:
             self._file = open(path, "a+b", buffering=0)  # noqa: SIM115
@@ -103,7 +108,7 @@ class Journal:
     def __exit__(self, *_: object) -> None:
         empty = os.fstat(self._file.fileno()).st_size == 0
         self._file.close()
-        if empty and self._is_new:
+        if self.is_spent or (empty and self._is_new):
             self.path.unlink(missing_ok=True)
 
     def _lock(self) -> None:
@@ -124,6 +129,8 @@ class Journal:
             raise EdgemeterError(self.path, "not an edgemeter journal", fix)
         if lines:
             self.header = decode_stored(self.path, lines[0], "journal", FORMAT_VERSION, Header, fix)
+            if unknown_rules(self.header.rules) or not all(re.match(RULE, rule) for rule in self.header.rules):
+                raise EdgemeterError(self.path, "line 1 is damaged, or names a rule of a later release", fix)
             decoder = msgspec.json.Decoder(Sample)
             for number, line in enumerate(lines[1:], 2):
                 try:
@@ -155,7 +162,9 @@ class Journal:
 
 
 def _checked(sample: Sample, header: Header) -> Sample:
-    for kind, size, _ in sample.kernels or [("", (), 0)]:
-        if header.size_fields != SIZE_FIELDS or len(size) != len(SIZE_FIELDS) or kind.split("/")[0] not in OPS:
+    for kind, size, times in sample.kernels or [("", (), 0)]:
+        is_kind = kind.count("/") == 2 and kind.split("/")[0] in OPS and 0 <= times <= _LARGEST
+        is_size = len(size) == len(SIZE_FIELDS) and min(size) >= 0 and 0 < max(size) <= _LARGEST
+        if header.size_fields != SIZE_FIELDS or not (is_kind and is_size):
             raise ValueError("not a kernel")
     return sample

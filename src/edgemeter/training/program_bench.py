@@ -28,7 +28,7 @@ class ProgramBench:
         graph, data = yardstick_model(target.runtime.format)
         path = target.device.put({"model.tflite": data}, "yardstick") + "/model.tflite"
         self._yardstick = Call(graph.name, path, 20, _SECONDS, _WARMUP_S, plain=True)
-        self.setup = self.program.run(replace(self._yardstick, plain=False)).setup
+        self.setup = self.program.run_as_asked(replace(self._yardstick, plain=False)).setup
 
     def close(self) -> None:
         pass
@@ -37,7 +37,7 @@ class ProgramBench:
         layers = self._one(data, profile=True).layers
         if not layers or any(map(is_partition, layers)):
             raise RunError(graph.name, "the profile does not show the delegate's kernels", "Time it")
-        return [layer.op or "" for layer in layers]
+        return [(layer.op or "").removeprefix("Delegate/") for layer in layers]
 
     def fastest(self, graph: Graph, data: bytes) -> float:
         return _least(self._one(data))

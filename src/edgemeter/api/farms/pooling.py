@@ -42,7 +42,7 @@ def build_on_farm(
         on_progress(Progress(stage, time.monotonic() - started, budget_s, None))
 
     with open_farm(devices, ray) as farm:
-        report("finding fusions")
+        report("finding fused ops")
         header = _agreed(farm, farm.each(lambda device: (_header, request, model_format, paths[device])))
         each_s = 0.0
 
@@ -55,7 +55,9 @@ def build_on_farm(
                 break
             each_s = left_s / len(farm.devices)
             warnings += (
-                warning for found in farm.each(probing, lambda: report("probing")).values() for warning in found
+                warning
+                for found in farm.each(probing, lambda: report("timing test models")).values()
+                for warning in found
             )
     if not farm.devices:
         raise [*farm.lost.values()][-1]
@@ -70,8 +72,8 @@ def build_on_farm(
             header, at_one_pace([each.samples for each in like]), model_format, list(dict.fromkeys(warnings))
         )
         write_predictor(output, stored := msgspec.structs.replace(stored, seconds=round(time.monotonic() - started, 1)))
-        for journal in () if keep_journal else like:
-            journal.path.unlink()
+        for journal in like:
+            journal.is_spent = not keep_journal
     return stored
 
 

@@ -41,7 +41,7 @@ _FEW_OPS_BYTES = 2 * MAX_NODES  # a smaller structure has no room for too many o
 
 
 def read_onnx(path: str, data: Bytes, options: ReadOptions) -> Graph:
-    return _bind(path, _parse(data), options)
+    return bind(path, _parse(data), "onnx", options)
 
 
 def _parse(data: Bytes) -> pb.ModelProto:
@@ -64,7 +64,7 @@ def _parse(data: Bytes) -> pb.ModelProto:
     return model
 
 
-def _bind(path: str, model: pb.ModelProto, options: ReadOptions) -> Graph:
+def bind(path: str, model: pb.ModelProto, model_format: str, options: ReadOptions) -> Graph:
     """The Graph at one size of the inputs."""
     input_shapes, _, known = options
     stored = {tensor.name for tensor in model.graph.initializer}
@@ -81,10 +81,12 @@ def _bind(path: str, model: pb.ModelProto, options: ReadOptions) -> Graph:
         fix = "Check --input-shape" if input_shapes else "Export the model again"
         raise EdgemeterError(path, f"shapes do not fit at {brief(error)}", fix) from error
     check_batches(graph, declared, input_shapes)
-    graph.notes, graph.external_files, graph.bind = notes, tuple(reader.external), partial(_bind, path, model)
+    graph.format, graph.bind = model_format, partial(bind, path, model, model_format)
+    graph.notes, graph.external_files = notes, tuple(reader.external)
     is_free = any(dims is None or str in map(type, dims) for dims in declared.values())
     graph.hides_shapes = is_free and not model.graph.value_info
-    graph.settled = known is not None or all(t.shape is not None for n in graph.nodes for t in n.outputs)
+    can_ask = known is None and model_format == "onnx"  # the runtime shows no shapes inside an .ort file
+    graph.settled = not can_ask or all(t.shape is not None for n in graph.nodes for t in n.outputs)
     return graph
 
 

@@ -68,6 +68,13 @@ class Table:
         start, count = self.span(slot)
         return self._data[start : start + min(count, 1 << 16)].decode("utf-8", "replace")
 
+    def texts(self, slot: int) -> Iterator[str]:
+        start, _ = self.span(slot, 4)
+        for at in (start + 4 * i + step for i, step in enumerate(self.vector(slot, "I"))):
+            yield self._data[at + 4 : at + 4 + min(unpack_from("<I", self._data, at)[0], 1 << 16)].decode(
+                "utf-8", "replace"
+            )
+
     def tables(self, slot: int) -> list["Table"]:
         return list(self.each_table(slot))
 

@@ -4,13 +4,15 @@ from typing import Any
 
 import flatbuffers
 import numpy as np
-from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 
+from edgemeter.formats.extras import need
 from edgemeter.formats.probe_values import values_for
 from edgemeter.formats.tflite.ops import ACTIVATIONS, ALIASES, BUILTINS, DTYPES
 from edgemeter.graph.model import Graph, Node, Quantization, Tensor
 from edgemeter.graph.ops import Op
+
+schema = need("ai_edge_litert.schema_py_generated", "writing a TFLite file")
 
 Encoded = tuple[str, list[Tensor | None], str | None, dict[str, Any]]  # name, inputs, options table, its fields
 

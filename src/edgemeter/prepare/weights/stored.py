@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from msgspec import structs
 
+from edgemeter.formats.extras import need
 from edgemeter.formats.tflite.ops import BUILTINS, DTYPES
 from edgemeter.graph.model import Graph
 from edgemeter.graph.ops import Op
@@ -85,8 +86,7 @@ class _Uses:
 
 
 def of_tflite(path: str, graph: Callable[[], Graph], warnings: list[str]) -> list[Weight]:
-    from ai_edge_litert import schema_py_generated as schema
-
+    schema = need("ai_edge_litert.schema_py_generated", path)
     data, uses = Path(path).read_bytes(), _Uses()
     model = schema.ModelT.InitFromPackedBuf(data, 0)
     dense = _densified(graph()) if any(tensor.sparsity for tensor in model.subgraphs[0].tensors) else {}

@@ -23,7 +23,11 @@ class Model:
                     file.write(source)
                 source = file.name
             network = self.parser.CreateNetworkFromBinaryFile(source)
-        backends = [pyarmnn.BackendId(name) for name in options["delegate"].split(",")]
+        wanted, built = options["delegate"].split(","), str(_RUNTIME.GetDeviceSpec())
+        present = [name for name in wanted if name in built]  # Arm NN would pass over the others without a word
+        if not present or ("GpuAcc" in wanted and "GpuAcc" not in present):
+            raise ValueError(f"it has no {next(name for name in wanted if name not in present)} backend")
+        backends, self.delegate_in_use = [pyarmnn.BackendId(name) for name in present], ",".join(present)
         optimized, _ = pyarmnn.Optimize(network, backends, _RUNTIME.GetDeviceSpec(), pyarmnn.OptimizerOptions())
         self.network, _ = _RUNTIME.LoadNetwork(optimized)
 

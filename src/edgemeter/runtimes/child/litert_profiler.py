@@ -6,6 +6,7 @@ The interface is not stable, and a changed signature can crash, so this only run
 from __future__ import annotations
 
 import ctypes
+import os
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from functools import lru_cache
 from pathlib import Path
@@ -98,8 +99,9 @@ def _row(position: int, event: _Event) -> tuple[str, str, float]:
 
 
 def _options(api: _Library, options: dict[str, Any]) -> Any:
-    libc = ctypes.CDLL(None)
-    libc.strdup.restype = c_void_p
+    libc = ctypes.CDLL("ucrtbase" if os.name == "nt" else None)
+    strdup = libc._strdup if os.name == "nt" else libc.strdup
+    strdup.restype = c_void_p
     cpu = f"num_threads = {options['threads']}\n" + (
         'kernel_mode = "builtin"\n' if options["delegate"] == "none" else ""
     )
@@ -111,7 +113,7 @@ def _options(api: _Library, options: dict[str, Any]) -> Any:
         ("cpu_options", cpu),
         ("xnnpack", cpu),
     ):
-        payload = c_void_p(libc.strdup(text.encode()))
+        payload = c_void_p(strdup(text.encode()))
         api.call("AddOpaqueOptions", handle, api.get("CreateOpaqueOptions", name.encode(), payload, libc.free))
     return handle
 

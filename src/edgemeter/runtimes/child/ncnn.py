@@ -21,7 +21,7 @@ class Model:
         weights = [os.path.join(os.path.dirname(source), name) for name in options["external_files"]]
         if self.net.load_model(weights[0] if weights else ncnn.DataReaderFromEmpty()):
             raise ValueError("the .bin file does not fit the .param file")
-        self.outputs = list(self.net.output_names())
+        self.outputs, self.threads_in_use = list(self.net.output_names()), self.net.opt.num_threads
 
     def feed(self) -> None:
         # A Mat that is made of an array does not own it, and its channels would not be aligned.

@@ -24,11 +24,14 @@ class Model:
     def __init__(self, source: str | bytes, options: dict[str, Any]) -> None:
         self.source, self.options = source, options
         self.session = self._session(source, self._settings())
+        self.threads_in_use = self.session.get_session_options().intra_op_num_threads
 
     def _settings(self) -> Any:
         settings = onnxruntime.SessionOptions()
         settings.intra_op_num_threads, settings.inter_op_num_threads = self.options["threads"], 1
         settings.log_severity_level = 4  # errors arrive as exceptions
+        if self.options["format"] == "ort":  # which it would tell only by the file's name
+            settings.add_session_config_entry("session.load_model_format", "ORT")
         return settings
 
     @staticmethod

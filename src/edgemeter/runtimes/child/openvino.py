@@ -42,11 +42,15 @@ class Model:
 
     def _request(self, **more: Any) -> Any:
         device = self.options["delegate"].upper()
+        if device not in (present := [name.partition(".")[0] for name in _CORE.available_devices]):
+            raise ValueError(f"it finds no {device}, only {' and '.join(present)}")
         settings = {"PERFORMANCE_HINT": "LATENCY", **more}
         if device == "CPU":  # by default it pins its own threads, and computes in bfloat16 where it can
             settings.update(INFERENCE_NUM_THREADS=self.options["threads"], NUM_STREAMS=1, ENABLE_CPU_PINNING=False)
             settings.update(INFERENCE_PRECISION_HINT="f32")
-        return _CORE.compile_model(self.model, device, settings).create_infer_request()
+        compiled = _CORE.compile_model(self.model, device, settings)
+        self.threads_in_use = int(compiled.get_property("INFERENCE_NUM_THREADS")) if device == "CPU" else None
+        return compiled.create_infer_request()
 
     def _feed(self, request: Any) -> None:
         for index, spec in enumerate(self.specs):

@@ -162,6 +162,10 @@ class Worker:
             return int(now[0]) / 1024, int(peak[0]) / 1024
         return None
 
+    def in_use(self, key: int) -> dict[str, Any]:
+        """What the runtime says that it gave the model. A `Model` has these attributes if its runtime can tell."""
+        return {name: getattr(self.models[key], f"{name}_in_use", None) for name in ("threads", "delegate")}
+
     def delegation(self, key: int) -> Any:
         return self.models[key].delegation()
 

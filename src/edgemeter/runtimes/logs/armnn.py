@@ -148,9 +148,10 @@ def _microseconds(event: Pairs) -> list[float]:
 
 
 def _layer(key: str, position: int, times: list[float]) -> Layer:
-    steady, op = times[1:] or times, re.sub(r"(Workload)?_Execute.*", "", key)
+    """Later releases put the layer's own name before the workload's."""
+    steady, (name, _, op) = times[1:] or times, re.sub(r"(Workload)?_Execute.*", "", key).rpartition("_")
     spread = (min(steady), max(steady), pstdev(steady)) if len(steady) > 1 else ()
-    return Layer(f"{op}:{position}", op, fmean(steady), *spread)
+    return Layer(name or f"{op}:{position}", op, fmean(steady), *spread)
 
 
 PARSER = LogParser(

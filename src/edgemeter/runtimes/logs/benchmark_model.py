@@ -33,14 +33,17 @@ _STATS = r"^(?!.*(?:Timings|Memory) \().*?\b(count=[0-9]+ (?:first|curr)=.*)$"
 def read(name: str, text: str) -> list[Measurement]:
     if verdict := word(_VERDICT, text):  # timings may follow a failed run
         raise failure(name, TOOL, re.sub(r".*operations are not supported by.*", "", text), verdict)
-    command, layers = command_line(TOOL, text), op_profile.text_layers(name, text)
+    command = command_line(TOOL, text)
     stated = number(rf"{_SUMMARY} +#(?! ?ms)", text.partition("RESULTS")[0], _US)
     rounded = number(r"Inference \(avg\): +# ms", text)
     warmup_mean = number(r"us: .*Warmup(?: \(avg\))?: #", text, _US) or number(r"Warmup \(avg\): +# ms", text)
     warmup, runs = _phases(name, text, stated or rounded, warmup_mean)
+    counts = [whole("count=#", each) or 0 for each in (warmup, runs)]
+    layers = op_profile.text_layers(name, text, sum(counts) if all(counts) else None)
+    totals = "" if op_profile.counts_every_run(text) else op_profile.regular_section(text)
     statistic, warnings = "the tool's mean", []
     if not (runs or stated or rounded):
-        runs = word(r"Timings \(microseconds\): (.*)", op_profile.regular_section(text)) or ""
+        runs = word(r"Timings \(microseconds\): (.*)", totals) or ""
         statistic = "mean of the ops' summed times"
         warnings.append(
             "the log has only an op profile" + (", whose total leaves out the time between ops" if runs else "")
@@ -94,7 +97,7 @@ def read(name: str, text: str) -> list[Measurement]:
         | {
             "latency_ms": mean,
             "mean_ms": mean,
-            "runs": taken or whole(r"Timings \(microseconds\): count=#", op_profile.regular_section(text)),
+            "runs": taken or whole(r"Timings \(microseconds\): count=#", totals),
         },
     )
     return [found]

@@ -10,8 +10,6 @@ from edgemeter.runtimes.logs import armnn, op_profile
 from edgemeter.runtimes.logs.text import whole, word
 
 _FLAGGED = ("gpu", "nnapi", "npu", "hexagon", "coreml", "xnnpack")  # each has a flag, such as --use_gpu
-# Parts of the names that the runtime gives its delegates.
-_KERNELS = {name: name for name in _FLAGGED} | {"litert_": "gpu", "dispatch": "npu", "armnn": "external"}
 _REPLACED = re.compile(r"Replacing ([0-9]{1,9}) (?:out of ([0-9]{1,9}) )?node\(s\) with delegate \((\w+)\)")
 
 
@@ -22,12 +20,15 @@ def delegate_in(
     unused = re.findall(r"Though (\w+) delegate is (?:explicitly )?applied", text)
     unused += re.findall(r"(GPU|NPU) accelerat(?:or could not be loaded|ion is unsupported)", text)
     unused = [name for name in dict.fromkeys(unused) if f"Though {name}" in text or _is_on(flags, name.lower())]
+    if _is_on(flags, "npu") and "dispatch_library_path" not in flags and "Dispatch" not in text:
+        unused = list(dict.fromkeys([*unused, "NPU"]))  # it cannot work without that folder
     warnings += (f"the {name} delegate was asked for, but took no op" for name in unused)
 
     shown, profiled = op_profile.profiled_delegation(layers)
-    replaced = [(_kernel_owner(name), int(taken), total) for taken, total, name in _REPLACED.findall(text)]
+    replaced = [(op_profile.owner_of(name), int(taken), total) for taken, total, name in _REPLACED.findall(text)]
     applied = [name.lower() for name in re.findall(r"[Aa]pplied (\w+) delegate", text)]
     used = [*applied, *(name for name, *_ in replaced if name), *filter(None, [shown])]
+    used.sort(key="xnnpack".__eq__)  # it takes what the others leave
     asked = ["external"] if flags.get("external_delegate_path") else [name for name in _FLAGGED if _is_on(flags, name)]
     default = ["xnnpack"] if "Created TensorFlow Lite XNNPACK delegate" in text else []
     is_old = "Average inference timings" in text and "Loaded model" in text  # those builds say what they apply
@@ -37,6 +38,8 @@ def delegate_in(
             return "none", Delegation(0, {}, {}, 0)
         would_show = is_old or (layers and "Regular Benchmark Runs" in text)
         return "none" if would_show or flags.get("use_xnnpack", "").lower() in ("false", "0") else None, None
+    if delegate in ("gpu", "npu") and delegate not in used and "BENCHMARK RESULTS" in text:
+        warnings.append(f"only the command says that the {delegate} ran it; add --use_profiler=true for proof")
     if others := [name for name in dict.fromkeys(used) if name != delegate]:
         warnings.append(f"ops that the {delegate} delegate left went to the {' and '.join(others)} delegate")
     counts = next(((taken, int(total or 0)) for name, taken, total in replaced if name in (delegate, None)), (0, 0))
@@ -46,10 +49,6 @@ def delegate_in(
 
 def _is_on(flags: Mapping[str, str], delegate: str) -> bool:
     return flags.get(f"use_{delegate}", "").lower() in ("true", "1")
-
-
-def _kernel_owner(kernel: str) -> str | None:
-    return next((name for part, name in _KERNELS.items() if part in kernel.lower()), None)
 
 
 def _coverage(text: str, delegate: str, found: Delegation, taken: int, total: int) -> Delegation:

@@ -3,13 +3,19 @@
 import re
 import struct
 from collections import Counter, defaultdict
+from math import gcd
 from typing import Any
+
+from msgspec.structs import replace
 
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.measurement import Delegation, Layer
 
 _REGULAR, _INITIAL = "Profiling Info for Regular Benchmark Runs", "Profiling Info for Benchmark Initialization"
-_PARTITION = re.compile(r"TfLite\w*Delegate\w*|\w+Delegate(V2)?|DELEGATE")
+_PARTITION = re.compile(r"TfLite\w*Delegate\w*|\w+Delegate(V2)?|DELEGATE|LITERT_(CL|OPENGL|METAL|VULKAN|WEBGPU)")
+# Parts of the names that the runtime gives its delegates.
+_OWNERS = {name: name for name in ("xnnpack", "nnapi", "gpu", "npu", "hexagon", "coreml")}
+_OWNERS |= {"litert_": "gpu", "dispatch": "npu", "armnn": "external"}
 _RUN_ORDER = re.compile(r"={3,} Run Order ={3,}")
 _FIGURE = r"-?[0-9]{1,15}(?:\.[0-9]*)?(?:e[+-]?[0-9]{1,2})?"
 _SHARE = r"-?(?:[0-9.]+(?:e[+-]?[0-9]+)?|nan|inf)%"
@@ -24,12 +30,26 @@ def regular_section(text: str) -> str:
     return "" if _INITIAL in text or re.search(r"\bAllocateTensors[ \t,]", text) else text
 
 
-def text_layers(name: str, text: str) -> list[Layer]:
+def counts_every_run(text: str) -> bool:
+    """LiteRT, from 2.1.2, counts an op's calls over all the runs, and its closing `count` is of rows."""
+    return _REGULAR not in text and bool(re.search(r"\[(?:Builtin|Delegate)\]:[0-9]", text))
+
+
+def text_layers(name: str, text: str, runs: int | None = None) -> list[Layer]:
+    """`runs` is the number of all the runs, with those of the warm-up, if the log gives it."""
     tables = [_table(name, part) for part in _RUN_ORDER.split(regular_section(text))[1:]]
-    return _once(tables)
+    counts = [calls for table in tables for _, calls in table]
+    shared = 1 if not (counts and counts_every_run(text)) else runs if runs and runs <= max(counts) else gcd(*counts)
+    return _once(
+        [
+            [replace(row, latency_ms=float(f"{row.latency_ms * calls / shared:.12g}")) for row, calls in table]
+            for table in tables
+        ]
+    )
 
 
-def _table(name: str, text: str) -> list[Layer]:
+def _table(name: str, text: str) -> list[tuple[Layer, int]]:
+    """Each row with the time of one call, and its count of calls."""
     header, *lines = text.strip().split("\n")
     gap = r"[ \t]*,[ \t]*" if "," in header else r"[ \t]+"
     # A type may hold spaces and commas, so the row is found from the figures in its middle.
@@ -53,7 +73,7 @@ def _table(name: str, text: str) -> list[Layer]:
             continue  # another stream's line
         label = re.sub(r"[ \t]+", " ", line[match.end() :].replace("\t", ", " if "," in header else " ")).strip()
         op = " ".join(line[: match.start()].split())
-        layers.append(Layer(label, op, float(f"{float(match[1]) * max(int(match[2]), 1):.12g}")))
+        layers.append((Layer(label, op, float(match[1])), max(int(match[2]), 1)))
     return layers
 
 
@@ -108,13 +128,21 @@ def is_partition(layer: Layer) -> bool:
     return bool(_PARTITION.fullmatch(layer.op or ""))
 
 
+def owner_of(kernel: str) -> str | None:
+    """The delegate, from the runtime's name for it."""
+    return next((name for part, name in _OWNERS.items() if part in kernel.lower()), None)
+
+
 def profiled_delegation(layers: list[Layer]) -> tuple[str | None, Delegation | None]:
     """The delegate that the rows show, and the ops that ran outside it."""
     partitions = [layer.op or "" for layer in layers if is_partition(layer)]
-    outside = [layer for layer in layers if not is_partition(layer) and not layer.name.startswith("Delegate/")]
+    marked = (
+        (x, is_partition(x) or any(text.startswith("Delegate/") for text in (x.name, x.op or ""))) for x in layers
+    )
+    outside = [layer for layer, is_delegated in marked if not is_delegated]
     if len(outside) == len(layers):
         return None, None
-    names = (name for name in ("xnnpack", "nnapi", "gpu", "hexagon") if name in "".join(partitions).lower())
+    names = iter(sorted(filter(None, map(owner_of, partitions)), key="xnnpack".__eq__))  # it takes what others leave
     fallback: dict[str, int | None] = dict(Counter(layer.op or "" for layer in outside))
     return next(names, None if partitions else "xnnpack"), Delegation(
         len(partitions) or None, {}, fallback, None, len(outside)

@@ -14,19 +14,26 @@ from edgemeter.runtimes.logs import (
     armnn,
     benchmark_app,
     benchmark_model,
+    benchncnn,
+    executor_runner,
     llama_bench,
     op_profile,
     option_summary,
     perf_test,
+    trtexec,
     vlab,
 )
 from edgemeter.runtimes.logs.text import Contradiction, LogParser, clean, command_pattern, contradiction
 
-_DIALECTS = (option_summary.PARSER, benchmark_model.PARSER, armnn.PARSER, perf_test.PARSER, benchmark_app.PARSER)
+_TOOLS = (option_summary, benchmark_model, armnn, perf_test, benchmark_app, benchncnn, trtexec, executor_runner)
+_DIALECTS: list[LogParser] = [tool.PARSER for tool in _TOOLS]
 _MAX_LINE = 20_000  # characters; the rest of a longer line is output data
 _UNSTABLE = 0.1  # deviation over mean
 _ROUNDING_MS = 0.001
-_KNOWN = "benchmark_model, ExecuteNetwork, onnxruntime_perf_test, benchmark_app or llama-bench, or a VLab report"
+_KNOWN = (
+    "benchmark_model, ExecuteNetwork, onnxruntime_perf_test, benchmark_app, benchncnn, trtexec, executor_runner "
+    "or llama-bench, or a VLab report"
+)
 
 
 def read_log(name: str, data: bytes) -> list[Measurement | EdgemeterError]:
@@ -42,8 +49,8 @@ def read_log(name: str, data: bytes) -> list[Measurement | EdgemeterError]:
         if cause := inconsistency(found):
             raise EdgemeterError(name, f"in `inference_latency`, {cause}", "Download the report again")
         return [with_verdict(found)]
-    if llama_bench.is_log(text):
-        tests = read_run(llama_bench.PARSER, name, text)
+    if whole := llama_bench.PARSER if llama_bench.is_log(text) else trtexec.EXPORT if trtexec.is_export(text) else None:
+        tests = read_run(whole, name, text)
         return [with_verdict(each) if isinstance(each, Measurement) else each for each in tests]
     runs = list(_runs(text))
     if not runs and (profile := op_profile.proto_layers(data)):

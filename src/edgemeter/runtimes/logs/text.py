@@ -131,5 +131,5 @@ def failure(name: str, tool: str, text: str, verdict: str | None = None) -> RunE
     if not reasons:
         return RunError(name, f"{tool}'s output holds no timing", "Capture both of its streams, to the end, with 2>&1")
     return RunError(
-        name, f"{tool} failed: {brief('; '.join(brief(each, 160) for each in reasons))}", "Mend that and run it again"
+        name, f"{tool} failed: {brief('; '.join(brief(each, 160) for each in reasons))}", "Fix that and run it again"
     )

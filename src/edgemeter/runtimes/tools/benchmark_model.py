@@ -1,8 +1,10 @@
 """Starting `benchmark_model`. It ignores flags that it lacks, so each is checked against its own list first."""
 
 import re
+from urllib.parse import unquote
 
 from edgemeter.records.errors import EdgemeterError
+from edgemeter.records.setup import Setup
 from edgemeter.runtimes.logs import benchmark_model
 from edgemeter.runtimes.target import Target
 from edgemeter.runtimes.tools.binaries import place
@@ -48,16 +50,37 @@ class BenchmarkModel(Program):
             flags["input_layer_shape"] = ":".join(",".join(map(str, each.shape)) for each in call.inputs)
             if files := [f"{each.name.replace(':', '::')}:{each.path}" for each in call.inputs if each.path]:
                 flags["input_layer_value_files"] = ",".join(files)
+        if call.ranges:
+            flags["input_layer_value_range"] = ":".join(f"{name},{a},{b}" for name, (a, b) in call.ranges.items())
         if missing := [name for name in flags if name not in self.flags]:
             raise EdgemeterError(
                 call.subject, f"this benchmark_model has no --{missing[0]}", "Name another with --binary"
             )
         return [f"--{name}={value}" for name, value in flags.items()]
 
+    def setup(self, told: Setup) -> Setup:
+        """Without XNNPACK, a build that has the flag prints nothing of delegates."""
+        is_plain = told.delegate is None and self.target.delegate == "none"
+        return super().setup(told).updated(Setup(delegate="none" if is_plain else None))
+
+    def accelerator_fix(self, name: str) -> str:
+        if name == "npu":
+            return (
+                "Put the vendor's libLiteRtDispatch and libLiteRtCompilerPlugin, and their libraries, beside --binary"
+            )
+        return super().accelerator_fix(name)
+
     def _delegate(self) -> dict[str, object]:
         delegate = self.target.delegate or ""
         if delegate.startswith("external:"):
-            return {"external_delegate_path": place(self.device, delegate.removeprefix("external:"), "delegate.so")}
+            given, _, query = delegate.removeprefix("external:").partition("?")
+            path = place(self.device, given, "delegate.so")
+            self.libraries[1:] = filter(None, [path.rpartition("/")[0]])  # the loader does not look beside a library
+            options = ";".join(unquote(each.replace("=", ":", 1)) for each in query.split("&"))
+            return {"external_delegate_path": path} | ({"external_delegate_options": options} if options else {})
+        if delegate == "npu":  # the vendor's libraries travel with the program
+            folders = (name for name in ("dispatch_library_path", "compiler_plugin_library_path") if name in self.flags)
+            return {"use_npu": "true"} | dict.fromkeys(folders, self.libraries[0])
         if "use_cpu" in self.flags and delegate in ("", "xnnpack"):  # LiteRT 2, whose CPU always has XNNPACK
             return {"use_cpu": "true"}
         if delegate == "none":

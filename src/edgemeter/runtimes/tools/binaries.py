@@ -15,13 +15,8 @@ from edgemeter.runtimes.survey import installed_runtimes
 
 ON_DEVICE = "device:"
 
-_LIBRARIES = (
-    "libarmnn*.so*",
-    "libLiteRt*.so",
-    "libc++_shared.so",
-    "libllama*.so*",
-    "libggml*.so*",
-)  # that travel with a program
+# Those that travel with a program or a delegate. The last three are the NPUs' own.
+_LIBRARIES = "libarmnn* libLiteRt* libc++_shared libllama* libggml* libQnn* libneuron* libedgetpu*"
 
 
 class Binary(NamedTuple):
@@ -42,7 +37,7 @@ def find_binary(device: Device, runtime: Runtime, given: str | None, *, push: bo
             device.transport.check(f"chmod 755 {quote(path)}", f"make {program} executable")
     else:
         found = installed_runtimes(device).programs.get(runtime.name)
-        if not (path := (given or "").removeprefix(ON_DEVICE) or (found.path if found else "")):
+        if not (path := device.expanded((given or "").removeprefix(ON_DEVICE)) or (found.path if found else "")):
             fix = f"{runtime.where_to_get}, and name it with --binary"
             raise EdgemeterError(device.name, f"no {program} was found on it", fix)
         path, head, digest = _examine(
@@ -57,8 +52,10 @@ def find_binary(device: Device, runtime: Runtime, given: str | None, *, push: bo
 def place(device: Device, path: str, name: str) -> str:
     """Where the device finds a program or a library: pushed if it is a file here, else already there."""
     if device.is_local or not os.path.isfile(path):
-        return os.path.abspath(path) if os.path.isfile(path) else path.removeprefix(ON_DEVICE)
-    beside = {each.name for pattern in _LIBRARIES for each in Path(path).parent.glob(pattern) if each.is_file()}
+        return os.path.abspath(path) if os.path.isfile(path) else device.expanded(path.removeprefix(ON_DEVICE))
+    beside = {
+        each.name for stem in _LIBRARIES.split() for each in Path(path).parent.glob(f"{stem}.so*") if each.is_file()
+    }
     return device.put_file(path, name, sorted(beside - {name}))
 
 

@@ -1,8 +1,12 @@
 """Starting Arm NN's `ExecuteNetwork`. It has no warm-up and no time limit, only a count of runs."""
 
+import re
 from dataclasses import replace
 
+from msgspec.structs import replace as replaced
+
 from edgemeter.records.errors import EdgemeterError
+from edgemeter.records.measurement import Measurement
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.logs import armnn
 from edgemeter.runtimes.tools.program import Call, Program
@@ -37,4 +41,13 @@ class ExecuteNetwork(Program):
         return replace(call, runs=min(max(int(1000 * call.seconds / (trial.latency_ms or 1)), call.runs), _MAX_RUNS))
 
     def setup(self, told: Setup) -> Setup:
-        return super().setup(told).updated(Setup(delegate=self.target.delegate or _BACKENDS))
+        """Only a profile shows the backends in use. Without one, they are those of the CPU that it was offered."""
+        offered = (self.target.delegate or _BACKENDS).split(",")
+        found = replaced(super().setup(told), delegate=told.delegate or ",".join(x for x in offered if x != "GpuAcc"))
+        return found if "CpuAcc" in offered else replaced(found, threads=None)
+
+    def result(self, call: Call, limit_s: int, status: int, text: str) -> Measurement | EdgemeterError:
+        if status and re.search(r"Option \W*N\W* does not exist|model-format|input-name|output-name", text):
+            cause = "its ExecuteNetwork is older than Arm NN 22.08, which is the oldest that edgemeter can start"
+            return EdgemeterError(self.device.name, cause, "Name a later one with --binary, or use `edgemeter import`")
+        return super().result(call, limit_s, status, text)

@@ -106,7 +106,9 @@ def _correct(data: Dataset, kernel_ms: Array, boosting: Boosting) -> tuple[Fores
             for tree in _boost(data, members[name], kernel_ms, features[name], rounds, boosting):
                 forest.add(groups[name], tree)
     except OSError as error:
-        forest.warnings.append(f"no learned correction, because LightGBM did not load ({brief(error)}); install OpenMP")
+        forest.warnings.append(
+            f"the fit is less accurate, because LightGBM did not load ({brief(error)}); install OpenMP"
+        )
     return forest, kernel_ms
 
 

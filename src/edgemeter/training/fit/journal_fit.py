@@ -57,13 +57,13 @@ def fit_journal(
     )
     stored, kernel_ms = cost_models_of(data, fit(data, _prior(data, base)), _boosting(data), base)
     warnings = [*stored.notes, *notes]
-    if len(probes) < (_FEW_DECODERS if model_format == "gguf" else _FEW_PROBES):
-        warnings.append(f"only {len(probes)} probes fitted in the budget, so predictions can be far off; give it more")
+    is_hasty = len(probes) < (_FEW_DECODERS if model_format == "gguf" else _FEW_PROBES)
+    haste = f"its build timed only {len(probes)} test models, so predictions can be far off; build with --budget 10m"
     models = {key: replace(stored.kinds[key], spread=sigma) for key, sigma in _sigmas(data, kernel_ms).items()}
     if model_format == "gguf":  # every real model is larger than the probes, and costs as much more as it is
         models = {key: each if key.startswith("matmul/") else replace(each, limits={}) for key, each in models.items()}
     memory = fit_memory([each.memory for each in samples if each.memory], header.setup.runtime)
-    stored = replace(stored, kinds=models, notes=(), memory=memory)
+    stored = replace(stored, kinds=models, notes=(haste,) * is_hasty, memory=memory)
     cost_models = CostModels(stored)
     networks = Networks(probes, corrector, cost_models)
     spread = networks.spread(partial(_quick_fit, probes, data, base))

@@ -241,7 +241,7 @@ def move(op: str, net: GraphBuilder, draw: Sampler) -> None:
 
 def gather(op: str, net: GraphBuilder, draw: Sampler) -> None:
     entries, width, count = (
-        draw.spread(16, 8000),
+        draw.spread(100, 8000),  # a benchmark program's own indices go up to 99
         draw.choice((1, draw.channels(2, 768))),
         draw.spread(1, 4000),
     )

@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# Runs edgemeter on aarch64 under qemu-user, here and as the worker over ssh. Its times say nothing of real hardware.
+# Needs micromamba, uv, sshd, Debian's qemu-user-static and libc6-arm64-cross, and `python3 dev.py test` run once.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+root=${1:-$PWD/build/arm}
+
+if [ ! -x "$root/bin/emulated" ]; then
+  CONDA_OVERRIDE_GLIBC=2.36 micromamba create -q -y -p "$root" --platform linux-aarch64 --no-pyc -c conda-forge python=3.11 libstdcxx libgomp
+  uv pip install --quiet --python .venv/bin/python --python-platform aarch64-manylinux_2_36 --only-binary :all: \
+    --target "$root/lib/python3.11/site-packages" -r pyproject.toml
+  .venv/bin/python -m compileall -qq "$root/lib/python3.11" || true
+  # With -0, Python starts its own children through this script too.
+  cat > "$root/bin/emulated" <<END
+#!/bin/sh
+exec qemu-aarch64-static -L /usr/aarch64-linux-gnu -E LD_LIBRARY_PATH="$root/lib" -0 "\$0" "$root/bin/python3.11" "\$@"
+END
+  chmod +x "$root/bin/emulated"
+fi
+.venv/bin/python scripts/other_systems/exercise.py --over-ssh "$root/bin/emulated"

@@ -1,0 +1,133 @@
+"""The output of TensorRT's `trtexec`, from version 7 on, and the times and profiles that it exports as JSON."""
+
+import re
+from typing import Annotated, Any
+
+import msgspec
+
+from edgemeter.records.errors import RunError, brief
+from edgemeter.records.files import decode_json, without_comments
+from edgemeter.records.measurement import Layer, Measurement, summary
+from edgemeter.records.setup import Setup
+from edgemeter.runtimes.logs.text import NUMBER, LogParser, at_once, count, failure, number, option, whole, word
+
+TOOL, RUNTIME = "trtexec", "tensorrt"
+
+_STAMP = re.compile(r"^.*?\[[0-9/]{8,10}-[0-9:]{8}\] +\[([A-Z])\] ?", re.MULTILINE)
+_WARMUP_MS = 200  # its default. Older releases export the runs of that time too
+_ONLY_PROFILE = "it has only a profile, whose total leaves out copies to and from the GPU; add --separateProfileRun"
+
+_Time = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
+
+
+class _Entry(msgspec.Struct, rename="camel"):
+    """A run, a layer, or the count of a profile's runs."""
+
+    latency_ms: Annotated[float, msgspec.Meta(gt=0, le=1e12)] | None = None
+    start_compute_ms: _Time = _WARMUP_MS
+    count: int | None = None
+    name: str | None = None
+    average_ms: _Time | None = None
+
+
+def read(name: str, text: str) -> list[Measurement]:
+    text = _STAMP.sub(lambda found: "ERROR: " if found[1] == "E" else "", text)
+    command, layers = (
+        word(r"&&&& RUNNING \S+ .*?# (.*)", text) or word(rf"({TOOL} .*)", text) or "",
+        _layers(name, text),
+    )
+    # `Latency` is the copy in, the computation and the copy out. Version 7 has one figure on each line.
+    stats = word(r"^\W*Latency: (min.*)", text) or word(r"^\W*Host [Ll]atency\s*\n((?:\W*(?:m|perc).*\n)+)", text) or ""
+    stats = re.sub(r"\(end to end.*", "", stats)
+    least, most, mean, median = (number(rf"\b{key}(?: =|:) # ms", stats) for key in ("min", "max", "mean", "median"))
+    if "&&&& FAILED" in text or not (mean or (layers and not stats)):
+        raise failure(name, TOOL, text, "it says FAILED" if "&&&& FAILED" in text else None)
+    stated = re.findall(rf"percentile\(({NUMBER})%\) = ({NUMBER}) ms", stats)
+    stated += [(share, ms) for ms, share in re.findall(rf"percentile: ({NUMBER}) ms at ({NUMBER})%", stats)]
+    percentiles = ({"p50": median} if median else {}) | {f"p{float(share):g}": float(ms) for share, ms in stated}
+    streams = count(option(command, "--streams", "--infStreams") or word(r"^\W*(?:Inference )?Streams: (\S+)", text))
+    version = word(r"TensorRT version: ([0-9.]+)", text) or _version(whole(r"\[TensorRT v#\]", text))
+    gpu = word(r"Selected Device: (.+)", text)
+    shapes = re.findall(r"Input binding for (.+?) with dimensions ([0-9]+(?:x[0-9]+)*) is created", text)
+    found = Measurement(
+        model=option(command, "--onnx", "--loadEngine", "--uff", "--deploy") or name,
+        setup=Setup(
+            runtime=RUNTIME,
+            runtime_version=version,
+            delegate="dla" if count(option(command, "--useDLACore")) or "--useDLACore=0" in command else "gpu",
+            product=gpu,
+        ),
+        latency_ms=mean or sum(layer.latency_ms for layer in layers),
+        statistic="the tool's mean, with copies to and from the GPU" if mean else "mean of the layers' summed times",
+        mean_ms=mean,
+        min_ms=least,
+        max_ms=most,
+        runs=whole(r"Timing trace has # queries", text) or whole(r"=== Profile \(# iterations", text) or None,
+        percentiles_ms=percentiles or None,
+        tool=TOOL,
+        input_shapes={key: tuple(map(int, sizes.split("x"))) for key, sizes in shapes} or None,
+        layers=layers,
+        warnings=(*at_once(streams or 1, "leave out --infStreams"), *([] if mean else [_ONLY_PROFILE])),
+    )
+    return [found]
+
+
+def _version(packed: int | None) -> str | None:
+    """8601 is 8.6.1, and 100300 is 10.3.0."""
+    if not packed:
+        return None
+    major, rest = divmod(packed, 1000 if packed < 10_000 else 10_000)
+    return f"{major}.{rest // 100}.{rest % 100}"
+
+
+def _layers(name: str, text: str) -> tuple[Layer, ...]:
+    """The name comes first or last, and the median is in later releases only. The mean is always the second figure."""
+    if not (table := re.search(r"=== Profile \([0-9]+ iterations ?\) ===\s*\n(.*)\n((?:.*\n?)*)", text)):
+        return ()
+    figures = rf"{NUMBER}\s+(?P<mean>{NUMBER})\s+" + (rf"{NUMBER}\s+" if "Median" in table[1] else "") + NUMBER
+    is_first = table[1].find("Layer") < table[1].find("Time")
+    row = re.compile(rf"(?P<name>.*\S)\s+{figures}" if is_first else rf"{figures}\s+(?P<name>\S.*)")
+    layers: list[Layer] = []
+    for line in filter(None, map(str.strip, table[2].split("\n"))):
+        if not (found := row.fullmatch(" ".join(line.split())[-2000:] if is_first else line)):
+            break
+        if found["name"] == "Total":
+            return tuple(layers)
+        layers.append(Layer(found["name"], None, float(found["mean"])))
+    raise RunError(name, "its profile is cut short, or a row is unreadable", "Give the output as trtexec printed it")
+
+
+def is_export(text: str) -> bool:
+    return ('"latencyMs"' in text or '"averageMs"' in text) and "&&&& RUNNING" not in text
+
+
+def read_export(name: str, text: str) -> list[Measurement]:
+    try:
+        entries = msgspec.convert(decode_json(without_comments(text)), list[_Entry])
+    except msgspec.DecodeError as error:
+        raise RunError(
+            name, f"not whole JSON as trtexec exports it ({brief(error, 120)})", "Export it again"
+        ) from error
+    runs = [(each.start_compute_ms, each.latency_ms) for each in entries if each.latency_ms]
+    layers = tuple(Layer(x.name, None, x.average_ms) for x in entries if x.name and x.average_ms is not None)
+    if len(runs) + len(layers) < sum(each.count is None for each in entries) or not (runs or layers):
+        raise RunError(name, "an entry has no `latencyMs`, or no `name` and `averageMs`", "Export it again")
+    figures: dict[str, Any]
+    if runs:
+        steady = [ms for start, ms in runs if start >= _WARMUP_MS] or [ms for _, ms in runs]
+        figures = summary(steady) | {"warmup_ms": tuple(ms for _, ms in runs[: len(runs) - len(steady)])}
+        figures |= {"latency_ms": figures["mean_ms"], "statistic": "mean, with copies to and from the GPU"}
+    else:
+        figures = {"latency_ms": sum(x.latency_ms for x in layers) or None, "runs": entries[0].count, "layers": layers}
+        figures |= {"statistic": "mean of the layers' summed times", "warnings": (_ONLY_PROFILE.partition(";")[0],)}
+    return [Measurement(model=name, setup=Setup(runtime=RUNTIME), tool=TOOL, **figures)]
+
+
+PARSER = LogParser(
+    command=rf"^(?!.*&&&&).*{TOOL}",
+    stages=(r"&&&& RUNNING TensorRT\.trtexec", r"=== Performance summary ===|\[I\] Host [Ll]atency\s*$", "&&&& [PF]"),
+    evidence=r"=== Profile \([0-9]+ iterations|\bLatency: min = ",
+    read=read,
+    result=r"^(?:.*\] )?(?:Latency: |mean: )",
+)
+EXPORT = PARSER._replace(read=read_export, result="Ms")

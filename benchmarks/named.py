@@ -1,6 +1,6 @@
-"""Models by name against the files that `convert` writes from them. Their weights are random, so only configs are fetched.
+"""Models by name against the files that `convert` writes from them.
 
-Files stay in --folder, and a later run uses what is there.
+Their weights are random, so only configs are fetched. Files stay in --folder, and a later run uses what is there.
 """
 
 import argparse

@@ -104,7 +104,7 @@ def judge(name, dims, ending, folder):
         seconds, ours = time.perf_counter() - start, agreed(original, paths[kind], fresh)
         kept = sum(each.layers for each in found.layer_errors if each.in_float)
         print(
-            f"  {kind}: {found.check.agreement:.1%} on its held-out samples, {ours:.1%} on fresh ones; {seconds:.0f} s; "
+            f"  {kind}: {found.check.agreement:.1%} held out, {ours:.1%} on fresh ones; {seconds:.0f} s; "
             f"{found.calibration}; {kept} of {sum(each.layers for each in found.layer_errors)} layers in float; "
             f"{(found.latency_after_ms or 0) / (found.latency_before_ms or 1):.2f} of the float model's time",
             flush=True,

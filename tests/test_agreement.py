@@ -16,7 +16,7 @@ QUICK = {"duration": 0.02}
 
 
 def matrices(outlier):
-    """Rotations, as output by input. In the planted one, one huge weight in each row reads a channel that is always 0."""
+    """Rotations, as output by input. In the planted one, huge weights read a channel that is always 0."""
     found = [
         np.linalg.qr(np.random.default_rng(i).normal(size=(WIDTH, WIDTH)))[0].astype(np.float32) for i in range(LAYERS)
     ]

@@ -102,7 +102,7 @@ def test_a_program_does_not_outlive_a_killed_run(start_sshd, is_busybox):
 def test_a_full_disk_is_named_and_leaves_no_lock(cli, start_sshd):
     sshd = start_sshd(disk="size=1m")
     (sshd.seen / "filler").write_bytes(bytes(1 << 20))
-    assert "No space left" in cli("measure", conv("tflite"), "--device", sshd.device, *QUICK).error
+    assert "no space is left" in cli("measure", conv("tflite"), "--device", sshd.device, *QUICK).error
     assert os.listdir(sshd.seen) == ["filler"]
     checked = cli("devices", sshd.device)
     assert checked.status == 0 and "copy files      no: could not write" in checked.out
@@ -116,7 +116,7 @@ def test_each_model_needs_room_only_for_itself(cli, start_sshd):
     sshd = start_sshd(disk="size=2m")
     models = [of_size(3.6, "big.tflite"), *(of_size(0.87, f"{i}.tflite", 256 + i) for i in range(6))]
     result = cli("measure", *models, "--device", sshd.device, "--duration", "20ms", "--json")
-    assert [each["model"] for each in result.records if each.get("latency_ms")] == models[1:]
+    assert [each["model"] for each in result.records if each.get("latency_ms")] == models[1:], result.err
     assert "error: big.tflite: ssh://board has no space left for its 3.6 MB" in result.err
 
 

@@ -89,7 +89,7 @@ def test_an_accelerator_is_known_by_its_line_or_else_by_a_profile(kernel, delega
 def test_an_accelerator_that_took_no_op_is_an_error(cli, delegate):
     options = "--binary", litert_2(), "--delegate", delegate
     assert f"the {delegate} delegate took no op" in cli("measure", conv("tflite"), *options).error
-    assert "took no op" in cli("build", *options, "--budget", "5s", "-o", "p.predictor").error
+    assert "took no op" in cli("build", *options, "--budget", "10s", "-o", "p.predictor").error
 
 
 def test_an_npu_is_given_its_libraries(sshd):

@@ -71,7 +71,8 @@ def test_a_missing_name_or_network_is_one_line(cli, arguments, words):
 
 
 def test_a_missing_extra_is_one_line_and_the_base_imports_no_pytorch(examples):
-    script = "import sys; sys.modules.update(dict.fromkeys(('torch', 'torchvision', 'timm'))); from edgemeter.cli import main; main()"
+    script = "import sys; sys.modules.update(dict.fromkeys(('torch', 'torchvision', 'timm')))\n"
+    script += "from edgemeter.cli import main; main()"
 
     def run(model):
         command = [sys.executable, "-c", script, "predict", model, "--predictor", PHONE]

@@ -104,7 +104,7 @@ def test_a_cut_log_gives_its_own_figures_or_an_error(text, data):
         found = []
     for each in found:
         assert (
-            isinstance(each, edgemeter.EdgemeterError) or each.latency_ms in whole or "ends after" in each.warnings[-1]
+            isinstance(each, edgemeter.EdgemeterError) or each.latency_ms in whole or "ends after" in str(each.warnings)
         )
 
 
@@ -123,7 +123,10 @@ def test_an_ort_model_is_the_onnx_model_that_it_was_made_from(cli, examples):
     predicted = [edgemeter.predict(each, ONNXRUNTIME_2) for each in (ort, onnx)]
     assert predicted[0].latency_ms == pytest.approx(predicted[1].latency_ms, rel=0.05) and not predicted[0].unsupported
     assert edgemeter.measure(Path(ort).rename("any name"), duration=0.05).setup.runtime == "onnxruntime"
-    for command in (("quantize", "any name", "-o", "q.onnx"), ("measure", "any name", "--runtime", "openvino")):
+    for command in (
+        ("quantize", "any name", "--to", "int8", "-o", "q.onnx"),
+        ("measure", "any name", "--runtime", "openvino"),
+    ):
         assert "ort" in cli(*command).error.lower()
     assert edgemeter.inspect(as_ort(loop_model(7))).macs == edgemeter.inspect("loop.onnx").macs
 

@@ -54,7 +54,7 @@ def measure_and_build(python, where, *options):
     for found in run(python, "build", "--budget", "10s", "-o", "p.predictor", *options):
         predicted = run(python, "predict", "m.tflite", "--predictor", "p.predictor")
         print(
-            f"{where}: a build for {found['setup']['abi']} took {found['seconds']:.0f} s, and predicts: {bool(predicted)}",
+            f"{where}: a build, {found['setup']['abi']}, took {found['seconds']:.0f} s; it predicts: {bool(predicted)}",
             flush=True,
         )
 

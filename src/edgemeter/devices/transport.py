@@ -105,8 +105,10 @@ class Transport(ABC):
 
 def failed(device: str, what: str, output: str) -> EdgemeterError:
     """In the words of the first complaint. Those after it are only its effects."""
-    if full := re.search(r"No space left on device|Disk quota exceeded", output):
-        return NoSpace(device, f"could not {what} ({full[0]})", "Free some space there, or set another `folder`")
+    if re.search(r"No space left|Disk quota exceeded|Wrote only [0-9]+ of|short write", output):  # the last are tar's
+        return NoSpace(
+            device, f"could not {what}, because no space is left", "Free some space there, or set another `folder`"
+        )
     if absent := re.search(r"([\w.-]+): (?:command |applet |inaccessible or )?not found", output):
         return EdgemeterError(device, f"could not {what}, because it has no {absent[1]}", "Install that there")
     cause = f"could not {what} ({first_line(output)})"

@@ -187,7 +187,7 @@ def check_batches(graph: Graph, declared: Mapping[str, Declared], given: InputSh
     for tensor in (tensor for tensor in graph.inputs if tensor in timed and tensor.name not in stated):
         first, *rest = declared[tensor.name] or (0,)
         if isinstance(first, str) and "batch" not in first.lower() and first not in bound:
-            cause = f"no size is set for some dimensions of {tensor.name} ({first or 'unnamed'} at axis 0, which is its sequence length)"
+            cause = f"no size is set for the sequence length of {tensor.name} ({first or 'unnamed'} at axis 0)"
             sizes = ",".join("N" if isinstance(dim, str) else str(dim) for dim in (first, *rest))
             raise EdgemeterError(graph.name, cause, f"Give each N in --input-shape {tensor.name}={sizes}")
 

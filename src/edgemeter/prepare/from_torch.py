@@ -1,6 +1,5 @@
 """A PyTorch model to ONNX, with PyTorch's exporter, or to TFLite, with litert-torch."""
 
-import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -53,8 +52,23 @@ def _runner(source: Source, program: Any) -> Callable[..., list[Any]]:
         positional, named = trees.tree_unflatten(flat, program.call_spec.in_spec)
         return [each for each in trees.tree_leaves(module(*positional, **named)) if each is not None]
 
-    run.module = module  # type: ignore[attr-defined]
     return run
+
+
+def _flat(torch: Any, program: Any) -> Any:
+    """A module of the program's tensors alone. Its ops keep the names of the user's modules when it is traced again."""
+    arguments = _arguments(program)
+
+    def forward(self: Any, *given: Any) -> tuple[Any, ...]:
+        tensors = iter(given)
+        flat = [each.value if hasattr(each, "value") else next(tensors) for each in arguments]
+        with torch.fx.traceback.preserve_node_meta():
+            results = torch.fx.Interpreter(self.inner).run(*flat, enable_io_processing=False)
+        return tuple(each for each in results if each is not None)
+
+    module = type("Flat", (torch.nn.Module,), {"forward": forward})().eval()
+    module.inner = program.module()
+    return module
 
 
 def with_examples(source: Source, program: Any, slots: list[Slot]) -> list[Slot]:
@@ -76,16 +90,14 @@ def _always(example: Any, *_: object) -> Any:
 def to_tflite(source: Source, program: Any, shapes: InputShapes) -> bytes:
     """With the program's own names for its inputs. Integers of 64 bits become those of 32, which devices support."""
     torch, traced = need("torch", source.name), _traced(program)
-    converter, run = need("litert_torch", source.name), _runner(source, program)
+    converter = need("litert_torch", source.name)
     sizes = {name: tuple(each.shape) for name, each in traced.items()}
     if not all(isinstance(size, int) for each in sizes.values() for size in each):
         sizes = {tensor.name: tensor.dims for tensor in read_module(source.name, program, shapes).inputs}
-    flat = type("Flat", (torch.nn.Module,), {"forward": lambda _, *tensors: tuple(run(*tensors))})().eval()
-    flat.inner = run.module  # type: ignore[attr-defined]
     examples = tuple(torch.ones(sizes[name], dtype=each.dtype) for name, each in traced.items())
     try:
         with quietly():
-            converter.convert(flat, examples).export(path := source.scratch("converted.tflite"))
+            converter.convert(_flat(torch, program), examples).export(path := source.scratch("converted.tflite"))
     except Exception as error:  # from PyTorch, JAX or MLIR
         cause = f"litert-torch failed ({brief(error, 200)})"
         raise EdgemeterError(source.name, cause, "Replace the op that it names, or convert to .onnx") from error
@@ -96,8 +108,6 @@ def to_tflite(source: Source, program: Any, shapes: InputShapes) -> bytes:
         setattr(main, side, [entry.tensorIndex for entry in entries])
         for entry, name in zip(entries, names, strict=False):
             entry.name = main.tensors[entry.tensorIndex].name = name.encode()
-    for tensor in main.tensors:  # the wrapper is none of the user's modules
-        tensor.name = re.sub(rb"[\w.]*\.Flat/([^/;]*)_inner\b", rb"\1", tensor.name)
     return packed(model)
 
 

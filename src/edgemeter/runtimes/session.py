@@ -89,8 +89,9 @@ class Session:
 
     def close(self) -> None:
         self.alive = False
-        stop(self._process)
-        if self._is_busy:  # an idle worker leaves when its input ends
+        # An idle worker leaves when its input ends. Until then it holds its model's space on the device.
+        stop(self._process, 0 if self._is_busy or self.target.device.is_local else 2)
+        if self._is_busy:
             self._is_busy = False
             self.target.device.end(self._key)
         self._log.close()

@@ -87,7 +87,7 @@ def for_inference(name: str, module: Any, notes: list[str]) -> Any:
     mergeable = [each for each in module.modules() if any(hasattr(type(each), method) for method in _MERGES)]
     if not mergeable or not all(type(each).__module__.startswith("timm.") for each in mergeable):
         return module
-    with quietly():
+    with quietly(), next(module.parameters()).device:  # it makes new layers
         merged = need("timm.utils", name).reparameterize_model(module)
     if len(list(merged.modules())) < len(list(module.modules())):
         notes.append("its training branches were merged, as timm.utils.reparameterize_model does for inference")

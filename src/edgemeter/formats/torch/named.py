@@ -19,8 +19,9 @@ from edgemeter.records.errors import EdgemeterError, brief, some
 
 def build(name: str, shapes: InputShapes, weights: Weights) -> Built:
     """With "none", it is on PyTorch's meta device, where weights take no memory."""
-    torch, (library, _, own) = need("torch", name), name.partition(":")
-    make = _BUILDERS[library]
+    library, _, own = name.partition(":")
+    need("transformers" if library == "hf" else library, name)
+    torch, make = need("torch", name), _BUILDERS[library]
     with quietly(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         try:

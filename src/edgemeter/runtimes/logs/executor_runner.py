@@ -66,7 +66,7 @@ def read(name: str, text: str) -> list[Measurement]:
 PARSER = LogParser(
     command=rf"{TOOL}(?!\.cpp)",
     stages=(_THREADS, "Model file .+ is loaded", _THREADS, _DONE),  # releases differ in when they set the threads
-    evidence=rf"executorch:\w*{TOOL}\.cpp|Iteration [0-9]+ of [0-9]+: [0-9.]+ ms",
+    evidence=rf"\bF [0-9:.]+ executorch:\w*{TOOL}\.cpp|Iteration [0-9]+ of [0-9]+: [0-9.]+ ms",
     read=read,
     result=f"{_DONE}|Iteration",
 )

@@ -75,7 +75,7 @@ def test_a_missing_extra_is_one_line_and_the_base_imports_no_pytorch(examples):
     script += "from edgemeter.cli import main; main()"
 
     def run(model):
-        command = [sys.executable, "-c", script, "predict", model, "--predictor", PHONE]
+        command = [sys.executable, "-c", script, "predict", model, "--predictor", "pixel4-tflite-1large"]
         return subprocess.run(command, capture_output=True, text=True)
 
     assert run(examples["onnx"]).returncode == 0

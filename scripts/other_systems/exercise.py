@@ -35,7 +35,7 @@ def run(python, *arguments):
 
 
 def compare_predictions(python):
-    real = sorted((ROOT.parent / "shared" / "models").glob("*/mobilenet*.[to][fn]*"))
+    real = sorted((ROOT.parent / "shared" / "models").glob("[ot][nf]*/mobilenet_v2*"))
     options = ["m.tflite", "m.onnx", *real, *(word for each in PREDICTORS for word in ("--predictor", each))]
     here, there = (run(each, "predict", *options, "--workers", 1) for each in (sys.executable, python))
     if here and there:

@@ -1,7 +1,7 @@
 """Quantizing a TFLite or ONNX model, and checking every signature of the result against the original."""
 
 import math
-import os
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,7 +14,7 @@ import msgspec
 from edgemeter.formats.extras import quietly
 from edgemeter.formats.input_shapes import SharedShapes
 from edgemeter.graph.model import Graph, Node
-from edgemeter.graph.ops import Op
+from edgemeter.prepare import remarks
 from edgemeter.prepare.agreement import agreement, relative_error, task_of
 from edgemeter.prepare.calibration import METHODS, Recipe
 from edgemeter.prepare.checking import MAX_CHECKED, FailedCheck, Reference, Sample
@@ -27,19 +27,15 @@ from edgemeter.prepare.sensitivity import Layer, Suspect, fewest, layers_of, sus
 from edgemeter.prepare.skipping import as_options, culprits, skipped_nodes
 from edgemeter.prepare.sources import Source
 from edgemeter.prepare.tflite_quantizer import TfliteQuantizer
-from edgemeter.records.errors import EdgemeterError, UsageError, brief, some
+from edgemeter.records.errors import EdgemeterError, UsageError, brief
 from edgemeter.records.preparation import Check, LayerError
 from edgemeter.runtimes.loading import load_graph
 
 KINDS = ("int8", "fp16", "dynamic", "int4")
 
 _QUANTIZERS: dict[str, type[TfliteQuantizer | OnnxQuantizer]] = {"tflite": TfliteQuantizer, "onnx": OnnxQuantizer}
-_WORTH_NAMING = 1024  # weights that stay in float
-_LEAST_TO_SPLIT, _MOST_VALUES = (
-    8,
-    1 << 25,
-)  # samples, for some to be held out; and values of the outputs that are compared
-_LOW_AGREEMENT = 0.95
+_LEAST_TO_SPLIT = 8  # samples, for some to be held out
+_MOST_VALUES = 1 << 25  # of the outputs that are compared
 
 
 class Wishes(NamedTuple):
@@ -100,7 +96,7 @@ def quantize(
     if wishes.min_agreement and not job.is_enough(found):
         found, skipped, warnings = job.search(found, skipped, times_ms())
     source.warnings += warnings
-    source.notes += job.remarks(found, skipped)
+    job.remark_on(found, skipped)
     return found._replace(
         original_loads=job.references[0].loads, calibration=job.calibration if job.kind == "int8" else None
     )
@@ -329,43 +325,13 @@ class _Job:
             name, error.cause, f"Nothing was written; {fix}{', or calibrate with --data' if is_noise else ''}"
         )
 
-    def remarks(self, found: Quantized, skipped: list[Node]) -> list[str]:
-        before, notes = self.graphs[0], []
-        if skipped:
-            notes.append(f"{len(skipped)} op{'s' if len(skipped) > 1 else ''} left in float")
-        agreed = found.check.agreement
-        if (
-            agreed is not None
-            and agreed < _LOW_AGREEMENT
-            and self.feeding.data is not None
-            and not self.wishes.min_agreement
-        ):
-            self.source.warnings.append(
-                f"it agrees with its float form on only {agreed:.0%}; --min-agreement 0.98 would leave the layers "
-                "that cause this in float"
-            )
-        left = self.quantizer.float_weights(found.data)
-        if left.total() >= _WORTH_NAMING and not found.layer_errors:
-            where = some([f"{op} ({count:,})" for op, count in left.most_common()])
-            why = "were skipped or are" if skipped else "are"
-            self.source.warnings.append(
-                f"{left.total():,} weights were left in float32, because their ops {why} of a kind that the quantizer "
-                f"does not take: {where}"
-            )
-        elif len(found.data) >= 0.95 * sum(map(os.path.getsize, before.files())):
-            self.source.warnings.append("the result is no smaller: the quantizer found few weights that it could take")
-        if (
-            self.kind == "int8"
-            and before.format == "tflite"
-            and any(node.op in (Op.IF, Op.LOOP) for node in self.nodes)
-        ):
-            notes.append(
-                "inside branches and loops only the weights are int8, since the calibrator does not enter them"
-            )
-        ends = zip(before.inputs + before.outputs, found.graph.inputs + found.graph.outputs, strict=True)
-        if any(old.dtype != new.dtype for old, new in ends):
-            notes.append("inputs or outputs are integers now: real = scale * (stored - zero point)")
-        return notes
+    def remark_on(self, found: Quantized, skipped: list[Node]) -> None:
+        before, source, agreed = self.graphs[0], self.source, found.check.agreement
+        is_real = self.feeding.data is not None and not self.wishes.min_agreement
+        source.warnings += remarks.on_agreement(agreed if is_real else None)
+        left = Counter[str]() if found.layer_errors else self.quantizer.float_weights(found.data)
+        source.warnings += remarks.on_size(before, len(found.data), left, bool(skipped))
+        source.notes += remarks.on_result(before, found.graph, self.kind, self.nodes, len(skipped))
 
 
 def _layer_error(suspect: Suspect, in_float: bool) -> LayerError:

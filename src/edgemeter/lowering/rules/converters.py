@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from edgemeter.graph.attrs import Attrs
 from edgemeter.graph.model import Node, Shape, Tensor
 from edgemeter.graph.ops import Op
 from edgemeter.graph.windows import same_pads, spatial
@@ -13,16 +14,42 @@ from edgemeter.lowering.rules.pairs import absorb_padding
 from edgemeter.lowering.rules.rule import Rule
 
 
+def _put_before(
+    graph: KernelGraph, kernel: KernelNode, op: Op, shape: Shape | None, *operands: Tensor, attrs: Attrs | None = None
+) -> KernelNode:
+    """A new kernel that takes the data of `kernel`, which then reads its result. Such kernels run in the order made."""
+    data, result = kernel.inputs[0], kernel.outputs[0]
+    middle = replace(result, name=f"{result.name}/{op}", shape=shape)
+    node = Node(kernel.node.name, op, f"({op})", (), (middle,), attrs, scope=kernel.node.module)
+    first = graph.add(node, kernel.place - 0.5, kernel.times)
+    graph.set_inputs(first, [data, *operands])
+    graph.set_inputs(kernel, [middle, *kernel.inputs[1:]])
+    return first
+
+
 def _spell_out(graph: KernelGraph, kernel: KernelNode, ops: tuple[Op, Op], operand: Shape) -> KernelNode:
     """Make `kernel` two binary ops with constant operands. Returns the first."""
-    data, result = kernel.inputs[0], kernel.outputs[0]
-    middle = replace(result, name=f"{result.name}/half")
-    constant = Tensor(f"{result.name}/constant", operand, data.dtype, constant=True)
-    first = graph.add(Node(kernel.node.name, ops[0], f"({ops[0]})", (), (middle,)), kernel.place - 0.5, kernel.times)
-    graph.set_inputs(first, [data, constant])
-    graph.set_inputs(kernel, [middle, constant])
+    result = kernel.outputs[0]
+    constant = Tensor(f"{result.name}/constant", operand, kernel.inputs[0].dtype, constant=True)
+    first = _put_before(graph, kernel, ops[0], result.shape, constant)
+    graph.set_inputs(kernel, [kernel.inputs[0], constant])
     graph.recast(kernel, ops[1])
     return first
+
+
+def _group_norm(match: Match) -> None:
+    """PyTorch's exporter makes each group a channel for an instance norm, and then scales and shifts."""
+    graph, kernel = match.graph, match.root
+    dims, length = kernel.inputs[0].dims, kernel.attrs.length
+    grouped = (dims[0], kernel.inputs[0].size // dims[0] // length, length)
+    _put_before(graph, kernel, Op.RESHAPE, grouped)
+    _put_before(graph, kernel, Op.INSTANCE_NORM, grouped, attrs=kernel.attrs)
+    _put_before(graph, kernel, Op.RESHAPE, dims)
+    _spell_out(graph, kernel, (Op.MUL, Op.ADD), dims[1:2] + (1,) * (len(dims) - 2))
+
+
+def _has_scale(_: KernelGraph, kernel: KernelNode) -> bool:
+    return len(kernel.inputs) > 1 and kernel.inputs[0].size > 0
 
 
 def _has_no_anchor(graph: KernelGraph, kernel: KernelNode) -> bool:
@@ -104,6 +131,7 @@ _OF_TFLITE = (
 )
 _OF_ONNX = (
     _rule("padding", _PADDED, absorb_padding),
+    _rule("group_norm", Pat("group_norm", ..., where=_has_scale), _group_norm),
     _rule("mean", Pat("mean", ..., where=_is_image_mean), _becomes(Op.GLOBAL_AVERAGE_POOL)),
 )
 RULES = (*_OF_BOTH, *_OF_TFLITE, *_OF_ONNX)

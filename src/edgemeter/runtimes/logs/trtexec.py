@@ -103,7 +103,7 @@ def is_export(text: str) -> bool:
 
 def read_export(name: str, text: str) -> list[Measurement]:
     try:
-        entries = msgspec.convert(decode_json(without_comments(text)), list[_Entry])
+        entries = msgspec.convert(decode_json(without_comments(text)), list[_Entry], strict=False)
     except msgspec.DecodeError as error:
         raise RunError(
             name, f"not whole JSON as trtexec exports it ({brief(error, 120)})", "Export it again"

@@ -147,3 +147,24 @@ def test_pixels_take_a_mean_and_a_deviation(tmp_path):
     Image.new("RGB", (2, 2), (255, 0, 51)).save(path := tmp_path / "a.png")
     found = read_image(path, "x", (1, 3, 2, 2), "float32", "0.5,0.5,0.1/0.5,0.25,0.1", [])
     assert found[0, :, 0, 0].tolist() == pytest.approx([1, -2, 1])
+
+
+def test_a_float_layer_between_quantized_ones_stays_float_in_the_runtime():
+    """One scale for all its weights would round the small ones to nothing."""
+    kernels = {f"w{i}": each[:, :, None, None] for i, each in enumerate(matrices(outlier=True))}
+    names = ["x", *(f"h{i}" for i in range(LAYERS - 1)), "y"]
+    nodes = [node("Conv", [names[i], f"w{i}"], [names[i + 1]], f"layer{i}") for i in range(LAYERS)]
+    model, data = onnx_file(nodes, {"x": [1, WIDTH, 1, 1]}, constants=kernels), SAMPLES[..., None, None]
+    found = edgemeter.quantize(model, "small.onnx", data=data, task="embedding", skip=f"layer{PLANTED}", **QUICK)
+    assert found.check.agreement > 0.99
+
+
+def test_float_ops_read_values_that_were_never_rounded():
+    """The product's result has one channel that is a thousand times the others, as a transformer's has."""
+    weights = matrices(outlier=False)[0] * np.r_[1000, np.ones(WIDTH - 1)].astype(np.float32)
+    nodes = [node("MatMul", ["x", "w"], ["h"]), node("Add", ["h", "b"], ["biased"]), node("Add", ["biased", "x"], ["sum"], "residual")]
+    nodes.append(node("Mul", ["sum", "scale"], ["y"], "norm"))
+    constants = {"w": weights, "b": np.ones(WIDTH, np.float32), "scale": np.r_[0.001, np.ones(WIDTH - 1)].astype(np.float32)}
+    model = onnx_file(nodes, {"x": [1, WIDTH]}, constants=constants)
+    found = edgemeter.quantize(model, "small.onnx", data=SAMPLES, task="embedding", skip=["residual", "norm"], **QUICK)
+    assert found.check.agreement > 0.999 and found.bytes_after < 0.6 * found.bytes_before

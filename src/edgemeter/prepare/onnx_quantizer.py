@@ -17,6 +17,9 @@ from edgemeter.prepare.checking import Sample
 from edgemeter.prepare.onnx_files import copied, graphs_in, load_onnx, nodes_in, replace_all, serialized
 from edgemeter.prepare.onnx_repairs import (
     LARGE,
+    biases_before,
+    feed_unrounded,
+    shield_float_weights,
     drop_float_twins,
     feed_in_float32,
     make_room_for_copies,
@@ -111,7 +114,9 @@ class OnnxQuantizer:
             name: tuple(np.array(x * (name not in masks), np.float32) for x in np.nan_to_num(own))
             for name, own in ranges.items()
         }
+        kept += biases_before(model.graph, set(kept))
         make_room_for_copies(model.graph)
+        ops = [*library.registry.QLinearOpsRegistry, *library.registry.QDQRegistry]
         quantizer = library.QDQQuantizer(
             onnx.shape_inference.infer_shapes(model),
             per_channel=True,
@@ -121,10 +126,13 @@ class OnnxQuantizer:
             tensors_range=library.calibrate.TensorsData(library.CalibrationMethod.MinMax, ends),
             nodes_to_quantize=[],
             nodes_to_exclude=kept,
-            op_types_to_quantize=[*library.registry.QLinearOpsRegistry, *library.registry.QDQRegistry],
+            op_types_to_quantize=ops,
             extra_options={},
         )
-        return quantizer.quantize_model()
+        model = quantizer.quantize_model()
+        feed_unrounded(model.graph, set(kept), ops)
+        shield_float_weights(model.graph, set(kept))
+        return model
 
     def _ranges(self, calibration: str) -> dict[str, Range]:
         assert self._prepared

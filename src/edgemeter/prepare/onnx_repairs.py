@@ -2,6 +2,8 @@
 
 import hashlib
 import math
+from collections import defaultdict
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -94,3 +96,63 @@ def share_equal_weights(main: Any) -> None:
                     node.input[:] = [kept.name if name == tensor.name else name for name in node.input]
                 graph.initializer.remove(tensor)
             main.initializer.append(kept)
+
+
+def _readers(graph: Any) -> defaultdict[str, list[Any]]:
+    found = defaultdict(list)
+    for node in graph.node:
+        for name in node.input:
+            found[name].append(node)
+    return found
+
+
+def biases_before(graph: Any, kept: set[str]) -> list[str]:
+    """The sums that add a MatMul's bias for `kept` nodes alone. In float, they spare its result from being rounded."""
+    readers, stored = _readers(graph), {each.name for each in graph.initializer}
+    sums = (each for node in graph.node if node.op_type == "MatMul" for each in readers[node.output[0]])
+    biases = (each for each in sums if each.op_type == "Add" and not stored.isdisjoint(each.input))
+    return [x.name for x in biases if (after := readers[x.output[0]]) and all(each.name in kept for each in after)]
+
+
+def feed_unrounded(graph: Any, kept: set[str], quantized_ops: Container[str]) -> None:
+    """The quantizer rounds a tensor for all its readers if one needs that. Give `kept` nodes the floats.
+
+    A MatMul of integers can give floats too, if no reader needs its result rounded.
+    """
+    producers, readers = {name: node for node in graph.node for name in node.output}, _readers(graph)
+    ends = {each.name for each in graph.output}
+    ends |= {name for inner in graphs_in(graph) if inner is not graph for node in inner.node for name in node.input}
+    for back in [node for node in graph.node if node.op_type == "DequantizeLinear"]:
+        forth = producers.get(back.input[0])
+        if forth is None or forth.op_type != "QuantizeLinear":
+            continue
+        source, own = producers.get(forth.input[0]), readers[back.output[0]]
+        floats = [node for node in own if node.name in kept]
+        is_spare = len(floats) == len(own) and back.output[0] not in ends and len(readers[forth.output[0]]) == 1
+        is_float = source is None or source.name in kept or source.op_type not in quantized_ops
+        if floats and (is_float or (is_spare and source and source.op_type == "MatMul")):
+            for node in floats:
+                node.input[:] = [forth.input[0] if name == back.output[0] else name for name in node.input]
+            for node in (back, forth) if is_spare else ():
+                graph.node.remove(node)
+
+
+def shield_float_weights(graph: Any, kept: set[str]) -> None:
+    """As it loads, ONNX Runtime quantizes a float layer that stands between a DequantizeLinear and a QuantizeLinear.
+
+    A Clip with no bounds in front of the layer stops that.
+    """
+    from onnx import helper
+
+    producers, readers = {name: node for node in graph.node for name in node.output}, _readers(graph)
+
+    def is_rounded(node: Any) -> bool:
+        after = readers[node.output[0]]
+        passes = len(after) == 1 and after[0].op_type in ("Relu", "Clip", "Add", "Reshape")
+        return is_rounded(after[0]) if passes else any(each.op_type == "QuantizeLinear" for each in after)
+
+    for node in [x for x in graph.node if x.name in kept and x.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul")]:
+        source = producers.get(node.input[0])
+        if source and source.op_type == "DequantizeLinear" and node.input[1] not in producers and is_rounded(node):
+            graph.node.append(helper.make_node("Clip", node.input[:1], [name := f"{node.output[0]}/float"], name))
+            node.input[0] = name

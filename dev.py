@@ -11,18 +11,22 @@ ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"
 PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
 
-# Each job's extras, which are installed in turn, and its commands.
+# What each job installs, in turn, and its commands.
+# litert-torch declares an older typing-extensions than TVM needs, and works with the later one.
 JOBS = {
     "demo": (
-        "",
+        ["--editable ."],
         [
             "edgemeter example example.tflite",
             "edgemeter predict example.tflite",
             "edgemeter evaluate --predictor local-litert example.tflite",
         ],
     ),
-    "test": ("[test] [torch-tflite]", ["pytest --numprocesses 2 --dist loadfile"]),
-    "lint": ("[lint]", ["ruff check .", "ruff format --check .", "mypy", "lint-imports"]),
+    "test": (
+        ["--editable .[test]", "--editable .[torch-tflite]", "--upgrade typing-extensions"],
+        ["pytest --numprocesses 2 --dist loadfile"],
+    ),
+    "lint": (["--editable .[lint]"], ["ruff check .", "ruff format --check .", "mypy", "lint-imports"]),
 }
 
 
@@ -32,15 +36,15 @@ def run(program, *arguments):
         sys.exit(status)
 
 
-def install(job, extras):
+def install(job, steps):
     stamp = ENVIRONMENT / f"installed-{job}"
     wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest()
     if stamp.exists() and stamp.read_text() == wanted:
         return
     if not any(PROGRAMS.glob("pip*")):
         venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
-    for each in extras.split(" "):
-        run("python", "-m", "pip", "install", "--quiet", "--editable", f".{each}")
+    for each in steps:
+        run("python", "-m", "pip", "install", "--quiet", "--no-warn-conflicts", *each.split())
     stamp.write_text(wanted)
 
 
@@ -49,8 +53,8 @@ def main():
         sys.exit("edgemeter needs Python 3.11 or later.")
     if len(sys.argv) < 2 or sys.argv[1] not in JOBS:
         sys.exit(f"Usage: python3 dev.py {'|'.join(JOBS)}")
-    extras, commands = JOBS[sys.argv[1]]
-    install(sys.argv[1], extras)
+    steps, commands = JOBS[sys.argv[1]]
+    install(sys.argv[1], steps)
     for command in commands:
         run(*command.split(), *(sys.argv[2:] if command.startswith("pytest") else ()))
 

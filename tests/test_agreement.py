@@ -162,9 +162,17 @@ def test_a_float_layer_between_quantized_ones_stays_float_in_the_runtime():
 def test_float_ops_read_values_that_were_never_rounded():
     """The product's result has one channel that is a thousand times the others, as a transformer's has."""
     weights = matrices(outlier=False)[0] * np.r_[1000, np.ones(WIDTH - 1)].astype(np.float32)
-    nodes = [node("MatMul", ["x", "w"], ["h"]), node("Add", ["h", "b"], ["biased"]), node("Add", ["biased", "x"], ["sum"], "residual")]
+    nodes = [
+        node("MatMul", ["x", "w"], ["h"]),
+        node("Add", ["h", "b"], ["biased"]),
+        node("Add", ["biased", "x"], ["sum"], "residual"),
+    ]
     nodes.append(node("Mul", ["sum", "scale"], ["y"], "norm"))
-    constants = {"w": weights, "b": np.ones(WIDTH, np.float32), "scale": np.r_[0.001, np.ones(WIDTH - 1)].astype(np.float32)}
+    constants = {
+        "w": weights,
+        "b": np.ones(WIDTH, np.float32),
+        "scale": np.r_[0.001, np.ones(WIDTH - 1)].astype(np.float32),
+    }
     model = onnx_file(nodes, {"x": [1, WIDTH]}, constants=constants)
     found = edgemeter.quantize(model, "small.onnx", data=SAMPLES, task="embedding", skip=["residual", "norm"], **QUICK)
     assert found.check.agreement > 0.999 and found.bytes_after < 0.6 * found.bytes_before

@@ -123,8 +123,10 @@ def test_an_attention_mask_of_the_lowest_float(cli):
     constants = {"w": normal(32, 32) / 16, "lowest": np.finfo(np.float32).min}
     np.savez("data.npz", x=normal(8, 8, 32), hidden=np.triu(np.ones((8, 8), np.int64), 3))
     model = onnx_file(nodes, inputs, [info("y", [1, 8, 32])], constants)
-    advice, check = refused_then_mended(cli, model, "--data", "data.npz")
-    assert all(name.startswith("mask/") for name in advice) and check["scaled_difference"] < 0.15
+    (record,) = cli(
+        "quantize", model, "--to", "int8", "--data", "data.npz", "-o", "int8.onnx", *QUICK, "--json"
+    ).records
+    assert record["check"]["scaled_difference"] < 0.15
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -63,7 +63,7 @@ def test_models_are_measured_or_read_from_a_measurement_file(cli, ladder):
     for sources in (ladder, ["saved.json"]):
         result = cli("evaluate", "--predictor", LITERT, *sources, "--duration", "20ms", "--json")
         assert (result.status, [row["model"] for row in result.records[0]["models"]]) == (0, list(ladder))
-    assert "drift" in cli("evaluate", "--predictor", LITERT, "saved.json").out
+    assert "than at the build" in cli("evaluate", "--predictor", LITERT, "saved.json").out
     conv("tflite", size=(9, 9), path="m8.tflite")
     assert "m8.tflite: the file has changed" in cli("evaluate", "--predictor", LITERT, "saved.json").err
 

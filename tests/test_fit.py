@@ -100,7 +100,7 @@ def test_more_measurements_earn_more_freedom(networks, source):
 
 def test_one_measurement(cli, networks):
     result = cli("calibrate", "--predictor", PHONE, lines("t", part(networks, 0, 1), lambda _: 5.0), "-o", "c")
-    assert "none to check" in result.err and "not validated" in result.out
+    assert "measure more models" in result.err and "not validated" in result.out
     found = edgemeter.predict(networks["net_0"], "c")
     assert found.latency_ms == pytest.approx(5, rel=1e-3) and found.high_ms > 7
 
@@ -186,7 +186,7 @@ def test_the_shipped_predictors(cli, examples):
 
 def test_a_model_outside_the_data_is_told_so(phone):
     def told(model):
-        return [each for each in phone.predict(model).warnings if "saw only float CNNs" in each]
+        return [each for each in phone.predict(model).warnings if "was fitted to float CNNs" in each]
 
     assert not told(conv("tflite"))
     assert "int8" in told(conv("tflite", precision="int8"))[0]

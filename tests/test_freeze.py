@@ -54,7 +54,7 @@ def test_a_table_works_from_the_frozen_file_alone(cli, build, model):
     Path("vocabulary.txt").unlink(missing_ok=True)
     assert plain_run("frozen.pb", {"words": WORDS}, "result").tolist() == [2, 4, 6, 8, -2]
     assert "initializer  init_all_tables" in result.out
-    assert "largest difference 0," in result.out
+    assert "the outputs are the same," in result.out
     with tf.Graph().as_default(), v1.Session() as session:
         v1.train.import_meta_graph("frozen.meta")
         for _ in range(2):

@@ -90,7 +90,9 @@ def test_a_split_file(cli):
 
 
 def test_unknown_architectures_are_refused_by_name(cli):
-    assert "the architecture mamba" in cli("inspect", config(model_type="mamba")).error
+    assert (
+        "the architecture mamba" in cli("inspect", config(model_type="mamba", architectures=["MambaForCausalLM"])).error
+    )
     Path("rwkv.gguf").write_bytes(Path(gguf_file()).read_bytes().replace(b"llama", b"rwkv7"))
     assert "the architecture rwkv7" in cli("inspect", "rwkv.gguf").error
 

@@ -142,6 +142,8 @@ def test_commands(cli, page, workspace, tmp_path, tmp_path_factory, monkeypatch,
         stand_ins[r"ssh://\S+"] = lambda found: shlex.quote(f"{sshd.device}-{found[0][-1]}")
     if page.name == "language.md":
         monkeypatch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{Path(llama_tool('llama-bench')).parent}")
+    if "edgemeter example model.tflite" in page.read_text():
+        os.remove("model.tflite")
     for line in commands_in(page):
         for written, used in stand_ins.items():
             line = re.sub(written, used, line)

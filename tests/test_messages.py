@@ -123,7 +123,7 @@ def test_a_bare_shape_is_that_of_the_only_input():
         ("measure", "threads", "2"),
         ("measure", "threads", 1.5),
         ("measure", "pace_ms", -1),
-        ("measure", "inputs", {"input": np.ones(3)}),
+        ("measure", "inputs", {"image": object()}),
         ("measure", "cpus", 0),
         ("measure", "profile", "no"),
         ("measure", "duration", "soon"),
@@ -297,7 +297,9 @@ def test_every_command_that_explain_suggests_runs(cli, monkeypatch):
         own["BUILD_FOR_THE_DEVICE"] = "bin/ExecuteNetwork" if runtime == "armnn" else "bin/benchmark_model"
         more = ["--duration", "10ms"] * (words[0] in ("measure", "explain"))
         result = cli(*((filled | own).get(word, word) for word in words), *more)
-        lacks_gpu = "gpu" in words and "even a small test model fails on this setup" in result.err
+        lacks_gpu = "gpu" in words and re.search(
+            "even a small test model fails|the gpu delegate took no op", result.err
+        )
         assert result.status == 0 or lacks_gpu, (words, result.err)
 
 

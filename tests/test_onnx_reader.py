@@ -59,7 +59,7 @@ def test_a_named_dimension_is_given_once(cli):
 
 def test_a_free_length_is_never_taken_for_a_batch(cli):
     for shape in (["samples"], ["seq_len", 1, 8]):
-        assert "free dimensions" in cli("inspect", onnx_file([node("Relu", ["x"], ["y"])], {"x": shape})).error
+        assert "no size is set" in cli("inspect", onnx_file([node("Relu", ["x"], ["y"])], {"x": shape})).error
 
 
 def test_shapes_that_do_not_fit_name_the_node(cli):
@@ -114,7 +114,7 @@ def test_branches(predictors):
     assert predictors["onnx"].predict(branching(True)).kernels[0].name == "cheap"
     unknown = predictors["onnx"].predict(branching(False))
     assert unknown.kernels[0].name == "dear"
-    assert any("costlier" in text for text in unknown.warnings)
+    assert any("the slower one" in text for text in unknown.warnings)
 
 
 def test_loops(predictors):

@@ -44,7 +44,7 @@ def test_batch_width_groups_and_dtype_all_count(predictors, model_format):
 
 def test_an_unpriced_op_makes_a_lower_bound(cli):
     arguments = ("predict", with_custom_op(), "--predictor", LITERT)
-    assert "at least" in cli(*arguments).out
+    assert "plus the unknown time of MyDecoder" in cli(*arguments).out
     (partial,) = cli(*arguments, "--json").records
     (whole,) = cli(*arguments, "--json", "--op-cost", "mydecoder=2.5").records
     assert (partial["unsupported"], partial["lower_bound"], whole["unsupported"]) == (["MyDecoder"], True, [])
@@ -62,20 +62,20 @@ def test_a_given_cost_replaces_a_cost_model(predictors):
 
 def test_nothing_priced_is_an_error(cli):
     path = edit_tflite(conv("tflite"), lambda model: make_custom(model, 0, "edgetpu-custom-op"))
-    assert "no cost model for edgetpu-custom-op" in cli("predict", path, "--predictor", LITERT).error
-    assert "no cost model for edgetpu-custom-op" in cli("predict", path).error  # and nothing is built for it
+    assert "no estimate for edgetpu-custom-op" in cli("predict", path, "--predictor", LITERT).error
+    assert "no estimate for edgetpu-custom-op" in cli("predict", path).error  # and nothing is built for it
 
 
 def test_outside_the_trained_range(predictors):
     usual, huge = (predictors["tflite"].predict(conv("tflite", size=(n, n))) for n in (16, 4000))
     assert not usual.warnings
-    assert "outside the trained range" in huge.warnings[0]
+    assert "sizes that the predictor never timed" in huge.warnings[0]
     assert huge.high_ms / huge.latency_ms > usual.high_ms / usual.latency_ms
 
 
 def test_a_stand_in_is_named(predictors):
     found = predictors["tflite"].predict(built("tflite", lambda net: net.op("cos", [net.input((300, 300))])))
-    assert "cos/float32, priced as sin/float32" in found.warnings[0]
+    assert "no timings of cos; its time is taken from that of sin" in found.warnings[0]
 
 
 def test_side_by_side(cli, examples):

@@ -84,7 +84,7 @@ def test_transformers_and_recurrent_layers_are_priced():
     assert edgemeter.inspect(graph).macs == 10 * (4 * 16 * 16 + 2 * 16 * 32 + 2 * 10 * 16)
     found = edgemeter.predict(graph, PHONE)
     assert not found.unsupported
-    assert any("has no convolutions" in warning for warning in found.warnings)
+    assert any("is no CNN" in warning for warning in found.warnings)
     lstm = nn.LSTM(4, 8, num_layers=2, batch_first=True)
     assert edgemeter.inspect(lstm, input_shapes={"": (1, 7, 4)}).macs == 7 * 32 * (12 + 16)
 

@@ -17,13 +17,14 @@ from edgemeter.prepare.checking import Sample
 from edgemeter.prepare.onnx_files import copied, graphs_in, load_onnx, nodes_in, replace_all, serialized
 from edgemeter.prepare.onnx_repairs import (
     LARGE,
-    biases_before,
-    feed_unrounded,
-    shield_float_weights,
     drop_float_twins,
+    ends_of_products,
     feed_in_float32,
+    feed_unrounded,
     make_room_for_copies,
+    rename_weights,
     share_equal_weights,
+    shield_float_weights,
 )
 
 _PER_CHANNEL_FROM = 13  # ONNX's opset
@@ -114,7 +115,7 @@ class OnnxQuantizer:
             name: tuple(np.array(x * (name not in masks), np.float32) for x in np.nan_to_num(own))
             for name, own in ranges.items()
         }
-        kept += biases_before(model.graph, set(kept))
+        kept += ends_of_products(model.graph, set(kept))
         make_room_for_copies(model.graph)
         ops = [*library.registry.QLinearOpsRegistry, *library.registry.QDQRegistry]
         quantizer = library.QDQQuantizer(
@@ -186,6 +187,15 @@ class OnnxQuantizer:
         runtime.InferenceSession(serialized(self.name, model), settings, ["CPUExecutionProvider"], enable_fallback=0)
         simple = onnx.load_model(scratch, format="protobuf")
         del simple.graph.input[ends[0] :], simple.graph.output[ends[1] :]
+        # The runtime would give these names again when it loads the result, and then refuse it.
+        rename_weights(
+            simple.graph,
+            {
+                x.name: f"{x.name}/saved"
+                for x in simple.graph.initializer
+                if x.name[:5] == "gemm_" and x.name not in reads
+            },
+        )
         used = {node.domain for node in nodes_in(simple.graph)} | {"", *(each.domain for each in model.opset_import)}
         replace_all(simple.opset_import, (each for each in simple.opset_import if each.domain in used))
         return simple

@@ -12,6 +12,8 @@ from edgemeter.prepare.onnx_files import copied, graphs_in, nodes_in
 
 LARGE = 1024  # elements of a weight that is worth keeping shared
 
+_PRODUCTS = ("MatMul", "Gemm")  # whose integer kernels can give floats
+
 
 def feed_in_float32(before: Any, after: Any, kept: set[str]) -> None:
     """The fp16 converter still rounds what the `kept` nodes read. Give them their weights, and each other's results."""
@@ -44,7 +46,10 @@ def make_room_for_copies(graph: Any) -> None:
     numbered = {name for node in nodes_in(graph) for name in node.output if name[-1:].isdigit()}
     stems = {name[:end] for name in numbered for end in range(len(name.rstrip("0123456789")), len(name))}
     stems -= {each.name for each in (*graph.input, *graph.output)}
-    renamed = {each.name: f"{each.name}_copy_" for each in graph.initializer if each.name in stems}
+    rename_weights(graph, {each.name: f"{each.name}_copy_" for each in graph.initializer if each.name in stems})
+
+
+def rename_weights(graph: Any, renamed: dict[str, str]) -> None:
     for each in graph.initializer:
         each.name = renamed.get(each.name, each.name)
     for node in nodes_in(graph):
@@ -106,18 +111,18 @@ def _readers(graph: Any) -> defaultdict[str, list[Any]]:
     return found
 
 
-def biases_before(graph: Any, kept: set[str]) -> list[str]:
-    """The sums that add a MatMul's bias for `kept` nodes alone. In float, they spare its result from being rounded."""
+def ends_of_products(graph: Any, kept: set[str]) -> list[str]:
+    """The biases and reshapes between a product and `kept` nodes alone. In float, they spare its result from rounding."""
     readers, stored = _readers(graph), {each.name for each in graph.initializer}
-    sums = (each for node in graph.node if node.op_type == "MatMul" for each in readers[node.output[0]])
-    biases = (each for each in sums if each.op_type == "Add" and not stored.isdisjoint(each.input))
-    return [x.name for x in biases if (after := readers[x.output[0]]) and all(each.name in kept for each in after)]
+    following = (each for node in graph.node if node.op_type in _PRODUCTS for each in readers[node.output[0]])
+    ends = (each for each in following if each.op_type in ("Add", "Reshape") and not stored.isdisjoint(each.input))
+    return [x.name for x in ends if (after := readers[x.output[0]]) and all(each.name in kept for each in after)]
 
 
 def feed_unrounded(graph: Any, kept: set[str], quantized_ops: Container[str]) -> None:
     """The quantizer rounds a tensor for all its readers if one needs that. Give `kept` nodes the floats.
 
-    A MatMul of integers can give floats too, if no reader needs its result rounded.
+    A product of integers can give floats too, if no reader needs its result rounded.
     """
     producers, readers = {name: node for node in graph.node for name in node.output}, _readers(graph)
     ends = {each.name for each in graph.output}
@@ -130,7 +135,7 @@ def feed_unrounded(graph: Any, kept: set[str], quantized_ops: Container[str]) ->
         floats = [node for node in own if node.name in kept]
         is_spare = len(floats) == len(own) and back.output[0] not in ends and len(readers[forth.output[0]]) == 1
         is_float = source is None or source.name in kept or source.op_type not in quantized_ops
-        if floats and (is_float or (is_spare and source and source.op_type == "MatMul")):
+        if floats and (is_float or (is_spare and source and source.op_type in _PRODUCTS)):
             for node in floats:
                 node.input[:] = [forth.input[0] if name == back.output[0] else name for name in node.input]
             for node in (back, forth) if is_spare else ():
@@ -153,6 +158,8 @@ def shield_float_weights(graph: Any, kept: set[str]) -> None:
 
     for node in [x for x in graph.node if x.name in kept and x.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul")]:
         source = producers.get(node.input[0])
+        while source and source.op_type in ("Reshape", "Transpose", "MaxPool"):  # it moves the rounding past these
+            source = producers.get(source.input[0])
         if source and source.op_type == "DequantizeLinear" and node.input[1] not in producers and is_rounded(node):
             graph.node.append(helper.make_node("Clip", node.input[:1], [name := f"{node.output[0]}/float"], name))
             node.input[0] = name

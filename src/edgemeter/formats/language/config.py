@@ -49,9 +49,10 @@ class _Config(msgspec.Struct):
 
 
 def is_language_model(whole: dict[str, Any]) -> bool:
-    """Of an architecture that is known here, and not one with a head for another task."""
+    """One that generates text, even of an architecture that is unknown here. Not one with a head for another task."""
     text, classes = whole.get("text_config") or whole, str(whole.get("architectures"))
-    return isinstance(text, dict) and str(text.get("model_type")) in _TYPES and "Classification" not in classes
+    is_known = isinstance(text, dict) and str(text.get("model_type")) in _TYPES
+    return "ForCausalLM" in classes or (is_known and "Classification" not in classes)
 
 
 def read_config(name: str, whole: dict[str, Any]) -> tuple[Decoder, list[str]]:
@@ -60,7 +61,7 @@ def read_config(name: str, whole: dict[str, Any]) -> tuple[Decoder, list[str]]:
         text = msgspec.convert(whole.get("text_config") or whole, dict[str, Any])
         kind = str(text.get("model_type"))
         if kind not in _TYPES:
-            fix = f"Export it to ONNX, or use one of: {some(list(_TYPES), 20)}"
+            fix = f"Give --dim sequence=N to predict one pass of it, export it to ONNX, or use one of: {some(list(_TYPES), 20)}"
             raise EdgemeterError(name, f"edgemeter does not know the architecture {brief(kind, 40)}", fix)
         architecture, usual = _TYPES[kind]
         config = msgspec.convert(usual | text, _Config)

@@ -145,7 +145,8 @@ def _with_files(
             options[index] = replace(options[index], file=_save(graphs[index], index + 1, Path(output), graph))
     if output is not None and any(trials[index].plan.precision == "int8" for index in graphs):
         warnings.append(
-            "int8 was calibrated on random data, so it only shows the speed; run `edgemeter quantize MODEL --to int8 --data SAMPLES -o FILE`"
+            "int8 was calibrated on random data, so it only shows the speed; "
+            "run `edgemeter quantize MODEL --to int8 --data SAMPLES -o FILE`"
         )
     found = replace(found, options=tuple(options), warnings=tuple(warnings))
     return _verified(found, {-1: graph} | graphs, request, on_progress) if request else found

@@ -112,7 +112,7 @@ def _readers(graph: Any) -> defaultdict[str, list[Any]]:
 
 
 def ends_of_products(graph: Any, kept: set[str]) -> list[str]:
-    """The biases and reshapes between a product and `kept` nodes alone. In float, they spare its result from rounding."""
+    """The biases and reshapes between a product and `kept` nodes alone. Left in float, they need no rounding."""
     readers, stored = _readers(graph), {each.name for each in graph.initializer}
     following = (each for node in graph.node if node.op_type in _PRODUCTS for each in readers[node.output[0]])
     ends = (each for each in following if each.op_type in ("Add", "Reshape") and not stored.isdisjoint(each.input))

@@ -61,7 +61,7 @@ def read_config(name: str, whole: dict[str, Any]) -> tuple[Decoder, list[str]]:
         text = msgspec.convert(whole.get("text_config") or whole, dict[str, Any])
         kind = str(text.get("model_type"))
         if kind not in _TYPES:
-            fix = f"Give --dim sequence=N to predict one pass of it, export it to ONNX, or use one of: {some(list(_TYPES), 20)}"
+            fix = f"Give --dim sequence=N for one pass, export it to ONNX, or use one of: {some(list(_TYPES), 20)}"
             raise EdgemeterError(name, f"edgemeter does not know the architecture {brief(kind, 40)}", fix)
         architecture, usual = _TYPES[kind]
         config = msgspec.convert(usual | text, _Config)

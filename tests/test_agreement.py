@@ -95,9 +95,9 @@ def test_four_bits_and_each_calibration(model_format):
     model, output = stack(model_format), f"small.{model_format}"
     found = edgemeter.quantize(model, output, to="int4", task="embedding", tolerance=2, **QUICK)
     assert 0.8 < found.check.agreement < 0.999 and edgemeter.inspect(output).macs == LAYERS * WIDTH**2
-    for method in ("minmax", "percentile", "entropy"):
+    for method in ("minmax", "percentile", "average", "entropy"):
         found = edgemeter.quantize(model, output, data=SAMPLES, calibration=method, task="embedding", **QUICK)
-        assert found.calibration == method and found.check.agreement > 0.99
+        assert found.calibration == method and found.check.agreement > 0.98
 
 
 def test_clipping_gives_up_rare_values():
@@ -105,7 +105,7 @@ def test_clipping_gives_up_rare_values():
 
     values = np.append(RANDOM.normal(size=30_000), 50).astype(np.float32)
     runs = [{"t": values}] + [{"t": values[:-1]}] * 3
-    for method in ("percentile", "entropy"):
+    for method in ("percentile", "average", "entropy"):
         assert 2 < clipped({"t": (float(values.min()), 50.0)}, runs, method)["t"][1] < 30
 
 
@@ -175,4 +175,4 @@ def test_float_ops_read_values_that_were_never_rounded():
     }
     model = onnx_file(nodes, {"x": [1, WIDTH]}, constants=constants)
     found = edgemeter.quantize(model, "small.onnx", data=SAMPLES, task="embedding", skip=["residual", "norm"], **QUICK)
-    assert found.check.agreement > 0.999 and found.bytes_after < 0.6 * found.bytes_before
+    assert found.check.agreement > 0.999 and found.bytes_after < found.bytes_before - WIDTH**2

@@ -121,7 +121,7 @@ def test_an_attention_mask_of_the_lowest_float(cli):
     ]
     inputs = [info("x", [1, 8, 32]), info("hidden", [1, 8], np.int64)]
     constants = {"w": normal(32, 32) / 16, "lowest": np.finfo(np.float32).min}
-    np.savez("data.npz", x=normal(8, 8, 32), hidden=np.triu(np.ones((8, 8), np.int64), 3))
+    np.savez("data.npz", x=normal(96, 8, 32), hidden=np.tile(np.triu(np.ones((8, 8), np.int64), 3), (12, 1)))
     model = onnx_file(nodes, inputs, [info("y", [1, 8, 32])], constants)
     (record,) = cli(
         "quantize", model, "--to", "int8", "--data", "data.npz", "-o", "int8.onnx", *QUICK, "--json"

@@ -202,3 +202,24 @@ def test_arrays_are_taken_for_data():
     for data in (np.stack([x[0]] * 5), [{"x": x}] * 5, (each for each in [x] * 5)):
         found = edgemeter.quantize(model, "small.onnx", to="fp16", data=data, dims={"sequence": 4}, duration=0.02)
         assert found.check.samples == 5
+
+
+def chain(widths, path):
+    """Named as Keras names its layers, under the model's own name."""
+    names, sizes = ["x", *(f"h{i}" for i in range(len(widths))), "y"], [64, *widths, 64]
+    nodes = [
+        node("MatMul", [names[i], f"w{i}"], [names[i + 1]], f"model_4/dense_{i}/MatMul") for i in range(len(sizes) - 1)
+    ]
+    constants = {f"w{i}": weights(*sizes[i : i + 2]) for i in range(len(sizes) - 1)}
+    return onnx_file(nodes, {"x": [1, 64]}, constants=constants, path=path)
+
+
+def test_a_change_is_never_named_for_the_whole_model():
+    found = edgemeter.compare(chain([512] * 3, "a.onnx"), chain([512, 256, 512], "b.onnx"), ONNXRUNTIME_2)
+    assert {each.name for each in found.changes} == {"model_4.dense_1", "model_4.dense_2"}
+
+
+def test_a_lone_option_that_only_just_fits_is_joined_by_a_safe_one():
+    ms = edgemeter.predict(model := chain([2048], "a.onnx"), PHONE).latency_ms
+    close, safe = edgemeter.advise(model, PHONE, max_ms=0.7 * ms).options
+    assert safe.latency_ms < close.latency_ms <= 0.7 * ms < close.high_ms and safe.high_ms < 0.72 * ms

@@ -171,7 +171,8 @@ def quantize(
     With `min_agreement`, the layers that cause the most error stay in float, until the result agrees with the
     float model on that share of the held-out samples of `data`.
     """
-    allowed = tolerance_or(tolerance, checking.HALF_PRECISION if to == "fp16" else checking.EIGHT_BITS)
+    usual = checking.HALF_PRECISION if to == "fp16" else checking.NOT_LOST if min_agreement else checking.EIGHT_BITS
+    allowed = tolerance_or(tolerance, usual)
     patterns, target = [skip] if isinstance(skip, str) else list(skip or ()), _format_of(output, "tflite", "onnx")
     wishes = quantizing.Wishes(to, allowed, patterns, weight_bits, calibration, min_agreement, task)
     _check_wishes(wishes, has_data=data is not None)

@@ -92,8 +92,8 @@ def convert(model: str, output: str, as_json: bool, **settings: Any) -> int:
 )
 @click.option(
     "--calibration",
-    type=click.Choice(["minmax", "percentile", "entropy"]),
-    help="[default: the better of the first two]",
+    type=click.Choice(["minmax", "percentile", "average", "entropy"]),
+    help="How activations' ranges are found.  [default: the best of the first three]",
 )
 @click.option("--weight-bits", type=int, metavar="7|8", help="In ONNX. 7 suits x86 CPUs without VNNI.  [default: 8]")
 @random_weights

@@ -82,8 +82,10 @@ def _aligned(base: Sequence[KernelCost], new: Sequence[KernelCost]) -> Iterator[
 def changes_in(matches: Sequence[Match], floor_ms: float = 0.0) -> list[Change]:
     """The largest first. Two times of one kernel are the same unless they are over `floor_ms` apart."""
     by_name: dict[str, list[Match]] = {}
+    paths = [set(ancestry(each.kernel.module)) for each in matches if each.kernel.module and each.kernel.macs]
+    everywhere = set.intersection(*paths) if len(paths) > 1 else set()  # such as the name of the model
     for run in _runs(matches, floor_ms):
-        for name, own in _named(run, 0):
+        for name, own in _named(run, 0, everywhere):
             by_name.setdefault(name, []).extend(own)
     found = [_change(name, own) for name, own in by_name.items()]
     return sorted(found, key=lambda each: -abs(each.new_ms - each.base_ms))
@@ -100,7 +102,7 @@ def _runs(matches: Sequence[Match], floor_ms: float) -> list[list[Match]]:
     return list(filter(None, runs))
 
 
-def _named(run: list[Match], depth: int) -> Iterator[tuple[str, list[Match]]]:
+def _named(run: list[Match], depth: int, everywhere: set[str]) -> Iterator[tuple[str, list[Match]]]:
     """Under the innermost module that holds most of it. A run with none is split among the modules that it spans."""
     held: defaultdict[str, float] = defaultdict(float)
     for match in run:
@@ -112,10 +114,10 @@ def _named(run: list[Match], depth: int) -> Iterator[tuple[str, list[Match]]]:
     holders = (each for each, ms in held.items() if ms >= _MOST * total and layers[each] > count / 2 - (not count))
     name = max(holders, key=len, default="")
     is_whole = all(each.base is None for each in run) or all(each.new is None for each in run)
-    if held and not is_whole and not depth and not name[-1:].isdigit():
+    if held and not is_whole and not depth and (name in everywhere or not name[-1:].isdigit()):
         level = len(ancestry(name)) + 1
         for _, part in groupby(run, lambda each: ancestry(each.kernel.module)[:level]):
-            yield from _named(list(part), 1)
+            yield from _named(list(part), 1, everywhere)
         return
     first, last = (each.kernel.module or each.kernel.name for each in (run[0], run[-1]))
     yield name or (first if first == last else f"{first} to {last}"), run

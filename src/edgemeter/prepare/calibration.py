@@ -8,7 +8,7 @@ import numpy as np
 from edgemeter.formats.extras import need
 from edgemeter.prepare.checking import Array
 
-METHODS = ("minmax", "percentile", "entropy")
+METHODS = ("minmax", "percentile", "average", "entropy")
 CLIPPING_SAMPLES = 32
 
 Range = tuple[float, float]
@@ -34,14 +34,16 @@ def clipped(widest: Mapping[str, Range], runs: Iterable[Mapping[str, Array]], me
     for tensors in runs:
         for name, array in tensors.items():
             if name in widest and array.size and not is_mask(*widest[name]):
-                values = array.ravel()
+                values = np.array([array.min(), array.max()]) if method == "average" else array.ravel()
                 pooled.setdefault(name, []).append(
                     draw.choice(values, _VALUES) if len(values) > _VALUES else values.copy()
                 )
     found = dict(widest)
     for name, parts in pooled.items():
         values = np.concatenate(parts)
-        if len(values) >= _VALUES and np.ptp(values):  # fewer say nothing of what is rare
+        if method == "average":  # of each sample's own extremes, as LiteRT's quantizer has it by default
+            found[name] = float(values[::2].mean()), float(values[1::2].mean())
+        elif len(values) >= _VALUES and np.ptp(values):  # fewer say nothing of what is rare
             low, high = (
                 np.percentile(values, (100 - _PERCENTILE, _PERCENTILE)) if method == "percentile" else _entropy(values)
             )

@@ -15,6 +15,7 @@ Run = Callable[[Sample], Sample]  # raises RunError
 
 # Default tolerances. A channel that has become all zeros differs by 1.
 EXACT, CONVERTED, HALF_PRECISION, EIGHT_BITS = 1e-5, 1e-3, 0.05, 0.5
+NOT_LOST = 0.95  # where agreement is the test, and this only stops an output that is lost altogether
 MAX_CHECKED = 16  # samples
 
 _NOTICEABLE = 0.25  # of a channel's own scale

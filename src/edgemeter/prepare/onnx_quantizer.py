@@ -116,6 +116,7 @@ class OnnxQuantizer:
             for name, own in ranges.items()
         }
         kept += ends_of_products(model.graph, set(kept))
+        clamped = {x.output[0] for x in model.graph.node if x.op_type in ("Relu", "Clip") and x.name not in kept}
         make_room_for_copies(model.graph)
         ops = [*library.registry.QLinearOpsRegistry, *library.registry.QDQRegistry]
         quantizer = library.QDQQuantizer(
@@ -131,7 +132,7 @@ class OnnxQuantizer:
             extra_options={},
         )
         model = quantizer.quantize_model()
-        feed_unrounded(model.graph, set(kept), ops)
+        feed_unrounded(model.graph, set(kept), ops, clamped)
         shield_float_weights(model.graph, set(kept))
         return model
 

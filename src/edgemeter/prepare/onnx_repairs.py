@@ -119,17 +119,18 @@ def ends_of_products(graph: Any, kept: set[str]) -> list[str]:
     return [x.name for x in ends if (after := readers[x.output[0]]) and all(each.name in kept for each in after)]
 
 
-def feed_unrounded(graph: Any, kept: set[str], quantized_ops: Container[str]) -> None:
+def feed_unrounded(graph: Any, kept: set[str], quantized_ops: Container[str], clamped: Container[str]) -> None:
     """The quantizer rounds a tensor for all its readers if one needs that. Give `kept` nodes the floats.
 
-    A product of integers can give floats too, if no reader needs its result rounded.
+    A product of integers can give floats too, if no reader needs its result rounded. The `clamped` tensors stay
+    as they are, since their rounding stands for a ReLU that the quantizer has removed.
     """
     producers, readers = {name: node for node in graph.node for name in node.output}, _readers(graph)
     ends = {each.name for each in graph.output}
     ends |= {name for inner in graphs_in(graph) if inner is not graph for node in inner.node for name in node.input}
     for back in [node for node in graph.node if node.op_type == "DequantizeLinear"]:
         forth = producers.get(back.input[0])
-        if forth is None or forth.op_type != "QuantizeLinear":
+        if forth is None or forth.op_type != "QuantizeLinear" or forth.input[0] in clamped:
             continue
         source, own = producers.get(forth.input[0]), readers[back.output[0]]
         floats = [node for node in own if node.name in kept]

@@ -202,7 +202,7 @@ class _Job:
             and self.references
         ):
             errors = {}
-            for self.calibration in METHODS[:2]:
+            for self.calibration in METHODS[:3]:
                 errors[self.calibration] = relative_error(
                     self.steering.results, self._outputs(skipped, (), self.steering)
                 )

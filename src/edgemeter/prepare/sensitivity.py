@@ -9,7 +9,7 @@ from edgemeter.graph.ops import Op, ops_named
 
 _FOLLOWS = ops_named("batch_norm relu relu6 clip reshape transpose identity pad")
 _MOST_SPLITS = 16
-_SMALL = 0.03  # of the squared error, below which a group is not looked into
+_SMALL = 0.003  # of the squared error, below which a group is not looked into
 _PRUNED_UP_TO = 5
 
 

@@ -82,6 +82,8 @@ class Search:
             fitting += self._climb(list(map(_plan, ladder)), [each.guess for each in ladder])
         if len(fitting) < 2:
             fitting += self._mixes(switches, whole)
+        if len({each.plan for each in fitting}) == 1 and (only := fitting[0].found).verdict == "close":
+            fitting += self._with_room(whole, self.max_ms * only.latency_ms / only.high_ms)
         distinct = {
             each.plan: each for each in fitting or self.trials if each.found.latency_ms < self.base.found.latency_ms
         }
@@ -113,17 +115,24 @@ class Search:
         whole = [ladders.lengths(editor), ladders.widths(editor), ladders.blocks(editor, self.base.found)]
         return whole, list(ladders.stage_widths(editor, self.base.found))
 
-    def _climb(self, plans: Sequence[Plan], guesses: Sequence[float], start_ms: float | None = None) -> list[Trial]:
+    def _with_room(self, whole: list[Ladder], max_ms: float) -> Iterator[Trial]:
+        """Larger changes, whose whole interval is within the budget."""
+        for ladder in whole:
+            yield from self._climb(list(map(_plan, ladder)), [each.guess for each in ladder], max_ms=max_ms)
+
+    def _climb(
+        self, plans: Sequence[Plan], guesses: Sequence[float], start_ms: float | None = None, max_ms: float = 0
+    ) -> list[Trial]:
         """The first of the plans that fits, if one does. Each try is placed by a line through the nearest two."""
-        best: list[Trial] = []
+        best, max_ms = list[Trial](), max_ms or self.max_ms
         untried, over, under = list(range(len(plans))), (1.0, start_ms or self.base.found.latency_ms), (0.0, 0.0)
         while untried:
-            wanted = under[0] + (over[0] - under[0]) * (self.max_ms - under[1]) / max(over[1] - under[1], 1e-9)
+            wanted = under[0] + (over[0] - under[0]) * (max_ms - under[1]) / max(over[1] - under[1], 1e-9)
             untried.remove(index := next((each for each in untried if guesses[each] <= wanted), untried[-1]))
             if (trial := self.attempt(plans[index])) is None:
                 continue
             point = guesses[index], trial.found.latency_ms
-            if trial.found.latency_ms <= self.max_ms:
+            if trial.found.latency_ms <= max_ms:
                 best, under, untried = [trial], point, [each for each in untried if each < index]
             else:
                 over, untried = point, [each for each in untried if each > index]

@@ -202,7 +202,8 @@ class _Job:
             and self.references
         ):
             errors = {}
-            for self.calibration in METHODS[:3]:
+            # "average" clips in every layer, which would leave a search no way to a high agreement.
+            for self.calibration in METHODS[: 2 if self.wishes.min_agreement else 3]:
                 errors[self.calibration] = relative_error(
                     self.steering.results, self._outputs(skipped, (), self.steering)
                 )

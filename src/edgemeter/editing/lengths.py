@@ -22,12 +22,15 @@ def sides_of(graph: Graph, axes: Axes) -> list[int]:
 def lengths_of(graph: Graph, axes: Axes) -> list[int]:
     """The tokens, samples or frames of the largest input, and those of the others that have as many."""
 
+    summed = {axes.of(node.inputs[0])[-1] for node, _ in axes.learned if node.op.family == "matmul"}
+    read = {node.inputs[0] for node, _ in axes.learned if node.op.family == "matmul"}
+
     def length(tensor: Tensor) -> int:
         numbers = axes.of(tensor)[len(tensor.dims) > 1 :]
-        summed = {axes.of(node.inputs[0])[-1] for node, _ in axes.learned if node.op.family == "matmul"}
         return max(numbers, key=lambda each: (each not in summed and each not in axes.fixed) * axes.sizes[each])
 
-    found = [length(each) for each in sorted(graph.inputs, key=lambda each: -each.size) if each.dims]
+    sequences = [each for each in graph.inputs if each.dims and not (each in read and each.size == each.dims[-1])]
+    found = [length(each) for each in sorted(sequences, key=lambda each: -each.size)]  # and no vectors of features
     return list({each: None for each in found if axes.sizes[each] == axes.sizes[found[0]] >= _SHORTEST})
 
 

@@ -23,7 +23,7 @@ from edgemeter.prepare.onnx_quantizer import OnnxQuantizer
 from edgemeter.prepare.resources import shortage
 from edgemeter.prepare.running import check_file, reference_of, slots_of
 from edgemeter.prepare.samples import Feeding, calibration_samples, gather
-from edgemeter.prepare.sensitivity import Layer, Suspect, fewest, layers_of, suspects
+from edgemeter.prepare.sensitivity import Layer, Suspect, cost_of, fewest, layers_of, suspects
 from edgemeter.prepare.skipping import as_options, culprits, skipped_nodes
 from edgemeter.prepare.sources import Source
 from edgemeter.prepare.tflite_quantizer import TfliteQuantizer
@@ -243,8 +243,8 @@ class _Job:
                     return agreement(self.task, steering.results, outputs) >= wanted
             return False
 
-        ranked = suspects(layers, error_of)
-        if (chosen := fewest(ranked, times_ms, passes)) is None:
+        ranked = suspects(layers, error_of, cost := cost_of(layers, times_ms))
+        if (chosen := fewest(ranked, cost, passes)) is None:
             cause = (
                 f"it agrees with its float form on {first.check.agreement:.1%}, and reaches {wanted:.1%} only in float"
             )

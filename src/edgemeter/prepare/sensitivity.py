@@ -1,6 +1,5 @@
 """Finding the layers that cause a quantized model's error, and the fewest that must stay in float."""
 
-import heapq
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -21,6 +20,9 @@ class Layer(NamedTuple):
     @property
     def name(self) -> str:
         return self.nodes[0].name
+
+
+Cost = Callable[[Sequence[Layer]], float]
 
 
 class Suspect(NamedTuple):
@@ -46,36 +48,32 @@ def layers_of(graphs: Sequence[Graph], skipped: Collection[Node]) -> list[Layer]
     return found
 
 
-def suspects(layers: Sequence[Layer], error_of: Callable[[Sequence[Layer]], float]) -> list[Suspect]:
-    """Layers start in groups by their op. The group with the most error is halved, again and again."""
+def cost_of(layers: Sequence[Layer], times_ms: Mapping[str, float]) -> Cost:
+    """What it costs to leave layers in float: their predicted time, and as much again for an average layer."""
+    usual_ms = sum(times_ms.values()) / (len(layers) or 1) or 1.0
+    return lambda group: sum(usual_ms + sum(times_ms.get(node.name, 0) for node in each.nodes) for each in group)
+
+
+def suspects(layers: Sequence[Layer], error_of: Callable[[Sequence[Layer]], float], cost: Cost) -> list[Suspect]:
+    """Layers start in groups by their op. The group with the most error and cost is halved, again and again."""
     by_op: dict[str, list[Layer]] = {}
     for layer in layers:
         first = layer.nodes[0]
         by_op.setdefault(first.op.family if first.op.family != "binary" else first.op, []).append(layer)
-    pending = [(-error_of(group), i, group) for i, group in enumerate(by_op.values())]
-    heapq.heapify(pending)
-    total, found, splits = sum(error**2 for error, *_ in pending), [], 0
-    while pending:
-        error, _, group = heapq.heappop(pending)
-        if len(group) == 1 or splits == _MOST_SPLITS or error**2 <= _SMALL * total:
-            found.append(Suspect(group, -error))
-            continue
-        splits += 1
-        for side, half in enumerate((group[: len(group) // 2], group[len(group) // 2 :])):
-            heapq.heappush(pending, (-error_of(half), -2 * splits - side, half))
+    found = [Suspect(group, error_of(group)) for group in by_op.values()]
+    least = _SMALL * sum(each.error**2 for each in found)
+    for _ in range(_MOST_SPLITS):
+        if not (divisible := [each for each in found if len(each.layers) > 1 and each.error**2 > least]):
+            break
+        group = (worst := max(divisible, key=lambda each: each.error * cost(each.layers))).layers
+        halves = group[: len(group) // 2], group[len(group) // 2 :]
+        found = [each for each in found if each is not worst] + [Suspect(half, error_of(half)) for half in halves]
     return sorted(found, key=lambda each: -each.error)
 
 
-def fewest(
-    found: Sequence[Suspect], times_ms: Mapping[str, float], passes: Callable[[Sequence[Suspect]], bool]
-) -> list[Suspect] | None:
+def fewest(found: Sequence[Suspect], cost: Cost, passes: Callable[[Sequence[Suspect]], bool]) -> list[Suspect] | None:
     """Those with the most error for their predicted time come first. None if only all of them in float would pass."""
-    usual_ms = sum(times_ms.values()) / sum(len(each.layers) for each in found) or 1.0
-
-    def worth(each: Suspect) -> float:
-        return each.error**2 / (sum(times_ms.get(node.name, 0) for node in each.nodes) + usual_ms * len(each.layers))
-
-    ranked, failing = sorted(found, key=worth, reverse=True), 0
+    ranked, failing = sorted(found, key=lambda each: -(each.error**2) / cost(each.layers)), 0
     for count in _doubling(len(ranked) - 1):
         if passes(ranked[:count]):
             break

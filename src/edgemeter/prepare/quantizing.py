@@ -195,19 +195,14 @@ class _Job:
 
     def choose_calibration(self, skipped: list[Node]) -> None:
         """Clipping rare values helps some models and ruins others, so real samples decide."""
-        if (
-            self.kind == "int8"
-            and self.wishes.calibration is None
-            and self.split[0] is not self.split[1]
-            and self.references
-        ):
-            errors = {}
-            # "average" clips in every layer, which would leave a search no way to a high agreement.
-            for self.calibration in METHODS[: 2 if self.wishes.min_agreement else 3]:
-                errors[self.calibration] = relative_error(
-                    self.steering.results, self._outputs(skipped, (), self.steering)
-                )
-            self.calibration = min(errors, key=errors.__getitem__)
+        if self.kind != "int8" or self.wishes.calibration or self.split[0] is self.split[1] or not self.references:
+            return
+        errors = {}
+        # "average" clips in every layer, which would leave a search no way to a high agreement.
+        for method in METHODS[: 2 if self.wishes.min_agreement else 3]:
+            self.calibration = method
+            errors[method] = relative_error(self.steering.results, self._outputs(skipped, (), self.steering))
+        self.calibration = min(errors, key=errors.__getitem__)
 
     def _outputs(self, skipped: list[Node], layers: Sequence[Node], reference: Reference) -> list[Sample]:
         with self.source.trial():

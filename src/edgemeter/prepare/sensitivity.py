@@ -9,7 +9,7 @@ from edgemeter.graph.ops import Op, ops_named
 _FOLLOWS = ops_named("batch_norm relu relu6 clip reshape transpose identity pad")
 _MOST_SPLITS = 16
 _SMALL = 0.003  # of the squared error, below which a group is not looked into
-_PRUNED_UP_TO = 5
+_MOST_PRUNED = 8  # of the chosen groups, the costliest are tried in 8 bits again
 
 
 class Layer(NamedTuple):
@@ -84,7 +84,7 @@ def fewest(found: Sequence[Suspect], cost: Cost, passes: Callable[[Sequence[Susp
         middle = (count + failing) // 2
         count, failing = (middle, failing) if passes(ranked[:middle]) else (count, middle)
     chosen = ranked[:count]
-    for each in chosen[-2::-1] if count <= _PRUNED_UP_TO else ():
+    for each in sorted(chosen[:-1], key=lambda each: -cost(each.layers))[:_MOST_PRUNED]:
         chosen = fewer if passes(fewer := [other for other in chosen if other is not each]) else chosen
     return chosen
 

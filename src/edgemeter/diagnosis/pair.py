@@ -14,7 +14,7 @@ from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.durations import ms
 from edgemeter.records.errors import some
 from edgemeter.records.explanation import Explanation, Finding, Pair, Side, ranked
-from edgemeter.records.measurement import CONTENDED, Measurement
+from edgemeter.records.measurement import CONTENDED, Measurement, in_words
 
 _MATTERS = 0.2  # share of the gap
 
@@ -59,7 +59,7 @@ def explain_pair(sources: Sequence[str], a: Result, b: Result, denormals: Sequen
         findings.append(Finding("noise", evidence, step, "shown", gap, None if findings else 1.0))
     warnings = []
     if figures[0][1] != figures[1][1] and all(isinstance(each, Measurement) and each.statistic for each in (a, b)):
-        warnings.append(f"A's figure is {figures[0][1]}, and B's is {figures[1][1]}")
+        warnings.append(f"A's figure is {in_words(figures[0][1])}, and B's is {in_words(figures[1][1])}")
     if None in (figures[0][0], figures[1][0]):
         warnings.append("a side has no total, so the sum of its layers was compared")
     return Explanation(

@@ -27,6 +27,7 @@ from edgemeter.records.shown import Shown
 from edgemeter.records.tokens import MAX_TOKENS, Tokens
 
 FORMAT_VERSION = 1
+STEADY = "low quantile of burst medians"  # the `statistic` of our own measurements
 PERCENTILES = (50, 90, 95, 99)
 CONTENDED = 0.15  # the share of the time spent waiting for a core, from which other work counts as contention
 
@@ -213,6 +214,11 @@ def with_budget(
     if min_per_s is not None:
         judgements.append(judge_speed(min_per_s, found.decode_tokens_per_s, found.decode_tokens_per_s))
     return msgspec.structs.replace(found, **worst(judgements)._asdict()) if judgements else found
+
+
+def in_words(statistic: str | None) -> str:
+    """A result's `statistic`, as messages give it."""
+    return "typical time on an idle device" if statistic == STEADY else statistic or ""
 
 
 def warnings_about(found: Measurement) -> list[str]:

@@ -14,7 +14,7 @@ from edgemeter.records.durations import ms
 from edgemeter.records.errors import printable
 from edgemeter.records.evaluation import Evaluation
 from edgemeter.records.explanation import Explanation, Finding, ranked
-from edgemeter.records.measurement import Measurement
+from edgemeter.records.measurement import Measurement, in_words
 from edgemeter.records.setup import Setup
 from edgemeter.records.version import VERSION
 from edgemeter.reports import charts, findings
@@ -115,7 +115,7 @@ def _explanation(found: Explanation, sides: Sequence[Result]) -> Article:
         kind="Comparison" if found.b else "Explanation",
         title=found.a.model or " against ".join(Path(side.source).name for side in ends.values()),
         figure=f"{found.ratio:.3f}\u00d7" if found.ratio else ms(found.a.latency_ms),
-        caption=findings.headline(found) if found.ratio else found.a.statistic or "",
+        caption=findings.headline(found) if found.ratio else in_words(found.a.statistic),
         facts=facts + ([("noise", f"±{found.noise:.0%}")] if found.noise else []),
     )
     return Article(

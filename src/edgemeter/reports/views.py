@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from edgemeter.records.durations import ms
+from edgemeter.records.measurement import in_words
 
 if TYPE_CHECKING:
     from edgemeter.predictor.prediction import KernelCost, Prediction
@@ -12,7 +13,6 @@ if TYPE_CHECKING:
     from edgemeter.records.measurement import Delegation, Layer, Measurement
 
 TOP = 10
-_PLAIN_STATISTICS = {"low quantile of burst medians": "typical time on an idle device"}
 
 
 class Table(NamedTuple):
@@ -63,10 +63,6 @@ def speeds(found: "Measurement | Prediction") -> list[tuple[str, str]]:
 
 def total(found: "Prediction | Measurement") -> str:
     return ms(found.latency_ms) + (" or more" if getattr(found, "lower_bound", False) else "")
-
-
-def _statistic(found: "Measurement") -> str:
-    return _PLAIN_STATISTICS.get(found.statistic or "", found.statistic or "")
 
 
 def _shape(shape: Sequence[int] | None) -> str:
@@ -142,7 +138,9 @@ def _measurement(found: "Measurement", top: int) -> View:
             rows.append(("records", str(built.records)))
     if found.temperature_c is not None:
         rows.append(("heat", f"{found.temperature_c:.0f} °C at the end" + (", throttled" if found.throttled else "")))
-    return View("Measurement", found.model, ms(found.latency_ms), _statistic(found), rows, _kernels(found.layers, top))
+    return View(
+        "Measurement", found.model, ms(found.latency_ms), in_words(found.statistic), rows, _kernels(found.layers, top)
+    )
 
 
 def _coverage(found: "Delegation") -> str:

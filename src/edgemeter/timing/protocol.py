@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from edgemeter.records.errors import EdgemeterError, LinkError, RunError
-from edgemeter.records.measurement import Delegation, Interrupted, Layer, Measurement, summary
+from edgemeter.records.measurement import STEADY, Delegation, Interrupted, Layer, Measurement, summary
 from edgemeter.runtimes.session import Session
 from edgemeter.timing.bursts import Burst, NoiseGate, Plan
 from edgemeter.timing.job import Job
-from edgemeter.timing.steady import PATIENCE, STATISTIC, noise_verdict, steady_state
+from edgemeter.timing.steady import PATIENCE, noise_verdict, steady_state
 from edgemeter.timing.yardstick import open_session
 
 _BURST_MS = 12.0
@@ -151,7 +151,7 @@ class _Subject:
         return Measurement(
             setup=session.setup,
             latency_ms=latency_ms,
-            statistic=STATISTIC,
+            statistic=STEADY,
             load_ms=self.load_ms,
             first_run_ms=self.warmup_ms[0],
             peak_memory_mb=memory[1] - self.memory_before[0] if memory else None,

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from edgemeter.records.measurement import CONTENDED
 
-STATISTIC = "low quantile of burst medians"
 PATIENCE = 4  # on a noisy device, take up to this many times the time asked for
 
 

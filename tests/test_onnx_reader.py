@@ -160,3 +160,9 @@ def test_einsum_and_conv1d():
     assert edgemeter.inspect(path).macs == 2 * 3 * 5 * 7
     path = onnx_file([node("Conv", ["x", "w"], ["y"])], {"x": [1, 4, 20]}, constants={"w": weights(6, 4, 5)})
     assert edgemeter.inspect(path).macs == 16 * 6 * 4 * 5
+
+
+@pytest.mark.parametrize("data", [b"\x08\x07\x3a", b"\x08\x07\x3a\x80", b"\x08\x07\x10"])
+def test_a_file_that_ends_inside_a_number_is_cut_short(cli, data):
+    Path("model.onnx").write_bytes(data)
+    assert "cut short" in cli("inspect", "model.onnx").error

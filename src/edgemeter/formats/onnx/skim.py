@@ -78,13 +78,13 @@ def _fields(data: Bytes, at: int, end: int) -> Iterator[tuple[int, int, int, int
 
 def _read_varint(data: Bytes, at: int) -> tuple[int, int]:
     value = 0
-    for shift in range(0, 70, 7):
+    for shift in range(0, min(70, 7 * (len(data) - at)), 7):
         byte = data[at]
         at += 1
         value |= (byte & 127) << shift
         if byte < 128:
             return value, at
-    raise DamagedModel("not a protobuf message")
+    raise DamagedModel("data runs past the end of the file" if at >= len(data) else "not a protobuf message")
 
 
 def _varint(value: int) -> bytes:

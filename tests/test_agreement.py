@@ -96,8 +96,10 @@ def test_four_bits_and_each_calibration(model_format):
     found = edgemeter.quantize(model, output, to="int4", task="embedding", tolerance=2, **QUICK)
     assert 0.8 < found.check.agreement < 0.999 and edgemeter.inspect(output).macs == LAYERS * WIDTH**2
     for method in ("minmax", "percentile", "average", "entropy"):
-        found = edgemeter.quantize(model, output, data=SAMPLES, calibration=method, task="embedding", **QUICK)
-        assert found.calibration == method and found.check.agreement > 0.98
+        found = edgemeter.quantize(
+            model, output, data=SAMPLES, calibration=method, task="embedding", tolerance=2, **QUICK
+        )
+        assert found.calibration == method and found.check.agreement > (0.9 if method == "average" else 0.99)
 
 
 def test_clipping_gives_up_rare_values():

@@ -18,9 +18,7 @@ class Local(Transport):
     def command(self, script: str) -> list[str]:
         if not HAS_SHELL:
             cause = "a benchmark program or another Python needs a POSIX shell, which Windows lacks"
-            raise EdgemeterError(
-                self.name, cause, "Run the program yourself, and give its output to `edgemeter import`"
-            )
+            raise EdgemeterError(self.name, cause, "Run the program yourself, and then `edgemeter import LOG`")
         return ["sh", "-c", script]
 
     def push(self, files: Files, folder: str) -> None:

@@ -72,7 +72,7 @@ def with_weights(model: Any, shapes: InputShapes | None, random_weights: bool) -
 def open_source(model: Any) -> Source:
     """A member of an archive is named as `ARCHIVE:MEMBER`, and a checkpoint by its prefix too."""
     if is_named(model):
-        raise EdgemeterError(model, "this command takes a file", "Write one with `edgemeter convert`")
+        raise EdgemeterError(model, "this command takes a file", "Write one with `edgemeter convert MODEL -o FILE`")
     if isinstance(model, Graph):
         if model.path is None and not os.path.isfile(model.name):
             raise EdgemeterError(model.name, "this Graph has no file of its own", "Pass the model itself, or its path")

@@ -49,5 +49,5 @@ class ExecuteNetwork(Program):
     def result(self, call: Call, limit_s: int, status: int, text: str) -> Measurement | EdgemeterError:
         if status and re.search(r"Option \W*N\W* does not exist|model-format|input-name|output-name", text):
             cause = "its ExecuteNetwork is older than Arm NN 22.08, which is the oldest that edgemeter can start"
-            return EdgemeterError(self.device.name, cause, "Name a later one with --binary, or use `edgemeter import`")
+            return EdgemeterError(self.device.name, cause, "Name a later one with --binary, or `edgemeter import LOG`")
         return super().result(call, limit_s, status, text)

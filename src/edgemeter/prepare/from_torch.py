@@ -42,14 +42,18 @@ def _traced(program: Any) -> dict[str, Any]:
     return {each.name: values[each.name] for each in _arguments(program) if not hasattr(each, "value")}
 
 
+def _in_order(arguments: list[Any], given: tuple[Any, ...]) -> list[Any]:
+    """The tensors, with the values that the export fixed in their places between them."""
+    tensors = iter(given)
+    return [each.value if hasattr(each, "value") else next(tensors) for each in arguments]
+
+
 def _runner(source: Source, program: Any) -> Callable[..., list[Any]]:
     """It takes the program's tensors and gives its results. Its other arguments were fixed by the export."""
     trees, arguments, module = need("torch.utils._pytree", source.name), _arguments(program), program.module()
 
     def run(*given: Any) -> list[Any]:
-        tensors = iter(given)
-        flat = [each.value if hasattr(each, "value") else next(tensors) for each in arguments]
-        positional, named = trees.tree_unflatten(flat, program.call_spec.in_spec)
+        positional, named = trees.tree_unflatten(_in_order(arguments, given), program.call_spec.in_spec)
         return [each for each in trees.tree_leaves(module(*positional, **named)) if each is not None]
 
     return run
@@ -60,10 +64,8 @@ def _flat(torch: Any, program: Any) -> Any:
     arguments = _arguments(program)
 
     def forward(self: Any, *given: Any) -> tuple[Any, ...]:
-        tensors = iter(given)
-        flat = [each.value if hasattr(each, "value") else next(tensors) for each in arguments]
         with torch.fx.traceback.preserve_node_meta():
-            results = torch.fx.Interpreter(self.inner).run(*flat, enable_io_processing=False)
+            results = torch.fx.Interpreter(self.inner).run(*_in_order(arguments, given), enable_io_processing=False)
         return tuple(each for each in results if each is not None)
 
     module = type("Flat", (torch.nn.Module,), {"forward": forward})().eval()

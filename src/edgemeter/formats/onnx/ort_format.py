@@ -10,9 +10,8 @@ from edgemeter.formats.tflite.flatbuffer import Bytes, Table, root
 from edgemeter.graph.model import MAX_NESTING, DamagedModel, Graph, PastLimit, check_count
 
 _TENSOR_TYPE, _VALUE, _NAMED = 1, 1, 2  # a member of the union of types, and the two kinds of dimension
-_BUDGET = (
-    4  # bytes copied for each byte of the file. Tables may share their data, so a small file could stand for any size
-)
+# Bytes copied for each byte of the file. Tables may share their data, so a small file could stand for any size.
+_BUDGET = 4
 
 
 def read_ort(path: str, data: Bytes, options: ReadOptions) -> Graph:

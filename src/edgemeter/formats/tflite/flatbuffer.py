@@ -69,18 +69,20 @@ class Table:
         return self._data[start : start + min(count, 1 << 16)].decode("utf-8", "replace")
 
     def texts(self, slot: int) -> Iterator[str]:
-        start, _ = self.span(slot, 4)
-        for at in (start + 4 * i + step for i, step in enumerate(self.vector(slot, "I"))):
-            yield self._data[at + 4 : at + 4 + min(unpack_from("<I", self._data, at)[0], 1 << 16)].decode(
-                "utf-8", "replace"
-            )
+        for at in self._offsets(slot):
+            size = min(unpack_from("<I", self._data, at)[0], 1 << 16)
+            yield self._data[at + 4 : at + 4 + size].decode("utf-8", "replace")
 
     def tables(self, slot: int) -> list["Table"]:
         return list(self.each_table(slot))
 
     def each_table(self, slot: int) -> Iterator["Table"]:
+        return (Table(self._data, at) for at in self._offsets(slot))
+
+    def _offsets(self, slot: int) -> Iterator[int]:
+        """Where each item of a vector of tables or strings begins."""
         start, _ = self.span(slot, 4)
-        return (Table(self._data, start + 4 * i + step) for i, step in enumerate(self.vector(slot, "I")))
+        return (start + 4 * i + step for i, step in enumerate(self.vector(slot, "I")))
 
 
 def root(data: Bytes) -> Table:

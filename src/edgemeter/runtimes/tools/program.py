@@ -104,7 +104,7 @@ class Program(ABC):
 
         Programs fall back on the CPU with little or nothing said, so where the output is silent, a profile decides.
         """
-        found, asked = self.run(call), re.split("[,:]", self.target.delegate or "")[0]
+        found, asked = self.run(call), _first_delegate(self.target.delegate)
         if asked not in _ACCELERATORS or _ran_on(asked, found):
             return found
         profiled = self.run(replace(call, runs=1, seconds=0, warmup_s=0, profile=True))
@@ -161,8 +161,12 @@ class Program(ABC):
         return msgspec.structs.replace(found, model=call.subject, setup=self.setup(found.setup))
 
 
+def _first_delegate(delegate: str | None) -> str:
+    return re.split("[,:]", delegate or "")[0]
+
+
 def _ran_on(accelerator: str, found: Measurement) -> bool:
-    is_named = re.split("[,:]", found.setup.delegate or "")[0] == accelerator
+    is_named = _first_delegate(found.setup.delegate) == accelerator
     return is_named and not (found.delegation and found.delegation.delegated_ops == 0)
 
 

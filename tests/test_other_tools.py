@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnxruntime
 import pytest
-from helpers import FIXTURES, ONNXRUNTIME_2, built, loop_model
+from helpers import FIXTURES, LITERT, ONNXRUNTIME_2, built, loop_model
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -122,6 +122,8 @@ def test_an_ort_model_is_the_onnx_model_that_it_was_made_from(cli, examples):
     assert (ours.format, ours.macs, ours.inputs) == ("ort", theirs.macs, theirs.inputs)
     predicted = [edgemeter.predict(each, ONNXRUNTIME_2) for each in (ort, onnx)]
     assert predicted[0].latency_ms == pytest.approx(predicted[1].latency_ms, rel=0.05) and not predicted[0].unsupported
+    assert not any("converted model" in warning for warning in predicted[0].warnings)
+    assert any("converted model" in each for each in edgemeter.predict(ort, LITERT).warnings)
     assert edgemeter.measure(Path(ort).rename("any name"), duration=0.05).setup.runtime == "onnxruntime"
     for command in (
         ("quantize", "any name", "--to", "int8", "-o", "q.onnx"),

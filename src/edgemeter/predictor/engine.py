@@ -93,7 +93,7 @@ class Engine:
             )
         stored, counts = self.stored, Counter(found.keys)
         keys = {self.cost_models.keys[number]: count for number, count in counts.items()}
-        foreign = stored.model_format not in (table.format, ANY_FORMAT)
+        foreign = stored.model_format != ANY_FORMAT and not _runs_unconverted(table.format, stored.model_format)
         ood_sigma = (
             self._ood_score.sigma(descriptor_of(keys, found.mean_writes, found.mean_work)) if self._ood_score else 0.0
         )
@@ -150,10 +150,14 @@ def lower_for(
     """The kernels of `graph`, on a runtime that has these rules and reads this format."""
     like = "tflite" if model_format == ANY_FORMAT else FORMATS[model_format].ops_like
     quantizer = QUANTIZERS.get((model_format, precision or "")) or QUANTIZERS.get((like or "", precision or ""))
-    own = FORMATS.get(graph.format)
-    is_native = graph.decoder or model_format in (graph.format, own and own.packs)
+    is_native = graph.decoder or _runs_unconverted(graph.format, model_format)
     with _assigning_blame(graph):
         return lower(graph, rules, skip, None if is_native else like, quantizer)
+
+
+def _runs_unconverted(own_format: str, runtime_format: str) -> bool:
+    own = FORMATS.get(own_format)
+    return runtime_format in (own_format, own and own.packs)
 
 
 @contextmanager

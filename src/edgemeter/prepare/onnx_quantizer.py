@@ -42,26 +42,30 @@ class OnnxQuantizer:
 
     def quantize(self, skipped: Sequence[Node], layers: Sequence[Node] = (), calibration: str = "minmax") -> bytes:
         """Both `skipped` and `layers` stay in float. The ops of `layers` may still be merged with each other."""
-        import onnx.inliner
-
-        model = onnx.inliner.inline_local_functions(self.original) if self.original.functions else copied(self.original)
         pinned = {tensor.name for node in skipped for tensor in node.outputs}
         results = pinned | {tensor.name for node in layers for tensor in node.outputs}
         if self.kind == "fp16":
             results |= {tensor.name for node in self.exact for tensor in node.outputs}
+            model = self._inlined()
             halves, kept = need("onnxruntime.transformers.float16", self.name), _named(model, results)
             before = copied(model)
             model = halves.convert_float_to_float16(model, keep_io_types=True, node_block_list=kept)
             if kept:
                 feed_in_float32(before.graph, model.graph, set(kept))
         elif self.kind == "int4":
-            model = self._to_four_bits(model, results)
+            model = self._to_four_bits(self._inlined(), results)
         else:
             with tempfile.TemporaryDirectory(prefix="edgemeter-") as folder:
-                model = self._to_integers(model, pinned, results, calibration, os.path.join(folder, "model.onnx"))
+                model = self._to_integers(pinned, results, calibration, os.path.join(folder, "model.onnx"))
         share_equal_weights(model.graph)
         self._restore(model)
         return serialized(self.name, model)
+
+    def _inlined(self) -> Any:
+        """A copy of the original, with its functions written out."""
+        import onnx.inliner
+
+        return onnx.inliner.inline_local_functions(self.original) if self.original.functions else copied(self.original)
 
     def _to_four_bits(self, model: Any, results: set[str]) -> Any:
         """In blocks of 32 weights, which are multiplied in integers. Only a MatMul's are taken."""
@@ -72,10 +76,11 @@ class OnnxQuantizer:
         quantizer.process()
         return quantizer.model.model
 
-    def _to_integers(self, model: Any, pinned: set[str], results: set[str], calibration: str, scratch: str) -> Any:
+    def _to_integers(self, pinned: set[str], results: set[str], calibration: str, scratch: str) -> Any:
         import onnx
 
         if self._prepared is None or self._prepared[0] != pinned:
+            model = self._inlined()
             if next((x.version for x in model.opset_import if x.domain in ("", "ai.onnx")), 0) < _PER_CHANNEL_FROM:
                 model = onnx.version_converter.convert_version(model, _PER_CHANNEL_FROM)
             model.ir_version = max(model.ir_version, 7)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import time
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -12,7 +11,6 @@ import msgspec
 from edgemeter.graph.ops import OPS
 from edgemeter.lowering.rows import SIZE_FIELDS
 from edgemeter.lowering.rules.table import unknown_rules
-from edgemeter.predictor.file import RULE
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import decode_stored, write_error
 from edgemeter.records.setup import Setup
@@ -129,7 +127,7 @@ class Journal:
             raise EdgemeterError(self.path, "not an edgemeter journal", fix)
         if lines:
             self.header = decode_stored(self.path, lines[0], "journal", FORMAT_VERSION, Header, fix)
-            if unknown_rules(self.header.rules) or not all(re.match(RULE, rule) for rule in self.header.rules):
+            if unknown_rules(self.header.rules):
                 raise EdgemeterError(self.path, "line 1 is damaged, or names a rule of a later release", fix)
             decoder = msgspec.json.Decoder(Sample)
             for number, line in enumerate(lines[1:], 2):

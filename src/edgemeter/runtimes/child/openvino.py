@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 import tempfile
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from .arrays import make_input
@@ -18,6 +18,11 @@ sys.modules.update(dict.fromkeys(("openvino.tools.ovc", "openvino_telemetry"))) 
 import openvino  # noqa: E402
 
 _CORE = openvino.Core()
+
+
+@lru_cache(1)
+def _devices() -> list[str]:
+    return [name.partition(".")[0] for name in _CORE.available_devices]
 
 
 class Model:
@@ -42,8 +47,8 @@ class Model:
 
     def _request(self, **more: Any) -> Any:
         device = self.options["delegate"].upper()
-        if device not in (present := [name.partition(".")[0] for name in _CORE.available_devices]):
-            raise ValueError(f"it finds no {device}, only {' and '.join(present)}")
+        if device not in _devices():
+            raise ValueError(f"it finds no {device}, only {' and '.join(_devices())}")
         settings = {"PERFORMANCE_HINT": "LATENCY", **more}
         if device == "CPU":  # by default it pins its own threads, and computes in bfloat16 where it can
             settings.update(INFERENCE_NUM_THREADS=self.options["threads"], NUM_STREAMS=1, ENABLE_CPU_PINNING=False)

@@ -79,3 +79,12 @@ def test_max_mb_gates_a_measurement(cli):
     assert [cli("measure", model, "--duration", "50ms", "--max-mb", mb).status for mb in (1, 1000)] == [3, 0]
     with pytest.raises(edgemeter.EdgemeterError, match="max_mb: 0 is not a budget"):
         edgemeter.measure(model, max_mb=0)
+
+
+def test_an_integer_convolution_holds_an_address_for_each_tap():
+    def pointers(precision):
+        model = built("onnx", lambda net: net.conv(net.input((1, 3, 64, 64)), 8, 4, 1), precision=precision)
+        rules = frozenset(("qdq:conv", "layout:integer_last"))
+        return footprint(lower(edgemeter.load(model), rules))["window_pointers"]
+
+    assert (pointers("uint8"), pointers("float32")) == (0.5, 0)

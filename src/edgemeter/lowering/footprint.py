@@ -7,7 +7,7 @@ from edgemeter.graph.model import Tensor
 from edgemeter.graph.ops import Op
 from edgemeter.lowering.buffers import buffers
 from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode
-from edgemeter.lowering.rows import BLAS_ROWS, WEIGHTED_FAMILIES
+from edgemeter.lowering.rows import BLAS_ROWS, SIZE_FIELDS, WEIGHTED_FAMILIES
 
 # Files store these by name, so a name's meaning never changes. The first four are counts, and the rest are MB.
 AMOUNTS = (
@@ -21,6 +21,7 @@ AMOUNTS = (
     "tables",  # of which a run reads only some rows
     "loading",  # by how much the largest constant, which is held twice as it loads, outweighs the tensors
     "live_tensors",  # the most that are needed at one time
+    "window_pointers",  # the largest table of an integer convolution, with an address for each tap of each window
     # An allocator keeps a small block that is freed, and gives a large one back, so the first few MB count for more.
     "first_weights",
     "first_tensors",
@@ -29,6 +30,7 @@ AMOUNTS = (
     "widened_weights",  # the largest matrix that many rows are multiplied by, in float32, as BLAS needs it
 )
 _MB = 1 << 20
+_ROWS, _TAPS = map(SIZE_FIELDS.index, ("rows", "taps"))
 _REORDERED = ("q4_0", "q4_k", "iq4_nl", "mxfp4")
 _FIRST_WEIGHTS_MB, _FIRST_TENSORS_MB = 10, 2.5
 
@@ -61,6 +63,7 @@ def footprint(graph: KernelGraph) -> dict[str, float]:
         "op_types": len({kernel.op for kernel in graph.kernels}),
         "loading": max(max(sizes, default=0) - 2 * live, 0),
         "live_tensors": live,
+        "window_pointers": max((_pointers(each) for each in graph.kernels if each.layout == "last"), default=0) / _MB,
         "first_weights": min(found["weights"] + found["tables"], _FIRST_WEIGHTS_MB),
         "first_tensors": min(live, _FIRST_TENSORS_MB),
     }
@@ -70,6 +73,12 @@ def _use(kernel: KernelNode) -> str:
     if kernel.family in WEIGHTED_FAMILIES:
         return "reordered_weights" if kernel.layout == "blocked" else "weights"
     return "tables" if kernel.op is Op.GATHER else "other_constants"
+
+
+def _pointers(kernel: KernelNode) -> float:
+    """In bytes."""
+    rows, taps = kernel.size[_ROWS], kernel.size[_TAPS]
+    return 8 * rows * taps if kernel.family == "conv" and taps > 1 else 0
 
 
 def _allocations(graph: KernelGraph) -> list[tuple[float, int, int]]:

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import edgemeter
 from edgemeter.api.predictions.predictor import engine_of
 from edgemeter.graph import blocks
+from edgemeter.graph.model import Quantization
 from edgemeter.lowering.kernels import lower
 from edgemeter.lowering.rows import SIZE_FIELDS
 from edgemeter.records.errors import RunError
@@ -76,7 +77,7 @@ def test_kernels_and_reorders_are_the_ones_that_run(bench, generator):
         )
         assert sum(kind.endswith("to_blocked") for kind in ours) == real.count("ReorderInput")
         assert sum(kind.endswith("from_blocked") for kind in ours) == real.count("ReorderOutput")
-        assert len(ours) == len(real)
+        assert len(ours) + sum(kind.startswith("hard_swish") for kind in ours) == len(real)  # it runs as two ops
 
 
 @settings(max_examples=60)
@@ -153,3 +154,26 @@ def test_attention_reads_its_cache_once_for_each_kv_head(kv_heads):
     reads = [kernel.size[SIZE_FIELDS.index("reads")] for kernel in lower(graph, frozenset()).kernels[:4]]
     cache, scores = kv_heads * 2048 * 64, 32 * 2048
     assert reads == [2 * cache, 32 * 64 + cache, scores, scores + cache]  # it is first copied into the results
+
+
+@pytest.mark.parametrize("model_format", ["onnx", "tflite"])
+@pytest.mark.parametrize(("scale", "variant", "share"), [(1 / 16, "", 0), (1 / 32, "rescaled", 0.25)])
+def test_a_concatenation_rescales_only_the_parts_that_have_another_scale(model_format, scale, variant, share):
+    def build(net):
+        parts = [net.input((1, 24, 8)), net.input((1, 8, 8))]
+        parts[1].quantization = Quantization(scale, 128)
+        net.concat(parts, 1)
+
+    kernels = lower(edgemeter.load(built(model_format, build, "uint8")), frozenset(("qdq:conv", "qdq:concat"))).kernels
+    (joined,) = (kernel for kernel in kernels if kernel.op == "concat")
+    assert (joined.key, joined.size[SIZE_FIELDS.index("edge")]) == (f"concat/uint8/{variant}", share)
+
+
+def test_a_reorder_that_stands_for_a_transposition_is_told_apart():
+    def build(net):
+        x = net.transpose(net.op("sin", [net.input((1, 8, 8, 16))]), (0, 3, 1, 2))
+        net.conv(x, 16)
+
+    kernels = lower(edgemeter.load(built("onnx", build)), frozenset(("block:8",))).kernels
+    found = [(each.key, each.size[SIZE_FIELDS.index("dilation")]) for each in kernels if each.op == "reorder"]
+    assert found == [("reorder/float32/to_blocked", 2), ("reorder/float32/from_blocked", 1)]

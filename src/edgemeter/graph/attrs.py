@@ -110,3 +110,4 @@ class Loop(Attrs, frozen=True):
 class Reorder(Attrs, frozen=True):
     variant: str  # such as to_blocked
     axis: int  # of the channels
+    transposes: bool = False  # the plain side has its channels last

@@ -62,7 +62,7 @@ class Layouts:
         elif kernel.family == "transpose" and kernel.attrs.perm == (0, 2, 3, 1) and self.of(kernel.inputs[0]):
             self.graph.drop(kernel)  # the reordering writes either order
             if self.of(kernel.inputs[0]) == "blocked":
-                self._reorder(kernel.inputs[0], "blocked", None, kernel)
+                self._reorder(kernel.inputs[0], "blocked", None, kernel, transposes=True)
             return
         elif images and len(images[0].dims) == 4:
             found = {self.of(tensor) for tensor in images if len(tensor.dims) == 4}
@@ -129,7 +129,9 @@ class Layouts:
             kernel.order = None  # its window says where the channels are
         return True
 
-    def _reorder(self, tensor: Tensor, source: str | None, target: str | None, cause: KernelNode) -> None:
+    def _reorder(
+        self, tensor: Tensor, source: str | None, target: str | None, cause: KernelNode, *, transposes: bool = False
+    ) -> None:
         if source == target or (tensor, target) in self._asked:
             return
         self._asked.add((tensor, target))
@@ -137,11 +139,12 @@ class Layouts:
         if target and producer and producer.family == "transpose" and producer.attrs.perm == (0, 3, 1, 2):  # noqa: SIM102
             if not producer.dead and self.graph.uses[tensor] == 1:
                 self.graph.drop(producer)  # the reordering reads either order
+                transposes = True
                 if target == "last":
                     return
         if "last" in (source, target) and tensor.dims[self.axis] in (1, tensor.size):
             return
-        attrs = Reorder(f"to_{target}" if target else f"from_{source}", self.axis)
+        attrs = Reorder(f"to_{target}" if target else f"from_{source}", self.axis, transposes)
         copy = self.graph.copies[tensor, target] = replace(tensor)
         node = Node(cause.node.name, Op.REORDER, "(reorder)", (tensor,), (copy,), attrs)
         self.graph.add(node, (producer.place if producer else -1) + 0.25, cause.times).input_layout = source

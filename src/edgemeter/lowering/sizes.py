@@ -27,7 +27,7 @@ class Loops(NamedTuple):
     dilation: float = 1
     width: float = 1  # rows in one line of an image
     valid: float = 1  # the share of taps that fall inside the image
-    edge: float = 0  # the share of a line whose windows overlap the padding
+    edge: float = 0  # the share of a line whose windows overlap the padding, or of a copy that changes its scale
 
 
 Sized = tuple[str, tuple[float, ...]]  # a variant names the code path that a runtime is likely to take; then Loops
@@ -227,7 +227,7 @@ def _reshape(graph: KernelGraph, kernel: KernelNode) -> Sized:
 def _copy(graph: KernelGraph, kernel: KernelNode) -> Sized:
     result, attrs = kernel.outputs[0], kernel.attrs
     shape, source = result.dims, kernel.inputs[0].dims if kernel.inputs else ()
-    size, variant = sum(tensor.size for tensor in kernel.outputs), ""
+    size, variant, rescaled = sum(tensor.size for tensor in kernel.outputs), "", 0.0
     if kernel.op == Op.GATHER:
         columns = prod(source[(attrs.axis if attrs else 0) % len(source) + 1 :])
     elif kernel.op == Op.GATHER_ND:
@@ -237,7 +237,8 @@ def _copy(graph: KernelGraph, kernel: KernelNode) -> Sized:
         columns = prod(whole[attrs.axis % len(whole) + 1 :])
     elif kernel.op == Op.CONCAT:
         columns = max(prod(shape[attrs.axis % len(shape) :]) // len(kernel.inputs), 1)
-        variant = "rescaled" if _rescales(kernel.inputs, result) else ""
+        rescaled = _rescaled_elements(kernel.inputs, result) / size
+        variant = "rescaled" if rescaled else ""
     else:  # one run spans the trailing axes that are kept whole, and the innermost one that is not
         columns = 1
         for own, other in zip(shape[::-1], source[::-1] + (1,) * 32, strict=False):
@@ -248,11 +249,15 @@ def _copy(graph: KernelGraph, kernel: KernelNode) -> Sized:
             variant = "strided"
         elif isinstance(attrs, Pad) and attrs.mode == "mirror":
             variant = "mirror"
-    return variant, Loops(size // columns, columns, span=shape[-1] if shape else 1)
+    return variant, Loops(size // columns, columns, span=shape[-1] if shape else 1, edge=rescaled)
 
 
-def _rescales(parts: tuple[Tensor, ...], result: Tensor) -> bool:
-    return result.quantization is not None and any(part.quantization != result.quantization for part in parts)
+def _rescaled_elements(parts: tuple[Tensor, ...], result: Tensor) -> int:
+    """A part with the result's scale and zero point is only copied."""
+    if not (target := result.quantization):
+        return 0
+    wanted = target.scale, target.zero_point
+    return sum(part.size for part in parts if not (own := part.quantization) or (own.scale, own.zero_point) != wanted)
 
 
 def _rearrange(graph: KernelGraph, kernel: KernelNode) -> Sized:
@@ -267,9 +272,10 @@ def _lrn(graph: KernelGraph, kernel: KernelNode) -> Sized:
 
 
 def _reorder(graph: KernelGraph, kernel: KernelNode) -> Sized:
+    """Its dilation is 2 if it also does the work of a transposition."""
     source = kernel.inputs[0]
     columns = source.dims[kernel.attrs.axis]
-    return kernel.attrs.variant, Loops(source.size // columns, columns)
+    return kernel.attrs.variant, Loops(source.size // columns, columns, dilation=1 + kernel.attrs.transposes)
 
 
 def _detection(graph: KernelGraph, kernel: KernelNode) -> Sized:

@@ -78,6 +78,9 @@ _DERIVED: dict[str, Callable[[Features], Array]] = {
     "macs_n16_m16": lambda f: f["macs_n16"] * _up(f["rows"], 16) / f["rows"],
     "macs_n8_w8": lambda f: f["macs_n8_k4"] * _line_padding(f, 8),
     "macs_n8_w16": lambda f: f["macs_n8_k4"] * _line_padding(f, 16),
+    # Some take the channels past the last whole vector one at a time.
+    "macs_past_n8": lambda f: f["window_reads"] * (f["columns"] % 8),
+    "macs_past_n16": lambda f: f["window_reads"] * (f["columns"] % 16),
     "macs_few_rows": lambda f: f["macs"] * np.interp(f["rows"], (64, 196), (1, 0)),
     "macs_strided": lambda f: f["macs"] * (f["stride"] > 1),
     # Winograd's method saves most of the arithmetic of a plain 3x3 convolution, and transforms its tensors and weights.
@@ -126,6 +129,11 @@ _DERIVED: dict[str, Callable[[Features], Array]] = {
     "unaligned_elements": lambda f: f["elements"] * (f["columns"] % 4 > 0),
     "scattered_writes": lambda f: f["writes"] * (f["dilation"] > 1),
     "scattered_runs": lambda f: f["runs"] * (f["dilation"] > 1),
+    "rescaled_writes": lambda f: f["writes"] * f["edge"],
+    # Steps of a large power of two bytes all land in the same few sets of a cache.
+    "step_alignment": lambda f: np.max([f[f"{name}_alignment"] for name in ("rows", "columns", "span")], axis=0),
+    "aliased_writes": lambda f: f["writes"] * np.interp(f["step_alignment"] * f["item_bytes"], (256, 2048), (0, 1)),
+    "large_aliased_writes": lambda f: f["aliased_writes"] * _ramp(f["traffic"], 0.5, 3),
     "large_elements": lambda f: f["elements"] * _ramp(f["traffic"], 1, 4),
     # A pool either slides, or has one window as wide as its image.
     "sliding_elements": lambda f: f["elements"] * (f["width"] > 1),
@@ -158,6 +166,7 @@ _DERIVED: dict[str, Callable[[Features], Array]] = {
     "colder_traffic": lambda f: f["traffic"] * f["colder"],
     "cold_weights": lambda f: f["weight_bytes"] * f["cold"],
     "reduction": lambda f: f["depth"] * f["taps"],
+    "rows_alignment": lambda f: _alignment(f["rows"]),
     "columns_alignment": lambda f: _alignment(f["columns"]),
     "depth_alignment": lambda f: _alignment(f["depth"]),
     "span_alignment": lambda f: _alignment(f["span"]),
@@ -167,7 +176,8 @@ KNOWN = frozenset((*SIZE_FIELDS, *_WHOLES, *_DERIVED))
 
 _TREE_FEATURES = """
 rows columns depth groups taps span stride dilation width valid edge operands reuses_input clamp curve residual
-weight_bytes footprint traffic macs reduction columns_alignment depth_alignment span_alignment columns_tail
+weight_bytes footprint traffic macs reduction rows_alignment columns_alignment depth_alignment span_alignment
+columns_tail
 """
 TREE_FEATURES = tuple(_TREE_FEATURES.split())  # what the learned correction may look at
 RANGED = ("macs", "traffic", "weight_bytes", "taps")  # what the trained range is stated in

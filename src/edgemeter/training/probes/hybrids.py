@@ -4,7 +4,7 @@ from edgemeter.graph import blocks
 from edgemeter.graph.builder import GraphBuilder
 from edgemeter.graph.model import Tensor
 from edgemeter.training.probes.networks import Block, backbone, classify
-from edgemeter.training.probes.sampling import STATIC, ProbeGenerator, Sampler
+from edgemeter.training.probes.sampling import FLOAT, STATIC, ProbeGenerator, Sampler
 from edgemeter.training.probes.transformers import packed_attention
 
 _MOST_TOKENS = 300
@@ -70,7 +70,60 @@ def hybrid(net: GraphBuilder, draw: Sampler) -> None:
     classify(net, draw, backbone(net, draw, block, act, 16)[-1])
 
 
+def _by_head(net: GraphBuilder, x: Tensor, heads: int) -> Tensor:
+    """An image, as batch, heads, channels and pixels."""
+    depth = net.channels(x) // heads
+    if net.channels_last:
+        return net.transpose(net.reshape(x, (1, -1, heads, depth)), (0, 2, 3, 1))
+    return net.reshape(x, (1, heads, depth, -1))
+
+
+def _attend_to_pixels(net: GraphBuilder, x: Tensor, heads: int, style: str) -> Tensor:
+    """Attention whose projections are convolutions. "linear" and "channels" never compare two pixels."""
+
+    def swapped(each: Tensor) -> Tensor:
+        return net.transpose(each, (0, 1, 3, 2))
+
+    queries, keys, values = net.split(_by_head(net, net.conv(x, 3 * net.channels(x)), heads), 3, 2)
+    if style == "linear":
+        queries, keys = net.op("relu", [queries]), net.op("relu", [keys])
+        mixed = net.matmul(net.matmul(values, swapped(keys)), queries)
+        mixed = net.op("mul", [mixed, net.op("sigmoid", [net.reduce(queries, "sum", [2])])])
+    elif style == "channels":
+        mixed = net.matmul(net.op("softmax", [net.matmul(queries, swapped(keys))]), values)
+    else:
+        scores = net.op("mul", [net.matmul(swapped(queries), keys), blocks.scalar(net, 0.2)])
+        scores = net.op("softmax", [net.op("add", [scores, net.constant(scores.dims)])])
+        mixed = net.matmul(values, swapped(scores))
+    return net.reshape(net.transpose(mixed, (0, 3, 1, 2)) if net.channels_last else mixed, x.dims)
+
+
+def pixel_attention(net: GraphBuilder, draw: Sampler) -> None:
+    """It stays in the layout of images, and has many small kernels, most of all where its heads run one by one."""
+    style, heads = draw.choice(("linear", "channels", "pixels", "pixels")), draw.choice((2, 4, 4, 8))
+    act, ratio, in_turn = draw.choice(("relu", "hard_swish", "gelu")), draw.choice((2, 2, 4)), draw.chance(0.4)
+    most = _MOST_TOKENS if style == "pixels" else 4 * _MOST_TOKENS
+
+    def attend(x: Tensor) -> Tensor:
+        if not in_turn:
+            return _attend_to_pixels(net, x, heads, style)
+        done: list[Tensor] = []
+        for part in net.split(x, heads, net.channel_axis):
+            source = net.op("add", [part, done[-1]]) if done else part
+            done.append(_attend_to_pixels(net, net.depthwise(source), 1, style))
+        return net.concat(done, net.channel_axis)
+
+    def block(x: Tensor, count: int, stride: int) -> Tensor:
+        x = _downsampled(net, x, count, stride)
+        y = net.conv(net.activation(attend(x), act), count) if x.size // count <= most else net.depthwise(x)
+        x = net.op("add", [x, y])
+        return net.op("add", [x, net.conv(net.activation(net.conv(x, count * ratio), act), count)])
+
+    classify(net, draw, backbone(net, draw, block, act, 16)[-1])
+
+
 GENERATORS = (
     ProbeGenerator("light_network", light, 8, STATIC, macs=3.5e8, weight_mb=20, whole=True),
     ProbeGenerator("hybrid_network", hybrid, 8, ("float32", "dynamic"), macs=5e8, weight_mb=24, whole=True),
+    ProbeGenerator("pixel_attention_network", pixel_attention, 6, FLOAT, macs=5e8, weight_mb=24, whole=True),
 )

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from edgemeter.graph import blocks
 from edgemeter.graph.builder import GraphBuilder
 from edgemeter.graph.model import Tensor
-from edgemeter.training.probes.sampling import EVERY, STATIC, ProbeGenerator, Sampler
+from edgemeter.training.probes.sampling import EVERY, STATIC, ProbeGenerator, Sampler, roundest
 
 Block = Callable[[Tensor, int, int], Tensor]  # input, channels, stride
 
@@ -13,11 +13,14 @@ Block = Callable[[Tensor, int, int], Tensor]  # input, channels, stride
 def backbone(net: GraphBuilder, draw: Sampler, block: Block, act: str, step: int = 8) -> list[Tensor]:
     """A stem and a few stages, whose channels are multiples of `step`. Returns each stage's result."""
     count, side = draw.channels(8, 72, odd=0), draw.randint(130, 300) if draw.large else draw.spread(28, 300)
+    is_round = draw.chance(0.25)
+    side = roundest(side) if is_round else side
     x = net.input(net.image(3, (side, round(side * draw.choice((1, 1, 0.75, 1.3))))))
     x = net.activation(net.conv(x, count, draw.choice((3, 3, 5, 7)), draw.choice((2, 2, 4))), act)
     stages = []
     for _ in range(draw.randint(3, 5)):
-        count = max(round(count * draw.uniform(1.3, 2.3) / step), 1) * step
+        wanted = count * draw.uniform(1.3, 2.3)
+        count = max(round((roundest(wanted) if is_round else wanted) / step), 1) * step
         for repeat in range(draw.randint(1, 5 if draw.large else 3)):
             x = block(x, count, 2 if repeat == 0 and min(net.sizes(x)) > 4 else 1)
         stages.append(x)

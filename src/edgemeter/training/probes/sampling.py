@@ -13,6 +13,14 @@ INTEGER = ("int8", "uint8", "qdq")
 STATIC = (*FLOAT, *INTEGER)
 EVERY = (*STATIC, "dynamic")
 
+_ROUND_CHANCE = 0.15
+
+
+def roundest(size: float) -> int:
+    """The nearest of 8, 12, 16, 24, 32, 48, ... Designers like such sizes, and caches do not."""
+    power = 2 ** int(math.log2(size))
+    return int(min((power, 3 * power // 2, 2 * power), key=lambda each: abs(each - size)))
+
 
 class Sampler(random.Random):
     large = False  # the probe is to be far larger than most
@@ -27,12 +35,16 @@ class Sampler(random.Random):
     def channels(self, low: int = 4, high: int = 1024, odd: float = 0.15) -> int:
         """Mostly multiples of 8, as designers choose them."""
         count = self.spread(low, high)
+        if count >= 32 and self.chance(_ROUND_CHANCE):
+            return roundest(count)
         step = 1 if count < 6 or self.chance(odd) else self.choice((4, 8, 8, 8, 16, 32))
         step = step if count >= step else 4
         return max(round(count / step), 1) * step
 
     def plane(self, low: int = 3, high: int = 200) -> Shape:
         side = self.spread(low, high)
+        if side >= 8 and self.chance(_ROUND_CHANCE):
+            return (roundest(side),) * 2
         return (side, side) if self.chance(0.6) else (side, max(round(side * self.uniform(0.4, 2)), 1))
 
     def image(self, net: GraphBuilder, channels: int | None = None, sizes: Shape | None = None) -> Tensor:

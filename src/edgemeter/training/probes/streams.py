@@ -200,7 +200,7 @@ def move(op: str, net: GraphBuilder, draw: Sampler) -> None:
             *(net.input(along(draw.spread(1, shape[axis])), dtype) for _ in range(draw.choice((1, 1, 2, 3, 5)))),
         ]
         if net.precision == "uint8" and draw.chance(0.5):
-            for part in parts:
+            for part in parts[draw.randint(0, 1) :]:  # often one part has the widest range, which the result takes
                 part.quantization = Quantization(draw.uniform(0.02, 0.06), 120)
         net.concat(parts, axis)
     elif op == "split":

@@ -176,8 +176,8 @@ KNOWN = frozenset((*SIZE_FIELDS, *_WHOLES, *_DERIVED))
 
 _TREE_FEATURES = """
 rows columns depth groups taps span stride dilation width valid edge operands reuses_input clamp curve residual
-weight_bytes footprint traffic macs reduction rows_alignment columns_alignment depth_alignment span_alignment
-columns_tail
+weight_bytes traffic macs reduction rows_alignment columns_alignment depth_alignment span_alignment columns_tail
 """
-TREE_FEATURES = tuple(_TREE_FEATURES.split())  # what the learned correction may look at
+# What the learned correction may look at. Given the size of the whole model, it would learn each network's noise.
+TREE_FEATURES = tuple(_TREE_FEATURES.split())
 RANGED = ("macs", "traffic", "weight_bytes", "taps")  # what the trained range is stated in

@@ -30,7 +30,7 @@ from edgemeter.training.schedule import Schedule
 from edgemeter.training.thermal import ThermalMonitor
 
 _REFOCUS_AT = (0.25, 0.5, 0.75)
-_FIRST_THREADS_SHARE = 0.65  # of the budget. Further thread counts have few coefficients to learn
+FIRST_THREADS_SHARE = 0.65  # of the budget. Further thread counts have few coefficients to learn
 _LAYER_CANDIDATES, _NETWORK_CANDIDATES = 8, 4  # of which a focused build times the nearest to its models
 _BATCH_S = 0.08  # of making probes, between sweeps
 _PROBE_TIMEOUT_S = 30.0
@@ -74,7 +74,7 @@ def build_predictor(
     models: Sequence[Graph] = (),
 ) -> PredictorFile:
     """Resumes from the journals beside `output`, if there are any. Each count of `more_threads` has its own."""
-    first_s = budget_s * (_FIRST_THREADS_SHARE if more_threads else 1)
+    first_s = budget_s * (FIRST_THREADS_SHARE if more_threads else 1)
     with ExitStack() as stack:
         journals = [stack.enter_context(Journal(journal_path(output, each))) for each in (None, *more_threads)]
         spent_s = 0.0

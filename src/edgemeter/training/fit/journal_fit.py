@@ -27,6 +27,7 @@ from edgemeter.training.journal import NO_YARDSTICK, Header, Sample
 _NETWORK_WEIGHT, _NETWORK_WEIGHTS = 4.0, (2.0, 12.0)
 _FEW_PROBES, _FEW_DECODERS = 600, 100
 _PROBES_FOR_TREES = 4000  # with fewer, trees learn more of the noise than of the device
+_LEARNING_RATE = 0.07  # trees that fit the probes more closely predict real models worse
 # The fits that only set the interval's width are quick ones.
 _QUICK_LAYERS, _QUICK_STEPS, _QUICK_ROUNDS = 4000, 12, 30
 
@@ -75,8 +76,11 @@ def _prior(data: Dataset, base: PredictorFile) -> Prior:
 
 
 def _boosting(data: Dataset, rounds: int = Boosting().max_rounds) -> Boosting:
-    slow_reach = load_prior("probes", ()).slow_reach
-    return Boosting(max_rounds=rounds if len(data.ms) >= _PROBES_FOR_TREES else 0, slow_reach=slow_reach)
+    return Boosting(
+        max_rounds=rounds if len(data.ms) >= _PROBES_FOR_TREES else 0,
+        slow_reach=load_prior("probes", ()).slow_reach,
+        settings={"learning_rate": _LEARNING_RATE},
+    )
 
 
 def _quick_fit(probes: Sequence[Sample], data: Dataset, base: PredictorFile, rows: NDArray[np.intp]) -> Array:

@@ -6,7 +6,6 @@ Each step keeps its result in --folder, and a later run uses what is there. Dele
 import argparse
 import json
 import math
-import shutil
 import sys
 from pathlib import Path
 
@@ -23,7 +22,7 @@ from edgemeter.lowering.kernels import lower
 from edgemeter.lowering.rows import SIZE_FIELDS
 from edgemeter.predictor.file import write_predictor
 from edgemeter.records.durations import seconds
-from edgemeter.training.building import journal_path
+from edgemeter.training.building import FIRST_THREADS_SHARE, journal_path
 from edgemeter.training.fit.journal_fit import fit_journal
 from edgemeter.training.fit.thread_fit import fit_scaling
 from edgemeter.training.journal import Journal
@@ -44,14 +43,24 @@ CONTINUES = {"5m": "2m", "10m": "5m"}  # from two minutes on, probes have their 
 missed = []
 
 
-def predictor_for(options, budget):
-    def path_for(name):
-        return options.folder / f"{options.runtime}-{options.threads}t-{name}.predictor"
+def resume(path, earlier, until_s):
+    """Starts a build's journal with the first seconds of an earlier build's."""
+    if journal_path(earlier).exists() and not journal_path(path).exists():
+        with Journal(journal_path(earlier)) as source, Journal(journal_path(path)) as journal:
+            journal.begin(source.header)
+            journal.add([each for each in source.samples if each.elapsed_s <= until_s])
 
-    path, shorter = path_for(budget), journal_path(path_for(CONTINUES.get(budget)))
+
+def predictor_for(options, budget):
+    def path_for(name, threads=options.threads):
+        return options.folder / f"{options.runtime}-{threads}t-{name}.predictor"
+
+    path = path_for(budget)
     if not path.exists():
-        if options.threads == 1 and shorter.exists() and not journal_path(path).exists():
-            shutil.copy(shorter, journal_path(path))
+        if options.threads == 1:
+            resume(path, path_for(CONTINUES.get(budget)), math.inf)
+        else:  # its first part is a build for one thread
+            resume(path, path_for(budget, 1), 0.94 * FIRST_THREADS_SHARE * seconds(budget, ""))
         with peak_memory() as peak:
             edgemeter.build(
                 path, runtime=options.runtime, threads={1, options.threads}, budget=budget, keep_journal=True

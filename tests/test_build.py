@@ -1,4 +1,5 @@
 import json
+import math
 import random
 import re
 import shutil
@@ -261,12 +262,23 @@ def test_without_lightgbm_the_additive_part_stands(lawful_samples, trees, monkey
 
 
 def test_noise_is_removed_as_each_arm_feels_it():
-    paired = [sample([], [(1.0, 0.1), (1.6**power, 0.16)], arm) for arm, power in (("a/int8", 0.5), ("b/float32", 1.2))]
-    corrector = DriftCorrector(paired * 100)
-    for arm, power in (("a/int8", 0.5), ("b/float32", 1.2)):
-        ms, sample_weight, _ = corrector.steady(sample([], [(5 * 1.5**power, 0.15)], arm))
-        assert ms == pytest.approx(5, rel=0.01)
+    arms, factors = (("a/int8", 0.5), ("b/float32", 1.2)), np.linspace(1.3, 1.8, 100).tolist()
+    paired = [sample([], [(1.0, 0.1), (each**power, 0.1 * each)], arm) for arm, power in arms for each in factors]
+    corrector = DriftCorrector(paired)
+    for arm, power in arms:
+        ms, sample_weight, _ = corrector.steady(sample([], [(1.1 * 1.55**power, 0.155)], arm))
+        assert ms == pytest.approx(1.1, rel=0.03)
         assert sample_weight < 0.5
+
+
+def test_a_long_probe_is_corrected_by_what_long_probes_feel():
+    def slowed(ms):
+        return ms * math.exp(0.6 - 0.08 * math.log1p(ms / 0.1)), 0.15
+
+    sizes = [*np.geomspace(0.01, 1, 300).tolist(), *np.geomspace(1, 10, 20).tolist()]
+    corrector = DriftCorrector([sample([], [(ms, 0.1), slowed(ms)]) for ms in sizes])
+    for ms in (0.02, 30):
+        assert corrector.steady(sample([], [slowed(ms)])).ms == pytest.approx(ms, rel=0.06)
 
 
 def test_anchors_scale_every_probe_to_what_measure_reports():

@@ -12,14 +12,12 @@ import msgspec
 from edgemeter.timing.bursts import NoiseGate
 from edgemeter.timing.yardstick import QUIET_MARGIN
 from edgemeter.training.journal import NO_YARDSTICK, Sample
+from edgemeter.training.slowdown import Disturbed, Slowdowns
 
 _PERIOD_S, _ENOUGH_READINGS = 20, 100
 _ANCHORS_FOR_SLOPE = 10
 _MAX_OFFSET = 0.2
 _ANCHOR_WEIGHT = 2.0
-_CLEARLY_SLOWER = 1.25
-_USUAL_SENSITIVITY = 0.75
-_PRIOR_PAIRS = 5  # a group with fewer pairs leans on the wider group
 _WEIGHTED_OPS = ("conv", "depthwise_conv", "dense", "matmul")
 
 
@@ -53,8 +51,6 @@ class _Offset:
 
 
 class DriftCorrector:
-    """Noise that slows the yardstick by a factor f slows a probe by about f ** sensitivity."""
-
     def __init__(self, samples: Sequence[Sample]) -> None:
         anchors = [sample for sample in samples if sample.use == "anchor"]
         samples = [sample for sample in samples if sample.is_probe]
@@ -69,16 +65,14 @@ class DriftCorrector:
             for period, readings in by_period.items()
             if len(readings) >= _ENOUGH_READINGS
         }
-        self._pairs: defaultdict[tuple[str, ...], list[float]] = defaultdict(list)
-        self._known: dict[tuple[str, ...], float] = {(): _USUAL_SENSITIVITY}
-        for sample in samples:
-            quiet = self._quiet(sample)
-            slowed = [burst for burst in sample.bursts if min(burst[1:]) > self.reference_ms * _CLEARLY_SLOWER]
-            if quiet and slowed:
-                power = fmean(math.log(burst[0] / min(quiet)) / self._slowdown(burst) for burst in slowed)
-                groups = _groups(sample)
-                for depth in range(len(groups)):
-                    self._pairs[groups[: depth + 1]].append(power)
+        self._slowdowns = Slowdowns(
+            [
+                (burst, math.log(ms / min(quiet)))
+                for sample in samples
+                if (quiet := self._quiet(sample))
+                for ms, burst in self._disturbed(sample)
+            ]
+        )
         self._anchors = {
             (each.arm, each.seed): each.bursts[0][0] * self.reference_ms / each.bursts[0][1] for each in anchors
         }
@@ -90,15 +84,14 @@ class DriftCorrector:
         drift = self._drift.get(sample.elapsed_s // _PERIOD_S, 1.0)
         return [ms / drift for ms, *readings in sample.bursts if max(readings) <= self._quiet_ms]
 
-    def _slowdown(self, burst: tuple[float, float, float]) -> float:
-        return math.log(math.sqrt(burst[1] * burst[2]) / self.reference_ms)
-
-    def _sensitivity(self, group: tuple[str, ...]) -> float:
-        if group not in self._known:
-            pairs, prior = self._pairs[group], self._sensitivity(group[:-1])
-            own = min(max(median(pairs or [prior]), 0), 1.5)
-            self._known[group] = (own * len(pairs) + prior * _PRIOR_PAIRS) / (len(pairs) + _PRIOR_PAIRS)
-        return self._known[group]
+    def _disturbed(self, sample: Sample) -> list[tuple[float, Disturbed]]:
+        """Its bursts that were not quiet, each with its time."""
+        return [
+            (ms, Disturbed(_groups(sample), ms / reading, math.log(reading / self.reference_ms)))
+            for ms, before, after in sample.bursts
+            if max(before, after) > self._quiet_ms
+            for reading in [math.sqrt(before * after)]
+        ]
 
     def steady(self, sample: Sample) -> Steady:
         if ms := self._anchors.get((sample.arm, sample.seed)):
@@ -115,9 +108,9 @@ class DriftCorrector:
             if sum(ms <= min(quiet) * 1.05 for ms in quiet) > 1 and min(quiet) <= fastest * 1.05:
                 return Steady(min(quiet), 1.0, None)
             return Steady(min(*quiet, fastest), 0.5, 0.06)
-        sensitivity = self._sensitivity(_groups(sample))
-        slowdowns = [self._slowdown(burst) for burst in sample.bursts]
-        logs = [math.log(burst[0]) - sensitivity * slow for burst, slow in zip(sample.bursts, slowdowns, strict=True)]
+        bursts = self._disturbed(sample)
+        slowdowns = [burst.yardstick_slowdown for _, burst in bursts]
+        logs = [math.log(ms) - self._slowdowns.of(burst) for ms, burst in bursts]
         sigma = 0.15 * fmean(slowdowns)  # probes of one generator differ in sensitivity by about this much
         noise = math.hypot(sigma, stdev(logs) / len(logs) ** 0.5 if len(logs) > 1 else sigma)
         return Steady(min(math.exp(median(logs)), fastest), max(0.5 * math.exp(-2 * min(slowdowns)), 0.05), noise)
@@ -137,7 +130,6 @@ def at_one_pace(devices: Sequence[Sequence[Sample]]) -> list[Sample]:
 
 
 def _groups(sample: Sample) -> tuple[str, ...]:
-    """Ever narrower groups of probes that feel noise alike."""
     computes = any(kind.startswith(_WEIGHTED_OPS) for kind, _, _ in sample.kernels)
     precision = sample.arm.rpartition("/")[2]
     return (

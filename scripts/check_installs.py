@@ -19,6 +19,7 @@ _GRAPH = """
 node { name: "x" op: "Placeholder" attr { key: "dtype" value { type: DT_FLOAT } } }
 node { name: "y" op: "Relu" input: "x" attr { key: "T" value { type: DT_FLOAT } } }
 """
+_PARAM = "7767517\n2 2\nInput x 0 1 x 0=8 1=8 2=4\nReLU y 1 1 x y\n"
 _MODULE = "import edgemeter, torch; edgemeter.convert(torch.nn.Linear(4, 4), 'linear.onnx', input_shapes={'': (1, 4)})"
 # What shows that an extra works.
 USES = {
@@ -28,6 +29,7 @@ USES = {
     "models": ["edgemeter", "inspect", "timm:resnet18"],
     "torch-tflite": ["python", "-c", _MODULE.replace(".onnx", ".tflite")],
     "quantize": ["edgemeter", "quantize", "m.tflite", "--to", "int8", "-o", "q.tflite", "--duration", "0.05"],
+    "ncnn": ["edgemeter", "measure", "m.param", "--duration", "0.05"],
     "openvino": ["edgemeter", "measure", "m.tflite", "--runtime", "openvino", "--duration", "0.05"],
     "tvm": ["edgemeter", "measure", "m.tflite", "--runtime", "tvm", "--duration", "0.05"],
     "ray": ["python", "-c", "import ray.data, edgemeter.api.farms.clusters"],
@@ -60,6 +62,7 @@ def check(python, source, extra, installer):
         )
         run(*install, wanted, cwd=folder, env=settings)
         Path(folder, "graph.pbtxt").write_text(_GRAPH)
+        Path(folder, "m.param").write_text(_PARAM)
         offline("edgemeter", "example", "m.tflite")
         found = json.loads(
             offline("edgemeter", "predict", "m.tflite", "--predictor", "cortexA76cpu_tflite21_arm64", "--json")

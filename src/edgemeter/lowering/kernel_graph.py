@@ -13,7 +13,7 @@ from edgemeter.graph.counts import multiply_adds
 from edgemeter.graph.model import Graph, Node, Shape, Tensor, inputs_of, outputs_of
 from edgemeter.graph.ops import Family, Op, ops_named
 
-Rules = frozenset[str]  # what a runtime was found to do; `docs/predictors.md` lists the names
+Rules = frozenset[str]  # what a runtime was found to do; `docs/how-it-works.md` lists the names
 Row = tuple[str, tuple[float, ...], int]  # a kernel's key, its size, and how often it runs
 
 _NEVER_FOLDED = ops_named("custom unknown variable if loop call")

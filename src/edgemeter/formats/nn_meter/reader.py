@@ -1,7 +1,7 @@
 """nn-Meter's IR to a Graph.
 
 The IR has no types, weights or list of inputs, and comes in two flavours: TensorFlow's ops and ONNX's.
-`docs/models.md` lists its quirks. Shapes are taken from the node that makes a tensor, since `input_shape` can be wrong.
+`docs/nn-meter.md` lists its quirks. Shapes come from the node that makes a tensor, since `input_shape` can be wrong.
 """
 
 from collections import Counter

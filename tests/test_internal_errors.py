@@ -5,16 +5,21 @@ import random
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import LITERT, ONNXRUNTIME_2, conv
 from tf_models import keras
 
 import edgemeter
+from edgemeter.api.predictions.predictor import engine_of
 from edgemeter.formats.reading import read_bytes, reading
 from edgemeter.formats.torch.reader import read_program
+from edgemeter.formats.writing import new_builder
 from edgemeter.graph.verify import verify
 from edgemeter.lowering import sizes
+from edgemeter.lowering.rows import SIZE_FIELDS
+from edgemeter.predictor.features import Features
 from edgemeter.records.errors import InternalError
 from edgemeter.training.probes.specs import draw_net, runnable, specs_for
 
@@ -111,3 +116,19 @@ def test_probes_verify_and_their_mutants_are_predicted_or_refused(model_format, 
                 assert not isinstance(error, InternalError), (spec.name, error)
                 outcomes.add(type(error))
     assert outcomes == {edgemeter.Prediction, edgemeter.EdgemeterError}
+
+
+def test_an_op_whose_first_result_is_empty_and_second_is_not_is_damage():
+    net = new_builder("tflite")
+    net.reduce(net.input((4, 8)), "mean", [1]).shape = (4, 0)
+    net.nodes[-1].outputs += (net.tensor((4, 1)),)
+    with pytest.raises(edgemeter.EdgemeterError, match=r"do not fit together.*empty first result"):
+        edgemeter.predict(net.graph(), "cortexA76cpu_tflite21")
+
+
+@pytest.mark.filterwarnings("error")
+def test_sizes_past_float32_raise_no_warning():
+    models = engine_of(edgemeter.Predictor.load("cortexA76cpu_tflite21")).cost_models
+    huge = Features(np.full((len(models.keys), len(SIZE_FIELDS)), 1e15), [np.ones(len(models.keys))] * 2)
+    factors = models.correction(models.rows, huge)
+    assert np.isfinite(factors).all() and (factors != 1).any()

@@ -68,8 +68,10 @@ def _shape_faults(node: Node) -> Iterator[str]:
         yield "has no heads or no queries"
     if any(tensor.size for tensor in node.outputs):
         can_be_empty = op in _CAN_START_EMPTY or op.family in ("reduce", "matmul", "reshape")
-        if not can_be_empty and not (node.inputs[0].size and node.outputs[0].size):
+        if not can_be_empty and not node.inputs[0].size:
             yield "makes a result from an empty tensor"
+        if not node.outputs[0].size:
+            yield "has an empty first result"
         indexed = node.inputs[-1].dims if op is Op.GATHER_ND else result if op is Op.PACK else source
         if op in _INDEXING and not indexed:
             yield "indexes a scalar"

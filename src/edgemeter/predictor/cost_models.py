@@ -106,7 +106,8 @@ class CostModels:
         """What the trees multiply each kernel's additive cost by."""
         factors = np.ones(len(rows))
         if self.tree_features and len(corrected := np.flatnonzero(self._corrected[rows])):
-            tree_features = features.matrix(self.tree_features).T.astype(np.float32, order="C")
+            with np.errstate(over="ignore"):  # infinity is past every threshold too
+                tree_features = features.matrix(self.tree_features).T.astype(np.float32, order="C")
             for start in range(0, len(corrected), _CHUNK):
                 part = corrected[start : start + _CHUNK]
                 factors[part] = self._walk(self.roots[rows[part]], tree_features[part])

@@ -132,3 +132,11 @@ def test_sizes_past_float32_raise_no_warning():
     huge = Features(np.full((len(models.keys), len(SIZE_FIELDS)), 1e15), [np.ones(len(models.keys))] * 2)
     factors = models.correction(models.rows, huge)
     assert np.isfinite(factors).all() and (factors != 1).any()
+
+
+def test_a_sum_with_an_empty_operand_and_a_result_is_damage():
+    net = new_builder("tflite")
+    operands = [net.input((1, 4)), net.input((4,))]
+    net.op("add", operands).shape, operands[1].shape = (), (0,)
+    with pytest.raises(edgemeter.EdgemeterError, match=r"do not fit together.*from an empty tensor"):
+        edgemeter.predict(net.graph(), "cortexA76cpu_tflite21")

@@ -61,6 +61,8 @@ def _shape_faults(node: Node) -> Iterator[str]:
         yield "changes the shape of its input"
     if op.family == "binary" and min(tensor.size for tensor in node.inputs) > node.outputs[0].size > 0:
         yield "has a result that is smaller than each of its inputs"
+    if op.family == "binary" and node.outputs[0].size and not all(tensor.size for tensor in node.inputs):
+        yield "makes a result from an empty tensor"
     perm = attrs.perm if isinstance(attrs, Transpose) else None
     if perm and (not source or sorted(axis % len(source) for axis in perm) != list(range(len(source)))):
         yield "does not name each axis once"

@@ -12,8 +12,7 @@ import bench_data as data
 
 import edgemeter
 from edgemeter.api.exporting import save_ir
-from edgemeter.formats.extras import quietly
-from edgemeter.formats.torch.export import vision_models
+from edgemeter.formats.extras import need, quietly
 
 TARGET = 0.03
 # Sizes that the files leave open.
@@ -51,7 +50,7 @@ def keras_forms(work, name):
 def torch_forms(work, name):
     import torch
 
-    module, inputs = vision_models(name).get_model(name).eval(), (torch.zeros(1, 3, 224, 224),)
+    module, inputs = need("torchvision.models", name).get_model(name).eval(), (torch.zeros(1, 3, 224, 224),)
     pt2, onnx = work / f"{name}.pt2", work / f"{name}.onnx"
     if not onnx.exists():
         torch.export.save(torch.export.export(module, inputs), pt2)

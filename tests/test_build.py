@@ -176,24 +176,6 @@ def test_the_interval_is_as_wide_as_a_family_that_the_fit_has_not_seen_is_wrong(
     assert surprised.validation.median_error < 0.05
 
 
-def test_more_threads_are_scaled_to_the_full_measurements(lawful_samples):
-    stored = fitting.fit_journal(HEADER, lawful_samples, "tflite")
-    cost_models, replace = CostModels(stored), msgspec.structs.replace
-
-    def timed(seed, probe):
-        """One in eight is 30% slower than the rest."""
-        ms = estimate_known(cost_models, probe.kernels).total_ms * (0.5 if seed % 8 else 0.65)
-        return replace(probe, seed=seed, bursts=steady((ms, 0.1)) * 2)
-
-    def predicted(samples):
-        both = replace(stored, scalings=(fit_scaling(stored, 2, samples),))
-        return edgemeter.Predictor("both", both).predict(conv("tflite"), threads=2).latency_ms
-
-    probes = [timed(*each) for each in enumerate(lawful_samples[500:])]
-    anchors = [replace(each, use="anchor") for each in probes[::8][:12]]
-    assert predicted(probes + anchors) == pytest.approx(1.3 * predicted(probes), rel=0.03)
-
-
 def test_more_threads_are_fitted_as_serial_and_parallel_work(lawful_samples, cli):
     stored = fitting.fit_journal(HEADER, lawful_samples, "tflite")
     alone = edgemeter.Predictor("alone", stored)

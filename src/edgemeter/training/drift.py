@@ -93,9 +93,6 @@ class DriftCorrector:
             for reading in [math.sqrt(before * after)]
         ]
 
-    def is_anchored(self, sample: Sample) -> bool:
-        return (sample.arm, sample.seed) in self._anchors
-
     def steady(self, sample: Sample) -> Steady:
         if ms := self._anchors.get((sample.arm, sample.seed)):
             return Steady(ms, _ANCHOR_WEIGHT, None)

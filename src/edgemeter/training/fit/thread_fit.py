@@ -14,8 +14,6 @@ from edgemeter.training.fit.prior import thread_prior
 from edgemeter.training.fit.solver import fit
 from edgemeter.training.journal import Sample
 
-_ENOUGH_ANCHORS = 10
-
 
 def fit_scaling(stored: PredictorFile, threads: int, samples: Sequence[Sample], notes: Sequence[str] = ()) -> Scaling:
     cost_models, corrector = CostModels(stored), DriftCorrector(samples)
@@ -27,15 +25,12 @@ def fit_scaling(stored: PredictorFile, threads: int, samples: Sequence[Sample], 
     data.columns = dict(zip(TERMS, terms(alone_ms), strict=True))
     prior = thread_prior(stored.kinds, (stored.setup.threads or 1) / threads)
     found = fit(data, prior)
-    # The fit follows the fastest probes, and the anchors show how far that is from what `measure` reports.
-    gaps = (data.ms / found.ms)[[corrector.is_anchored(each) for each in probes]]
-    factor = float(np.median(gaps)) if len(gaps) >= _ENOUGH_ANCHORS else 1.0
     networks = intervals.Networks(probes, corrector, cost_models)
-    spread = networks.spread(lambda rows: factor * fit(data.only(rows), prior).ms)
+    spread = networks.spread(lambda rows: fit(data.only(rows), prior).ms)
     return Scaling(
         threads=threads,
         yardstick_ms=corrector.reference_ms,
         spread=spread,
-        validation=networks.validation(factor * found.ms, spread, notes),
-        kinds={key: tuple(factor * each.get(name, 0.0) for name in TERMS) for key, each in found.coefficients.items()},  # type: ignore[misc]
+        validation=networks.validation(found.ms, spread, notes),
+        kinds={key: tuple(each.get(name, 0.0) for name in TERMS) for key, each in found.coefficients.items()},  # type: ignore[misc]
     )

@@ -5,6 +5,7 @@ import random
 import zipfile
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -139,4 +140,12 @@ def test_a_sum_with_an_empty_operand_and_a_result_is_damage():
     operands = [net.input((1, 4)), net.input((4,))]
     net.op("add", operands).shape, operands[1].shape = (), (0,)
     with pytest.raises(edgemeter.EdgemeterError, match=r"do not fit together.*from an empty tensor"):
+        edgemeter.predict(net.graph(), "cortexA76cpu_tflite21")
+
+
+def test_a_window_of_negative_size_is_damage():
+    net = new_builder("tflite")
+    net.pool(net.input((1, 8, 8, 4)), "max_pool", 2, 2)
+    net.nodes[-1].attrs = msgspec.structs.replace(net.nodes[-1].attrs, kernel=(1, -2))
+    with pytest.raises(edgemeter.EdgemeterError, match=r"do not fit together.*a kernel.*below 1"):
         edgemeter.predict(net.graph(), "cortexA76cpu_tflite21")

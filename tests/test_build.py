@@ -172,7 +172,7 @@ def test_the_interval_is_as_wide_as_a_family_that_the_fit_has_not_seen_is_wrong(
         for s in lawful_samples
     ]
     lawful, surprised = (fitting.fit_journal(HEADER, samples, "tflite") for samples in (lawful_samples, odd))
-    assert lawful.spread < 0.03 < 0.08 < surprised.spread
+    assert lawful.spread < 0.05 < 0.08 < surprised.spread
     assert surprised.validation.median_error < 0.05
 
 

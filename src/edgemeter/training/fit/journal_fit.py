@@ -76,10 +76,11 @@ def _prior(data: Dataset, base: PredictorFile) -> Prior:
 
 
 def _boosting(data: Dataset, rounds: int = Boosting().max_rounds) -> Boosting:
+    """Fewer rounds take longer steps, so that they correct as much in all."""
     return Boosting(
         max_rounds=rounds if len(data.ms) >= _PROBES_FOR_TREES else 0,
         slow_reach=load_prior("probes", ()).slow_reach,
-        settings={"learning_rate": _LEARNING_RATE},
+        settings={"learning_rate": _LEARNING_RATE * Boosting().max_rounds / rounds},
     )
 
 

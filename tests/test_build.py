@@ -18,6 +18,7 @@ import edgemeter
 from edgemeter.formats.writing import new_builder
 from edgemeter.lowering.footprint import AMOUNTS
 from edgemeter.lowering.kernels import lower
+from edgemeter.lowering.rows import SIZE_FIELDS
 from edgemeter.predictor.cost_models import CostModels
 from edgemeter.predictor.estimating import estimate_known
 from edgemeter.runtimes.catalog import RUNTIMES
@@ -132,6 +133,16 @@ def trees(monkeypatch):
     monkeypatch.setattr(fitting, "_PROBES_FOR_TREES", 100)
 
 
+@pytest.mark.parametrize(("stored", "read"), [(0, 1), (0.5, 0.5)])
+def test_an_older_journal_s_rescaled_concatenation_is_rescaled_whole(stored, read):
+    size = tuple(stored if name == "edge" else 1 for name in SIZE_FIELDS)
+    with Journal(Path("old.journal")) as journal:
+        journal.begin(msgspec.structs.replace(HEADER, version=1))
+        journal.add([sample([("concat/uint8/rescaled", size, 1), ("concat/uint8/", size, 1)], [(1, 0.1)])])
+    with Journal(Path("old.journal")) as journal:
+        assert [size[SIZE_FIELDS.index("edge")] for _, size, _ in journal.samples[0].kernels] == [read, stored]
+
+
 def test_few_probes_grow_no_trees(lawful_samples):
     assert not fitting.fit_journal(HEADER, lawful_samples, "tflite").tree_nodes
 
@@ -172,7 +183,7 @@ def test_the_interval_is_as_wide_as_a_family_that_the_fit_has_not_seen_is_wrong(
         for s in lawful_samples
     ]
     lawful, surprised = (fitting.fit_journal(HEADER, samples, "tflite") for samples in (lawful_samples, odd))
-    assert lawful.spread < 0.05 < 0.08 < surprised.spread
+    assert lawful.spread < 0.03 < 0.08 < surprised.spread
     assert surprised.validation.median_error < 0.05
 
 

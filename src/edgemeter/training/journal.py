@@ -165,4 +165,14 @@ def _checked(sample: Sample, header: Header) -> Sample:
         is_size = len(size) == len(SIZE_FIELDS) and min(size) >= 0 and 0 < max(size) <= _LARGEST
         if header.size_fields != SIZE_FIELDS or not (is_kind and is_size):
             raise ValueError("not a kernel")
-    return sample
+    return _from_version_1(sample) if header.version == 1 else sample
+
+
+def _from_version_1(sample: Sample) -> Sample:
+    """It does not say what share of a concatenation changes its scale. All of it is assumed to."""
+    edge, kernels = SIZE_FIELDS.index("edge"), []
+    for kind, size, times in sample.kernels:
+        if kind.startswith("concat/") and kind.endswith("/rescaled") and not size[edge]:
+            size = (*size[:edge], 1.0, *size[edge + 1 :])
+        kernels.append((kind, size, times))
+    return msgspec.structs.replace(sample, kernels=kernels)

@@ -44,7 +44,7 @@ def install(job, steps):
     if not any(PROGRAMS.glob("pip*")):
         venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
     for each in steps:
-        run("python", "-m", "pip", "install", "--quiet", "--no-warn-conflicts", *each.split())
+        run("python", "-m", "pip", "install", "--quiet", "--no-warn-conflicts", "--no-compile", *each.split())
     stamp.write_text(wanted)
 
 
@@ -53,6 +53,8 @@ def main():
         sys.exit("edgemeter needs Python 3.11 or later.")
     if len(sys.argv) < 2 or sys.argv[1] not in JOBS:
         sys.exit(f"Usage: python3 dev.py {'|'.join(JOBS)}")
+    # Modules are compiled when they are first imported, and only once: the tests start hundreds of processes.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     steps, commands = JOBS[sys.argv[1]]
     install(sys.argv[1], steps)
     for command in commands:

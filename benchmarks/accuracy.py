@@ -26,6 +26,7 @@ from edgemeter.training.building import FIRST_THREADS_SHARE, journal_path
 from edgemeter.training.fit.journal_fit import fit_journal
 from edgemeter.training.fit.thread_fit import fit_scaling
 from edgemeter.training.journal import Journal
+from edgemeter.training.prober import PROBING_SHARE
 
 MIN_MS = 0.5
 TARGETS = {
@@ -60,7 +61,7 @@ def predictor_for(options, budget):
         if options.threads == 1:
             resume(path, path_for(CONTINUES.get(budget)), math.inf)
         else:  # its first part is a build for one thread
-            resume(path, path_for(budget, 1), 0.94 * FIRST_THREADS_SHARE * seconds(budget, ""))
+            resume(path, path_for(budget, 1), PROBING_SHARE * FIRST_THREADS_SHARE * seconds(budget, ""))
         with peak_memory() as peak:
             edgemeter.build(
                 path, runtime=options.runtime, threads={1, options.threads}, budget=budget, keep_journal=True

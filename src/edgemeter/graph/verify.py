@@ -61,8 +61,6 @@ def _shape_faults(node: Node) -> Iterator[str]:
         yield "changes the shape of its input"
     if op.family == "binary" and min(tensor.size for tensor in node.inputs) > node.outputs[0].size > 0:
         yield "has a result that is smaller than each of its inputs"
-    if op.family == "binary" and node.outputs[0].size and not all(tensor.size for tensor in node.inputs):
-        yield "makes a result from an empty tensor"
     perm = attrs.perm if isinstance(attrs, Transpose) else None
     if perm and (not source or sorted(axis % len(source) for axis in perm) != list(range(len(source)))):
         yield "does not name each axis once"
@@ -70,7 +68,8 @@ def _shape_faults(node: Node) -> Iterator[str]:
         yield "has no heads or no queries"
     if any(tensor.size for tensor in node.outputs):
         can_be_empty = op in _CAN_START_EMPTY or op.family in ("reduce", "matmul", "reshape")
-        if not can_be_empty and not node.inputs[0].size:
+        sources = node.inputs if op.family == "binary" else node.inputs[:1]
+        if not can_be_empty and not all(tensor.size for tensor in sources):
             yield "makes a result from an empty tensor"
         if not node.outputs[0].size:
             yield "has an empty first result"

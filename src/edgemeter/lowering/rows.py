@@ -65,9 +65,9 @@ def set_rows(graph: KernelGraph) -> None:
             _split_attention(graph, kernel)
             continue
         variant, loops = SIZERS[family](graph, as_converted(kernel) if kernel.order else kernel)
-        if min(loops[:9]) < 0:  # `verify` then names the damage
+        if (least := min(loops[:9])) < 0:  # `verify` then names the damage
             raise ValueError(f"{kernel.node.name} has a negative size")
-        if 0 in loops[:5]:
+        if not least and 0 in loops[:5]:
             loops = (*(max(count, 1) for count in loops[:9]), *loops[9:])
         reads = weight_bytes = operands = 0.0
         for tensor in inputs:

@@ -86,8 +86,9 @@ class DriftCorrector:
 
     def _disturbed(self, sample: Sample) -> list[tuple[float, Disturbed]]:
         """Its bursts that were not quiet, each with its time."""
+        groups = _groups(sample)
         return [
-            (ms, Disturbed(_groups(sample), ms / reading, math.log(reading / self.reference_ms)))
+            (ms, Disturbed(groups, ms / reading, math.log(reading / self.reference_ms)))
             for ms, before, after in sample.bursts
             if max(before, after) > self._quiet_ms
             for reading in [math.sqrt(before * after)]

@@ -19,6 +19,7 @@ from edgemeter.training.probes.specs import ProbeSpec, draw_net, runnable, specs
 from edgemeter.training.schedule import Schedule
 from edgemeter.training.thermal import ThermalMonitor
 
+PROBING_SHARE = 0.94  # of a budget. The rest pays for the final fit, whose time grows with the number of probes
 _REFOCUS_AT = (0.25, 0.5, 0.75)
 _LAYER_CANDIDATES, _NETWORK_CANDIDATES = 8, 4  # of which a focused build times the nearest to its models
 _BATCH_S = 0.08  # of making probes, between sweeps
@@ -67,8 +68,7 @@ class Prober:
     def run(self) -> None:
         bench, samples = self.bench, self.journal.samples
         marks = [share * self.budget_s for share in _REFOCUS_AT]
-        # What is left pays for the final fit, whose time grows with the number of probes.
-        while (now := self.report("timing test models")) < 0.94 * self.budget_s - 1.5 or self._too_few():
+        while (now := self.report("timing test models")) < PROBING_SHARE * self.budget_s - 1.5 or self._too_few():
             if marks and now > marks[0] and len(samples) >= _MIN_PROBES:
                 marks = [mark for mark in marks if mark > now]
                 self.schedule.refocus(samples)

@@ -119,6 +119,8 @@ def costs_of(key: str, fine: bool, term_set: str = "") -> dict[Term, float]:
         work, name = "conv", "window" if work == "conv" and variant != "pointwise" else "product"
     elif work in ("unary", "binary"):
         work = "elementwise"
+    elif work == "reorder":
+        name = "transpose"
     sets = _FILE.classes.get(name, _FILE.classes["stream"])
     tables = [_FILE.fine_terms] * fine + [_KIN.term_sets.get(term_set, _FILE.terms)]
     found = {feature: term for table in tables for each in sets for feature, term in table.get(each, {}).items()}

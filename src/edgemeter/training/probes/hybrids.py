@@ -14,6 +14,11 @@ def _downsampled(net: GraphBuilder, x: Tensor, count: int, stride: int) -> Tenso
     return x if (stride, count) == (1, net.channels(x)) else net.conv(net.depthwise(x, 3, stride), count)
 
 
+def _feed_forward(net: GraphBuilder, x: Tensor, ratio: int, act: str) -> Tensor:
+    count = net.channels(x)
+    return net.conv(net.activation(net.conv(x, count * ratio), act), count)
+
+
 def _light_block(net: GraphBuilder, draw: Sampler, act: str) -> Block:
     style, excite = draw.choice(("ghost", "mixed", "branches", "partial")), draw.chance(0.4)
     axis, ratio = net.channel_axis, draw.choice((2, 3, 4, 6))
@@ -64,7 +69,7 @@ def hybrid(net: GraphBuilder, draw: Sampler) -> None:
         else:
             y = net.op("sub", [net.pool(x, "average_pool", 3, 1, same=True), x])
         x = net.op("add", [x, y])
-        y = net.conv(net.activation(net.conv(blocks.batch_norm(net, x), count * ratio), act), count)
+        y = _feed_forward(net, blocks.batch_norm(net, x), ratio, act)
         return net.op("add", [x, net.op("mul", [y, net.per_channel(y)]) if is_scaled else y])
 
     classify(net, draw, backbone(net, draw, block, act, 16)[-1])
@@ -117,7 +122,7 @@ def pixel_attention(net: GraphBuilder, draw: Sampler) -> None:
         x = _downsampled(net, x, count, stride)
         y = net.conv(net.activation(attend(x), act), count) if x.size // count <= most else net.depthwise(x)
         x = net.op("add", [x, y])
-        return net.op("add", [x, net.conv(net.activation(net.conv(x, count * ratio), act), count)])
+        return net.op("add", [x, _feed_forward(net, x, ratio, act)])
 
     classify(net, draw, backbone(net, draw, block, act, 16)[-1])
 

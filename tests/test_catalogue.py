@@ -27,7 +27,7 @@ def test_each_says_where_it_is_from_and_how_good_it_is(cli):
 def test_words_find_a_device(cli):
     assert PI in (found := names(cli, "pi", "5")) and all("pi5" in each for each in found)
     assert NPU in (found := names(cli, "Galaxy", "NPU")) and all(each.endswith("-npu") for each in found)
-    assert "17.0%" in cli("predictors", PI).out
+    assert f"{edgemeter.Predictor.load(PI).validation.median_error:.1%}" in cli("predictors", PI).out
     assert "no predictor matches" in cli("predictors", "toaster").error
 
 

@@ -40,7 +40,7 @@ def lower(
     if convert_to:
         apply(graph, "convert", graph.kernels.copy())
         graph.sort()
-        propagate_layout(graph, to_last=convert_to == "tflite")
+        propagate_layout(graph, to_last=convert_to != "onnx")
     apply(graph, "simplify", graph.kernels)
     apply(graph, "prologue", graph.kernels)
     if layouts := Layouts.under(graph, model.format):

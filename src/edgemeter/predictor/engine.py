@@ -151,8 +151,9 @@ def lower_for(
     like = "tflite" if model_format == ANY_FORMAT else FORMATS[model_format].ops_like
     quantizer = QUANTIZERS.get((model_format, precision or "")) or QUANTIZERS.get((like or "", precision or ""))
     is_native = graph.decoder or _runs_unconverted(graph.format, model_format)
+    converter = ANY_FORMAT if model_format == ANY_FORMAT else like
     with _assigning_blame(graph):
-        return lower(graph, rules, skip, None if is_native else like, quantizer)
+        return lower(graph, rules, skip, None if is_native else converter, quantizer)
 
 
 def _runs_unconverted(own_format: str, runtime_format: str) -> bool:

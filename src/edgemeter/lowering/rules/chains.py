@@ -41,6 +41,45 @@ def _normalized(data: Operand, first: str | None) -> tuple[Pat, ...]:
     return Pat("mul", Pat("div", data, root), _C), Pat("mul", data, Pat("div", _C, root))
 
 
+def _reduces_last_axis(_: KernelGraph, kernel: KernelNode) -> bool:
+    return not {-1, len(kernel.inputs[0].dims) - 1}.isdisjoint(kernel.attrs.axes or ())
+
+
+def _reshaped(statistic: Pat) -> Either:
+    """Converters drop a statistic's last axis, and put it back for each use."""
+    return Either(statistic, Pat("reshape", statistic))
+
+
+def _row_mean(data: Operand, name: str | None = None) -> Pat:
+    return Pat("mean", data, name=name, where=_reduces_last_axis)
+
+
+def _other_layer_norms() -> tuple[Pat, ...]:
+    """As TensorFlow, Keras and PyTorch's converter to TFLite spell it. The longest come first."""
+    centre = _row_mean(_X, "first")
+    centred, centred_again = Pat("sub", _X, centre), Pat("sub", _X, centre)
+    variance = _row_mean(Either(Pat("squared_difference", _X, _reshaped(centre)), Pat("square", centred)), "mean")
+    corrected = Pat("sub", variance, Pat("square", _row_mean(centred)))  # for the rounding error of the mean
+    inverse = Pat("rsqrt", Pat("add", Either(variance, corrected, Pat("maximum", corrected, _C)), _C))
+    scale, data = Pat("mul", inverse, _C), Either(centred, centred_again)
+    plain = (
+        Pat("add", Pat("mul", _X, _reshaped(inverse)), _reshaped(Pat("sub", _C, Pat("mul", centre, inverse)))),
+        Pat("mul", data, inverse),
+    )
+    return (
+        Pat("add", Either(Pat("mul", Either(*plain), _C), Pat("mul", data, scale)), _C),
+        Pat("add", Pat("mul", _X, scale), Pat("sub", _C, Pat("mul", centre, scale))),
+        *plain,
+    )
+
+
+def _other_rms_norms() -> tuple[Pat, ...]:
+    squares = Either(Pat("mul", _X, _X, name="first"), Pat("square pow", _X, name="first"))
+    power = _reshaped(Pat("add", _row_mean(squares, "mean"), _C))
+    plain = Pat("mul", _X, Either(_reshaped(Pat("rsqrt", power)), Pat("reciprocal", Pat("sqrt", power))))
+    return Pat("mul", plain, _C), plain
+
+
 def _gelus() -> tuple[Pat, ...]:
     """0.5 * x * (1 + curve), with its two products in any order."""
 
@@ -97,4 +136,7 @@ RULES = (
         unary("hard_swish"),
     ),
     Rule("convert:hard_swish", None, "", "chain", _hard_swishes(), partial(_fuse, Op.HARD_SWISH)),
+    # No runtime makes these. They give a norm one cost, however it is spelled, on a predictor fitted to a table.
+    Rule("unify:layer_norm", None, "", "chain", _other_layer_norms(), partial(_fuse, Op.LAYER_NORM)),
+    Rule("unify:rms_norm", None, "", "chain", _other_rms_norms(), partial(_fuse, Op.RMS_NORM)),
 )

@@ -1,37 +1,49 @@
 """What a converter does to a model on its way to another format, so that a network costs the same from each."""
 
 from collections.abc import Callable
+from functools import partial
 
 from msgspec.structs import replace
 
-from edgemeter.graph.attrs import Attrs
+from edgemeter.graph.attrs import Attrs, Reduce
 from edgemeter.graph.model import Node, Shape, Tensor
 from edgemeter.graph.ops import Op
 from edgemeter.graph.windows import same_pads, spatial
 from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode
-from edgemeter.lowering.matching import Match, Pat
+from edgemeter.lowering.matching import Const, Either, Match, Pat, Var
 from edgemeter.lowering.rules.pairs import absorb_padding
 from edgemeter.lowering.rules.rule import Rule
+
+
+def _step(
+    graph: KernelGraph, kernel: KernelNode, op: Op, shape: Shape | None, *inputs: Tensor, attrs: Attrs | None = None
+) -> Tensor:
+    """The result of a new kernel that does part of the work of `kernel`. Such kernels run in the order made."""
+    result = replace(kernel.outputs[0], name=f"{kernel.outputs[0].name}/{op}", shape=shape)
+    node = Node(kernel.node.name, op, f"({op})", (), (result,), scope=kernel.node.module)
+    added = graph.add(node, kernel.place - 0.5, kernel.times)
+    graph.recast(added, op, attrs)
+    graph.set_inputs(added, inputs)
+    return result
 
 
 def _put_before(
     graph: KernelGraph, kernel: KernelNode, op: Op, shape: Shape | None, *operands: Tensor, attrs: Attrs | None = None
 ) -> KernelNode:
-    """A new kernel that takes the data of `kernel`, which then reads its result. Such kernels run in the order made."""
-    data, result = kernel.inputs[0], kernel.outputs[0]
-    middle = replace(result, name=f"{result.name}/{op}", shape=shape)
-    node = Node(kernel.node.name, op, f"({op})", (), (middle,), attrs, scope=kernel.node.module)
-    first = graph.add(node, kernel.place - 0.5, kernel.times)
-    graph.set_inputs(first, [data, *operands])
+    """A new kernel that takes the data of `kernel`, which then reads its result."""
+    middle = _step(graph, kernel, op, shape, kernel.inputs[0], *operands, attrs=attrs)
     graph.set_inputs(kernel, [middle, *kernel.inputs[1:]])
-    return first
+    return graph.producer[middle]
+
+
+def _constant(kernel: KernelNode, shape: Shape) -> Tensor:
+    return Tensor(f"{kernel.outputs[0].name}/constant", shape, kernel.inputs[0].dtype, constant=True)
 
 
 def _spell_out(graph: KernelGraph, kernel: KernelNode, ops: tuple[Op, Op], operand: Shape) -> KernelNode:
     """Make `kernel` two binary ops with constant operands. Returns the first."""
-    result = kernel.outputs[0]
-    constant = Tensor(f"{result.name}/constant", operand, kernel.inputs[0].dtype, constant=True)
-    first = _put_before(graph, kernel, ops[0], result.shape, constant)
+    constant = _constant(kernel, operand)
+    first = _put_before(graph, kernel, ops[0], kernel.outputs[0].shape, constant)
     graph.set_inputs(kernel, [kernel.inputs[0], constant])
     graph.recast(kernel, ops[1])
     return first
@@ -66,6 +78,58 @@ def _batch_norm(match: Match) -> None:
 
 def _hard_sigmoid(match: Match) -> None:
     _spell_out(match.graph, match.root, (Op.ADD, Op.MUL), ()).epilogue = (Op.RELU6,)
+
+
+def _silu(match: Match) -> None:
+    graph, kernel, data = match.graph, match.root, match.root.inputs[0]
+    graph.set_inputs(kernel, [data, _step(graph, kernel, Op.SIGMOID, data.shape, data)])
+    graph.recast(kernel, Op.MUL)
+
+
+def _is_plain_norm(graph: KernelGraph, kernel: KernelNode) -> bool:
+    """Not one of ONNX Runtime's own, which also add a residual or look up embeddings."""
+    data, *parameters = kernel.inputs
+    is_alone = all(map(graph.is_static, parameters)) and not any(map(graph.uses.get, kernel.outputs[1:]))
+    return bool(is_alone and data.dims and data.size and data.shape == kernel.outputs[0].shape)
+
+
+def _norm(match: Match) -> None:
+    """Statistics for each row, a product and a sum that apply them, and then the gain and the offset."""
+    graph, kernel = match.graph, match.root
+    data, *parameters = kernel.inputs
+    length = getattr(kernel.attrs, "length", None) or data.dims[-1]
+    is_last_axis, step = length == data.dims[-1], partial(_step, graph, kernel)
+    x = data if is_last_axis else step(Op.RESHAPE, (data.size // length, length), data)
+    rows, scalar = (*x.dims[:-1], 1), _constant(kernel, ())
+
+    def mean(tensor: Tensor) -> Tensor:
+        return step(Op.MEAN, rows, tensor, attrs=Reduce((len(rows) - 1,)))
+
+    centre = None if kernel.op == Op.RMS_NORM else mean(x)
+    squares = step(Op.SQUARED_DIFFERENCE, x.shape, x, centre) if centre else step(Op.MUL, x.shape, x, x)
+    inverse = step(Op.RSQRT, rows, step(Op.ADD, rows, mean(squares), scalar))
+    steps = [(Op.MUL, inverse)]
+    if centre:
+        steps.append((Op.ADD, step(Op.SUB, rows, scalar, step(Op.MUL, rows, inverse, centre))))
+    if kernel.op in (Op.LAYER_NORM, Op.RMS_NORM):  # the others' gain and offset become part of the statistics
+        steps += [(op, _constant(kernel, (length,))) for op, _ in zip((Op.MUL, Op.ADD), parameters, strict=False)]
+    for op, operand in steps[:-1] if is_last_axis else steps:
+        x = step(op, x.shape, x, operand)
+    graph.set_inputs(kernel, [x, steps[-1][1]] if is_last_axis else [x])
+    graph.recast(kernel, steps[-1][0] if is_last_axis else Op.RESHAPE)
+    kernel.outputs = kernel.outputs[:1]
+
+
+def _is_for_each_feature(graph: KernelGraph, kernel: KernelNode) -> bool:
+    return not kernel.epilogue and any(graph.is_static(each) and len(each.dims) == 1 for each in kernel.inputs)
+
+
+def _absorb_affine(match: Match) -> None:
+    """The dense layer's weights take the gain, and its bias the offset."""
+    *affine, dense = match.kernels()
+    match.graph.set_inputs(dense, [match.named["x"], *dense.inputs[1:]])
+    for kernel in affine:
+        match.graph.merge(kernel, dense, take_outputs=False)
 
 
 def _is_same_padding(match: Match) -> bool:
@@ -134,7 +198,15 @@ _OF_ONNX = (
     _rule("group_norm", Pat("group_norm", ..., where=_has_scale), _group_norm),
     _rule("mean", Pat("mean", ..., where=_is_image_mean), _becomes(Op.GLOBAL_AVERAGE_POOL)),
 )
-RULES = (*_OF_BOTH, *_OF_TFLITE, *_OF_ONNX)
+_GAIN = Pat("mul", Var("x"), Const(), where=_is_for_each_feature)
+_AFFINE = Either(Pat("add", _GAIN, Const(), where=_is_for_each_feature), _GAIN)
+# TFLite has no op for these. A predictor that was fitted to a table has costs for the norms, and keeps them whole.
+_SPELLING = (
+    _rule("silu", Pat("silu", ...), _silu),
+    _rule("norms", Pat("layer_norm rms_norm group_norm instance_norm", ..., where=_is_plain_norm), _norm),
+    Rule("convert:affine+dense", None, "", "simplify", (Pat("dense", _AFFINE, Const()),), _absorb_affine),
+)
+RULES = (*_OF_BOTH, *_OF_TFLITE, *_OF_ONNX, *_SPELLING)
 
 _FOLDED = ("batch_norm", "bias", "scale", "relu", "clip")
 _ALWAYS = (
@@ -150,8 +222,10 @@ _TO_TFLITE = (  # whose arithmetic ops and pools carry an activation of their ow
     *(f"qdq:{op}" for op in ("global_average_pool", "mean", "softmax", "sigmoid", "tanh", "leaky_relu", "hard_swish")),
     "convert:qdq",
 )
-# The names of the rules that each format's converter follows.
+_TO_ANY = frozenset((*_ALWAYS, *_TO_TFLITE, *(rule.name for rule in _OF_TFLITE)))
+# The names of the rules that each format's converter follows. "any" is for predictors that were fitted to a table.
 CONVERTERS = {
-    "tflite": frozenset((*_ALWAYS, *_TO_TFLITE, *(rule.name for rule in _OF_TFLITE))),
-    "onnx": frozenset((*_ALWAYS, *(rule.name for rule in _OF_ONNX))),
+    "any": _TO_ANY,
+    "tflite": _TO_ANY | {rule.name for rule in _SPELLING},
+    "onnx": frozenset((*_ALWAYS, "chain:silu", *(rule.name for rule in _OF_ONNX))),
 }

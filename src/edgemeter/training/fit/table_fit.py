@@ -21,7 +21,11 @@ from edgemeter.training.fit.solver import fit
 MIN_NETWORKS = 10
 
 # A table shows nothing of what its runtime fuses, so padding is taken as part of the window that reads it.
-RULES = ("integer_pad+conv", "pad+average_pool", "pad+conv", "pad+max_pool", "transpose+matmul")
+# An op that some formats spell out gets one form, so that a model costs the same from each.
+RULES = (
+    *("chain:layer_norm", "chain:rms_norm", "unify:layer_norm", "unify:rms_norm", "convert:silu"),
+    *("integer_pad+conv", "pad+average_pool", "pad+conv", "pad+max_pool", "transpose+matmul"),
+)
 
 # Kernel keys that get a cost model, seen or not. All other ops have a fallback among them.
 _FLOAT_KEYS = """

@@ -33,23 +33,32 @@ def converted(name, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--predictor", required=True, help="one that was built for ONNX Runtime")
+    parser.add_argument("--tflite", action="append", default=[], help="a predictor to compare the TFLite files on")
     parser.add_argument("--folder", type=Path, default=Path("build/benchmarks/named"))
     parser.add_argument("models", nargs="*", default=MODELS)
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     predictor, gaps, both = edgemeter.Predictor.load(options.predictor), [], 0
+    tflite_gaps = {each: [] for each in options.tflite}
     for name in options.models:
         paths = {
             ending: options.folder / f"{name.replace(':', '/').split('/')[-1]}.{ending}"
             for ending in ("onnx", "tflite")
         }
         refusals = {ending: cause for ending, path in paths.items() if (cause := converted(name, path))}
-        ours = predictor.predict(name)
+        graph = edgemeter.load(name)
+        ours = predictor.predict(graph)
         gaps.append(1.0 if "onnx" in refusals else ours.latency_ms / predictor.predict(paths["onnx"]).latency_ms - 1)
         both += not refusals
+        for other, found in tflite_gaps.items() if "tflite" not in refusals else ():
+            by_name, by_file = (edgemeter.predict(each, other).latency_ms for each in (graph, paths["tflite"]))
+            found.append(abs(by_name / by_file - 1))
         print(f"{name}: {gaps[-1]:+.1%}", refusals or "", *ours.unsupported, flush=True)
     within = sum(abs(gap) <= MAX_GAP for gap in gaps)
     print(f"{within} of {len(gaps)} are within 5% of their ONNX files, and {both} convert to both formats")
+    for other, found in tflite_gaps.items():
+        near = sum(gap <= MAX_GAP for gap in found)
+        print(f"{other}: {near} are within 5% of their TFLite files, and the worst is {max(found):.0%} off")
     sys.exit(within < len(gaps) or both < LEAST_CONVERTED)
 
 

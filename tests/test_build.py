@@ -130,7 +130,7 @@ HEADER = Header(setup=edgemeter.Setup(threads=1), rules=())
 @pytest.fixture
 def trees(monkeypatch):
     """Lawful samples have little noise, so far fewer of them are enough for trees."""
-    monkeypatch.setattr(fitting, "_PROBES_FOR_TREES", 100)
+    monkeypatch.setattr(fitting, "_MANY_PROBES", 100)
 
 
 @pytest.mark.parametrize(("stored", "read"), [(0, 1), (0.5, 0.5)])
@@ -145,6 +145,23 @@ def test_an_older_journal_s_rescaled_concatenation_is_rescaled_whole(stored, rea
 
 def test_few_probes_grow_no_trees(lawful_samples):
     assert not fitting.fit_journal(HEADER, lawful_samples, "tflite").tree_nodes
+
+
+def test_a_short_build_s_largest_probes_do_not_inflate_a_far_larger_model():
+    """The device reads weights at one rate. The three probes over 16 MB were slowed by a quarter."""
+
+    def layers(mb):
+        net = new_builder("tflite")
+        net.dense(net.input((1, 1024)), round(mb * 256))
+        return [kernel.row() for kernel in lower(runnable(net, "dense")[0], frozenset()).kernels]
+
+    sizes = [*np.geomspace(0.05, 16, 40), 20, 22, 24]
+    samples = [
+        sample(layers(mb), [(0.04 * mb * (1.25 if mb > 16.5 else 1), 0.1)] * 2, "dense/float32", seed=seed)
+        for seed, mb in enumerate(sizes)
+    ]
+    cost_models = CostModels(fitting.fit_journal(HEADER, samples, "tflite"))
+    assert estimate_known(cost_models, layers(64)).total_ms == pytest.approx(0.04 * 64, rel=0.25)
 
 
 def test_the_fit_recovers_a_known_law_from_sums_alone(lawful_samples, trees):

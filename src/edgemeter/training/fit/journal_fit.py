@@ -26,7 +26,7 @@ from edgemeter.training.journal import NO_YARDSTICK, Header, Sample
 # yardsticks of a network's time, and its limits.
 _NETWORK_WEIGHT, _NETWORK_WEIGHTS = 4.0, (2.0, 12.0)
 _FEW_PROBES, _FEW_DECODERS = 600, 100
-_PROBES_FOR_TREES = 4000  # with fewer, trees learn more of the noise than of the device
+_MANY_PROBES = 4000  # with fewer, trees learn more of the noise than of the device
 _LEARNING_RATE = 0.07  # trees that fit the probes more closely predict real models worse
 # The fits that only set the interval's width are quick ones.
 _QUICK_LAYERS, _QUICK_STEPS, _QUICK_ROUNDS = 4000, 12, 30
@@ -72,13 +72,15 @@ def fit_journal(
 
 
 def _prior(data: Dataset, base: PredictorFile) -> Prior:
-    return load_prior("decoders" if base.model_format == "gguf" else "probes", data.members)
+    if base.model_format == "gguf":
+        return load_prior("decoders", data.members)
+    return load_prior("probes" if len(data.ms) >= _MANY_PROBES else "few_probes", data.members)
 
 
 def _boosting(data: Dataset, rounds: int = Boosting().max_rounds) -> Boosting:
     """Fewer rounds take longer steps, so that they correct as much in all."""
     return Boosting(
-        max_rounds=rounds if len(data.ms) >= _PROBES_FOR_TREES else 0,
+        max_rounds=rounds if len(data.ms) >= _MANY_PROBES else 0,
         slow_reach=load_prior("probes", ()).slow_reach,
         settings={"learning_rate": _LEARNING_RATE * Boosting().max_rounds / rounds},
     )

@@ -26,6 +26,11 @@ class Term(NamedTuple):
     kind: str = ""  # the key, unless every kind of kernel has the same coefficient
     is_added: bool = False  # by a calibration, to those of its source
 
+    @property
+    def tied_feature(self) -> str:
+        """The feature, with one name for weights that outgrow either size of last-level cache."""
+        return self.feature.replace("past_48mb", "past_16mb")
+
 
 class Effect(NamedTuple):
     fields: tuple[str, ...]

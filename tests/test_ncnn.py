@@ -135,3 +135,9 @@ def test_a_build():
     predictor = edgemeter.build("ncnn.predictor", runtime="ncnn", budget="10s")
     found = predictor.predict(conv("ncnn"))
     assert predictor.setup.runtime == "ncnn" and found.latency_ms > 0 and not found.unsupported
+
+
+@pytest.mark.parametrize("side", [224, 640])
+def test_an_input_large_enough_to_be_unmapped_is_measured(side):
+    path = param("Convolution l 1 1 x y 0=8 1=3 3=2 4=1 6=216", w=side, h=side, c=3)
+    assert edgemeter.measure(path, duration="100ms").latency_ms > 0

@@ -24,8 +24,11 @@ class Model:
         self.outputs, self.threads_in_use = list(self.net.output_names()), self.net.opt.num_threads
 
     def feed(self) -> None:
-        # A Mat that is made of an array does not own it, and its channels would not be aligned.
-        self.inputs = {spec["name"]: ncnn.Mat(make_input(spec)[0].copy()).clone() for spec in self.options["inputs"]}
+        self.inputs = {}
+        for spec in self.options["inputs"]:
+            # A Mat does not keep its array alive, so the array needs a name until it is cloned into aligned channels.
+            array = make_input(spec)[0].copy()
+            self.inputs[spec["name"]] = ncnn.Mat(array).clone()
 
     def _extractor(self) -> Any:
         extractor = self.net.create_extractor()

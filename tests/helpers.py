@@ -1,5 +1,6 @@
 """Small models for tests."""
 
+import contextlib
 import os
 import random
 from pathlib import Path
@@ -16,6 +17,7 @@ from edgemeter.formats.reading import read_bytes
 from edgemeter.formats.writing import new_builder, write_model
 from edgemeter.predictor.engine import lower_for
 from edgemeter.predictor.file import ANY_FORMAT
+from edgemeter.records.errors import InternalError
 from edgemeter.training.fit.table_fit import RULES
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -127,6 +129,17 @@ def random_net(seed, model_format="tflite"):
             x = net.pool(x, "max_pool", 3, 1, same=True)
     net.dense(net.reshape(net.global_pool(x), (1, -1)), 10)
     return read_bytes(f"net_{seed}", write_model(net))
+
+
+@contextlib.contextmanager
+def refusal_allowed():
+    """An error that blames the input is a fair answer to a mutant. An internal error is not."""
+    try:
+        yield
+    except InternalError:
+        raise
+    except edgemeter.EdgemeterError:
+        pass
 
 
 def need_part(obstacle):

@@ -28,7 +28,11 @@ def wait_for(condition, seconds=30):
 
 
 def descendants(pid):
-    children = [int(word) for path in Path(f"/proc/{pid}/task").glob("*/children") for word in path.read_text().split()]
+    children = []
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # it may end at any moment
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                children += map(int, (thread / "children").read_text().split())
     return children + [each for child in children for each in descendants(child)]
 
 

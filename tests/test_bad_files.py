@@ -1,5 +1,4 @@
 import base64
-import contextlib
 import json
 import lzma
 import os
@@ -8,7 +7,7 @@ import random
 from pathlib import Path
 
 import pytest
-from helpers import LITERT, built
+from helpers import LITERT, built, refusal_allowed
 
 import edgemeter
 from edgemeter.formats.reading import read_bytes, read_model
@@ -69,7 +68,7 @@ def test_mutated_models_give_a_result_or_an_error(predictors, model_format, prec
         data = bytearray(original)
         for _ in range(draw.randint(1, 3)):
             data[draw.randrange(len(data))] = draw.choice((0, 1, 255, draw.randrange(256)))
-        with contextlib.suppress(edgemeter.EdgemeterError):
+        with refusal_allowed():
             Path("mutant").write_bytes(data)
             graph = read_model("mutant")
             json.dumps(edgemeter.inspect(graph).to_dict())

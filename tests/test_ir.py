@@ -1,4 +1,3 @@
-import contextlib
 import json
 import os
 import random
@@ -17,6 +16,7 @@ from helpers import (
     node,
     onnx_file,
     random_net,
+    refusal_allowed,
     weights,
     with_custom_op,
 )
@@ -121,7 +121,7 @@ def test_mutated_ir_gives_a_result_or_an_error():
                 break
             holder = holder[key]
         holder[key] = draw.choice((None, -1, 0, 2.5, 10**30, "conv", "Split", [], [[]], {}, [0], True, float("nan")))
-        with contextlib.suppress(edgemeter.EdgemeterError):
+        with refusal_allowed():
             assert 0 < predictor.predict(ir).latency_ms < float("inf")
             answered += 1
     assert 0 < answered < 1500

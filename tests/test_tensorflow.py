@@ -7,7 +7,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from helpers import PHONE, SHARED, kernels_of, needs_shared, weights
+from helpers import PHONE, SHARED, kernels_of, needs_shared, refusal_allowed, weights
 from tf_models import graph_def, keras, saved, tf, v1
 
 import edgemeter
@@ -136,7 +136,7 @@ def test_mutated_graphs_give_a_result_or_an_error():
         data = bytearray(original)
         data[draw.randrange(len(data))] = draw.choice((0, 1, 255, draw.randrange(256)))
         Path("mutant").write_bytes(data)
-        with contextlib.suppress(edgemeter.EdgemeterError):
+        with refusal_allowed():
             assert 0 < predictor.predict("mutant").latency_ms < float("inf")
             answered += 1
     assert 0 < answered < 400

@@ -1,4 +1,3 @@
-import contextlib
 import json
 import random
 import subprocess
@@ -7,7 +6,7 @@ import zipfile
 
 import pytest
 import torch
-from helpers import PHONE, kernels_of
+from helpers import PHONE, kernels_of, refusal_allowed
 from torch import nn
 from torch.nn import functional
 
@@ -122,7 +121,7 @@ def test_mutated_exports_give_a_result_or_an_error():
         holder[key] = draw.choice((None, -1, 0, 2.5, 10**30, "x", [], {}))
         with zipfile.ZipFile("mutant.pt2", "w") as archive:
             archive.writestr("a/models/model.json", json.dumps(document))
-        with contextlib.suppress(edgemeter.EdgemeterError):
+        with refusal_allowed():
             assert 0 < predictor.predict("mutant.pt2").latency_ms < float("inf")
             answered += 1
     assert 0 < answered < 400

@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
+from edgemeter.formats.foreign import refuse_by_name
 from edgemeter.formats.recognising import PYTORCH_EXPORT
 from edgemeter.records.errors import EdgemeterError, brief, some
 from edgemeter.records.files import write_error
@@ -39,6 +40,8 @@ def model_among(subject: str, names: Sequence[str]) -> str:
         raise EdgemeterError(subject, "this is a PyTorch pickle, which is never loaded", PYTORCH_EXPORT)
     if "config.json" in names and os.path.isdir(subject):
         raise EdgemeterError(subject, "this is a Hugging Face folder", f"Name it as hf:{subject}")
+    is_package = "Manifest.json" in names and "Data" in names  # Core ML's, whose model lies deeper
+    refuse_by_name(subject, [*names, *[".mlmodel"] * is_package])
     raise EdgemeterError(subject, "it holds no model", "Name a model's file, or a SavedModel's folder")
 
 

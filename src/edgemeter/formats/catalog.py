@@ -28,6 +28,7 @@ class Format:
     ops_like: Literal["tflite", "onnx"] | None = None  # whose layout, and spelling of ops, its probes have
     precisions: tuple[tuple[str, float], ...] = (("float32", 1.0),)  # of its probes, with each one's share of a build
     packs: str | None = None  # the format whose ops it holds, so that no converter stands between them
+    is_final: bool = False  # it is made for one runtime, so another takes it only if that runtime's facts say so
 
     def __post_init__(self) -> None:
         if self.write and self.ops_like not in ("tflite", "onnx"):
@@ -50,6 +51,7 @@ FORMATS = Registry(
             write="edgemeter.formats.tflite.writer:write_tflite",
             ops_like="tflite",
             precisions=(("float32", 1.0), ("int8", 0.6), ("uint8", 0.25), ("dynamic", 0.25), ("int4", 0.1)),
+            is_final=True,
         ),
         Format(
             name="onnx",
@@ -73,6 +75,7 @@ FORMATS = Registry(
             read="edgemeter.formats.onnx.ort_format:read_ort",
             magic=(4, b"ORTM"),
             packs="onnx",
+            is_final=True,
         ),
         Format(
             name="tensorflow",
@@ -88,6 +91,7 @@ FORMATS = Registry(
             write="edgemeter.formats.ncnn.writer:write_ncnn",
             ops_like="onnx",
             precisions=(("float32", 1.0), ("dynamic", 0.4)),
+            is_final=True,
         ),
         Format(
             name="gguf",
@@ -95,6 +99,7 @@ FORMATS = Registry(
             read="edgemeter.formats.language.reader:read_gguf",
             magic=(0, b"GGUF"),
             ops_like="onnx",
+            is_final=True,
         ),
         Format(name="keras", title="Keras", read=None),
         Format(name="pytorch", title="PyTorch", read=None),

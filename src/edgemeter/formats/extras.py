@@ -8,7 +8,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, TextIO
 
 from edgemeter.records.errors import EdgemeterError, brief
 
@@ -65,6 +65,38 @@ def _import_torchvision() -> None:
             del sys.modules[loaded]
 
 
+class _Muted:
+    """Stands in for a standard stream. A library that keeps it, as its log handlers do, later reaches the real one."""
+
+    def __init__(self, stream: TextIO, sink: TextIO) -> None:
+        self._stream, self._sink = stream, sink
+
+    def _target(self) -> TextIO:
+        return self._stream if self._sink.closed else self._sink
+
+    def write(self, text: str) -> int:
+        return self._target().write(text)
+
+    def flush(self) -> None:
+        self._target().flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._target(), name)
+
+
+@contextlib.contextmanager
+def _root_logger_kept() -> Iterator[None]:
+    """Some libraries configure the root logger as they are imported, which is the caller's to do."""
+    root = logging.getLogger()
+    handlers, level, disabled = root.handlers.copy(), root.level, root.manager.disable
+    try:
+        yield
+    finally:
+        root.handlers[:] = handlers
+        root.setLevel(level)
+        logging.disable(disabled)
+
+
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
     """The frameworks chatter on both streams, from C++ too, and standard output is kept for results."""
@@ -75,8 +107,8 @@ def quietly() -> Iterator[None]:
             stack.callback(os.close, saved)
             stack.callback(os.dup2, saved, 2)
             os.dup2(sink.fileno(), 2)
-        stack.enter_context(contextlib.redirect_stdout(sink))
-        stack.enter_context(contextlib.redirect_stderr(sink))
-        stack.callback(logging.disable, logging.root.manager.disable)
+        stack.enter_context(contextlib.redirect_stdout(_Muted(sys.stdout, sink)))
+        stack.enter_context(contextlib.redirect_stderr(_Muted(sys.stderr, sink)))
+        stack.enter_context(_root_logger_kept())
         logging.disable()
         yield

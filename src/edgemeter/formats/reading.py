@@ -2,8 +2,8 @@
 
 import mmap
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from pkgutil import resolve_name
 from typing import Any
@@ -83,10 +83,26 @@ def read_bytes(
         raise EdgemeterError(name, "an archive inside another", "Unpack it first")
     read = resolve_name(found.read)
     with reading(name, kind, signature):
-        graph: Graph = read(name, data, ReadOptions(input_shapes or {}, signature, known))
+        try:
+            graph: Graph = read(name, data, ReadOptions(input_shapes or {}, signature, known))
+        except DamagedModel as error:
+            if input_shapes and _is_sound(partial(read, name, data, ReadOptions({}, signature))):
+                cause = f"it does not take inputs of these sizes: {brief(error, 120)}"
+                raise EdgemeterError(name, cause, "Check --input-shape, and the order of its axes") from error
+            raise
         if found.name not in FORMATS.builtin:
             verify(graph)
     return graph
+
+
+def _is_sound(read_unsized: Callable[[], Graph]) -> bool:
+    """Whether the file shows no damage when it is given no sizes. It may well ask for them."""
+    try:
+        with suppress(EdgemeterError):
+            read_unsized()
+    except DamagedModel:
+        return False
+    return True
 
 
 def rebind(graph: Graph, input_shapes: InputShapes | None, known: Known | None = None) -> Graph:
@@ -188,9 +204,17 @@ def _read_container(path: str, kind: str, shapes: InputShapes, signature: str | 
 def _without_file(graph: Graph) -> Graph:
     """No runtime can be handed such a model, so its shapes stay as inference left them."""
     if not graph.settled:
-        graph.notes.append("some shapes could not be checked, because the model has no file of its own to run")
+        leave_unsettled(graph, "the model has no file of its own to run")
     graph.path, graph.settled = None, True
     return graph
+
+
+def leave_unsettled(graph: Graph, obstacle: str) -> None:
+    """For a model whose runtime can't be asked for its shapes. A conflict between them then stands."""
+    if graph.conflict:
+        raise graph.conflict
+    graph.notes.append(f"some shapes could not be checked, because {obstacle}")
+    graph.has_stale_shapes = all(tensor.shape is not None for node in graph.nodes for tensor in node.outputs)
 
 
 @contextmanager

@@ -4,9 +4,10 @@ import os
 import re
 
 from edgemeter.formats.catalog import FORMATS
+from edgemeter.formats.foreign import CORE_ML_HEAD, refuse_by_content, refuse_by_name
 from edgemeter.formats.hub import is_named
 from edgemeter.records.errors import EdgemeterError
-from edgemeter.records.files import StrPath, decode_text, open_input, plain_lines, refuse_stand_in
+from edgemeter.records.files import StrPath, decode_unicode, open_input, plain_lines, refuse_stand_in
 
 HEAD_BYTES = 4096
 MAX_PROTOBUF_BYTES = (2 << 30) - 1
@@ -31,10 +32,11 @@ def recognise(name: str, head: bytes) -> str:
     if marked := next((each for each in FORMATS.builtin.values() if each.marks(head)), None):
         return marked.title
     # An ONNX file opens with a small IR version; a SavedModel opens with 1 and then a large message.
-    if len(head) > 2 and head[0] == 8 and 2 <= head[1] < 32:
+    if len(head) > 2 and head[0] == 8 and 2 <= head[1] < 32 and not re.match(CORE_ML_HEAD, head, re.DOTALL):
         return "ONNX"
     if marked := next((each for each in FORMATS.added if each.marks(head)), None):  # it may be JSON, or a zip
         return marked.title
+    refuse_by_content(name, head)
     if head.startswith(b"PK\x03\x04"):
         return "zip"
     if head.startswith((b"\xfd7zXZ", b"\x1f\x8b", b"BZh")) or head[257:262] == b"ustar":
@@ -42,11 +44,12 @@ def recognise(name: str, head: bytes) -> str:
     if head.startswith(b"\x89HDF"):
         return "Keras"
     refuse_stand_in(name, head)
+    refuse_by_name(name, [name])
     start = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     for prefixes, what, fix in _OTHER_FILES:
         if start.startswith(prefixes):
             raise EdgemeterError(name, f"this is {what}", fix)
-    text = decode_text(head)
+    text = decode_unicode(head)
     binary = re.search(r"[\x00-\x08\x0e-\x19]", text)
     if re.match(r"\s*7767517\s", text):
         return "ncnn"
@@ -70,7 +73,7 @@ def check_size(name: str, kind: str, size: int) -> None:
 
 def is_text_proto(head: bytes) -> bool:
     """A head of nothing but comments is taken for a licence before one."""
-    text = plain_lines(decode_text(head[:HEAD_BYTES]))
+    text = plain_lines(decode_unicode(head[:HEAD_BYTES]))
     only_comments = len(head) >= HEAD_BYTES and all(line.startswith("#") for line in text.split("\n") if line.strip())
     return only_comments or bool(_TEXT_PROTO.match(text))
 
@@ -81,7 +84,7 @@ def is_model_file(path: StrPath) -> bool:
         return True
     with open_input(path) as file:
         head = file.read(HEAD_BYTES)
-    if re.match(r'\s*\{.*"format"\s*:\s*"edgemeter\.', decode_text(head), re.DOTALL):
+    if re.match(r'\s*\{.*"format"\s*:\s*"edgemeter\.', decode_unicode(head), re.DOTALL):
         return False
     try:
         return bool(recognise(str(path), head))

@@ -46,6 +46,7 @@ class MatMul(Attrs, frozen=True):
     transposed: bool = False  # the second operand is
     unpacks: bool = False  # its packed weights become floats, where otherwise its input is rounded to integers
     experts: int = 0  # of a stack of matrices, how many the rows are shared among
+    bits: int = 0  # of each weight, where they are packed in blocks with a scale each
 
 
 class Recurrent(Attrs, frozen=True):

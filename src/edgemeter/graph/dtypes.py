@@ -38,6 +38,8 @@ BLOCK_DTYPES = {  # ggml's. Its plain types are among them, since it multiplies 
     "iq3_s": DType(256, 110),
     "tq1_0": DType(256, 54),
     "tq2_0": DType(256, 66),
+    "nvfp4": DType(64, 36),
+    "q1_0": DType(128, 18),
 }
 DTYPES = {name: DType(1, bits / 8) for name, bits in _PLAIN_BITS.items()} | BLOCK_DTYPES
 ITEM_BYTES = {name: dtype.block_bytes / dtype.block_elements for name, dtype in DTYPES.items()}

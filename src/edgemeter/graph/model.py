@@ -148,6 +148,9 @@ class Graph:
     decoder: Any = None  # of a language model that is only sizes and weights: what gives its Graph at any tokens
     hides_shapes: bool = False  # it has free dimensions and states no inner shapes, so a runtime knows few of them
     settled: bool = True  # False: some shapes are open or stale until the runtime has been asked
+    conflict: Exception | None = None  # between shapes, by the format's schemas. It stands unless the runtime runs it
+    has_stale_shapes: bool = False  # they are the stored ones, which may be placeholders
+    sized_by: tuple[str, ...] = ()  # the inputs whose values decide some shapes, which are those of generated values
 
     def walk(self) -> Iterator[Node]:
         """Every node, those in branches and loops included."""

@@ -192,6 +192,7 @@ class Op(StrEnum):
     RESHAPE = "reshape", _RESHAPE
     IDENTITY = "identity", _RESHAPE, "reshape"
     SHAPE = "shape", _RESHAPE, "reshape"
+    INITIALIZE = "initialize", _CONTROL  # finds a variable, or gives it its first value, and then never works again
 
     SLICE = "slice", _SLICE
     CONCAT = "concat", _CONCAT, "slice"

@@ -16,7 +16,7 @@ from edgemeter.graph.ops import Family, Op, ops_named
 Rules = frozenset[str]  # what a runtime was found to do; `docs/how-it-works.md` lists the names
 Row = tuple[str, tuple[float, ...], int]  # a kernel's key, its size, and how often it runs
 
-_NEVER_FOLDED = ops_named("custom unknown variable if loop call")
+_NEVER_FOLDED = ops_named("custom unknown variable initialize if loop call")
 _MAY_CHANGE_NOTHING = ops_named("identity cast mul")
 _SHAPE, _QUANTIZING = Op.SHAPE, ops_named("quantize dequantize")
 _MAY_BE_NO_KERNEL = _NEVER_FOLDED | _MAY_CHANGE_NOTHING | {_SHAPE}  # even with an input that is not static
@@ -153,6 +153,8 @@ class KernelGraph:
         """Deals with an op that is no kernel of its own, and says whether it is one of those."""
         if self.skip and not self.skip.isdisjoint((node.source_op.lower(), node.name.lower())):
             self.unpriced.append((node, times))
+        elif node.op is Op.INITIALIZE:
+            self.free.append(node)
         elif node.bodies:
             self._enter(node, inputs, times)
         elif (kept := self._passes_on(node, inputs)) is not None:

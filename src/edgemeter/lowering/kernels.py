@@ -53,5 +53,5 @@ def lower(
     graph.sort()
     call = graph.add(_CALL, float("inf"))
     rows = max(len(graph.kernels) - 1, 1)
-    call.key, call.size = "run/any/", (rows, *(1,) * 9, 0, len(model.inputs), len(model.outputs), *(0,) * 7)
+    call.key, call.size = "run/any/", (rows, *(1,) * 9, 0, len(model.inputs), len(model.outputs), *(0,) * 7, 1, 1)
     return graph

@@ -4,6 +4,7 @@ from functools import cache
 from math import prod
 from typing import NamedTuple
 
+from edgemeter.graph.attrs import MatMul
 from edgemeter.graph.dtypes import BLOCK_DTYPES, ITEM_BYTES
 from edgemeter.graph.model import Tensor
 from edgemeter.graph.ops import Op, ops_named
@@ -11,7 +12,7 @@ from edgemeter.lowering.images import as_converted
 from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode
 from edgemeter.lowering.sizes import SIZERS, Loops
 
-# A kernel's `size` holds these, in this order. Journals store them by name.
+# A kernel's `size` holds these, in this order. Journals store all but the last two, by name.
 SIZE_FIELDS = (
     *Loops._fields,
     "reads",  # elements of the inputs that change from run to run
@@ -23,11 +24,15 @@ SIZE_FIELDS = (
     "clamp",  # the three kinds of merged work; a clamp is 2 where it takes a pass of its own
     "curve",
     "residual",
+    "batch",  # of the whole model
+    "frames",  # of a 3-D convolution's result
 )
 WEIGHT_BYTES = SIZE_FIELDS.index("weight_bytes")
 BLAS_ROWS = 32  # from which llama.cpp hands a product to BLAS, or to a GPU's tiles
 CLAMPS = ops_named("relu relu6 clip")
 WEIGHTED_FAMILIES = frozenset(("conv", "matmul", "recurrent"))
+# With the bytes of a weight.
+PACKED_PRECISIONS = {f"int{bits}_{way}": bits / 8 for bits in range(2, 9) for way in ("blocks", "float")}
 _SAMPLES_INPUT = ops_named("gather gather_nd gather_elements slice shape")
 _NAMED_BY_RESULT = ops_named("select quantize fill range one_hot scatter layer_norm")
 
@@ -52,6 +57,7 @@ def parse_key(key: str) -> KernelKey:
 def set_rows(graph: KernelGraph) -> None:
     """Gives each live kernel its key and its size. One with an empty result is dropped."""
     static, uses, producer = graph.static, graph.uses, graph.producer
+    batch = next((max(each.dims[0], 1) for each in graph.inputs if len(each.shape or ()) > 1), 1)
     for kernel in [kernel for kernel in graph.kernels if not kernel.dead]:
         inputs, outputs, family = kernel.inputs, kernel.outputs, kernel.family
         if not outputs:  # assigning a variable writes what it reads
@@ -62,7 +68,7 @@ def set_rows(graph: KernelGraph) -> None:
             graph.drop(kernel)
             continue
         if family == "attention":
-            _split_attention(graph, kernel)
+            _split_attention(graph, kernel, batch)
             continue
         variant, loops = SIZERS[family](graph, as_converted(kernel) if kernel.order else kernel)
         if (least := min(loops[:9])) < 0:  # `verify` then names the damage
@@ -78,9 +84,9 @@ def set_rows(graph: KernelGraph) -> None:
                 operands += 1
         op, data, weights = kernel.op, inputs[0] if inputs else result, ""
         if family in WEIGHTED_FAMILIES:
-            weights = "int4" if kernel.node.packed else inputs[1].dtype
+            weights = inputs[1].dtype
             if family == "matmul":
-                weights = "int4_float" if kernel.attrs.unpacks else weights
+                weights = _packed_precision(kernel.attrs) or weights
                 weight_bytes *= kernel.attrs.experts / inputs[1].dims[0] if kernel.attrs.experts else 1
                 op = Op.DENSE if graph.is_static(inputs[1]) else Op.MATMUL
         elif op in _SAMPLES_INPUT:
@@ -89,7 +95,17 @@ def set_rows(graph: KernelGraph) -> None:
             op, variant, data.dtype, weights, result.dtype, kernel.from_qdq, kernel.epilogue
         )
         reuses = 1 if data in producer and uses.get(data) == 1 else 0
-        kernel.size = loops + (reads, writes, item_bytes, weight_bytes, operands, reuses, clamp, curve, residual)
+        is_volume = family == "conv" and len(result.dims) == 5
+        frames = result.dims[1 if kernel.attrs.channels_last else 2] if is_volume else 1
+        amounts = reads, writes, item_bytes, weight_bytes, operands, reuses, clamp, curve, residual, batch, frames
+        kernel.size = loops + amounts
+
+
+def _packed_precision(product: MatMul) -> str | None:
+    """Of weights in blocks. They are multiplied as integers, or else unpacked to floats."""
+    if product.unpacks:
+        return f"int{product.bits or 4}_float"
+    return f"int{product.bits}{'_blocks' * (product.bits != 4)}" if product.bits else None
 
 
 @cache
@@ -98,10 +114,10 @@ def _form(
 ) -> tuple[str, float, int, int, int]:
     """All that follows from a kernel's op and types: its key, then item_bytes, clamp, curve and residual."""
     precision = result if op in _NAMED_BY_RESULT else data
-    if weights in BLOCK_DTYPES or weights == "int4_float":
+    if weights in BLOCK_DTYPES or weights in PACKED_PRECISIONS:
         precision = weights
     elif weights and ITEM_BYTES[weights] < 1:
-        precision = "int4"
+        precision = "int2" if weights.endswith("2") else "int4"
     elif "int" in weights and not ("int" in data and result == data):
         precision = "dynamic"
     elif precision == "int8" and from_qdq:
@@ -116,7 +132,7 @@ def _form(
     return str(KernelKey(op, precision, variant)), ITEM_BYTES[data], clamp + apart, curve, residual
 
 
-def _split_attention(graph: KernelGraph, whole: KernelNode) -> None:
+def _split_attention(graph: KernelGraph, whole: KernelNode, batch: int) -> None:
     """A fused attention op does the work of its parts, with the scores in a buffer between them."""
     attrs, result, source = whole.attrs, whole.outputs[0], whole.inputs
     heads, queries, keys = result.dims[0] * attrs.heads, attrs.queries, attrs.keys
@@ -142,4 +158,4 @@ def _split_attention(graph: KernelGraph, whole: KernelNode) -> None:
         part.inputs = source if index < -1 else (*source, scores)
         part.outputs = {0: whole.outputs, -2: (scores,)}.get(index, ())
         part.op, part.family, part.key = op, op.family, str(KernelKey(op, dtype, ""))
-        part.size = (*loops, reads, writes, item_bytes, weights * item_bytes, 1, 0, 0, 0, 0)
+        part.size = (*loops, reads, writes, item_bytes, weights * item_bytes, 1, 0, 0, 0, 0, batch, 1)

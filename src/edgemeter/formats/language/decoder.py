@@ -32,9 +32,18 @@ class Decoder(NamedTuple):
     weights: Mapping[str, Weights]
     active_experts: int = 0
     window: int = 0
+    windowed: tuple[bool, ...] = ()  # for each layer, whether it has the window. Empty: as its architecture has it
+    max_tokens: int = 0  # the longest context that it was made for. 0: not stated
+    embeds: bool = False  # it reads its input in one pass, and generates nothing
+    unknown_quantization: str | None = None  # that its config states, where no type of weights stands for that
+
+    def has_window(self, layer: int) -> bool:
+        usual = (layer + 1) % ARCHITECTURES[self.architecture] > 0
+        return bool(self.window) and (self.windowed[layer] if self.windowed else usual)
 
     def graph(self, name: str, tokens: int, past: int = 0, room: int = 0, *, predicts: bool = True) -> Graph:
         """`room` is the cache's size. Only a batch that ends the prompt `predicts` a token."""
+        predicts = predicts or self.embeds
         pass_ = _Pass(self, tokens, past + tokens, max(room, past + tokens))
         try:
             result = pass_.run(predicts)
@@ -42,9 +51,14 @@ class Decoder(NamedTuple):
             raise DamagedModel(f"it has no tensor {error.args[0]}") from error
         except (ValueError, ArithmeticError) as error:
             raise DamagedModel("its tensors' shapes do not fit its sizes") from error
-        if predicts and (unread := sorted(self.weights.keys() - pass_.read.keys())):
+        if predicts and (unread := sorted(self.weights.keys() - pass_.read.keys() - {"output.weight"})):
             raise UnknownTensor(unread[0])
         return Graph(name, "gguf", pass_.nodes, [pass_.ids], [result], decoder=self)
+
+
+def every_but_last(period: int | None, layers: int) -> tuple[bool, ...]:
+    """The layers with the window, where of each `period` in a row only the last has none."""
+    return tuple((layer + 1) % period > 0 for layer in range(layers)) if period else ()
 
 
 class UnknownTensor(Exception):
@@ -108,14 +122,15 @@ class _Pass:
             if layer + 1 == self.decoder.layers and not predicts:
                 return y
             x = self.op(Op.ADD, "attn_sum", [x, y])
-            if layer + 1 == self.decoder.layers and x.dims[1] > 1:  # only the last token goes on to be a prediction
+            # Only the last token goes on to be a prediction.
+            if layer + 1 == self.decoder.layers and x.dims[1] > 1 and not self.decoder.embeds:
                 x = normed = self.op(Op.SLICE, "last", [x], (1, 1, width), attrs.Slice(None))
             y = self.norm("ffn_norm", x) if self.has("ffn_norm") else normed
             y = self.mixture(y) if self.has("ffn_gate_inp") else self.feed_forward(y)
             x = self.op(Op.ADD, "ffn_sum", [x, self.norm("post_ffw_norm", y)])
         self.prefix = ""
         x = self.norm("output_norm", x)
-        return self.dense("output" if self.has("output") else "token_embd", x)
+        return x if self.decoder.embeds else self.dense("output" if self.has("output") else "token_embd", x)
 
     def attention(self, x: Tensor, layer: int) -> Tensor:
         decoder, tokens = self.decoder, x.dims[1]
@@ -136,7 +151,7 @@ class _Pass:
         q = self.op(Op.ROTARY_EMBEDDING, "rope_q", [self.norm("attn_q_norm", q)])
         k = self.op(Op.ROTARY_EMBEDDING, "rope_k", [self.norm("attn_k_norm", k)])
         room = _padded(self.room)
-        if decoder.window and (layer + 1) % ARCHITECTURES[decoder.architecture]:
+        if decoder.has_window(layer):
             room = min(room, _padded(decoder.window + BATCH))
         cache = Tensor(f"{self.prefix}cache", (room, k.dims[-1] + v.dims[-1]), "f16", constant=True, variable=True)
         keys = min(_padded(self.keys), room)

@@ -14,21 +14,19 @@ MAGIC = b"GGUF"
 MAX_ENTRIES = 1 << 16  # keys, or tensors
 MAX_STRINGS = 1 << 22  # in all of a file's lists, such as its vocabulary
 ALIGNMENT = 32
+UNKNOWN_TYPE = "unknown"  # for a type number of a later llama.cpp
 
 TYPE_NUMBERS = {"float32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8, "q2_k": 10, "q3_k": 11}
 TYPE_NUMBERS |= {"q4_k": 12, "q5_k": 13, "q6_k": 14, "iq2_xxs": 16, "iq2_xs": 17, "iq3_xxs": 18, "iq1_s": 19}
 TYPE_NUMBERS |= {"iq4_nl": 20, "iq3_s": 21, "iq2_s": 22, "iq4_xs": 23, "iq1_m": 29, "bf16": 30, "tq1_0": 34}
-TYPE_NUMBERS |= {"tq2_0": 35, "mxfp4": 39}
+TYPE_NUMBERS |= {"tq2_0": 35, "mxfp4": 39, "nvfp4": 40, "q1_0": 41}
 
 _TYPES = {number: name for name, number in TYPE_NUMBERS.items()}
 _UINT32, _FLOAT32, _STRING, _LIST = 4, 6, 8, 9
 _SCALARS = {kind: struct.Struct(f"<{code}") for kind, code in enumerate("BbHhIif?  Qqd") if code != " "}
 _LENGTH = struct.Struct("<Q")
+_ABSURD_COUNT = 1 << 24  # which only damage explains
 _LONGEST_KEPT = 4096  # of a list or a string. Longer ones are vocabularies and templates
-
-
-class UnknownType(Exception):
-    """Of a tensor."""
 
 
 class Header(NamedTuple):
@@ -82,11 +80,10 @@ class _Cursor:
         if not 1 <= rank <= 4:
             raise DamagedModel(f"{name[:60]} has {rank} axes")
         shape, kind = checked_shape([self.number() for _ in range(rank)][::-1]), self.number(_UINT32)
-        if kind not in _TYPES:
-            raise UnknownType(f"{name[:60]} has the type number {kind}")
-        if not all(shape) or shape[-1] % DTYPES[_TYPES[kind]].block_elements:
+        dtype = _TYPES.get(kind, UNKNOWN_TYPE)
+        if not all(shape) or shape[-1] % DTYPES[dtype].block_elements:
             raise DamagedModel(f"{name[:60]} is empty, or its rows are not whole blocks")
-        return name, Weights(shape, _TYPES[kind]), self.number()
+        return name, Weights(shape, dtype), self.number()
 
 
 def read_header(data: Bytes) -> Header:
@@ -95,8 +92,10 @@ def read_header(data: Bytes) -> Header:
         if data[: len(MAGIC)] != MAGIC or (version := cursor.number(_UINT32)) not in (2, 3):
             raise DamagedModel("it is not of version 2 or 3, in little-endian order")
         tensors, keys = cursor.number(), cursor.number()
-        if max(tensors, keys) > MAX_ENTRIES:
+        if max(tensors, keys) >= _ABSURD_COUNT:
             raise DamagedModel(f"its header of version {version} states {tensors:,} tensors and {keys:,} keys")
+        if max(tensors, keys) > MAX_ENTRIES:
+            raise PastLimit(f"its header lists more than {MAX_ENTRIES:,} tensors or keys")
         metadata = {cursor.value(_STRING): cursor.value(cursor.number(_UINT32)) for _ in range(keys)}
         listed = [cursor.tensor() for _ in range(tensors)]
     except (struct.error, OverflowError) as error:
@@ -106,7 +105,8 @@ def read_header(data: Bytes) -> Header:
     alignment = metadata.get("general.alignment", ALIGNMENT)
     if not isinstance(alignment, int) or alignment < 1 or len({name for name, *_ in listed}) < len(listed):
         raise DamagedModel("its alignment is no positive number, or two tensors have one name")
-    end = max((offset + stored_bytes(weights) for _, weights, offset in listed), default=0)
+    ends = (offset + stored_bytes(weights) * (weights.dtype != UNKNOWN_TYPE) for _, weights, offset in listed)
+    end = max(ends, default=0)
     size = cursor.at + (-cursor.at % alignment + end if listed else 0)
     return Header(metadata, {name: weights for name, weights, _ in listed}, size)
 

@@ -7,16 +7,27 @@ from functools import partial
 from typing import Any
 
 from edgemeter.formats.catalog import ReadOptions
+from edgemeter.formats.hub import has_file
 from edgemeter.formats.input_shapes import PAST, TOKENS, InputShapes, Shapes, dims_of, resolve_inputs
 from edgemeter.formats.language.config import read_config
-from edgemeter.formats.language.decoder import ARCHITECTURES, MAX_LAYERS, Decoder, UnknownTensor
-from edgemeter.formats.language.header import Header, UnknownType, read_header
+from edgemeter.formats.language.decoder import ARCHITECTURES, MAX_LAYERS, Decoder, UnknownTensor, every_but_last
+from edgemeter.formats.language.header import UNKNOWN_TYPE, Header, read_header
 from edgemeter.formats.tflite.flatbuffer import Bytes
-from edgemeter.graph.model import DamagedModel, Graph
+from edgemeter.graph.model import DamagedModel, Graph, Node, PastLimit, Tensor
+from edgemeter.graph.ops import Op
 from edgemeter.records.errors import EdgemeterError, brief, some
 from edgemeter.records.files import open_input
 
 _PART = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})\.gguf", re.DOTALL)
+_PATTERN = "attention.sliding_window_pattern"
+_POOLING_FILE = "modules.json"  # of sentence-transformers
+_MEASURE = "Time it with `edgemeter measure`"
+
+
+class NotUnderstood(EdgemeterError):
+    """A sound GGUF file whose ops edgemeter cannot work out. llama.cpp needs only the file, which `graph` names."""
+
+    graph: Graph
 
 
 def read_gguf(name: str, data: Bytes, options: ReadOptions) -> Graph:
@@ -32,47 +43,80 @@ def read_gguf(name: str, data: Bytes, options: ReadOptions) -> Graph:
         for path in others:
             with open_input(path) as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as part:
                 weights |= _whole(path, part).weights
-    graph = _bound(name, _decoder(name, header._replace(weights=weights)), options.input_shapes)
-    graph.external_files = tuple(map(os.path.basename, others))
+    header, parts = header._replace(weights=weights), tuple(map(os.path.basename, others))
+    try:
+        graph = _bound(name, _decoder(name, header), options.input_shapes)
+    except NotUnderstood as error:
+        error.graph = _opaque(name, header)
+        error.graph.external_files = parts
+        raise
+    graph.external_files = parts
     return graph
 
 
 def read_decoder(name: str, config: dict[str, Any], shapes: InputShapes) -> Graph:
-    decoder, notes = read_config(name, config)
+    decoder, notes = read_config(name, config, is_pooled=has_file(name, _POOLING_FILE))
     graph = _bound(name, decoder, shapes)
     graph.notes += notes
     return graph
 
 
 def _whole(name: str, data: Bytes) -> Header:
-    try:
-        header = read_header(data)
-    except UnknownType as error:
-        raise EdgemeterError(name, f"{error}, which edgemeter does not know", "Give another quantization") from error
+    header = read_header(data)
     if len(data) < header.size:
         raise DamagedModel(f"{os.path.basename(name)} has {len(data):,} of the {header.size:,} bytes that it states")
     return header
 
 
+def _embeds(header: Header) -> bool:
+    architecture = header.metadata.get("general.architecture")
+    is_pooled = bool(header.metadata.get(f"{architecture}.pooling_type"))
+    return is_pooled or header.metadata.get(f"{architecture}.attention.causal") is False
+
+
+def _opaque(name: str, header: Header) -> Graph:
+    """One unknown op that reads all the weights."""
+    architecture, tokens = str(header.metadata.get("general.architecture")), Tensor("tokens", (1, 1), "int32")
+    weights = (Tensor(key, *each, constant=True) for key, each in header.weights.items())
+    node = Node(architecture, Op.UNKNOWN, architecture, (tokens, *weights), (Tensor("result", None, "float32"),))
+    decoder = Decoder(architecture, 0, 0, 0, header.weights, embeds=_embeds(header))
+    return Graph(name, "gguf", [node], [tokens], list(node.outputs), path=name, decoder=decoder)
+
+
 def _decoder(name: str, header: Header) -> Decoder:
-    def count(key: str, default: Any = None, least: int = 1, most: int = 1 << 24) -> int:
+    def count(key: str, default: Any = None, least: int = 1) -> int:
         found = header.metadata.get(f"{architecture}.{key}", default)
-        if type(found) is not int or not least <= found <= most:
-            raise DamagedModel(f"its {key} is {brief(found, 40)}, and not a number from {least} to {most:,}")
+        if isinstance(found, list) and found:  # one for each layer
+            if len(set(found)) > 1:
+                raise NotUnderstood(
+                    name, f"its {key} differs from layer to layer, which edgemeter can't price", _MEASURE
+                )
+            found = found[0]
+        if type(found) is not int or found < least:
+            raise DamagedModel(f"its {key} is {brief(found, 40)}, and not a number from {least} up")
         return found
 
     if (architecture := str(header.metadata.get("general.architecture"))) not in ARCHITECTURES:
-        fix = f"Measure it with llama-bench, or use one of: {some(sorted(ARCHITECTURES), 20)}"
-        raise EdgemeterError(name, f"edgemeter does not know the architecture {brief(architecture, 40)}", fix)
-    heads = count("attention.head_count")
+        fix = f"{_MEASURE}, or use one of: {some(sorted(ARCHITECTURES), 20)}"
+        raise NotUnderstood(name, f"edgemeter does not know the architecture {brief(architecture, 40)}", fix)
+    if unknown := next((key for key, each in header.weights.items() if each.dtype == UNKNOWN_TYPE), None):
+        cause = f"{brief(unknown, 60)} has a type that edgemeter does not know"
+        raise NotUnderstood(name, cause, f"{_MEASURE}, or give another quantization")
+    if (layers := count("block_count")) > MAX_LAYERS:
+        raise PastLimit(f"it has more than {MAX_LAYERS:,} layers")
+    heads, pattern = count("attention.head_count"), header.metadata.get(f"{architecture}.{_PATTERN}")
+    is_listed = isinstance(pattern, list) and len(pattern) == layers
     return Decoder(
         architecture,
-        count("block_count", most=MAX_LAYERS),
+        layers,
         heads,
         count("attention.head_count_kv", heads),
         header.weights,
         count("expert_used_count", 0, 0),
         count("attention.sliding_window", 0, 0),
+        windowed=tuple(map(bool, pattern or ())) if is_listed else every_but_last(count(_PATTERN, 0, 0), layers),
+        max_tokens=count("context_length", 0, 0),
+        embeds=_embeds(header),
     )
 
 
@@ -85,7 +129,9 @@ def _bound(name: str, decoder: Decoder, shapes: InputShapes) -> Graph:
         graph = decoder.graph(name, max(tokens, 1))
     except UnknownTensor as error:
         cause = f"its tensor {brief(error, 60)} is no part of the {decoder.architecture} that edgemeter knows"
-        raise EdgemeterError(name, cause, "Measure it with llama-bench") from error
+        raise NotUnderstood(name, cause, _MEASURE) from error
+    if decoder.embeds:
+        notes.append("it is an embedding model, so it reads its input once and generates no tokens")
     graph.notes, graph.bind = notes, partial(_rebound, name, decoder)
     return graph
 

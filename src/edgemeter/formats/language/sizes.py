@@ -106,7 +106,8 @@ def quantized(decoder: Decoder, recipe: str) -> Decoder:
         choices = dtype, _SMALLER_BLOCKS.get(dtype, "f16"), "f16"
         return Weights(shape, next(each for each in choices if shape[-1] % DTYPES[each].block_elements == 0))
 
-    return decoder._replace(weights={name: typed(name, each.shape) for name, each in decoder.weights.items()})
+    weights = {name: typed(name, each.shape) for name, each in decoder.weights.items()}
+    return decoder._replace(weights=weights, unknown_quantization=None)
 
 
 def _mixed(decoder: Decoder, recipe: str, name: str) -> str | None:
@@ -127,7 +128,9 @@ def _mixed(decoder: Decoder, recipe: str, name: str) -> str | None:
         is_shared = decoder.heads >= 4 * decoder.kv_heads
         own = by_layer | dict.fromkeys(("IQ4_NL", "IQ4_XS"), "q5_k" if is_shared else None)
         own |= {"Q2_K": "q4_k" if is_shared else "q3_k", "Q3_K_M": "q5_k" if layer < 2 else "q4_k", "Q3_K_L": "q5_k"}
-        return (own | {"Q4_K_S": "q5_k" if layer < 4 else None}).get(recipe)
+        dtype = (own | {"Q4_K_S": "q5_k" if layer < 4 else None}).get(recipe)
+        is_70b = count == 80 and decoder.architecture in ("llama", "qwen2") and decoder.heads > decoder.kv_heads
+        return "q5_k" if is_70b and (dtype or RECIPES[recipe]) in ("q3_k", "q4_k") else dtype
     if part.startswith("ffn_down"):
         own = by_layer | dict.fromkeys(("Q4_K_S", "IQ4_NL", "IQ4_XS"), "q5_k" if layer < count // 8 else None)
         return (own | {"Q2_K": "q3_k", "Q3_K_M": "q5_k" if layer < count // 16 else "q4_k", "Q3_K_L": "q5_k"}).get(

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from edgemeter.formats.ncnn import ops
+from edgemeter.formats.ncnn.expressions import evaluate
 from edgemeter.formats.ncnn.param import UNSET, Layer
 from edgemeter.graph import attrs
 from edgemeter.graph.counts import GATES
@@ -31,6 +32,10 @@ class LayerReader:
         """ncnn counts them without the batch."""
         return range(1, len(self.shape))[axis]
 
+    def computed(self, key: int) -> list[int]:
+        """The sizes that a parameter gives as an expression, from the width outward."""
+        return evaluate(str(self.layer.params[key]), [tensor.dims for tensor in self.inputs])
+
     def constant(self, *shape: int, dtype: str = "float32") -> Tensor:
         return Tensor(f"{self.layer.name}/weights", checked_shape(shape), dtype, constant=True)
 
@@ -47,9 +52,10 @@ class LayerReader:
         return result
 
     def weighted(self, op: Op, x: Tensor, weights: Shape, bias: int, shape: Shape, settings: Any) -> list[Tensor]:
+        activation = ops.chosen(ops.ACTIVATIONS, self.whole(9))
         operands = [x, self.constant(*weights, dtype="int8" if self.whole(8) else "float32")]
         results = self.node(op, operands + [self.constant(self.whole(0))] * bool(bias), shape, settings=settings)
-        self.nodes[-1].activation = ops.ACTIVATIONS[self.whole(9)]
+        self.nodes[-1].activation = activation
         return results
 
 
@@ -136,7 +142,7 @@ def _pooling(reader: LayerReader) -> list[Tensor]:
 
 
 def _binary(reader: LayerReader) -> list[Tensor]:
-    op = ops.BINARY_OPS[reader.whole(0)]
+    op = ops.chosen(ops.BINARY_OPS, reader.whole(0))
     if reader.whole(1):
         return reader.node(op, [reader.inputs[0], reader.constant()], reader.shape)
     small, large = sorted(reader.inputs, key=lambda tensor: len(tensor.dims))
@@ -148,7 +154,7 @@ def _binary(reader: LayerReader) -> list[Tensor]:
 
 
 def _eltwise(reader: LayerReader) -> list[Tensor]:
-    op, (total, *others, last) = ops.ELTWISE_OPS[reader.whole(0)], reader.inputs
+    op, (total, *others, last) = ops.chosen(ops.ELTWISE_OPS, reader.whole(0)), reader.inputs
     for other in others:
         total = reader.step(op, [total, other], reader.shape)
     return reader.node(op, [total, last], reader.shape)
@@ -162,7 +168,7 @@ def _by_channel(op: Op, reader: LayerReader) -> list[Tensor]:
 
 def _unary(reader: LayerReader) -> list[Tensor]:
     kind, params = reader.layer.type, reader.layer.params
-    op = ops.UNARY_OPS[reader.whole(0)] if kind == "UnaryOp" else ops.UNARY_LAYERS[kind]
+    op = ops.chosen(ops.UNARY_OPS, reader.whole(0)) if kind == "UnaryOp" else ops.UNARY_LAYERS[kind]
     return reader.node(Op.LEAKY_RELU if op == Op.RELU and params.get(0) else op, reader.inputs, reader.shape)
 
 
@@ -206,7 +212,9 @@ def _slice(reader: LayerReader) -> list[Tensor]:
 def _crop(reader: LayerReader) -> list[Tensor]:
     starts, ends, axes = map(reader.layer.wholes, (9, 10, 11))
     shape = reader.shape
-    if len(reader.inputs) > 1 or (len(shape) > 4 and not starts) or 19 in reader.layer.params:
+    if 19 in reader.layer.params:
+        starts, ends, axes = map(reader.computed, (19, 20, 21))
+    elif len(reader.inputs) > 1 or (len(shape) > 4 and not starts):
         raise NotImplementedError
     for axis in () if starts else range(len(shape) - 1):  # the older form: offsets and sizes, from the width outward
         room, size = shape[-1 - axis] - reader.whole(axis) - reader.whole(6 + axis), reader.whole(3 + axis)
@@ -214,19 +222,22 @@ def _crop(reader: LayerReader) -> list[Tensor]:
     for start, end, axis in zip(starts, ends, map(reader.axis, axes or range(len(starts))), strict=True):
         kept = range(shape[axis])[0 if start == UNSET else start : None if end in (UNSET, 0) else end]
         shape = _resized(shape, axis, len(kept))
-    return reader.node(Op.SLICE, reader.inputs, shape, settings=attrs.Slice(None))
+    return reader.node(Op.SLICE, reader.inputs[:1], shape, settings=attrs.Slice(None))
 
 
 def _reshape(reader: LayerReader) -> list[Tensor]:
-    if 6 in reader.layer.params:  # an expression
-        raise NotImplementedError
+    """Any further inputs only lend their sizes to an expression."""
     _, *old = reader.shape
     kept = {0: old[-1], 1: ([1] + old)[-2], 11: old[1] if len(old) == 4 else 1, 2: old[0] if len(old) > 2 else 1}
-    sizes = [size or kept[key] for key in (2, 11, 1, 0) if (size := reader.whole(key, UNSET)) != UNSET]
+    stated = {key: reader.whole(key, UNSET) for key in (2, 11, 1, 0)}
+    if 6 in reader.layer.params:
+        computed = reader.computed(6)[::-1]
+        stated = dict(zip((2, 11, 1, 0) if len(computed) == 4 else (2, 1, 0)[-len(computed) :], computed, strict=True))
+    sizes = [size or kept[key] for key, size in stated.items() if size != UNSET]
     shape = (1, *(prod(old) // -prod(sizes) if size == -1 else size for size in sizes))
     if prod(shape) != prod(old):
         raise ValueError("it changes the count of elements")
-    return reader.node(Op.RESHAPE, reader.inputs, shape)
+    return reader.node(Op.RESHAPE, reader.inputs[:1], shape)
 
 
 def _ones(reader: LayerReader) -> list[Tensor]:
@@ -269,12 +280,14 @@ def _rearrange(reader: LayerReader) -> list[Tensor]:
 
 
 def _interp(reader: LayerReader) -> list[Tensor]:
-    if len(reader.shape) != 4 or 9 in reader.layer.params:
+    if len(reader.shape) != 4:
         raise NotImplementedError
     stated, scales = (reader.whole(3), reader.whole(4)), (reader.layer.params.get(key, 1) for key in (1, 2))
     scaled = [int(np.float32(scale) * size) for size, scale in zip(reader.shape[2:], scales, strict=True)]
     sizes = reader.inputs[1].dims[2:] if len(reader.inputs) > 1 else stated if all(stated) else scaled
-    resize = attrs.Resize(False, ops.RESIZE_MODES[reader.whole(0)] or "nearest")
+    if 9 in reader.layer.params:
+        sizes = [*reader.computed(9), reader.shape[2]][1::-1]
+    resize = attrs.Resize(False, ops.chosen(ops.RESIZE_MODES, reader.whole(0)) or "nearest")
     return reader.node(Op.RESIZE, reader.inputs[:1], (*reader.shape[:2], *sizes), settings=resize)
 
 
@@ -291,7 +304,7 @@ def _reduction(reader: LayerReader) -> list[Tensor]:
     axes, keeps = tuple(sorted(map(reader.axis, listed))), reader.whole(4)
     sizes = [1 if axis in axes else size for axis, size in enumerate(reader.shape) if keeps or axis not in axes]
     shape = sizes if len(sizes) > 1 else (1, 1)
-    return reader.node(ops.REDUCTIONS[reader.whole(0)], reader.inputs, shape, settings=attrs.Reduce(axes))
+    return reader.node(ops.chosen(ops.REDUCTIONS, reader.whole(0)), reader.inputs, shape, settings=attrs.Reduce(axes))
 
 
 def _gemm(reader: LayerReader) -> list[Tensor]:

@@ -1,12 +1,23 @@
 """ncnn's layer types, and the numbers by which their parameters choose an op."""
 
+from collections.abc import Sequence
 from itertools import permutations
+from typing import TypeVar
 
 from edgemeter.graph.ops import Op
+
+T = TypeVar("T")
 
 
 def _numbered(names: str) -> list[Op]:
     return list(map(Op, names.split()))
+
+
+def chosen(choices: Sequence[T], number: int) -> T:
+    """A number past the list is from a later ncnn, so the layer is an unknown op and not a damaged one."""
+    if number >= len(choices):
+        raise NotImplementedError
+    return choices[number]
 
 
 UNARY_LAYERS = {
@@ -36,9 +47,12 @@ NORMS = {
     "Normalize": Op.L2_NORM,
 }
 UNARY_OPS = _numbered(
-    "abs neg floor ceil square sqrt rsqrt exp log sin cos tan asin acos atan reciprocal tanh log round floor"
+    "abs neg floor ceil square sqrt rsqrt exp log sin cos tan asin acos atan reciprocal tanh log round floor "
+    "sign exp sinh log cosh log log log"  # the inverse hyperbolic functions are logarithms
 )
-BINARY_OPS = _numbered("add sub mul div maximum minimum pow sub div pow atan2 atan2")
+BINARY_OPS = _numbered(
+    "add sub mul div maximum minimum pow sub div pow atan2 atan2 mod mod pow floor_div floor_div mod mod"
+)
 ELTWISE_OPS = _numbered("mul add maximum")
 REDUCTIONS = _numbered("sum sum sum mean reduce_max reduce_min reduce_prod reduce_norm reduce_norm sum sum")
 # That a convolution or a dense layer applies to its result.

@@ -46,7 +46,7 @@ def _layer(words: list[str]) -> Layer:
     for key, equals, text in (word.partition("=") for word in words[end:]):
         if not (equals and text and _INTEGER.fullmatch(key)):
             raise DamagedModel(f"{words[1]} has the parameter {key + equals + text!r}")
-        values = list(map(_value, text.split(",")))
+        values: list[Any] = [text] if text.startswith('"') else list(map(_value, text.split(",")))
         if int(key) <= _ARRAY:
             params[_ARRAY - int(key)] = values[1:]
         else:

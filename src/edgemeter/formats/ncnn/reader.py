@@ -11,6 +11,7 @@ from edgemeter.formats.tflite.flatbuffer import Bytes
 from edgemeter.graph.model import DamagedModel, Graph, Node, PastLimit, Tensor, reading_op, unread_results
 from edgemeter.graph.ops import Op
 from edgemeter.graph.verify import verify
+from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import MAX_TEXT_BYTES, decode_text
 
 _HINTS = 30  # the parameter in which converters note a layer's shapes: for each result, its rank and then w, h, c
@@ -19,9 +20,13 @@ _HINTS = 30  # the parameter in which converters note a layer's shapes: for each
 def read_ncnn(name: str, data: Bytes, options: ReadOptions) -> Graph:
     if len(data) > MAX_TEXT_BYTES:
         raise PastLimit(f"it is larger than {MAX_TEXT_BYTES >> 20} MB")
-    layers, notes = parse_param(decode_text(bytes(data))), list[str]()
+    layers, notes = parse_param(decode_text(name, bytes(data))), list[str]()
     declared = {layer.outputs[0]: _declared(layer) for layer in layers if layer.type == "Input" and layer.outputs}
     shapes = resolve_inputs(name, declared, options.input_shapes, notes, resizable=True)
+    for key, shape in shapes.items():
+        if declared[key] and shape[0] != 1:
+            fix = f"Use --input-shape {key}={','.join(map(str, (1, *shape[1:])))}"
+            raise EdgemeterError(name, f"ncnn runs one sample at a time, and not a batch of {shape[0]}", fix)
     inputs = [Tensor(key, shape if shape[:1] == (1,) else (1, *shape), "float32") for key, shape in shapes.items()]
     blobs, nodes = {tensor.name: tensor for tensor in inputs}, list[Node]()
     for layer in (each for each in layers if each.type != "Input"):

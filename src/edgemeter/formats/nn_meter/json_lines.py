@@ -9,27 +9,28 @@ import msgspec
 
 from edgemeter.formats.nn_meter.reader import IR
 from edgemeter.formats.table import COLUMNS, column_to_ms
+from edgemeter.records.documents import decode_json
 from edgemeter.records.errors import EdgemeterError, brief, some
-from edgemeter.records.files import COMMENT_MARKS, StrPath, decode_json, decode_text, open_input, text_lines
+from edgemeter.records.files import COMMENT_MARKS, StrPath, decode_unicode, open_input, text_lines
 
 
 class Entry(NamedTuple):
-    """One line. Its graph is decoded only when asked for."""
+    """One line, decoded."""
 
     path: StrPath
     line: int
     name: str
-    fields: dict[str, msgspec.Raw]
+    fields: dict[str, Any]
 
     def ir(self) -> IR:
-        graph = self._value("graph")
+        graph = self.fields.get("graph")
         if not isinstance(graph, dict):
             raise EdgemeterError(self.path, f"line {self.line} has no `graph`", "Give nn-Meter's IR under that key")
         return graph
 
     def latency_ms(self, column: str) -> float | None:
         """None where the line has no figure, or a null."""
-        value = self._value(column)
+        value = self.fields.get(column)
         if value is None:
             return None
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e12:
@@ -48,34 +49,28 @@ class Entry(NamedTuple):
         cause = f"no key is called {wanted!r}" if wanted else "several keys could hold the latency"
         raise EdgemeterError(self.path, cause, f"Use --column with one of: {some(keys, 10)}")
 
-    def _value(self, key: str) -> Any:
-        try:
-            return msgspec.json.decode(self.fields[key]) if key in self.fields else None
-        except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
-            raise _damaged(self.path, self.line, error) from error
 
-
-_FIELDS = dict[str, msgspec.Raw]
+_FIELDS = dict[str, Any]
 
 
 def is_json_lines(path: StrPath) -> bool:
     """Whether the file's first line is such an entry."""
     with open_input(path) as file:
-        if not decode_text(file.read(256)).lstrip().startswith(("{", *COMMENT_MARKS)):
+        if not decode_unicode(file.read(256)).lstrip().startswith(("{", *COMMENT_MARKS)):
             return False
     for _, line in text_lines(path):
         if not _is_filler(line):
             try:
                 fields = decode_json(line, _FIELDS) if '"graph"' in line else {}
-            except (msgspec.DecodeError, RecursionError):
+            except msgspec.DecodeError:
                 return str(path).lower().endswith((".jsonl", ".ndjson"))
             return "graph" in fields and not _is_node(fields["graph"])
     return False
 
 
-def _is_node(raw: msgspec.Raw) -> bool:
+def _is_node(value: object) -> bool:
     """IR saved on one line may have a node called `graph`."""
-    return bytes(raw)[:1] == b"{" and "inbounds" in msgspec.json.decode(raw, type=_FIELDS)
+    return isinstance(value, dict) and "inbounds" in value
 
 
 def _is_filler(line: str) -> bool:
@@ -92,13 +87,12 @@ class Line(NamedTuple):
     def entry(self) -> Entry:
         try:
             fields = decode_json(self.text, _FIELDS)
-            name = msgspec.json.decode(fields["id"]) if "id" in fields else f"{self.path}:{self.number}"
-        except (msgspec.DecodeError, RecursionError) as error:
+        except msgspec.DecodeError as error:
             raise _damaged(self.path, self.number, error) from error
-        return Entry(self.path, self.number, str(name), fields)
+        return Entry(self.path, self.number, str(fields.get("id", f"{self.path}:{self.number}")), fields)
 
     def named_ir(self) -> tuple[str, IR]:
-        with suppress(msgspec.DecodeError, RecursionError):  # most lines need only this one pass
+        with suppress(msgspec.DecodeError, RecursionError):  # a stream of models is bound by this decoding
             whole = _WHOLE.decode(self.text)
             return str(whole.id), whole.graph
         entry = self.entry()

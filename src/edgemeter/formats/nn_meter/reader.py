@@ -36,8 +36,9 @@ from edgemeter.graph.model import (
 )
 from edgemeter.graph.ops import Op, ops_named
 from edgemeter.graph.order import running_order
+from edgemeter.records.documents import decode_json
 from edgemeter.records.errors import EdgemeterError, brief
-from edgemeter.records.files import MAX_TEXT_BYTES, decode_json, decode_text
+from edgemeter.records.files import MAX_TEXT_BYTES, decode_unicode
 
 IR = Mapping[str, Any]
 FORMAT = "nn-meter-ir"
@@ -60,7 +61,7 @@ def parse_ir(name: str, data: Bytes) -> Mapping[str, Any]:
     if len(data) > MAX_TEXT_BYTES:
         raise EdgemeterError(name, f"larger than the limit of {MAX_TEXT_BYTES >> 20} MB for IR", "Check the path")
     try:
-        document: dict[str, Any] = decode_json(decode_text(bytes(data)))
+        document: dict[str, Any] = decode_json(decode_unicode(bytes(data)))
     except msgspec.DecodeError as error:
         cause = f"not one whole JSON document ({brief(error, 80)})"
         raise EdgemeterError(name, cause, "Give nn-Meter's IR; only `predict` and tables take JSON Lines") from error

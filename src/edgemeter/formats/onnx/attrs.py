@@ -23,7 +23,7 @@ from edgemeter.graph.attrs import (
 )
 from edgemeter.graph.model import Node, Shape, Slots
 from edgemeter.graph.ops import Op
-from edgemeter.graph.windows import same_pads
+from edgemeter.graph.windows import same_pads, spatial
 
 _ACTIVATIONS = {"Relu": Op.RELU, "Clip": Op.CLIP, "Tanh": Op.TANH, "LeakyRelu": Op.LEAKY_RELU}
 
@@ -56,7 +56,11 @@ def _attrs(node: Node, slots: Slots, raw: dict[str, Any], opset: int) -> Attrs |
     if family == "matmul":
         rows_axis = 0 if raw.get("transBatchA") else -2
         depth = data[rows_axis if raw.get("transA") and len(data) > 1 else -1]
-        return MatMul(depth, bool(raw.get("transB")), unpacks="K" in raw and raw.get("accuracy_level") != 4)
+        unpacks = "K" in raw and raw.get("accuracy_level") != 4
+        bits = raw.get("bits", 4) if "K" in raw else 0
+        if "K" in raw and bits not in range(2, 9):
+            raise ValueError(f"weights of {bits} bits")
+        return MatMul(depth, bool(raw.get("transB")), unpacks, bits=bits)
     if family == "recurrent":
         steps, batch = data[1::-1] if raw.get("layout") else data[:2]
         hidden, directions = raw.get("hidden_size") or node.inputs[2].dims[-1], node.inputs[1].dims[0]
@@ -64,7 +68,7 @@ def _attrs(node: Node, slots: Slots, raw: dict[str, Any], opset: int) -> Attrs |
     if family == "attention":
         return _attention(node, slots, raw)
     if op in (Op.GLOBAL_AVERAGE_POOL, Op.GLOBAL_MAX_POOL):
-        return Reduce(tuple(range(2, len(data))))
+        return Reduce(tuple(range(1, len(data) - 1) if raw.get("channels_last") else range(2, len(data))))
     if op in (Op.ARG_MAX, Op.ARG_MIN):
         return Reduce((raw.get("axis", 0),))
     if family == "reduce":
@@ -91,7 +95,7 @@ def _attrs(node: Node, slots: Slots, raw: dict[str, Any], opset: int) -> Attrs |
         default = "half_pixel" if opset > 10 and node.source_op == "Resize" else "asymmetric"
         plain = raw.get("coordinate_transformation_mode", default) == "asymmetric"
         floor = default == "asymmetric" or raw.get("nearest_mode") == "floor"
-        return Resize(False, raw.get("mode", "nearest"), repeats=plain and floor)
+        return Resize(bool(raw.get("channels_last")), raw.get("mode", "nearest"), repeats=plain and floor)
     if op == Op.LRN:
         return Lrn(False, raw["size"])
     if op == Op.BATCH_NORM:
@@ -100,17 +104,17 @@ def _attrs(node: Node, slots: Slots, raw: dict[str, Any], opset: int) -> Attrs |
 
 
 def _window(node: Node, raw: dict[str, Any]) -> Window:
-    data = node.inputs[0].dims
+    data, channels_last = node.inputs[0].dims, bool(raw.get("channels_last"))
     kernel: Shape = raw.get("kernel_shape") or node.inputs[1].dims[2:]
     strides, dilations = (raw.get(key) or (1,) * len(kernel) for key in ("strides", "dilations"))
     pads = raw.get("pads") or (0,) * 2 * len(kernel)
     if raw.get("auto_pad") in ("SAME_UPPER", "SAME_LOWER", "SAME"):
         walked = node.outputs[0].dims if node.op == Op.CONV_TRANSPOSE else data
-        pads = same_pads(walked[2:], kernel, strides, dilations)
+        pads = same_pads(spatial(walked, channels_last), kernel, strides, dilations)
     groups = raw.get("group", 1)
-    if node.op == Op.CONV and groups == data[1] > 1:
+    if node.op == Op.CONV and groups == data[-1 if channels_last else 1] > 1:
         node.op = Op.DEPTHWISE_CONV
-    return Window(False, kernel, strides, dilations, pads, groups)
+    return Window(channels_last, kernel, strides, dilations, pads, groups)
 
 
 def _attention(node: Node, slots: Slots, raw: dict[str, Any]) -> Attention:

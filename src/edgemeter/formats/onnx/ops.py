@@ -6,6 +6,7 @@ from functools import lru_cache
 from edgemeter.graph.ops import OPS, Op
 
 MICROSOFT = "com.microsoft"
+CHANNELS_LAST = "com.ms.internal.nhwc"  # standard ops, as ONNX Runtime rewrites them for Arm
 
 _DTYPES = """
 unknown float32 uint8 int8 uint16 int16 int32 int64 string bool float16 float64 uint32 uint64 complex64
@@ -84,11 +85,16 @@ OPERANDS = {
 
 @lru_cache(maxsize=1024)
 def to_op(domain: str, op_type: str) -> Op:
-    if domain not in ("", MICROSOFT):
+    if domain not in ("", MICROSOFT, CHANNELS_LAST):
         return Op.CUSTOM
-    name = op_type.removeprefix("QLinear")
+    name = op_type.removeprefix("QLinear").removeprefix("Nhwc")
     snake = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
     return _TO_OP.get(name) or (OPS[snake] if snake in OPS and OPS[snake] not in ALIASES else Op.UNKNOWN)
+
+
+def is_channels_last(domain: str, op_type: str) -> bool:
+    """For the ops that have no attribute to say so."""
+    return domain == CHANNELS_LAST or (domain == MICROSOFT and op_type.startswith("Nhwc"))
 
 
 def operand_slots(op_type: str, count: int) -> tuple[int, ...]:

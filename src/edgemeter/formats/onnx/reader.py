@@ -12,7 +12,7 @@ from edgemeter.formats.catalog import ReadOptions
 from edgemeter.formats.input_shapes import Declared, check_batches, resolve_inputs
 from edgemeter.formats.onnx.attrs import describe
 from edgemeter.formats.onnx.messages import READABLE, array_of, attributes_of, dtype_of, fixed_shape, pb
-from edgemeter.formats.onnx.ops import operand_slots, to_op
+from edgemeter.formats.onnx.ops import is_channels_last, operand_slots, to_op
 from edgemeter.formats.onnx.shape_rules import ShapeConflict
 from edgemeter.formats.onnx.shapes import infer
 from edgemeter.formats.onnx.skim import STRIPPED, skim
@@ -75,17 +75,18 @@ def bind(path: str, model: pb.ModelProto, model_format: str, options: ReadOption
     shapes = resolve_inputs(path, declared, input_shapes, notes, resizable=False)
     inputs = [Tensor(str(i.name), shapes[i.name], dtype_of(i.type.tensor_type.elem_type)) for i in free]
     reader = _Reader(path, model, known or {})
-    try:
-        graph = reader.graph(model.graph, inputs, ChainMap())
-    except ShapeConflict as error:
+    graph = reader.graph(model.graph, inputs, ChainMap())
+    can_ask = known is None and model_format == "onnx"  # the runtime shows no shapes inside an .ort file
+    if reader.conflict:
         fix = "Check --input-shape" if input_shapes else "Export the model again"
-        raise EdgemeterError(path, f"shapes do not fit at {brief(error)}", fix) from error
+        graph.conflict = EdgemeterError(path, f"shapes do not fit at {brief(reader.conflict)}", fix)
+        if not can_ask:
+            raise graph.conflict
     check_batches(graph, declared, input_shapes)
     graph.format, graph.bind = model_format, partial(bind, path, model, model_format)
     graph.notes, graph.external_files = notes, tuple(reader.external)
     is_free = any(dims is None or str in map(type, dims) for dims in declared.values())
     graph.hides_shapes = is_free and not model.graph.value_info
-    can_ask = known is None and model_format == "onnx"  # the runtime shows no shapes inside an .ort file
     graph.settled = not can_ask or all(t.shape is not None for n in graph.nodes for t in n.outputs)
     return graph
 
@@ -121,6 +122,7 @@ class _Reader:
         self.opset = {_domain(entry.domain): entry.version for entry in model.opset_import}.get("", 1)
         self.overridable = model.ir_version >= 4
         self.external: dict[str, None] = {}
+        self.conflict: str | None = None  # the main graph's first. Runtimes take more than the schemas allow
 
     def graph(self, proto: pb.GraphProto, inputs: list[Tensor], outer: ChainMap[str, Tensor]) -> Graph:
         scope = outer.new_child({tensor.name: tensor for tensor in inputs})
@@ -173,6 +175,8 @@ class _Reader:
         if op_type == "Constant" and not proto.domain:
             scope[proto.output[0]] = self._literal(proto.output[0], *raw.popitem())
             return None
+        if is_channels_last(proto.domain, op_type):
+            raw["channels_last"] = 1
         slots = [_lookup(scope, name) if name else None for name in proto.input]
         results = [Tensor(str(name), None, "unknown") if name else None for name in proto.output]
         outputs = tuple(filter(None, results))
@@ -189,7 +193,13 @@ class _Reader:
             else:
                 infer(proto, slots, results, raw, self.opset)
         except ShapeConflict as error:
-            raise ShapeConflict(f"{op_type} {name!r}: {error}") from error
+            conflict = f"{op_type} {name!r}: {error}"
+            if len(scope.maps) > 2:  # in a branch or a loop
+                raise ShapeConflict(conflict) from error
+            for tensor in outputs:
+                tensor.shape = None
+            if not all(tensor.name in self.known for tensor in outputs):
+                self.conflict = self.conflict or conflict
         for tensor in outputs:
             if tensor.shape is None and tensor.name in self.known:
                 tensor.shape, tensor.dtype = self.known[tensor.name]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from edgemeter.formats.onnx.messages import READABLE, pb
-from edgemeter.formats.onnx.ops import MICROSOFT, operand_slots
+from edgemeter.formats.onnx.ops import CHANNELS_LAST, MICROSOFT, operand_slots
 from edgemeter.formats.onnx.shape_rules import Call, results_of
 from edgemeter.formats.onnx.value_rules import VALUES
 from edgemeter.graph.model import MISFITS, Slots, Tensor, checked_shape
@@ -39,6 +39,8 @@ def infer(node: pb.NodeProto, slots: Slots, outputs: Slots, raw: Mapping[str, An
 
             infer_shapes(node, slots, outputs, opset)
         _compute(node, call, outputs)
+    elif raw.get("channels_last") and node.domain in (MICROSOFT, CHANNELS_LAST):
+        _as_channels_first_twin(node, slots, raw, first)
     elif node.domain == MICROSOFT and (node.op_type in _TWINS or node.op_type.startswith("QLinear")):
         _as_float_twin(node, slots, raw, first)
     elif node.domain == MICROSOFT and node.op_type == "GroupQueryAttention":
@@ -83,9 +85,8 @@ def _grouped_attention(call: Call, outputs: Slots) -> None:
 
 def _as_float_twin(node: pb.NodeProto, slots: Slots, raw: Mapping[str, Any], output: Tensor) -> None:
     """ONNX Runtime's quantized and fused ops have the shapes of the standard ops that they replace."""
-    if raw.get("channels_last"):
-        return
-    op_type = _TWINS.get(node.op_type, node.op_type.removeprefix("QLinear"))
+    plain = node.op_type.removeprefix("Nhwc")
+    op_type = _TWINS.get(plain, plain.removeprefix("QLinear"))
     chosen = [slots[slot] for slot in operand_slots(node.op_type, len(slots))]
     operands = [Tensor(f"x{i}", t.shape, "float32") for i, t in enumerate(chosen) if t]
     operands = operands if op_type == "Concat" else operands[:2]
@@ -96,8 +97,19 @@ def _as_float_twin(node: pb.NodeProto, slots: Slots, raw: Mapping[str, Any], out
         twin = pb.NodeProto(op_type=op_type, input=[tensor.name for tensor in operands], output=["y"], attribute=kept)
         infer_shapes(twin, operands, [output], _TWIN_OPSET)
     last = slots[-1] if node.op_type == "QGemm" and len(slots) > 8 else chosen[0]
-    if last and (node.op_type.startswith("QLinear") or last is not chosen[0]):
+    if last and (node.op_type.startswith("QLinear") or raw.get("channels_last") or last is not chosen[0]):
         output.dtype = last.dtype
+
+
+def _as_channels_first_twin(node: pb.NodeProto, slots: Slots, raw: Mapping[str, Any], output: Tensor) -> None:
+    """Only the image is in another order. The weights are not."""
+    if not (image := slots[0]) or len(image.dims) < 3:
+        return
+    batch, *sides, channels = image.dims
+    _as_float_twin(node, [Tensor(image.name, (batch, channels, *sides), image.dtype), *slots[1:]], raw, output)
+    if output.shape:
+        batch, channels, *sides = output.shape
+        output.shape = batch, *sides, channels
 
 
 def _compute(node: pb.NodeProto, call: Call, outputs: Slots) -> None:

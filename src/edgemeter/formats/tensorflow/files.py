@@ -78,7 +78,7 @@ def parse(name: str, data: bytes, *, may_be_empty: bool = False) -> Parsed:
     if is_text_proto(data):
         if len(data) > MAX_TEXT_BYTES:
             raise EdgemeterError(name, f"larger than the limit of {MAX_TEXT_BYTES >> 20} MB", "Save it in binary")
-        text = plain_lines(decode_text(data))
+        text = plain_lines(decode_text(name, data))
         check_count(len(re.findall(r"\bnode(?:_def)?:?\s*[{<]", text)))  # parsing that many takes minutes
     failures, empty = [], None
     for kind, target, meta in _candidates(name):

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from edgemeter.formats.tensorflow.keras2 import upgrade
 from edgemeter.formats.tensorflow.reader import read_graph_def
 from edgemeter.graph.model import Graph, Tensor
 from edgemeter.records.errors import EdgemeterError, brief
+from edgemeter.records.scratch import ScratchFolder
 
 _SAFE_FROM = (3, 12)  # earlier releases run code from a file in spite of safe mode
 _EXPORT = "Pass the model in Python, or give the SavedModel that `model.export` writes"
@@ -28,7 +28,7 @@ def load_keras(path: str) -> Any:
     if tuple(map(int, keras.__version__.split(".")[:2])) < _SAFE_FROM:
         raise EdgemeterError(path, f"Keras {keras.__version__} can run code from a file", "Run `pip install -U keras`")
     suffix = ".keras" if zipfile.is_zipfile(path) else ".h5"
-    with quietly(), tempfile.TemporaryDirectory(prefix="edgemeter-") as folder:
+    with quietly(), ScratchFolder() as folder:
         copy = os.path.join(folder, f"model{suffix}")  # Keras goes by the name
         try:
             (_upgraded_h5 if suffix == ".h5" else _upgraded_zip)(path, copy)

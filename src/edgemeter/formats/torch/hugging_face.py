@@ -1,6 +1,7 @@
 """`hf:ID_OR_FOLDER`, built by transformers from a config that has been vetted."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
@@ -9,10 +10,12 @@ from typing import Any
 from edgemeter.formats.extras import need, quietly
 from edgemeter.formats.hub import config_of, repository
 from edgemeter.formats.input_shapes import InputShapes
+from edgemeter.formats.language.decoder import MAX_LAYERS
 from edgemeter.formats.torch.modules import USE_RANDOM, Built, Declared, Weights, example_inputs, pixel_scaling
 from edgemeter.records.errors import EdgemeterError, brief, some
 
 _SEQUENCE, _SAMPLES = 128, 16000  # tokens, and a second of sound
+_COUNT_OF_LAYERS = re.compile(r"(^|_)(layers?|depths?|blocks)$")
 _TRAINING_HEADS = ("ForMaskedLM", "ForPreTraining")
 
 
@@ -27,6 +30,15 @@ def _vetted(settings: Any) -> Any:
     return {key: key != "use_pretrained_backbone" and _vetted(value) for key, value in kept.items()}
 
 
+def _check_depth(name: str, settings: Any) -> None:
+    """Before anything is built, which for so many layers would take minutes."""
+    for key, value in settings.items() if isinstance(settings, dict) else ():
+        _check_depth(name, value)
+        counts = value if isinstance(value, list) else [value]
+        if _COUNT_OF_LAYERS.search(key) and any(isinstance(count, int) and count > MAX_LAYERS for count in counts):
+            raise EdgemeterError(name, f"its {brief(key, 40)} is past the limit of {MAX_LAYERS:,}", "Use fewer layers")
+
+
 def build_transformer(name: str, own: str, shapes: InputShapes, weights: Weights) -> Built:
     library, settings = need("transformers", name), config_of(name)
     if (kind := str(settings.get("model_type"))) not in library.CONFIG_MAPPING:
@@ -34,6 +46,7 @@ def build_transformer(name: str, own: str, shapes: InputShapes, weights: Weights
             f"transformers does not know the architecture {brief(kind, 40)}, and a repository's own code is never run"
         )
         raise EdgemeterError(name, cause, "Export it to ONNX")
+    _check_depth(name, settings)
     config, notes = library.CONFIG_MAPPING[kind].from_dict(_vetted(settings)), []
     config.use_cache, config._attn_implementation = False, "eager"
     listed = str(next(iter(config.architectures or ()), ""))
@@ -48,6 +61,8 @@ def build_transformer(name: str, own: str, shapes: InputShapes, weights: Weights
         module = _pretrained(name, kind_of_model, config, options, notes)
     else:
         module = kind_of_model(config, **options).float()
+    if settings.get("quantization_config") or settings.get("quantization"):
+        notes.append("its config states a quantization, and its float form was read; --precision prices another")
     declared, usual = _declared(name, module, config)
     inputs, more = example_inputs(name, declared, shapes, usual)
     if (longest := getattr(config, "max_position_embeddings", None)) and "input_ids" in inputs:  # noqa: SIM102

@@ -22,14 +22,14 @@ from edgemeter.graph.attrs import (
     Window,
 )
 from edgemeter.graph.counts import GATES
-from edgemeter.graph.model import Node, Shape, Tensor
+from edgemeter.graph.model import Node, Quantization, Shape, Tensor
 from edgemeter.graph.ops import OPS, Op
 from edgemeter.graph.windows import same_pads
 
 # Only where the name is not ours. A rank such as `2d` and the mark of an in-place op are removed first.
 _ALIASES = {
     Op.CONV: "convolution _convolution",
-    Op.DENSE: "linear addmm",
+    Op.DENSE: "linear addmm _grouped_mm transformers.grouped_mm_fallback",
     Op.MATMUL: "mm bmm baddbmm einsum mv addmv dot vdot inner tensordot linalg_matmul linalg_vecdot _int_mm",
     Op.LSTM: "lstm_cell",
     Op.GRU: "gru_cell",
@@ -65,7 +65,9 @@ _ALIASES = {
     Op.LOG_SOFTMAX: "_log_softmax",
     Op.LAYER_NORM: "native_layer_norm",
     Op.GROUP_NORM: "native_group_norm",
-    Op.TOP_K: "topk",
+    Op.TOP_K: "topk sort argsort",
+    Op.CUMSUM: "cumprod diff",
+    Op.SUM: "histc bincount",
     Op.REDUCE_MAX: "amax max",
     Op.REDUCE_MIN: "amin min",
     Op.REDUCE_PROD: "prod",
@@ -97,6 +99,9 @@ _ALIASES = {
     Op.UPDATE_SLICE: "slice_scatter select_scatter copy",
 }
 _TO_OP = {name: op for op, names in _ALIASES.items() for name in names.split()}
+# The ops of PyTorch's quantizers, by the start of their names.
+_QUANTIZING = {"quantize_": Op.QUANTIZE, "dequantize_": Op.DEQUANTIZE, "choose_qparams": Op.REDUCE_MAX}
+_QUANTIZERS = ("quantized_decomposed", "torchao", "quant", "pt2e_quant")
 _NOT_IN_FILES = frozenset(("control", "opaque", "run", "reorder", "detection"))
 _RESIZE_MODES = ("nearest", "cubic", "linear")
 
@@ -112,6 +117,9 @@ def short_name(target: str) -> str:
 
 
 def to_op(name: str) -> Op:
+    library, _, own = name.partition(".")
+    if library in _QUANTIZERS:
+        return next((op for start, op in _QUANTIZING.items() if own.startswith(start)), Op.UNKNOWN)
     plain = re.sub(r"[123]d(?=_|$)", "", name if name.endswith("__") else name.removesuffix("_"))
     op = _TO_OP.get(plain) or OPS.get(plain, Op.UNKNOWN)
     return Op.UNKNOWN if op.family in _NOT_IN_FILES else op
@@ -124,10 +132,19 @@ def describe(node: Node, given: Mapping[str, Any]) -> None:
         describe_einsum(node, given["equation"])
     elif op == Op.CLIP and (given.get("min_val", given.get("min")), given.get("max_val", given.get("max"))) == (0, 6):
         node.op = Op.RELU6
+    elif op in (Op.QUANTIZE, Op.DEQUANTIZE):
+        _mark_quantization(node, given)
     elif name in ("max", "min") and len(node.inputs) == 2:
         node.op = Op(f"{name}imum")
     else:
         node.attrs = _BY_FAMILY.get(op.family, _attrs)(node, given)
+
+
+def _mark_quantization(node: Node, given: Mapping[str, Any]) -> None:
+    """The Graph keeps a scale on the integers. One that is itself a tensor has no value here."""
+    integers = node.outputs[0] if node.op == Op.QUANTIZE else node.inputs[0]
+    scale, zero_point = given.get("scale"), given.get("zero_point")
+    integers.quantization = Quantization(scale, zero_point) if isinstance(scale, float) else Quantization(None)
 
 
 def _attrs(node: Node, given: Mapping[str, Any]) -> Attrs | None:
@@ -195,6 +212,9 @@ def _matmul(node: Node, given: Mapping[str, Any]) -> MatMul:
     if name in ("addmm", "baddbmm", "addmv"):
         node.inputs = (*node.inputs[1:], node.inputs[0])
     source = node.inputs[0].dims or (1,)
+    if "grouped_mm" in name:  # each row goes through one of a stack of matrices. The third operand says which
+        node.inputs = node.inputs[:2]
+        return MatMul(source[-1], experts=min(node.inputs[1].dims[0], prod(source[:-1])))
     axes = given["dims_self"] if name == "tensordot" else [given.get("dim", -1)]
     return MatMul(prod(source[axis] for axis in axes), transposed=name in ("linear", "inner"))
 

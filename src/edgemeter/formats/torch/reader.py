@@ -30,6 +30,7 @@ from edgemeter.records.errors import EdgemeterError, brief, some
 Json = Mapping[str, Any]
 
 _WRAPPERS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
+_INNER_TENSOR = "export.access_subclass_inner_tensor"  # gives the integers or the scales that a quantized weight holds
 
 
 def choose_program(path: str, members: Sequence[str], signature: str | None) -> str:
@@ -152,6 +153,8 @@ class _Reader:
             if kind in _WRAPPERS:
                 inner, outputs = self._enter(bodies[0], inputs, depth)
                 nodes += inner
+            elif kind == _INNER_TENSOR and inputs[0].constant:
+                outputs = [replace(self.tensor(graph, keys[0]), constant=True)]
             else:
                 outputs = [self.tensor(graph, key) for key in keys]
                 nodes.append(

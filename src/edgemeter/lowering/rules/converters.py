@@ -211,7 +211,7 @@ RULES = (*_OF_BOTH, *_OF_TFLITE, *_OF_ONNX, *_SPELLING)
 _FOLDED = ("batch_norm", "bias", "scale", "relu", "clip")
 _ALWAYS = (
     *("fold:constants", "fold:weights", "fold:dequantize", "fold:defaults", "drop:identity", "drop:neutral"),
-    *("chain:gelu", "chain:hard_swish", "convert:hard_swish"),
+    *("chain:gelu", "chain:hard_swish", "convert:hard_swish", "convert:dynamic"),
     *(f"{anchor}+{op}" for anchor in ("conv", "conv_transpose", "dense") for op in _FOLDED),
     *(f"qdq:{op}" for op in ("conv", "matmul", "dense", "add", "mul", "max_pool", "average_pool")),
     *(rule.name for rule in _OF_BOTH),
@@ -220,6 +220,7 @@ _TO_TFLITE = (  # whose arithmetic ops and pools carry an activation of their ow
     *(f"{anchor}+{op}" for anchor in ("add", "sub", "mul", "max_pool", "average_pool") for op in ("relu", "clip")),
     *(f"qdq:{op}" for op in ("conv_transpose", "sub", "concat", "reshape", "transpose", "pad", "resize", "slice")),
     *(f"qdq:{op}" for op in ("global_average_pool", "mean", "softmax", "sigmoid", "tanh", "leaky_relu", "hard_swish")),
+    *(f"qdq:{op}" for op in ("split", "relu", "relu6", "clip")),
     "convert:qdq",
 )
 _TO_ANY = frozenset((*_ALWAYS, *_TO_TFLITE, *(rule.name for rule in _OF_TFLITE)))

@@ -25,19 +25,22 @@ _PROBES: dict[str, Piece] = {
     "pad": lambda net, x: net.pad_edges(x, 1),
 }
 _SWITCHES = ("constant_operand", "shared_input")  # which `stays_signed` reads
-_ONLY_IN_TFLITE = ("conv_transpose", "sub", "slice", "mean", "tanh", "hard_swish")
+_ONLY_IN_TFLITE = ("conv_transpose", "sub", "slice", "mean", "tanh", "hard_swish", "relu", "relu6", "clip")
 
 
 def _as_integer_op(match: Match) -> None:
     """An op can have any number of inputs and results, and share their dequantizing, so they are looked at here.
 
-    TFLite's converter writes its own integer op, and sees the integer weights that a runtime would have folded.
+    A converter sees the integer weights that it would otherwise fold, and TFLite's writes its own integer op.
+    A bias that is still float is rounded along with the op.
     """
     graph, kernel = match.graph, match.root
     by_converter = "convert:qdq" in graph.rules
-    folded = graph.integers if by_converter else {}
+    folded = graph.integers if "convert:reshape" in graph.rules else {}
     floats = [tensor for tensor in kernel.inputs if tensor.dtype.startswith("float") and tensor.size]
-    floats = floats[:1] if kernel.op in (Op.RESIZE, Op.PAD) else floats
+    floats = floats[:1] if kernel.op in (Op.RESIZE, Op.PAD, Op.CLIP) else floats
+    if kernel.family in ("conv", "matmul") and len(floats) > 2 and floats[2].constant:
+        floats = floats[:2]
     producers = [
         producer for tensor in floats if (producer := graph.producer.get(tensor)) and producer.op == Op.DEQUANTIZE
     ]
@@ -58,6 +61,20 @@ def _as_integer_op(match: Match) -> None:
     for absorbed in (each for tail in tails for each in tail):
         graph.merge(absorbed, kernel, take_outputs=False)
     kernel.from_qdq = not by_converter
+
+
+def _as_dynamic(match: Match) -> None:
+    """PyTorch spells dynamic quantization out: the input is rounded by its own range, and made float again."""
+    graph, product = match.graph, match.root
+    restore = graph.producer.get(product.inputs[0])
+    rounding = restore and restore.op == Op.DEQUANTIZE and graph.producer.get(restore.inputs[0])
+    ranging = rounding and rounding.op == Op.QUANTIZE and graph.producer.get(rounding.inputs[-1])
+    if not (restore and rounding and ranging and ranging.op == Op.REDUCE_MAX and product.inputs[1] in graph.integers):
+        return
+    graph.set_inputs(product, [rounding.inputs[0], graph.integers[product.inputs[1]], *product.inputs[2:]])
+    for kernel in (restore, rounding, ranging):
+        if not any(graph.uses.get(tensor) for tensor in kernel.outputs):
+            graph.merge(kernel, product, take_outputs=False)
 
 
 def stays_signed(graph: KernelGraph) -> set[Tensor]:
@@ -88,4 +105,8 @@ def _rule(op: str) -> Rule:
     return Rule(f"qdq:{op}", probe, "onnx profiler", "qdq", patterns, _as_integer_op)
 
 
-RULES = (*map(_rule, (*_PROBES, *_ONLY_IN_TFLITE)), Rule("convert:qdq", None))
+RULES = (
+    Rule("convert:dynamic", None, "", "qdq", (Pat("dense matmul conv", ...),), _as_dynamic),
+    *map(_rule, (*_PROBES, *_ONLY_IN_TFLITE)),
+    Rule("convert:qdq", None),
+)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+from edgemeter.graph.blocks import slices
 from edgemeter.graph.builder import GraphBuilder
 from edgemeter.graph.model import Shape, Tensor
 from edgemeter.lowering.matching import Match, Pat
@@ -25,7 +26,10 @@ class Absorbed(NamedTuple):
 
 
 class Listed(NamedTuple):
-    """The rule holds if the runtime's profile of `piece` has a number of this kernel that is in `counts`."""
+    """The rule holds if the runtime's profile of `piece` has a number of this kernel that is in `counts`.
+
+    A kernel's absence shows something only if the runtime gives that name to the op on its own, as in `ALONE`.
+    """
 
     input: Input
     piece: Piece
@@ -83,3 +87,14 @@ def unbiased(net: GraphBuilder, x: Tensor) -> Tensor:
 def second_operand(net: GraphBuilder, x: Tensor) -> Tensor:
     """One that shares the layout of a convolution's result."""
     return net.pool(net.input(x.dims), "max_pool", 3, 1, same=True) if len(x.dims) == 4 else net.input(x.dims)
+
+
+# By a kernel's name in a profile, an op that needs that kernel. Each takes a tensor of rank 3.
+ALONE: dict[str, Piece] = {
+    "Add": lambda net, x: net.op("add", [x, net.input(x.dims)]),
+    "Mul": lambda net, x: net.op("mul", [x, net.input(x.dims)]),
+    "Cast": lambda net, x: net.op("cast", [net.op("neg", [x])], dtype="int32"),
+    "Reshape": lambda net, x: net.reshape(x, (x.size,)),
+    "Slice": lambda net, x: slices(net, x, 2, 2)[0],
+    "Transpose": lambda net, x: net.transpose(x, (0, 2, 1)),
+}

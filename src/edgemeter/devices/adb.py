@@ -1,11 +1,11 @@
 """A phone, through the user's own adb."""
 
-import tempfile
 from pathlib import Path
 
 from edgemeter.devices.spec import DeviceSpec
 from edgemeter.devices.transport import SHORT_S, Files, Transport, failed, last_line, push_timeout_s, write_files
 from edgemeter.records.errors import EdgemeterError, LinkError
+from edgemeter.records.scratch import ScratchFolder
 
 
 class Adb(Transport):
@@ -28,9 +28,9 @@ class Adb(Transport):
             raise LinkError(self.name, f"adb cannot reach it ({last_line(state.output)})", "See `edgemeter devices`")
 
     def push(self, files: Files, folder: str) -> None:
-        with tempfile.TemporaryDirectory(prefix="edgemeter-") as staging:
-            write_files(files, Path(staging))
-            sources = sorted(map(str, Path(staging).iterdir()))
+        with ScratchFolder() as scratch:
+            write_files(files, staging := Path(scratch, "files"))
+            sources = sorted(map(str, staging.iterdir()))
             status, output = self.call([*self._adb, "push", *sources, folder], push_timeout_s(files))
         if status:
             self.run("true")  # raises if the link is the cause

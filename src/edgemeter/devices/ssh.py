@@ -4,7 +4,6 @@ import io
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 import tarfile
@@ -13,6 +12,7 @@ import tempfile
 from edgemeter.devices.spec import DeviceSpec
 from edgemeter.devices.transport import Files, Transport, first_reply, last_line, missing_program, push_timeout_s, stop
 from edgemeter.records.errors import EdgemeterError, LinkError
+from edgemeter.records.scratch import ScratchFolder
 
 SHARES_CONNECTION = sys.platform != "win32"
 
@@ -41,12 +41,13 @@ class Ssh(Transport):
         super().__init__(name, spec)
         user, host, port = (spec.parts[key] for key in ("user", "host", "port"))
         self._where = [*(["-l", user] if user else []), *(["-p", port] if port else []), "--", str(host).strip("[]")]
-        self._folder, self._marker, self._shell = "", f"edgemeter-{os.urandom(6).hex()}", ""
+        self._marker, self._shell = f"edgemeter-{os.urandom(6).hex()}", ""
+        self._folder: ScratchFolder | None = None
         self._master: subprocess.Popen[bytes] | None = None
 
     def _ssh(self, script: str, *options: str) -> list[str]:
         settings = [word for option in (*options, *_OURS) for word in ("-o", option)]
-        socket = os.path.join(self._folder, "link") if SHARES_CONNECTION else "none"
+        socket = os.path.join(self._folder.name, "link") if SHARES_CONNECTION and self._folder else "none"
         return ["ssh", "-T", "-S", socket, *settings, *self._where, for_any_shell(script)]
 
     def command(self, script: str) -> list[str]:
@@ -58,7 +59,7 @@ class Ssh(Transport):
         self.close()
         # A socket's path must be short.
         is_long = SHARES_CONNECTION and len(tempfile.gettempdir()) > 50
-        self._folder = tempfile.mkdtemp(prefix="edgemeter-", dir="/tmp" if is_long else None)
+        self._folder = ScratchFolder("/tmp" if is_long else None)
         can_ask = SHARES_CONNECTION and bool(sys.stdin and sys.stdin.isatty())
         master = f"ControlMaster={'yes' if SHARES_CONNECTION else 'no'}"
         script = f"echo; echo {self._marker} $$; read _"
@@ -86,8 +87,8 @@ class Ssh(Transport):
         if self._master:
             stop(self._master, 1)
         if self._folder:
-            shutil.rmtree(self._folder, ignore_errors=True)
-        self._master, self._folder = None, ""
+            self._folder.cleanup()
+        self._master, self._folder = None, None
 
     def push(self, files: Files, folder: str) -> None:
         generated = all(isinstance(source, bytes) for source in files.values())  # probes, whose weights repeat

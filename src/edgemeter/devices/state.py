@@ -20,6 +20,7 @@ _PROCESSOR = re.compile(r"cpu|soc|pkg|core|big|mid|little|gpu|tsens|ap[_-]", re.
 _NOT_A_SENSOR = re.compile(r"lvl|bcl|[iv]bat|^soc$|socd|trip", re.IGNORECASE)
 # A Raspberry Pi's firmware slows it unseen by cpufreq. These are its bits 0 to 3. From bit 16, each has happened.
 _FIRMWARE = ("low voltage", "a capped clock", "throttling", "its soft heat limit")
+_CPU_TEMPERATURE = r"\bTemperature\{mValue=([0-9]{1,3}(?:\.[0-9]+)?), mType=0,"  # a fan's line has the same fields
 _SLOWS_PROCESSOR = re.compile(r"cpufreq|processor|devfreq|gpu|powerclamp", re.IGNORECASE)
 
 
@@ -118,7 +119,7 @@ def read_state(transport: Transport, sysfs: str, *, android: bool = False, pi: b
         cooling.append(f"Android's thermal status {status[1]}")
     if not any(_PROCESSOR.search(name) for name, _ in zones):  # some vendors hide sysfs's. Type 0 is a CPU
         current = service.partition("Current temperatures from HAL:")[2]
-        zones += [("cpu", float(c)) for c in re.findall(r"mValue=([0-9]{1,3}(?:\.[0-9]+)?), mType=0,", current)]
+        zones += [("cpu", float(c)) for c in re.findall(_CPU_TEMPERATURE, current)]
     flags = re.search(r"throttled=(0x[0-9a-fA-F]+)", transport.run("vcgencmd get_throttled").output) if pi else None
     policies = [Policy(folder, files) for folder, files in folders.items() if "/policy" in folder]
     return State(

@@ -12,6 +12,7 @@ from edgemeter.graph.model import Graph, Node, Tensor
 from edgemeter.graph.ops import Op
 from edgemeter.records.errors import EdgemeterError, UsageError, brief, some
 from edgemeter.records.files import StrPath, open_input, refuse_stand_in
+from edgemeter.records.scratch import ScratchFolder
 
 MAX_TENSOR_BYTES = 2 << 30
 InputFiles = Mapping[str, StrPath]
@@ -38,9 +39,7 @@ def as_array(subject: str, given: Any) -> NDArray[Any]:
 @contextmanager
 def as_files(inputs: Mapping[str, Any]) -> Iterator[InputFiles]:
     """Arrays are saved for as long as this lasts, since a runtime's process reads files."""
-    import tempfile
-
-    with tempfile.TemporaryDirectory(prefix="edgemeter-") if inputs else nullcontext("") as folder:
+    with ScratchFolder() if inputs else nullcontext("") as folder:
         files = dict(inputs)
         for number, (name, given) in enumerate(inputs.items()):
             if not isinstance(given, str | os.PathLike):

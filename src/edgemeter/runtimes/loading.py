@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from edgemeter.formats.input_shapes import InputShapes, Known, dims_of, with_dims
-from edgemeter.formats.reading import read_model, read_object, rebind
+from edgemeter.formats.reading import leave_unsettled, read_model, read_object, rebind
+from edgemeter.graph.dependence import sizing_of
 from edgemeter.graph.model import Graph
-from edgemeter.records.errors import EdgemeterError, RunError
+from edgemeter.records.errors import EdgemeterError, RunError, some
 from edgemeter.records.files import StrPath
 
 
@@ -48,9 +49,15 @@ def _settled(graph: Graph, input_shapes: InputShapes | None) -> Graph:
     except EdgemeterError as error:
         if graph.format == "tflite" and input_shapes:  # the stored shapes are for another size
             raise RunError(graph.name, error.cause, "Check --input-shape") from error
-        graph.notes.append(f"some shapes could not be checked, because {error.cause}")
+        leave_unsettled(graph, error.cause)
         return graph
-    return rebind(graph, input_shapes, known)
+    settled = rebind(graph, input_shapes, known)
+    sizing = sizing_of(graph)
+    if sizing.decides_work:
+        settled.sized_by = sizing.inputs
+    elif sizing.inputs:
+        settled.notes.append(f"how many results it keeps depends on the values of {some(list(sizing.inputs))}")
+    return settled
 
 
 def _ask_runtime(graph: Graph) -> Known:

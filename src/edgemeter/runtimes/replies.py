@@ -1,11 +1,12 @@
 """A language model's reply, as the Graphs that it runs: the prompt in batches, then a token at a time."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
-from edgemeter.formats.input_shapes import PAST, TOKENS, InputShapes, with_dims
+from edgemeter.formats.input_shapes import PAST, TOKENS, InputShapes, dims_of, with_dims
 from edgemeter.formats.language.decoder import BATCH, CACHE_STEP
 from edgemeter.formats.language.sizes import quantized
 from edgemeter.graph.model import Graph
@@ -31,6 +32,30 @@ def with_weights(graph: Graph, recipe: str) -> Graph:
     if graph.decoder is None:
         raise EdgemeterError(graph.name, "--weights is for GGUF files and hf: folders", "Use --precision")
     return replace(graph, decoder=quantized(graph.decoder, recipe))
+
+
+def tokens_for(graph: Graph, tokens: Tokens | None) -> Tokens:
+    """What this language model reads and writes, when it is asked for `tokens`."""
+    tokens, decoder = tokens or Tokens(), graph.decoder
+    if decoder is None:
+        return tokens
+    if graph.inputs[0].size > 1 or "sequence" in dims_of(graph.given):
+        cause = "a language model's reply has a prompt and new tokens, and not one length"
+        raise EdgemeterError(graph.name, cause, "Use --prompt-tokens in place of --dim or --input-shape")
+    if decoder.unknown_quantization:
+        cause = f"its config states the quantization {decoder.unknown_quantization}, whose bits edgemeter can't tell"
+        raise EdgemeterError(graph.name, cause, "Name the type of its weights, as in --weights 4BIT")
+    if decoder.embeds and not tokens.prompt:
+        raise EdgemeterError(graph.name, "it is an embedding model, and generates nothing", "Raise --prompt-tokens")
+    return tokens._replace(new=0) if decoder.embeds else tokens
+
+
+def longest_context(graph: Graph, reply: Sequence[Step]) -> int | None:
+    """That the model was made for, if it says. A TFLite file's cache has a fixed size."""
+    if graph.decoder:
+        return graph.decoder.max_tokens or None
+    caches = [each for step in reply for each in step.graph.inputs if "cache" in each.name and len(each.dims) > 2]
+    return max(max(each.dims) for each in caches) if caches and graph.signatures else None
 
 
 def steps(graph: Graph, tokens: Tokens) -> list[Step]:

@@ -22,6 +22,7 @@ from edgemeter.devices.transport import files_of, stop, write_files
 from edgemeter.graph.model import Graph
 from edgemeter.records.errors import EdgemeterError, RunError, brief
 from edgemeter.records.files import home, is_utf8, sha256
+from edgemeter.records.scratch import ScratchFolder
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.catalog import TUNED
 from edgemeter.runtimes.child.worker import REPLY
@@ -43,7 +44,7 @@ class Session:
         self.threads = target.threads if target.runtime.worker_sets_threads else None
         self._key, self._is_busy = os.urandom(4).hex(), False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._scratch = tempfile.TemporaryDirectory(prefix="edgemeter-", ignore_cleanup_errors=True)
+        self._scratch = ScratchFolder()
         try:
             self._process = start_worker(target, self._log, self._scratch.name, self._key)
         except BaseException:

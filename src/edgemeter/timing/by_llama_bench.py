@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.measurement import Measurement, of_reply, summary
-from edgemeter.records.tokens import Tokens
+from edgemeter.runtimes.replies import tokens_for
 from edgemeter.runtimes.session import check_files
 from edgemeter.runtimes.tools.llama_bench import LlamaBench
 from edgemeter.runtimes.tools.program import Call
@@ -19,7 +19,7 @@ _RUNS, _LEAST_VISITS = 2, 2  # runs in each process, and processes for each phas
 
 
 def measure_reply(job: Job, seconds: float) -> Measurement:
-    graph, tokens, program = job.graph, job.tokens or Tokens(), LlamaBench(job.target)
+    graph, tokens, program = job.graph, tokens_for(job.graph, job.tokens), LlamaBench(job.target)
     check_files(graph)
     if job.files or job.pace_ms or job.profile:
         cause = "llama-bench runs its own tokens, back to back and with no profile"
@@ -34,7 +34,9 @@ def measure_reply(job: Job, seconds: float) -> Measurement:
     waiting = list(phases)
     while waiting:
         for phase in waiting:
-            visits[phase] += program.tests(Call(graph.name, path, _RUNS, 0, tests=phases[phase]))
+            visits[phase] += program.tests(
+                Call(graph.name, path, _RUNS, 0, tests=phases[phase], embeds=graph.decoder.embeds)
+            )
         spent = (time.monotonic() - start) / seconds
         is_early = spent < 1 or min(map(len, visits.values())) < _LEAST_VISITS
         waiting = [each for each in phases if is_early or (spent < PATIENCE and _pooled(visits[each]).noisy)]
@@ -54,6 +56,9 @@ def _pooled(visits: Sequence[Measurement]) -> Measurement:
         statistic="lowest decile of the runs",
         peak_memory_mb=max(visit.peak_memory_mb or 0 for visit in visits) or None,
         noisy=noise is not None,
-        warnings=(f"too noisy to trust: {noise}; stop other work or raise --duration",) if noise else (),
+        warnings=(
+            *visits[0].warnings,
+            *[f"too noisy to trust: {noise}; stop other work or raise --duration"] * bool(noise),
+        ),
         **summary(runs),
     )

@@ -6,7 +6,9 @@ from typing import Any
 
 from edgemeter.formats.input_shapes import dims_given
 from edgemeter.graph.counts import multiply_adds, parameters
+from edgemeter.graph.dependence import sizing_warning
 from edgemeter.graph.model import Graph
+from edgemeter.records.doubts import Doubt
 from edgemeter.records.files import sha256
 from edgemeter.records.measurement import now
 from edgemeter.records.tokens import Tokens
@@ -33,14 +35,22 @@ class Job:
             "model": graph.name,
             "sha256": sha256(graph.source_files()[0]),
             "model_bytes": sum(map(os.path.getsize, graph.files())),
-            "macs": multiply_adds(graph),
+            "macs": None if graph.sized_by and self.files else multiply_adds(graph),  # they are for generated values
             "parameters": parameters(graph),
             "signature": graph.signature,
             "input_shapes": {tensor.name: tensor.dims for tensor in graph.inputs},
             "dims": dims_given(graph.given),
             "pace_ms": self.pace_ms,
             "date": now(),
+            "doubts": self.doubts(),
         }
+
+    def doubts(self) -> tuple[Doubt, ...]:
+        given = {name or self.graph.inputs[0].name for name in self.files}
+        if generated := tuple(name for name in self.graph.sized_by if name not in given):
+            message = f"{sizing_warning(generated)}; give real ones with --input NAME=FILE.npy"
+            return (Doubt("data_dependent_size", message, "unbounded"),)
+        return ()
 
     def warnings(self) -> list[str]:
         target = self.target
@@ -51,6 +61,7 @@ class Job:
         is_empty = target.runtime.runs_on_zeros and not self.graph.external_files
         return [
             *self.graph.notes,
+            *(doubt.message for doubt in self.doubts()),
             *(["no file of weights is beside it, so it ran on zeros"] if is_empty else []),
             *([shared] if target.threads > cores else []),
             *([blind] if system != "Linux" and not device.is_android else []),

@@ -94,6 +94,7 @@ def _group(
             setup=setup,
             temperature_c=after.temperature_c,
             throttled=bool(slowed) if slowed or after.is_observable else None,
+            throttling=slowed or None,
             warnings=(*found.warnings, *filter(None, notes)),
         )
 

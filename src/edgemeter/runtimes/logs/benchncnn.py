@@ -5,25 +5,34 @@ import re
 from edgemeter.records.errors import RunError, brief
 from edgemeter.records.measurement import Measurement
 from edgemeter.records.setup import Setup
-from edgemeter.runtimes.logs.text import NUMBER, LogParser, affinity, count, failure, word
+from edgemeter.runtimes.logs.text import NUMBER, LogParser, affinity, as_options, count, failure, shape, word
 
 TOOL = "benchncnn"
 
 _FIGURES = re.compile(rf"(\S+)\s+min *=\s*({NUMBER})\s+max *=\s*({NUMBER})\s+avg *=\s*({NUMBER})")
 _CORES = {"1": "its little cores", "2": "its big cores"}
+_COMMAND = rf"{TOOL}[\w.-]*['\"]? +[0-9]"
+_ARGUMENTS = "loop_count", "num_threads", "powersave", "gpu_device"  # in their order
 
 
 def read(name: str, text: str) -> list[Measurement | RunError]:
-    def setting(key: str) -> str | None:
-        return word(rf"\b{key} *= *(-?[0-9]+)", text)
-
-    gpu, cores = setting("gpu_device"), _CORES.get(setting("powersave") or "")
+    command = word(rf"^(.*{_COMMAND}.*)$", text) or ""
+    words = command.rpartition(TOOL)[2].partition(" ")[2].split()
+    asked = {key: value for key, value in zip(_ARGUMENTS, words, strict=False) if re.fullmatch("-?[0-9]+", value)}
+    shown = {key: value for key in _ARGUMENTS if (value := word(rf"\b{key} *= *(-?[0-9]+)", text))}
+    settings = asked | shown
+    gpu, powersave = settings.get("gpu_device"), settings.get("powersave")
     setup = Setup(
         runtime="ncnn",
         delegate=None if gpu is None else "none" if gpu.startswith("-") else "gpu",
-        threads=count(setting("num_threads")),
-        cpus=affinity(word(rf"^(.*taskset.*{TOOL}.*)$", text) or ""),
+        threads=count(settings.get("num_threads")),
+        cpus=affinity(command or word(rf"^(.*taskset.*{TOOL}.*)$", text) or ""),
+        options=powersave and as_options({"powersave": powersave if powersave in _CORES else None}),
     )
+    warnings = [f"powersave kept it to {_CORES[powersave]}"] if powersave in _CORES else []
+    for key in (key for key in asked if asked[key] != settings[key]):
+        warnings.append(f"its command has {key} {asked[key]}, and its output {shown[key]}, which was taken")
+    sizes = shape(word(r"\bshape=\[([0-9, ]+)\](?!,)", command) or "")  # from the width outward
 
     def result(line: str) -> Measurement | RunError:
         row = _FIGURES.search(line)
@@ -38,9 +47,10 @@ def read(name: str, text: str) -> list[Measurement | RunError]:
             mean_ms=float(row[4]),
             min_ms=float(row[2]),
             max_ms=float(row[3]),
-            runs=count(setting("loop_count")),
+            runs=count(settings.get("loop_count")),
             tool=TOOL,
-            warnings=(f"powersave kept it to {cores}",) if cores else (),
+            input_shapes={"": (1, *sizes[::-1])} if sizes else None,
+            warnings=tuple(warnings),
         )
 
     return [result(line) for line in text.split("\n") if re.search(r"\bmin *=", line)] or [failure(name, TOOL, text)]
@@ -52,4 +62,6 @@ PARSER = LogParser(
     evidence=r"\smin = +[0-9.,]+\s+max = +[0-9.,]+\s+avg =",
     read=read,
     result=r"\bavg *=",
+    has_rows=True,
+    positional=_COMMAND,
 )

@@ -23,11 +23,14 @@ from edgemeter.runtimes.logs.text import (
 TOOL = "executor_runner"
 
 _DONE, _THREADS = "Model executed successfully", "Resetting threadpool with num threads"
+_TOOK = "[0-9] inferences? took [0-9.]+ ms"  # as the runners for Qualcomm's and others' NPUs put it
 
 
 def read(name: str, text: str) -> list[Measurement]:
     times = [float(ms) for ms in re.findall(rf"Iteration [0-9]+ of [0-9]+: ({NUMBER}) ms", text)]
     runs, total = whole(rf"{_DONE} # time", text), number(rf"{_DONE} [0-9]+ time\(s\) in # ms", text)
+    if re.search(_TOOK, text):
+        runs, total = whole(r"\b# inferences? took", text), number(r"inferences? took # ms", text)
     if fatal := word(r"^\W*F [0-9:.]+ executorch:\S+ (.+)", text):
         raise failure(name, TOOL, "", fatal)
     if re.search(rf"{_DONE}(?: [0-9]+ time\(s\))?\.", text) and not times:
@@ -65,8 +68,9 @@ def read(name: str, text: str) -> list[Measurement]:
 
 PARSER = LogParser(
     command=rf"{TOOL}(?!\.cpp)",
-    stages=(_THREADS, "Model file .+ is loaded", _THREADS, _DONE),  # releases differ in when they set the threads
+    # Releases differ in when they set the threads.
+    stages=(_THREADS, "Model file .+ is loaded", _THREADS, f"{_DONE}|{_TOOK}"),
     evidence=rf"\bF [0-9:.]+ executorch:\w*{TOOL}\.cpp|Iteration [0-9]+ of [0-9]+: [0-9.]+ ms",
     read=read,
-    result=f"{_DONE}|Iteration",
+    result=f"{_DONE}|Iteration|{_TOOK}",
 )

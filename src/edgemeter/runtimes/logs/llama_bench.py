@@ -4,23 +4,45 @@ import csv
 import json
 import re
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Annotated, Any
 
 import msgspec
 
 from edgemeter.records.errors import RunError, brief
+from edgemeter.records.files import MAX_TEXT_BYTES
 from edgemeter.records.measurement import Measurement, summary
-from edgemeter.records.setup import Setup
 from edgemeter.records.tokens import MAX_TOKENS
+from edgemeter.runtimes.logs.llama_settings import conditions
 from edgemeter.runtimes.logs.text import LogParser, affinity, arguments_of, command_line, count, failure, option, word
 
 TOOL, RUNTIME = "llama-bench", "llama.cpp"
 
-_MARKDOWN = re.compile(r"^[ \t]*\|.*\btest *\|.*\bt/s *\|", re.MULTILINE)
-_CSV = re.compile(r"^(?=.*\bn_prompt\b)(?=.*\bavg_ts\b)[\w\" ]+([,;\t])[^{:\n]*$", re.MULTILINE | re.IGNORECASE)
+Fields = dict[str, Any]  # of one test, by the names in its JSON
+
+_MARKDOWN = r"^[ \t]*\|.*\btest *\|.*\bt/s *\|"
+_RULE = re.compile(r"[-:| ]*")
+_CSV = r"(?i:^(?=.*\bn_prompt\b)(?=.*\bavg_ts\b)[\w\" ]+([,;\t])[^{:\n]*$)"
 _TEST = re.compile(r"(?:pp ?([0-9]+))?\+?(?:tg ?([0-9]+))?(?: *@ *d([0-9]+))?")
-_ON_THE_CPU = {"CPU", "BLAS", "RPC"}
+# Where Markdown's name for a column is not JSON's.
+_COLUMNS = {
+    "model": "model_type",
+    "backend": "backends",
+    "threads": "n_threads",
+    "ngl": "n_gpu_layers",
+    "fa": "flash_attn",
+    "dev": "devices",
+    "embd": "embeddings",
+    "nkvo": "no_kv_offload",
+    "ncmoe": "n_cpu_moe",
+    "nopo": "no_op_offload",
+    "noh": "no_host",
+    "sm": "split_mode",
+    "ts": "tensor_split",
+    "ot": "tensor_buft_overrides",
+    "mmap": "use_mmap",
+    "dio": "use_direct_io",
+}
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
 _Positive = Annotated[float, msgspec.Meta(gt=0, le=1e18)]
@@ -40,59 +62,88 @@ class _Row(msgspec.Struct):
     model_n_params: int | None = None
     build_number: int | None = None
     cpu_info: str | None = None
-    backends: str | None = None
     n_threads: _Count | None = None
-    n_gpu_layers: int | None = None
     test_time: str | None = None
 
 
-def is_log(text: str) -> bool:
-    return (
-        '"avg_ts"' in text
-        or ("avg_ts" in text.lower() and bool(_CSV.search(text)))
-        or ("t/s" in text and bool(_MARKDOWN.search(text)))
-    )
-
-
 def read(name: str, text: str) -> list[Measurement | RunError]:
-    """One result for each test."""
-    command, results = command_line(TOOL, text), list[Measurement | RunError]()
+    """One result for each test of one start of the tool."""
+    command, tests, damage = command_line(TOOL, text), list[tuple[Fields, Measurement]](), []
     try:
-        for fields in chain(_markdown(text, arguments_of(TOOL, command)), _csv(text), _json(text)):
-            results.append(_measurement(name, msgspec.convert(fields, _Row, strict=False), affinity(command)))
-    except (ValueError, csv.Error, msgspec.ValidationError, RecursionError) as error:
-        cause = f"test {len(results) + 1} of {TOOL} is cut short or damaged ({brief(error, 100)})"
-        return [*results, RunError(name, cause, "Capture its output again")]
+        for fields in chain(_json(text), _csv(text), _markdown(text, arguments_of(TOOL, command))):
+            tests.append((fields, _measurement(name, fields, affinity(command))))
+    except (ValueError, csv.Error, msgspec.ValidationError, RecursionError, OverflowError) as error:
+        cause = f"test {len(tests) + 1} of {TOOL} is cut short or damaged ({brief(error, 100)})"
+        damage = [RunError(name, cause, "Capture its output again")]
+    results = _with_files(_once_each(tests), _files(arguments_of(TOOL, command)))
     has_failed = re.search(r"error: failed|failed to (load|create|run|decode)", text) or _is_unclosed(text)
-    return [*results, failure(name, TOOL, text, "its output ends early")] if has_failed or not results else results
+    if not damage and (has_failed or not results):
+        damage = [failure(name, TOOL, text, "its output ends early")]
+    return [*results, *damage]
+
+
+def _once_each(tests: list[tuple[Fields, Measurement]]) -> list[tuple[Fields, Measurement]]:
+    """`-oe` prints each test again, in any format. The fullest formats come first, and are kept."""
+    formats: dict[tuple[object, ...], int] = {}  # by a test's sizes and speed: the count of fields that it first had
+    kept: list[tuple[Fields, Measurement]] = []
+    for fields, found in tests:
+        key = found.prompt_tokens, found.new_tokens, found.cached_tokens, f"{float(fields['avg_ts']):.2f}"
+        is_repeat = "test_time" in fields and kept[-1:] == [(fields, found)]
+        if formats.setdefault(key, len(fields)) == len(fields) and not is_repeat:
+            kept.append((fields, found))
+    return kept
+
+
+def _files(arguments: str) -> list[str]:
+    """`-m` may be repeated, and takes a list."""
+    given = (option(f" {part}", "-m", "--model") for part in re.split(r"\s(?=-m\s|--model[\s=])", arguments)[1:])
+    return [file for each in given for file in (each or "").split(",")]
+
+
+def _with_files(tests: list[tuple[Fields, Measurement]], files: list[str]) -> list[Measurement]:
+    """Markdown names no file. Each gets the same tests in turn, so only a table that shows that can be matched."""
+    results = [found for _, found in tests]
+    if not (files and all(files)) or len(tests) % len(files) or any("model_filename" in each for each, _ in tests):
+        return results
+    size = len(tests) // len(files)
+    turns = [results[index * size : (index + 1) * size] for index in range(len(files))]
+    sequences = {
+        tuple((each.prompt_tokens, each.new_tokens, each.cached_tokens, each.setup) for each in turn) for turn in turns
+    }
+    if len(sequences) > 1 or any(len({each.model for each in turn}) > 1 for turn in turns):
+        return results
+    return [msgspec.structs.replace(each, model=file) for file, turn in zip(files, turns, strict=True) for each in turn]
 
 
 def _is_unclosed(text: str) -> bool:
     return bool(re.search(r"^\[\s*$", text, re.MULTILINE)) and not re.search(r"^\]\s*$", text, re.MULTILINE)
 
 
-def _markdown(text: str, arguments: str) -> Iterator[dict[str, Any]]:
+def _markdown(text: str, arguments: str) -> Iterator[Fields]:
+    """Other tables are passed over."""
     names: list[str] = []
-    model, build = option(arguments, "-m", "--model"), word(r"^build: \w+ \(([0-9]+)\)", text)
-    for line in (each.strip() for each in text.split("\n") if each.lstrip().startswith("|")):
+    stated: Fields = {"n_threads": count(option(arguments, "-t", "--threads"))}
+    stated |= {"build_number": word(r"^build: \w+ \(([0-9]+)\)", text)}
+    stated |= {"flash_attn": option(arguments, "-fa", "--flash-attn")}
+    lines = [line.strip() for line in text.split("\n") if line.lstrip().startswith("|")]
+    for line, following in pairwise([*lines, "end"]):
         cells = [cell.strip() for cell in line.strip("|").split("|")]
-        if _MARKDOWN.match(line):
-            names = cells
-        elif names and not re.fullmatch(r"[-:| ]*", line):
+        if re.match(_MARKDOWN, line):
+            names = [_COLUMNS.get(cell, cell) for cell in cells]
+        elif _RULE.fullmatch(following) and "-" in following:
+            names = []
+        elif names and not _RULE.fullmatch(line):
             row = _named(names, cells)
             if not (test := _TEST.fullmatch(row["test"])) or not line.endswith("|"):
                 raise ValueError(f"{row['test']!r} is no test, or its row does not end")
-            mean, *deviation = re.findall(r"[0-9][0-9.]*", row["t/s"].replace(",", "."))
-            yield dict(zip(("n_prompt", "n_gen", "n_depth"), test.groups("0"), strict=True)) | {
-                "avg_ts": mean,
-                "stddev_ts": deviation[-1] if deviation else None,
-                "model_filename": model if model and "," not in model else None,
-                "model_type": row.get("model"),
-                "backends": row.get("backend"),
-                "n_threads": row.get("threads") or count(option(arguments, "-t", "--threads")),
-                "n_gpu_layers": row.get("ngl"),
-                "build_number": build,
-            }
+            mean, *deviation = map(_decimal, re.findall(r"[0-9][0-9.,]*", row["t/s"]))
+            sizes = dict(zip(("n_prompt", "n_gen", "n_depth"), test.groups("0"), strict=True))
+            yield stated | row | sizes | {"avg_ts": mean, "stddev_ts": deviation[-1] if deviation else None}
+
+
+def _decimal(number: str) -> str:
+    """A speed always has decimals, so its last mark is the decimal one."""
+    return re.sub(r"[.,](?=.*[.,])", "", number).replace(",", ".")
 
 
 def _named(names: list[str], cells: list[str]) -> dict[str, str]:
@@ -101,24 +152,25 @@ def _named(names: list[str], cells: list[str]) -> dict[str, str]:
     return dict(zip(names, cells, strict=True))
 
 
-def _csv(text: str) -> Iterator[dict[str, Any]]:
-    if not (header := _CSV.search(text)):
+def _csv(text: str) -> Iterator[Fields]:
+    if not (header := re.search(_CSV, text, re.MULTILINE)):
         return
     first, *rows = csv.reader(text[header.start() :].split("\n"), delimiter=header[1], skipinitialspace=True)
     names = [name.strip().lower() for name in first]
     for row in (each for each in rows if len(each) > 5 and any(each) and each != first and each[0].lower() != "total"):
-        fields = {key: value for key, value in _named(names, row).items() if value}
-        yield fields | {key: fields[key].replace(",", ".") for key in ("avg_ts", "stddev_ts") if key in fields}
+        fields = {key: value for key, value in _named(names, row).items() if value or key == "gpu_info"}
+        yield fields | {key: _decimal(fields[key]) for key in ("avg_ts", "stddev_ts") if key in fields}
 
 
-def _json(text: str) -> Iterator[dict[str, Any]]:
+def _json(text: str) -> Iterator[Fields]:
     """Each object alone, since a run that fails leaves its list open."""
     for start in re.finditer(r'\{\s*"\w+"\s*:', text):
         if not {"avg_ts", "n_prompt"}.isdisjoint(fields := json.JSONDecoder().raw_decode(text, start.start())[0]):
             yield fields
 
 
-def _measurement(name: str, row: _Row, cpus: tuple[int, ...] | None) -> Measurement:
+def _measurement(name: str, fields: Fields, cpus: tuple[int, ...] | None) -> Measurement:
+    row = msgspec.convert(fields, _Row, strict=False)
     if not (total := row.n_prompt + row.n_gen):
         raise ValueError("it has no tokens")
     mean_ms = row.avg_ns / 1e6 if row.avg_ns else 1000 * total / row.avg_ts
@@ -129,16 +181,16 @@ def _measurement(name: str, row: _Row, cpus: tuple[int, ...] | None) -> Measurem
     if not (row.n_prompt and row.n_gen):  # a test of both tells neither
         figures["prefill_tokens_per_s" if row.n_prompt else "decode_tokens_per_s"] = row.avg_ts
         figures["first_token_ms"] = mean_ms if row.n_prompt else None
-    on_gpu = row.n_gpu_layers != 0 and not _ON_THE_CPU.issuperset(re.findall(r"\w+", row.backends or ""))
+    setup, warnings = conditions(fields)
     return Measurement(
         model=row.model_filename or row.model_type or name,
-        setup=Setup(
+        setup=msgspec.structs.replace(
+            setup,
             runtime=RUNTIME,
             runtime_version=f"b{row.build_number}" if row.build_number else None,
-            delegate="gpu" if on_gpu else row.backends and "none",
             threads=row.n_threads or None,
             cpu=row.cpu_info and row.cpu_info.strip(),
-            cpus=cpus,
+            cpus=setup.cpus or cpus,
         ),
         latency_ms=mean_ms,
         statistic="the tool's mean",
@@ -149,8 +201,17 @@ def _measurement(name: str, row: _Row, cpus: tuple[int, ...] | None) -> Measurem
         prompt_tokens=row.n_prompt,
         new_tokens=row.n_gen,
         cached_tokens=row.n_depth,
+        warnings=tuple(warnings),
         **figures,
     )
 
 
-PARSER = LogParser(command=TOOL, stages=(), evidence="avg_ts", read=read, result="avg_ts|t/s")
+PARSER = LogParser(
+    command=TOOL,
+    stages=(_MARKDOWN,),
+    evidence=rf'"(?:build_commit|n_prompt|n_gen|avg_ts)"\s*:|{_CSV}',
+    read=read,
+    result="avg_ts|t/s",
+    has_rows=True,
+    max_line=MAX_TEXT_BYTES,
+)

@@ -6,8 +6,9 @@ from itertools import pairwise
 
 import msgspec
 
+from edgemeter.records.documents import decode_json
 from edgemeter.records.errors import EdgemeterError, RunError, brief
-from edgemeter.records.files import decode_json, decode_text, without_comments
+from edgemeter.records.files import decode_text, without_comments
 from edgemeter.records.measurement import Layer, Measurement
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.logs import (
@@ -26,8 +27,8 @@ from edgemeter.runtimes.logs import (
 from edgemeter.runtimes.logs.text import Contradiction, LogParser, clean, command_pattern, contradiction
 
 _TOOLS = (option_summary, benchmark_model, armnn, perf_test, benchmark_app, benchncnn, trtexec, executor_runner)
-_DIALECTS: list[LogParser] = [tool.PARSER for tool in _TOOLS]
-_MAX_LINE = 20_000  # characters; the rest of a longer line is output data
+_DIALECTS: list[LogParser] = [tool.PARSER for tool in (*_TOOLS, llama_bench)]
+_SEARCHED = 20_000  # characters of a line, for the signs of a tool
 _UNSTABLE = 0.1  # deviation over mean
 _ROUNDING_MS = 0.001
 _KNOWN = (
@@ -38,7 +39,7 @@ _KNOWN = (
 
 def read_log(name: str, data: bytes) -> list[Measurement | EdgemeterError]:
     """One result for each run. A failed run gives its error in its place."""
-    text = clean(decode_text(data))
+    text = clean(decode_text(name, data))
     if "inference_latency" in text and (report := without_comments(text)).lstrip().startswith("{"):
         try:
             found = vlab.read(name, decode_json(report))
@@ -49,8 +50,8 @@ def read_log(name: str, data: bytes) -> list[Measurement | EdgemeterError]:
         if cause := inconsistency(found):
             raise EdgemeterError(name, f"in `inference_latency`, {cause}", "Download the report again")
         return [with_verdict(found)]
-    if whole := llama_bench.PARSER if llama_bench.is_log(text) else trtexec.EXPORT if trtexec.is_export(text) else None:
-        tests = read_run(whole, name, text)
+    if trtexec.is_export(text):
+        tests = read_run(trtexec.EXPORT, name, text)
         return [with_verdict(each) if isinstance(each, Measurement) else each for each in tests]
     runs = list(_runs(text))
     if not runs and (profile := op_profile.proto_layers(data)):
@@ -131,16 +132,31 @@ def _profile_alone(model: str, layers: list[Layer]) -> Measurement:
 
 def _runs(text: str) -> Iterator[tuple[int, LogParser, str]]:
     """Each run's first line, its tool and its text."""
-    patterns = [(d, [re.compile(p) for p in (command_pattern(d.command), *d.stages, d.evidence)]) for d in _DIALECTS]
+    lines = text.split("\n")
+    for start, end, parser in _spans([line[:_SEARCHED] for line in lines]):
+        yield start + 1, parser, "".join(line[: parser.max_line] + "\n" for line in lines[start:end])
+
+
+def _spans(lines: list[str]) -> Iterator[tuple[int, int, LogParser]]:
+    """Stage 0 of a run is its command line, and the tool's own stages follow."""
+    patterns = [
+        (tool, [re.compile(p) for p in (tool.positional or command_pattern(tool.command), *tool.stages, tool.evidence)])
+        for tool in _DIALECTS
+    ]
     anything = re.compile("|".join(f"(?:{pattern.pattern})" for _, each in patterns for pattern in each))
-    lines = [line[:_MAX_LINE] for line in text.split("\n")]
     start, current, reached = 0, None, -1
     for index, line in enumerate(lines):
         if not anything.search(line) or line.lstrip().startswith("usage:"):
             continue
         parser, stages = next((d, found) for d, each in patterns if (found := _matching(each, line)))
         if stages == [len(parser.stages) + 1]:  # evidence, which has no place in the order
+            if parser.has_rows and current and parser is not current:
+                while lines[index - 1].strip() in ("[", "{"):
+                    index -= 1
+                yield start, index, current
+                start, current, reached = index, None, -1
             current = current or parser
+            reached = max(reached, 1) if parser.has_rows else reached
             continue
         if (parser is current and parser.is_list) or _is_from_a_delegate(current, reached, line):
             continue
@@ -148,12 +164,12 @@ def _runs(text: str) -> Iterator[tuple[int, LogParser, str]]:
         if current and (parser is not current or onward is None):
             # A command that only echoes or wraps the next is no run of its own.
             if reached != 0 or index - start > 2:
-                yield start + 1, current, "\n".join(lines[start:index]) + "\n"
+                yield start, index, current
                 start = index
             onward = stages[0]
         current, reached = parser, stages[0] if onward is None else onward
     if current:
-        yield start + 1, current, "\n".join(lines[start:]) + "\n"
+        yield start, len(lines), current
 
 
 def _is_from_a_delegate(current: LogParser | None, reached: int, line: str) -> bool:

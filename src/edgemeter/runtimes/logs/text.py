@@ -1,7 +1,7 @@
 """Logs as people paste them: cleaning the text, and reading figures and command lines out of it."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from edgemeter.devices.cpus import parse_cpus
@@ -38,6 +38,9 @@ class LogParser(NamedTuple):
     read: Callable[[str, str], Sequence[Measurement | RunError]]
     result: str  # a pattern for the line that states the latency
     is_list: bool = False  # whether a stage that repeats goes on with the same run
+    has_rows: bool = False  # whether its evidence is its results, which then belong to no later command
+    positional: str | None = None  # a pattern for a line that starts it, where its arguments have no dashes
+    max_line: int = 20_000  # characters; the rest of a longer line is output data
 
 
 class Contradiction(RunError):
@@ -105,6 +108,12 @@ def shape(text: str) -> tuple[int, ...] | None:
     """From `1,3,224,224`, with any spaces. None if a size is free."""
     sizes = text.replace(" ", "")
     return tuple(map(int, sizes.split(","))) if re.fullmatch(r"[0-9]{1,10}(,[0-9]{1,10})*", sizes) else None
+
+
+def as_options(settings: Mapping[str, object]) -> str:
+    """For a Setup's `options`. A setting that is None is at its default, and one that is True is a plain flag."""
+    stated = sorted((name, value) for name, value in settings.items() if value is not None)
+    return " ".join(name if value is True else f"{name}={value}" for name, value in stated)
 
 
 def at_once(requests: int, remedy: str) -> list[str]:

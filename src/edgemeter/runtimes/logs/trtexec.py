@@ -5,16 +5,31 @@ from typing import Annotated, Any
 
 import msgspec
 
+from edgemeter.records.documents import decode_json
 from edgemeter.records.errors import RunError, brief
-from edgemeter.records.files import decode_json, without_comments
+from edgemeter.records.files import without_comments
 from edgemeter.records.measurement import Layer, Measurement, summary
 from edgemeter.records.setup import Setup
-from edgemeter.runtimes.logs.text import NUMBER, LogParser, at_once, count, failure, number, option, whole, word
+from edgemeter.runtimes.logs.text import (
+    NUMBER,
+    LogParser,
+    as_options,
+    at_once,
+    count,
+    failure,
+    number,
+    option,
+    whole,
+    word,
+)
 
 TOOL, RUNTIME = "trtexec", "tensorrt"
 
 _STAMP = re.compile(r"^.*?\[[0-9/]{8,10}-[0-9:]{8}\] +\[([A-Z])\] ?", re.MULTILINE)
 _WARMUP_MS = 200  # its default. Older releases export the runs of that time too
+_COPIES = {True: "with copies to and from the GPU", False: "without copies to and from the GPU"}
+_FLAGS = "fp16", "bf16", "int8", "fp8", "int4", "best", "noTF32", "useCudaGraph", "noCudaGraph", "useSpinWait"
+_SETTINGS = "sparsity", "builderOptimizationLevel"
 _ONLY_PROFILE = "it has only a profile, whose total leaves out copies to and from the GPU; add --separateProfileRun"
 
 _Time = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
@@ -25,6 +40,8 @@ class _Entry(msgspec.Struct, rename="camel"):
 
     latency_ms: Annotated[float, msgspec.Meta(gt=0, le=1e12)] | None = None
     start_compute_ms: _Time = _WARMUP_MS
+    h2d_ms: _Time | None = msgspec.field(default=None, name="h2dMs")
+    in_ms: _Time | None = None  # as older releases call it
     count: int | None = None
     name: str | None = None
     average_ms: _Time | None = None
@@ -48,7 +65,14 @@ def read(name: str, text: str) -> list[Measurement]:
     streams = count(option(command, "--streams", "--infStreams") or word(r"^\W*(?:Inference )?Streams: (\S+)", text))
     version = word(r"TensorRT version: ([0-9.]+)", text) or _version(whole(r"\[TensorRT v#\]", text))
     gpu = word(r"Selected Device: (.+)", text)
-    shapes = re.findall(r"Input binding for (.+?) with dimensions ([0-9]+(?:x[0-9]+)*) is created", text)
+    batch, copies = (
+        count(option(command, "--batch") or word(r"^\W*Batch: (\S+)", text)),
+        _copies(command, text, version),
+    )
+    variation = number(r"coefficient of varian\w+ = #%", text, 0.01)  # of the GPU's own time
+    warnings = at_once(streams or 1, "leave out --infStreams") + ([] if mean else [_ONLY_PROFILE])
+    if batch and batch > 1:
+        warnings.append(f"each run is a batch of {batch}")
     found = Measurement(
         model=option(command, "--onnx", "--loadEngine", "--uff", "--deploy") or name,
         setup=Setup(
@@ -56,20 +80,47 @@ def read(name: str, text: str) -> list[Measurement]:
             runtime_version=version,
             delegate="dla" if count(option(command, "--useDLACore")) or "--useDLACore=0" in command else "gpu",
             product=gpu,
+            options=_options(command, batch, copies) if command else None,
         ),
         latency_ms=mean or sum(layer.latency_ms for layer in layers),
-        statistic="the tool's mean, with copies to and from the GPU" if mean else "mean of the layers' summed times",
+        statistic=f"the tool's mean, {_COPIES[copies]}" if mean else "mean of the layers' summed times",
         mean_ms=mean,
         min_ms=least,
         max_ms=most,
+        std_ms=variation and mean and variation * (number(r"GPU Compute Time: .*?mean = # ms", text) or mean),
         runs=whole(r"Timing trace has # queries", text) or whole(r"=== Profile \(# iterations", text) or None,
         percentiles_ms=percentiles or None,
         tool=TOOL,
-        input_shapes={key: tuple(map(int, sizes.split("x"))) for key, sizes in shapes} or None,
+        input_shapes=_input_shapes(command, text, batch) or None,
         layers=layers,
-        warnings=(*at_once(streams or 1, "leave out --infStreams"), *([] if mean else [_ONLY_PROFILE])),
+        warnings=tuple(warnings),
     )
     return [found]
+
+
+def _copies(command: str, text: str, version: str | None) -> bool:
+    """Whether the inputs and outputs were copied in each run. From release 11 on, they are not unless asked for."""
+    if stated := word(r"^\W*Data transfers: (\w+)", text):
+        return stated.lower() != "disabled"
+    if (longest := number(r"H2D Latency: .*?max = # ms", text)) is not None:
+        return longest > 0
+    is_off_by_default = int((version or "0").partition(".")[0] or 0) >= 11
+    return "--includeDataTransfers" in command if is_off_by_default else "--noDataTransfers" not in command
+
+
+def _options(command: str, batch: int | None, copies: bool) -> str:
+    flags: dict[str, object] = {flag: True for flag in _FLAGS if re.search(rf"\s--{flag}(?!\S)", command)}
+    flags |= {flag: option(command, f"--{flag}") for flag in _SETTINGS}
+    return as_options(flags | {"batch": batch if batch != 1 else None, "noDataTransfers": None if copies else True})
+
+
+def _input_shapes(command: str, text: str, batch: int | None) -> dict[str, tuple[int, ...]]:
+    """Those that it bound, or else those that it was asked for. With `--batch`, they leave the batch out."""
+    sizes = "([0-9]{1,10}(?:x[0-9]{1,10})*)"
+    bound = re.findall(rf"[Ii]nput binding for (.+?) with dimensions {sizes}\b", text)
+    asked = re.findall(rf"([^,]+):{sizes}", option(command, "--shapes") or option(command, "--optShapes") or "")
+    shapes = {name.strip("'"): tuple(map(int, dims.split("x"))) for name, dims in bound or asked}
+    return {name: (batch, *shape) if batch and len(shape) < 4 else shape for name, shape in shapes.items()}
 
 
 def _version(packed: int | None) -> str | None:
@@ -116,7 +167,8 @@ def read_export(name: str, text: str) -> list[Measurement]:
     if runs:
         steady = [ms for start, ms in runs if start >= _WARMUP_MS] or [ms for _, ms in runs]
         figures = summary(steady) | {"warmup_ms": tuple(ms for _, ms in runs[: len(runs) - len(steady)])}
-        figures |= {"latency_ms": figures["mean_ms"], "statistic": "mean, with copies to and from the GPU"}
+        copies = any(0 not in (each.h2d_ms, each.in_ms) for each in entries if each.latency_ms)
+        figures |= {"latency_ms": figures["mean_ms"], "statistic": f"mean, {_COPIES[copies]}"}
     else:
         figures = {"latency_ms": sum(x.latency_ms for x in layers) or None, "runs": entries[0].count, "layers": layers}
         figures |= {"statistic": "mean of the layers' summed times", "warnings": (_ONLY_PROFILE.partition(";")[0],)}

@@ -2,6 +2,8 @@
 
 import math
 import re
+from functools import cached_property
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -21,13 +23,28 @@ class LlamaBench(Program):
         '[ $v -gt $m ] && m=$v && echo edgemeter-peak $m; sleep 0.04 || break; done; } 2>/dev/null & exec "$@"'
     )
 
+    @cached_property
+    def _cpu_only(self) -> list[str]:
+        """With no layers on a GPU, llama.cpp still gives it large products, unless it is told to use no device."""
+        ((_, usage),) = self.execute([["--help"]], [math.ceil(self.target.timeout_s)])
+        return ["-ngl", "0", *["-dev", "none"] * ("--device" in usage)]
+
     def arguments(self, call: Call) -> list[str]:
         if "," in call.path:
             raise EdgemeterError(call.subject, "llama-bench takes a comma in a path for a list", "Rename it")
         prompts, new, cached = call.tests
-        layers = {"none": ["-ngl", "0"], "gpu": ["-ngl", "999"]}.get(self.target.delegate or "", [])
-        tests = ["-p", ",".join(map(str, prompts)) or "0", "-n", str(new), *(["-d", str(cached)] if cached else [])]
-        return ["-m", call.path, *tests, "-t", str(self.target.threads), "-r", str(call.runs), *layers, "-o", "jsonl"]
+        words = ["-m", call.path, "-t", str(self.target.threads), "-r", str(call.runs), "-o", "jsonl"]
+        words += ["-p", ",".join(map(str, prompts)) or "0", "-n", str(new)]
+        words += ["-fa", "0"]  # its default differs from build to build
+        if cached:
+            words += ["-d", str(cached)]
+        if call.embeds:
+            words += ["-embd", "1"]
+        if self.target.delegate == "none":
+            words += self._cpu_only
+        elif self.target.delegate == "gpu":
+            words += ["-ngl", "999"]
+        return words
 
     def tests(self, call: Call) -> list[Measurement]:
         """Each with the peak memory of the process that ran them all."""
@@ -40,6 +57,13 @@ class LlamaBench(Program):
             failed = self.result(call, limit_s, status, text)
             raise next(each for each in (failed, *results) if isinstance(each, EdgemeterError))
         if self.target.delegate == "gpu" and tests[0].setup.delegate != "gpu":
-            raise RunError(call.subject, "this llama-bench has no GPU backend", "Name another with --binary")
-        own = {"model": call.subject, "setup": self.setup(tests[0].setup), "peak_memory_mb": peak_kb / 1024 or None}
+            raise RunError(
+                call.subject, "this llama-bench has no GPU backend, or finds no GPU", "Name another with --binary"
+            )
+        own: dict[str, Any] = {
+            "model": call.subject,
+            "setup": self.setup(tests[0].setup),
+            "peak_memory_mb": peak_kb / 1024 or None,
+        }
+        own |= {"warnings": ()} if call.embeds else {}  # which a prediction of this model assumes too
         return [replace(test, samples_ms=test.samples_ms or (test.latency_ms,), **own) for test in tests]

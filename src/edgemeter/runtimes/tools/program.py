@@ -58,6 +58,7 @@ class Call:
     inputs: Sequence[Input] = field(default_factory=tuple)
     ranges: Mapping[str, Sequence[int]] = field(default_factory=dict)  # of integer inputs' values, by name
     tests: tuple[Sequence[int], int, int] = ((), 0, 0)  # of a language model: prompts, new tokens, and those cached
+    embeds: bool = False  # that language model only embeds its input
 
 
 class Program(ABC):
@@ -89,6 +90,9 @@ class Program(ABC):
             runtime_version=told.runtime_version,
             delegate=self.target.delegate if is_as_asked else told.delegate,
             threads=told.threads or self._setup.threads,
+            cache_type=told.cache_type,
+            flash_attention=told.flash_attention,
+            options=told.options,
             abi=self.binary.abi,
             binary_sha256=self.binary.sha256,
         )
@@ -109,7 +113,8 @@ class Program(ABC):
             return found
         profiled = self.run(replace(call, runs=1, seconds=0, warmup_s=0, profile=True))
         if not _ran_on(asked, profiled):
-            shown = "took no op" if profiled.layers or "took no op" in str(found.warnings) else "shows no sign of use"
+            is_known = profiled.layers or (found.delegation and found.delegation.delegated_ops == 0)
+            shown = "took no op" if is_known else "shows no sign of use"
             cause = f"the {asked} delegate {shown}, so the time would be the CPU's"
             raise RunError(call.subject, cause, self.accelerator_fix(asked))
         setup = msgspec.structs.replace(found.setup, delegate=profiled.setup.delegate)

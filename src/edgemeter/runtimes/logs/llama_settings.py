@@ -1,0 +1,96 @@
+"""What `llama-bench` was set to for one test, as a Setup and warnings."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+from unicodedata import normalize
+
+from edgemeter.devices.cpus import parse_cpus
+from edgemeter.records.setup import Setup
+from edgemeter.runtimes.logs.text import as_options
+
+_GPUS = frozenset(
+    ("CUDA", "ROCM", "HIP", "MUSA", "METAL", "MTL", "VULKAN", "OPENCL", "SYCL", "KOMPUTE", "WEBGPU", "GPU")
+)
+_NPUS = frozenset(("CANN", "HTP", "HEXAGON"))
+_CPUS = frozenset(("CPU", "BLAS", "RPC", "ZENDNN", "AMX"))
+_ALL_LAYERS = 99
+
+# By the names in its JSON.
+_DEFAULTS = {
+    "n_batch": "2048",
+    "n_ubatch": "512",
+    "embeddings": "0",
+    "no_kv_offload": "0",
+    "n_cpu_moe": "0",
+    "no_op_offload": "0",
+    "no_host": "0",
+    "split_mode": "layer",
+    "main_gpu": "0",
+    "tensor_split": "0.00",
+    "tensor_buft_overrides": "none",
+    "cpu_strict": "0",
+    "poll": "50",
+    "use_mmap": "1",
+    "use_direct_io": "0",
+}
+# A prediction takes these to be at their defaults.
+_NOT_PRICED = (
+    "n_batch",
+    "n_ubatch",
+    "embeddings",
+    "no_kv_offload",
+    "n_cpu_moe",
+    "tensor_buft_overrides",
+    "n_gpu_layers",
+)
+
+
+def _plain(value: object) -> str:
+    text = str(value).strip().lower()
+    return {"true": "1", "on": "1", "false": "0", "off": "0"}.get(text, text)
+
+
+def conditions(row: Mapping[str, Any]) -> tuple[Setup, list[str]]:
+    """A setting that `row` lacks is at its default, since Markdown shows only those that are not."""
+    stated = {name: _plain(value) for name, value in row.items() if isinstance(value, str | int | float)}
+    accelerator, layers = _accelerator(stated), int(float(stated.get("n_gpu_layers", _ALL_LAYERS)))
+    options = {name: stated[name] for name, usual in _DEFAULTS.items() if stated.get(name, usual) != usual}
+    if accelerator in ("gpu", "npu") and 0 < layers < _ALL_LAYERS:
+        options["n_gpu_layers"] = str(layers)
+    if stated.get("devices", "auto") not in ("auto", "none"):
+        options["devices"] = stated["devices"]
+    mask = stated.get("cpu_mask", "")
+    setup = Setup(
+        delegate=accelerator if layers else "none",
+        cpus=(parse_cpus(f"0x{mask.removeprefix('0x')}") or None) if mask else None,
+        cache_type="/".join(dict.fromkeys(stated.get(name, "f16") for name in ("type_k", "type_v"))),
+        flash_attention={"1": True, "0": False}.get(stated.get("flash_attn", "")),
+        options=as_options(options),
+    )
+    warnings = []
+    if accelerator in ("gpu", "npu") and not layers:
+        warnings.append(f"with -ngl 0 the {accelerator.upper()} may still do part of the work; add `--device none`")
+    if unpriced := list(_unpriced(setup, options)):
+        warnings.append(f"it ran with {', '.join(unpriced)}, which a prediction does not price")
+    return setup, warnings
+
+
+def _accelerator(stated: Mapping[str, str]) -> str | None:
+    """The backends are those of the build, whether or not a device was found for them. None is unknown."""
+    backends = set(re.findall(r"\w+", normalize("NFKC", stated.get("backends", "")).upper()))
+    if stated.get("devices") == "none" or (backends and backends <= _CPUS):
+        return "none"
+    if backends & _NPUS:
+        return "npu"
+    if stated.get("gpu_info") == "":
+        return "none"
+    return "gpu" if backends & _GPUS or stated.get("gpu_info") else None
+
+
+def _unpriced(setup: Setup, options: Mapping[str, str]) -> Iterator[str]:
+    if setup.cache_type != "f16":
+        yield f"a cache in {setup.cache_type}"
+    if setup.flash_attention:
+        yield "flash attention"
+    yield from (f"{name} {options[name]}" for name in _NOT_PRICED if name in options)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import published
+from msgspec.structs import replace
 from published import Row
 
 from edgemeter.training.fit.dataset import Dataset
@@ -17,6 +18,7 @@ from edgemeter.training.fit.solver import fit
 from edgemeter.training.fit.table_fit import ALWAYS
 
 _FULL_WEIGHT = 3  # networks of a family. Many more are variants of those, and say little more
+_NOISE = {"ncnn cpu": 0.1, "ncnn gpu": 0.08}  # its contributors timed under no common conditions
 _KERNEL_WEIGHT = 0.05  # of one profiled GPU kernel, beside a network
 
 
@@ -94,7 +96,8 @@ def widest_prior(group):
     keys = {key for each in group for row in each.rows for key in published.kernels(*row[:2]).keys}
     if group[0].kin[0] == "tflite gpu":
         keys.update(kernel.keys[0] for _, kernel, _ in published.gpu_kernels())
-    return load_prior(group[0].kin[0].split()[1], sorted(keys.union(ALWAYS)))
+    prior = load_prior(group[0].kin[0].split()[1], sorted(keys.union(ALWAYS)))
+    return replace(prior, noise=_NOISE.get(group[0].kin[0], prior.noise))
 
 
 def _split(tables, depth):

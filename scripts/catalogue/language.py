@@ -27,6 +27,8 @@ CREDITS = {
     "mac-llm-bench": "Speeds from enescingoz and contributors, github.com/enescingoz/mac-llm-bench. MIT licence.",
     "rknn-llm": "Speeds from Rockchip, github.com/airockchip/rknn-llm. Rockchip's BSD-style licence.",
 }
+# Of the Macs that were timed, and the most that Rockchip's chips address.
+RAM_GB = {"m1": 16, "m2max": 32, "m5": 32, "rk3588": 32, "rk3576": 16}
 _LIKE_LLAMA = ("chatglm", "internlm2")  # but for their biases
 _RECIPES = ("Q4_K_M", "4BIT", "W8A8", "W4A16")
 _TYPED = ("gather/{}/", "dense/{}/", "dense/{}/vector", "dense/{}/routed")
@@ -98,6 +100,8 @@ def tables():
             device = first["soc"].removeprefix("Apple").replace(" ", "").lower()
             known = {"runtime_version": first["runtime_version"], "delegate": first["unit"]}
             known["cpu"] = None if first["soc"] == product else first["soc"]
+            known["ram_bytes"] = published.ram_bytes(RAM_GB[device])
+            known["flash_attention"] = True if runtime == "llama.cpp" else None
             yield Table(
                 f"{device}-{runtime.removesuffix('-lm').replace('.', '')}-{first['unit']}",
                 Setup(device=device, product=product, runtime=runtime, **known),

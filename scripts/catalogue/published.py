@@ -62,6 +62,11 @@ PHONES = {
     "iphonexs": ("Apple iPhone XS", {"large": "Vortex", "small": "Tempest"}, "Apple GPU"),
     "iphone7": ("Apple iPhone 7", {"large": "Hurricane"}, "Apple GPU"),
 }
+# The most that each is sold with. The boards' are in ncnn_devices.tsv.
+RAM_GB = {"pixel4": 6, "mi8se": 6, "onefusion": 6, "a03s": 4, "iphonexs": 4, "iphone7": 2}
+RAM_GB |= {"galaxy-s24": 12, "galaxy-s25": 12}
+# Its published graph has Gemm layers. Until 2026 they were InnerProduct, which is other code, and the runs are older.
+_CHANGED_SINCE = "vision_transformer"
 _LAYER_KEYS = ("Input_shape", "Input_channel", "Output_shape", "Stride", "Kernel", "Filter", "Group")
 
 
@@ -90,6 +95,10 @@ def family_of(network):
     name = network.split("-")[1] if network.startswith(("timm-", "pytorchcv-", "torchvision-")) else network
     found = (family for family, pattern in FAMILIES.items() if re.search(pattern, name))
     return next(found, re.match("[a-zA-Z]+", name)[0])
+
+
+def ram_bytes(gigabytes):
+    return None if gigabytes in (None, "-") else round(float(gigabytes) * 2**30)
 
 
 def rounded(values):
@@ -160,6 +169,7 @@ def phones():
             runtime_version=" and ".join(versions),
             delegate=None if threads else "gpu",
             threads=threads,
+            ram_bytes=ram_bytes(RAM_GB[device]),
         )
         width = "one core" if threads == 1 else "several cores"
         kin = (f"{runtime} gpu", core) if unit == "gpu" else (f"{runtime} cpu", width, core)
@@ -191,6 +201,7 @@ def npus():
             runtime={"tflite": "benchmark_model", "onnx": "onnxruntime"}.get(runtime, runtime),
             runtime_version=version and f"with QAIRT {version[1]}",
             delegate="npu",
+            ram_bytes=ram_bytes(RAM_GB.get(device)),
         )
         found = [Row(recipes[row["model"]], precisions[row["precision"]], float(row["latency_ms"])) for row in rows]
         yield Table(f"{device}-{runtime}-npu", setup, ("hexagon npu", chip), QAI, "2026-02", found)
@@ -202,10 +213,11 @@ def boards():
         devices = {row["section"]: row for row in csv.DictReader(file, delimiter="\t")}
     runs, names = defaultdict(list), set()
     for row in records("ncnn-benchmark/latency.csv.xz"):
-        if row["section"] in devices and row["has_graph"] == "1":
+        if row["section"] in devices and row["has_graph"] == "1" and row["model"] != _CHANGED_SINCE:
             runs[row["run"]].append(row)
     for first, *_ in runs.values():
-        device, threads, on_gpu = devices[first["section"]], int(first["num_threads"]), first["gpu_device"] != "-1"
+        device, threads = devices[first["section"]], int(first["num_threads"])
+        on_gpu = first["gpu_device"] != "-1" and device["gpu"] != "-"  # a build with no Vulkan echoes it all the same
         unit = "gpu" if on_gpu else f"{threads}thread{'s' * (threads > 1)}"
         name = f"{device['name']}-ncnn-{unit}"
         if name in names or (not on_gpu and (threads > 8 or first["powersave"] == "1")):
@@ -214,10 +226,11 @@ def boards():
         setup = Setup(
             device=device["name"],
             product=device["product"],
-            cpu=None if on_gpu else device["cpu"],
+            cpu=device["gpu" if on_gpu else "cpu"],
             runtime="ncnn",
             delegate="vulkan" if on_gpu else "none",
             threads=None if on_gpu else threads,
+            ram_bytes=ram_bytes(device["ram_gb"]),
         )
         width = "one core" if threads == 1 else "several cores"
         found = [Row(row["model"], None, float(row["avg_ms"])) for row in runs[first["run"]]]

@@ -1,4 +1,4 @@
-"""Refit the catalogue, and the prior that thin tables borrow, from `../shared/data`. Takes about two minutes."""
+"""Refit the catalogue, and the prior that thin tables borrow, and the bounds of doubts, from `../shared/data`."""
 
 import argparse
 import math
@@ -9,6 +9,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import bounds
 import kin
 import language
 import msgspec
@@ -16,6 +17,7 @@ import numpy as np
 import published
 from msgspec.structs import replace
 
+from edgemeter.lowering.rows import WEIGHTED_FAMILIES, parse_key
 from edgemeter.predictor.catalogue import SHIPPED, catalogue_paths
 from edgemeter.predictor.file import ANY_FORMAT, SUFFIX, CostModel, PredictorFile, write_predictor
 from edgemeter.records.evaluation import Z90, Scored, score
@@ -71,8 +73,10 @@ def cost_model(table, fitted, key):
 
 def predictor(table, fitted, sigma=0.1, validation=None):
     kinds = {key: cost_model(table, fitted, key) for key in fitted.coefficients}
-    for key in [key for key in kinds if "/dynamic/" in key]:  # that is how ncnn runs any int8 model
-        kinds[key.replace("/dynamic/", "/int8/")] = kinds[key]
+    if any("/dynamic/" in key for key in kinds):  # ncnn runs any int8 model so, and keeps its other layers in float
+        floats = [key for key in kinds if parse_key(key).op.family not in WEIGHTED_FAMILIES and kinds[key].samples]
+        for key in [key for key in kinds if "/dynamic/" in key or ("/float32/" in key and key in floats)]:
+            kinds[str(parse_key(key)._replace(precision="int8"))] = kinds[key]
     return PredictorFile(
         date=table.date,
         setup=table.setup,
@@ -96,11 +100,12 @@ def main():
     fits, groups = kin.fit_kin(tables)
     learned = {name: {key: published.rounded(each) for key, each in group.items()} for name, group in groups.items()}
     LEARNED.write_bytes(msgspec.json.encode(learned) + b"\n")
+    released = {path.stem for path in catalogue_paths()}  # users' programs name these, so they stay
     for path in catalogue_paths():
         path.unlink()
     for table in tables:
         found = replace(score(comparisons(table, left_out[table.name])), models=(), raw=None)
-        if found.median_error > MAX_MEDIAN_ERROR:
+        if found.median_error > MAX_MEDIAN_ERROR and table.name not in released:
             print(f"left out {table.name}: median error {found.median_error:.0%}")
             continue
         errors = np.log(left_out[table.name] / [row.ms for row in table.rows])
@@ -108,6 +113,7 @@ def main():
         write_predictor(SHIPPED / f"{table.name}{SUFFIX}", predictor(table, fits[table.name], sigma, found))
     for table in language.tables():
         write_predictor(SHIPPED / f"{table.name}{SUFFIX}", language.predictor(table))
+    bounds.write(tables)
     print(f"{len(catalogue_paths())} predictors, {sum(path.stat().st_size for path in catalogue_paths()):,} bytes")
 
 

@@ -5,7 +5,6 @@ process of its own and dozens of bursts, and so finds a floor a few percent lowe
 networks again, in full, shows by how much. It also gives their peak memory.
 """
 
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from edgemeter.formats.writing import write_model
 from edgemeter.lowering.footprint import footprint
 from edgemeter.lowering.kernels import lower
 from edgemeter.records.measurement import Measurement
+from edgemeter.records.scratch import ScratchFolder
 from edgemeter.runtimes.target import Target
 from edgemeter.timing.job import Job
 from edgemeter.timing.protocol import measure_jobs
@@ -48,7 +48,7 @@ def measure_anchors(
         return timing.ms < _USUAL_YARDSTICKS * corrector.reference_ms, timing.noise is not None
 
     candidates.sort(key=rank)
-    with tempfile.TemporaryDirectory(prefix="edgemeter-") as folder:
+    with ScratchFolder() as folder:
         chosen = []
         for index, sample in enumerate(candidates[:count]):
             path = Path(folder, str(index))

@@ -4,7 +4,18 @@ from edgemeter.formats.catalog import FORMATS
 from edgemeter.formats.writing import new_builder
 from edgemeter.graph.attrs import Axis
 from edgemeter.graph.builder import GraphBuilder
-from edgemeter.lowering.rules.rule import SIDE, Absorbed, Folded, Input, KeepsBlocks, Listed, Piece, depthwise, then
+from edgemeter.lowering.rules.rule import (
+    ALONE,
+    SIDE,
+    Absorbed,
+    Folded,
+    Input,
+    KeepsBlocks,
+    Listed,
+    Piece,
+    depthwise,
+    then,
+)
 from edgemeter.lowering.rules.switches import KEEPERS
 from edgemeter.lowering.rules.table import RULES
 from edgemeter.records.errors import RunError, notify, some
@@ -25,7 +36,9 @@ class Discovery:
         self.bench, self.format = bench, bench.target.runtime.format
         self._failure: str | None = None
         self._listed: dict[bytes, list[str] | None] = {}
-        self.profiles = self._kernels(probe_model(self.format, 30, depthwise)) is not None
+        # A profile that shows a whole model as one kernel would make every op look fused.
+        one, three = (self._kernels(probe_model(self.format, 30, then(*[depthwise] * count))) for count in (1, 3))
+        self.profiles = one is not None and three is not None and _work(three) > _work(one)
 
     def rules(self) -> list[str]:
         if (known := self.bench.target.runtime.rules) is not None:
@@ -55,11 +68,16 @@ class Discovery:
             return self._is_folded(probe)
         if isinstance(probe, Listed):
             kernels = self._kernels(probe_model(self.format, probe.input, probe.piece, probe.precision))
-            return bool(kernels and kernels.count(probe.kernel) in probe.counts)
+            if not kernels or kernels.count(probe.kernel) not in probe.counts:
+                return False
+            return probe.kernel in kernels or self._has_kernel_named(probe.kernel)
         # The pool keeps the op from fusing into the convolution before it.
         between = then(depthwise, lambda net, x: net.pool(x, "max_pool", 1, 1), probe.piece, depthwise)
         net = probe_model(self.format, 32, between)
         return self._reorders(net) == len(net.inputs) + 1
+
+    def _has_kernel_named(self, name: str) -> bool:
+        return name in (self._kernels(probe_model(self.format, (1, 16, 64), ALONE[name])) or ())
 
     def _is_absorbed(self, probe: Absorbed) -> bool:
         base, both = (

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -11,14 +12,19 @@ import msgspec
 from edgemeter.graph.ops import OPS
 from edgemeter.lowering.rows import SIZE_FIELDS
 from edgemeter.lowering.rules.table import unknown_rules
+from edgemeter.records.documents import decode_stored
 from edgemeter.records.errors import EdgemeterError
-from edgemeter.records.files import decode_stored, write_error
+from edgemeter.records.files import write_error
 from edgemeter.records.setup import Setup
 
 FORMAT_VERSION = 2
 NO_YARDSTICK = 0.001  # the reading of every burst of a runtime that runs no yardstick
 _SYNC_EVERY_S = 5.0
 _LARGEST = 1e13  # of a kernel's sizes
+
+# No term of a build reads the batch or the frames, so a journal leaves them out.
+_STORED_FIELDS = SIZE_FIELDS[: SIZE_FIELDS.index("batch")]
+_LEFT_OUT = (1.0,) * (len(SIZE_FIELDS) - len(_STORED_FIELDS))
 
 _Positive = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
 # "interval" is trained on too. An "anchor" whose timing was too noisy to use is a "memory".
@@ -30,7 +36,7 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     version: int = FORMAT_VERSION
     setup: Setup
     rules: tuple[str, ...]
-    size_fields: tuple[str, ...] = SIZE_FIELDS
+    size_fields: tuple[str, ...] = _STORED_FIELDS
 
 
 class Peak(msgspec.Struct, frozen=True):
@@ -145,7 +151,7 @@ class Journal:
 
     def add(self, samples: list[Sample]) -> None:
         self.samples += samples
-        self._write(samples)
+        self._write([_with_sizes(sample, lambda size: size[: len(_STORED_FIELDS)]) for sample in samples])
 
     def _write(self, records: list[Header] | list[Sample]) -> None:
         data = memoryview(b"".join(msgspec.json.encode(record) + b"\n" for record in records))
@@ -162,10 +168,16 @@ class Journal:
 def _checked(sample: Sample, header: Header) -> Sample:
     for kind, size, times in sample.kernels or [("", (), 0)]:
         is_kind = kind.count("/") == 2 and kind.split("/")[0] in OPS and 0 <= times <= _LARGEST
-        is_size = len(size) == len(SIZE_FIELDS) and min(size) >= 0 and 0 < max(size) <= _LARGEST
-        if header.size_fields != SIZE_FIELDS or not (is_kind and is_size):
+        is_size = len(size) == len(_STORED_FIELDS) and min(size) >= 0 and 0 < max(size) <= _LARGEST
+        if header.size_fields != _STORED_FIELDS or not (is_kind and is_size):
             raise ValueError("not a kernel")
+    sample = _with_sizes(sample, lambda size: size + _LEFT_OUT)
     return _from_version_1(sample) if header.version == 1 else sample
+
+
+def _with_sizes(sample: Sample, resized: Callable[[tuple[float, ...]], tuple[float, ...]]) -> Sample:
+    kernels = [(kind, resized(size), times) for kind, size, times in sample.kernels]
+    return msgspec.structs.replace(sample, kernels=kernels)
 
 
 def _from_version_1(sample: Sample) -> Sample:

@@ -4,7 +4,6 @@ It runs no yardstick. So a batch of probes is visited several times, seconds apa
 """
 
 import os
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -21,6 +20,7 @@ from edgemeter.lowering.footprint import footprint
 from edgemeter.lowering.kernels import lower
 from edgemeter.records.errors import RunError
 from edgemeter.records.measurement import Measurement, tokens_of
+from edgemeter.records.scratch import ScratchFolder
 from edgemeter.records.setup import Setup
 from edgemeter.records.tokens import Tokens
 from edgemeter.runtimes.replies import steps
@@ -87,7 +87,7 @@ class LanguageProber:
 
     def _place(self, probe: Probe, seed: int, stack: ExitStack) -> _Placed:
         device, start = self.target.device, time.monotonic()
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="edgemeter-"))
+        folder = stack.enter_context(ScratchFolder())
         with open(path := Path(folder, "probe.gguf"), "wb") as file:
             file.writelines(write_gguf(probe.sizes, probe.decoder))
         if not device.is_local:

@@ -1,16 +1,17 @@
 """Adapting a predictor to a few timings from another device, binary or clock."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 from msgspec.structs import replace
 
+from edgemeter.lowering.rows import WEIGHTED_FAMILIES, KernelKey, parse_key
 from edgemeter.predictor.cost_models import CostModels
 from edgemeter.predictor.estimating import estimate_known
 from edgemeter.predictor.features import Array
-from edgemeter.predictor.file import Calibration, PredictorFile
+from edgemeter.predictor.file import ANY_FORMAT, Calibration, PredictorFile
 from edgemeter.records.evaluation import Scored, Scores, score
 from edgemeter.records.measurement import now
 from edgemeter.records.setup import Setup
@@ -93,6 +94,7 @@ def calibrate_stored(source: str, stored: PredictorFile, timed: Sequence[Timed],
             held_out[test] = predicted[_choose(misses[:, train]), test]
         found, errors = validation(timed, held_out), np.log(held_out / data.ms)
     coefficients = fit(data, priors[chosen]).coefficients
+    samples = _samples(stored, timed)
     before, factor = _before(stored, cost_models, timed)
     return replace(
         stored,
@@ -103,11 +105,33 @@ def calibrate_stored(source: str, stored: PredictorFile, timed: Sequence[Timed],
         notes=(),
         scalings=(),
         memory=stored.memory if setup.runtime == stored.setup.runtime else None,
-        kinds={key: replace(model, coefficients=coefficients[key]) for key, model in stored.kinds.items()},
+        kinds={
+            key: replace(model, coefficients=coefficients[key], samples=samples[key])
+            for key, model in stored.kinds.items()
+        },
         spread=max(sigma_of(errors), stored.spread),
         validation=found,
         calibration=Calibration(source=source, count=len(timed), freedom=names[chosen], factor=factor, before=before),
     )
+
+
+def _samples(stored: PredictorFile, timed: Sequence[Timed]) -> dict[str, int]:
+    """How often each kind has been timed. How one precision compares with another is the device's own.
+
+    So the source's timings count only for a precision that the new ones have too.
+    """
+    counts = Counter(key for each in timed for key in each.kernels.keys)
+    known = {parse_key(key).precision for key in stored.kinds if parse_key(key).op.family in WEIGHTED_FAMILIES}
+    seen = {key.precision for key in map(parse_key, counts) if key.op.family in WEIGHTED_FAMILIES}
+    if stored.model_format == ANY_FORMAT and "uint8" in seen:
+        seen.add("int8")
+    between = {parse_key(key).precision for key in counts}  # with only its weights quantized, a model has float layers
+
+    def carries_over(key: KernelKey) -> bool:
+        is_seen = key.precision in seen or (key.op.family not in WEIGHTED_FAMILIES and key.precision in between)
+        return is_seen or key.precision not in known
+
+    return {key: model.samples * carries_over(parse_key(key)) + counts[key] for key, model in stored.kinds.items()}
 
 
 def calibrate_from_kin(catalogue: dict[str, PredictorFile], timed: Sequence[Timed], setup: Setup) -> PredictorFile:

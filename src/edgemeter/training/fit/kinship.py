@@ -11,24 +11,23 @@ from msgspec.structs import replace
 from edgemeter.predictor.cost_models import CostModels
 from edgemeter.predictor.estimating import estimate_known
 from edgemeter.predictor.file import PredictorFile
+from edgemeter.records.runtimes import facts_of, processor_of
 from edgemeter.records.setup import Setup
 from edgemeter.training.fit.holdout import Timed
 from edgemeter.training.fit.prior import Prior, kin_prior, load_prior
 
 LEARNED = Path(__file__).with_name("kin.json")  # the coefficients of each runtime on each kind of processor
 
-_RUNTIMES = {"benchmark_model": "tflite", "litert": "tflite", "pytorch-mobile": "pytorch"}
-_PROCESSORS = {"gpu": "gpu", "vulkan": "gpu", "npu": "npu", "nnapi": "npu"}
 _MOST_KIN, _LEAST_SHARE = 8, 0.02
 _KIN_SIGMA = 0.08  # of a network's time on a device, around the scaled prediction for a device of its kind
 
 
 def _kind(setup: Setup) -> dict[str, object]:
     """What a device shares with its kin, the weightiest first. None is unknown."""
-    processor = _PROCESSORS.get(setup.delegate or "", "cpu" if setup.delegate or setup.threads else None)
+    processor, facts = processor_of(setup), facts_of(setup)
     return {
         "processor": processor,
-        "runtime": _RUNTIMES.get(setup.runtime or "", setup.runtime),
+        "runtime": facts.family if facts else setup.runtime,
         "is_threaded": setup.threads > 1 if setup.threads and processor == "cpu" else None,
     }
 
@@ -36,7 +35,7 @@ def _kind(setup: Setup) -> dict[str, object]:
 def learned_prior(setup: Setup, keys: Iterable[str]) -> Prior | None:
     """None unless the catalogue has this runtime on this kind of processor. Its TFLite is older than LiteRT."""
     kind, groups = _kind(setup), msgspec.json.decode(LEARNED.read_bytes())
-    name = f"{'hexagon' if setup.runtime == 'qnn' else kind['runtime']} {kind['processor']}"
+    name = f"{kind['runtime']} {kind['processor']}"
     if name not in groups or setup.runtime == "litert" or setup.delegate == "xnnpack":
         return None
     return kin_prior(load_prior(str(kind["processor"]), keys), groups[name])

@@ -47,6 +47,7 @@ class Prior(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     term_set: str = ""  # of `kin.toml`, in place of the usual terms
     scales: dict[str, float] = {}
     untyped: tuple[str, ...] = ()  # resources that cost the same in every precision
+    like_sums: tuple[str, ...] = ()  # ops whose costs move with those of a sum of two tensors
     costs: dict[Term, float] = {}
 
 
@@ -79,8 +80,16 @@ def load_prior(name: str, keys: Iterable[str]) -> Prior:
     for key in keys:
         for term, cost in costs_of(key, prior.fine, prior.term_set).items():
             grouped = term._replace(precision="") if term.resource in prior.untyped else term
+            if term.op in prior.like_sums:
+                grouped = grouped._replace(op=Op.ADD, kind=f"add/{term.precision}/same")
+                cost /= _FILE.passes.get(Op(term.op), 1) if _is_lookup(term) else 1
             costs[grouped] = cost * prior.scales.get(term.op, 1) * prior.scales.get(term.resource, 1)
     return msgspec.structs.replace(prior, costs=costs)
+
+
+def _is_lookup(term: Term) -> bool:
+    """In 8 bits, any function of one value is one pass through a table."""
+    return term.precision in ("int8", "uint8") and term.resource == "stream"
 
 
 def kin_prior(widest: Prior, learned: Coefficients) -> Prior:

@@ -1,0 +1,80 @@
+"""How far off the catalogue shows that an estimate can be, for each case of a doubt with a bound."""
+
+from collections import defaultdict
+
+import msgspec
+import published
+from msgspec.structs import replace
+
+from edgemeter.lowering.rows import parse_key
+from edgemeter.predictor.bounds import BOUNDS, Bounds, Split, case_of
+from edgemeter.predictor.catalogue import SHIPPED
+from edgemeter.predictor.cost_models import CostModels
+from edgemeter.predictor.estimating import estimate_known
+from edgemeter.predictor.file import SUFFIX, read_predictor
+
+_FEW_OPS = 10
+_EVERY = 4  # of a table's networks, for its kernels
+
+
+def int8_over_float(table):
+    """Of each network that was timed in both."""
+    times = {}
+    for row in table.rows:
+        precision = "int8" if row.network.endswith("_int8") else row.precision
+        times[row.network.removesuffix("_int8"), precision] = row.ms
+    return [
+        ms / times[name, None]
+        for (name, precision), ms in times.items()
+        if precision == "int8" and (name, None) in times
+    ]
+
+
+def over_stand_ins(table, stored):
+    """For each kind of kernel: its case, and its fitted time over what its stand-in would give without it."""
+    kernels, whole = defaultdict(list), CostModels(stored)
+    for row in table.rows[::_EVERY]:
+        for kernel in published.kernels(*row[:2]).rows():
+            kernels[kernel[0]].append(kernel)
+    for key, own in kernels.items():
+        without = CostModels(
+            replace(stored, kinds={other: kind for other, kind in stored.kinds.items() if other != key})
+        )
+        if stand_in := without.match(key):
+            case = case_of(parse_key(key), is_op_timed=parse_key(stand_in.key).op == parse_key(key).op)
+            yield case, estimate_known(whole, own).total_ms / estimate_known(without, own).total_ms
+
+
+def split():
+    """From Qualcomm's models that left the NPU in part on one runtime, and stayed on it on another."""
+    rows = [row for row in published.records("qai-hub/latency.csv.xz") if row["unit"] == "npu"]
+    whole, parted = defaultdict(list), []
+    for row in rows:
+        job, left = (
+            (row["model"], row["component"], row["device"], row["precision"]),
+            int(row["layers_total"]) - int(row["layers_npu"]),
+        )
+        if left:
+            parted.append((job, left, float(row["latency_ms"])))
+        else:
+            whole[job].append(float(row["latency_ms"]))
+    pairs = [(left, ms, min(whole[job])) for job, left, ms in parted if job in whole]
+    return Split(
+        ops=_FEW_OPS,
+        added_ms=round(max(ms - own for left, ms, own in pairs if left <= _FEW_OPS), 1),
+        slowdown=round(max(ms / own for _, ms, own in pairs)),
+    )
+
+
+def write(tables):
+    ratios = defaultdict(lambda: defaultdict(list))
+    for table in tables:
+        if (path := SHIPPED / f"{table.name}{SUFFIX}").exists():
+            ratios["int8"][table.kin[0]] += int8_over_float(table)
+            for case, ratio in over_stand_ins(table, read_predictor(path)):
+                ratios[case][table.kin[0]].append(ratio)
+    ends = {
+        case: {group: (float(f"{min(own):.2g}"), float(f"{max(own):.3g}")) for group, own in groups.items() if own}
+        for case, groups in ratios.items()
+    }
+    BOUNDS.write_bytes(msgspec.json.encode(Bounds(ends, split())) + b"\n")

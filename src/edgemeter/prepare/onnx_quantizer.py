@@ -2,7 +2,6 @@
 
 import math
 import os
-import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -21,13 +20,17 @@ from edgemeter.prepare.onnx_repairs import (
     ends_of_products,
     feed_in_float32,
     feed_unrounded,
+    flatten_biases,
     make_room_for_copies,
     rename_weights,
     share_equal_weights,
     shield_float_weights,
 )
+from edgemeter.records.scratch import ScratchFolder
 
 _PER_CHANNEL_FROM = 13  # ONNX's opset
+_FILTERS = ("NonZero", "Compress", "NonMaxSuppression")  # which may keep nothing
+_HEAVY = ("Conv", "ConvTranspose", "MatMul", "Gemm")
 
 
 class OnnxQuantizer:
@@ -38,6 +41,7 @@ class OnnxQuantizer:
         self.name, self.original = graph.name, load_onnx(graph.name, graph.files()[0])
         self.feeds = [dict(zip((tensor.name for tensor in graph.inputs), each, strict=True)) for each in samples[0]]
         self.names = {tensor.name for node in graph.walk() for tensor in node.outputs}
+        self._empty: set[str] = set()  # tensors that had no elements in some run
         self._prepared: tuple[set[str], Any, dict[str, dict[str, Range]]] | None = None  # for the same pinned results
 
     def quantize(self, skipped: Sequence[Node], layers: Sequence[Node] = (), calibration: str = "minmax") -> bytes:
@@ -55,7 +59,7 @@ class OnnxQuantizer:
         elif self.kind == "int4":
             model = self._to_four_bits(self._inlined(), results)
         else:
-            with tempfile.TemporaryDirectory(prefix="edgemeter-") as folder:
+            with ScratchFolder() as folder:
                 model = self._to_integers(pinned, results, calibration, os.path.join(folder, "model.onnx"))
         share_equal_weights(model.graph)
         self._restore(model)
@@ -90,14 +94,13 @@ class OnnxQuantizer:
         for node in model.graph.node[::-1]:  # an op that simplifying made belongs with the op that reads it
             results.update(() if results.isdisjoint(node.output) else set(node.input) - self.names)
         kept = _named(model, results)
-        if self.kind == "dynamic":  # its integer convolution takes only unsigned weights in older releases
-            signed = not any(node.op_type == "Conv" and node.name not in kept for node in nodes_in(model.graph))
+        if self.kind == "dynamic":
             library.quantize_dynamic(
                 model,
                 scratch,
-                weight_type=library.QuantType.QInt8 if signed else library.QuantType.QUInt8,
-                per_channel=signed,
-                reduce_range=signed and self.is_reduced,
+                weight_type=library.QuantType.QInt8,
+                per_channel=True,
+                reduce_range=self.is_reduced,
                 nodes_to_exclude=[*kept, *(f"{name}_MatMul" for name in kept)],  # what it makes of a Gemm
                 extra_options={"EnableSubgraph": True, "DefaultTensorType": onnx.TensorProto.FLOAT},
             )
@@ -120,6 +123,7 @@ class OnnxQuantizer:
             name: tuple(np.array(x * (name not in masks), np.float32) for x in np.nan_to_num(own))
             for name, own in ranges.items()
         }
+        kept += _on_empty_tensors(model, self._empty)
         kept += ends_of_products(model.graph, set(kept))
         clamped = {x.output[0] for x in model.graph.node if x.op_type in ("Relu", "Clip") and x.name not in kept}
         make_room_for_copies(model.graph)
@@ -148,6 +152,7 @@ class OnnxQuantizer:
             widest = known.setdefault("minmax", {})
             for tensors in self._runs(self.feeds):
                 for name, array in tensors.items():
+                    self._empty.update(() if array.size else [name])
                     low, high = widest.get(name, (0.0, 0.0))
                     widest[name] = float(np.nanmin(array, initial=low)), float(np.nanmax(array, initial=high))
         if calibration not in known:
@@ -203,6 +208,7 @@ class OnnxQuantizer:
             },
         )
         used = {node.domain for node in nodes_in(simple.graph)} | {"", *(each.domain for each in model.opset_import)}
+        flatten_biases(simple.graph)
         replace_all(simple.opset_import, (each for each in simple.opset_import if each.domain in used))
         return simple
 
@@ -243,6 +249,33 @@ def _needs_float32(node: Node) -> bool:
     """
     computes_shapes = node.op != Op.SHAPE and any(tensor.value is not None for tensor in node.outputs)
     return computes_shapes or node.op in (Op.QUANTIZE, Op.DEQUANTIZE)
+
+
+def _on_empty_tensors(model: Any, seen_empty: set[str]) -> list[str]:
+    """ONNX Runtime's 8-bit elementwise ops crash on a tensor with no elements, when they have several threads.
+
+    These are the ops that met one, and the light ones that could: those on what a filter kept.
+    """
+    import onnx
+
+    graph, picked = model.graph, set[str]()
+    if any(node.op_type in _FILTERS for node in graph.node):
+        inferred = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+        free = {dim.dim_param for each in graph.input for dim in each.type.tensor_type.shape.dim if dim.dim_param}
+        types = ((each.name, each.type.tensor_type) for each in (*inferred.value_info, *inferred.output))
+        sized = {
+            name
+            for name, tensor in types
+            if tensor.HasField("shape") and all(dim.dim_value or dim.dim_param in free for dim in tensor.shape.dim)
+        }
+        for node in graph.node:
+            if node.op_type in _FILTERS or not picked.isdisjoint(node.input):
+                picked.update(set(node.output) - sized)
+    return [
+        node.name
+        for node in graph.node
+        if not (seen_empty if node.op_type in _HEAVY else seen_empty | picked).isdisjoint((*node.input, *node.output))
+    ]
 
 
 def _named(model: Any, results: set[str]) -> list[str]:

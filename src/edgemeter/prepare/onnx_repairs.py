@@ -41,6 +41,29 @@ def feed_in_float32(before: Any, after: Any, kept: set[str]) -> None:
             graph.initializer.remove(tensor)
 
 
+def flatten_biases(graph: Any) -> None:
+    """The quantizer takes only a Gemm's bias that has one value for each column. Any other becomes that, or a sum."""
+    from onnx import helper, numpy_helper
+
+    stored = {each.name: each for each in graph.initializer}
+    for index, node in reversed(list(enumerate(graph.node))):
+        if node.op_type != "Gemm" or len(node.input) < 3 or not {*node.input[1:]} <= stored.keys():
+            continue
+        settings = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+        columns = stored[node.input[1]].dims[0 if settings.get("transB") else 1]
+        bias, name = numpy_helper.to_array(stored[node.input[2]]), f"{node.output[0]}/bias"
+        if bias.shape == (columns,):
+            continue
+        if bias.ndim < 2 or len(bias) == 1:
+            graph.initializer.append(numpy_helper.from_array(np.broadcast_to(bias.ravel(), columns).copy(), name))
+            node.input[2] = name
+        else:
+            graph.initializer.append(numpy_helper.from_array(bias * bias.dtype.type(settings.get("beta", 1)), name))
+            result, node.output[0] = node.output[0], f"{node.output[0]}/product"
+            del node.input[2]
+            graph.node.insert(index + 1, helper.make_node("Add", [node.output[0], name], [result], f"{name}_add"))
+
+
 def make_room_for_copies(graph: Any) -> None:
     """The quantizer names its copies of a shared bias `b1`, `b2` and so on, even if other tensors have those names."""
     numbered = {name for node in nodes_in(graph) for name in node.output if name[-1:].isdigit()}

@@ -14,7 +14,7 @@ import msgspec
 from edgemeter.formats.extras import quietly
 from edgemeter.formats.input_shapes import SharedShapes
 from edgemeter.graph.model import Graph, Node
-from edgemeter.prepare import remarks
+from edgemeter.prepare import remarks, requirements
 from edgemeter.prepare.agreement import agreement, relative_error, task_of
 from edgemeter.prepare.calibration import METHODS, Recipe
 from edgemeter.prepare.checking import MAX_CHECKED, FailedCheck, Reference, Sample
@@ -34,6 +34,7 @@ from edgemeter.runtimes.loading import load_graph
 KINDS = ("int8", "fp16", "dynamic", "int4")
 
 _QUANTIZERS: dict[str, type[TfliteQuantizer | OnnxQuantizer]] = {"tflite": TfliteQuantizer, "onnx": OnnxQuantizer}
+_COARSEST_FIRST = ("int4", "int8", "dynamic", "fp16")
 _LEAST_TO_SPLIT = 8  # samples, for some to be held out
 _MOST_VALUES = 1 << 25  # of the outputs that are compared
 
@@ -88,17 +89,24 @@ def quantize(
     refuse_unless_float(before, wishes.kind)
     job = _Job(source, before, feeding, wishes)
     skipped, warnings = skipped_nodes(source.name, job.nodes, wishes.skip), list[str]()
+    if wishes.min_agreement:
+        used, held_out = job.split
+        requirements.check_enough_samples(before, job.task, wishes.min_agreement, used, held_out[: job.most])
     try:
         job.choose_calibration(skipped)
         found = job.attempt(skipped, math.inf if wishes.min_agreement else wishes.tolerance, warnings)
     except FailedCheck as error:
         raise shortage(source.name, error) or job.blamed(error, wishes.skip, wishes.tolerance) from error
+    left = job.quantizer.float_weights(found.data).total()
+    requirements.check_quantized(before, found.graph, wishes.kind, left, skipped)
     if wishes.min_agreement and not job.is_enough(found):
         found, skipped, warnings = job.search(found, skipped, times_ms())
     source.warnings += warnings
     job.remark_on(found, skipped)
     return found._replace(
-        original_loads=job.references[0].loads, calibration=job.calibration if job.kind == "int8" else None
+        check=msgspec.structs.replace(found.check, tolerance=wishes.tolerance),
+        original_loads=job.references[0].loads,
+        calibration=job.calibration if job.kind == "int8" else None,
     )
 
 
@@ -239,14 +247,13 @@ class _Job:
             return False
 
         ranked = suspects(layers, error_of, cost := cost_of(layers, times_ms))
-        if (chosen := fewest(ranked, cost, passes)) is None:
-            cause = (
-                f"it agrees with its float form on {first.check.agreement:.1%}, and reaches {wanted:.1%} only in float"
-            )
-            raise EdgemeterError(
-                self.source.name, cause, "Nothing was written; lower --min-agreement, or try another --to"
-            )
-        kept, warnings = [node for each in chosen for node in each.nodes], list[str]()
+        chosen = fewest(ranked, cost, passes)
+        kept, warnings = [node for each in chosen or () for node in each.nodes], list[str]()
+        if chosen is None or not requirements.is_mostly_quantized([x for each in layers for x in each.nodes], kept):
+            how = "in float" if chosen is None else "with most of it in float"
+            cause = f"it agrees with its float form on {first.check.agreement:.1%}, and reaches {wanted:.1%} only {how}"
+            fix = f"Nothing was written; lower --min-agreement{self._finer(', or try ')}"
+            raise EdgemeterError(self.source.name, cause, fix)
         errors = tuple(_layer_error(each, any(each is other for other in chosen)) for each in ranked)
         return (
             self.attempt(skipped, self.wishes.tolerance, warnings, kept)._replace(layer_errors=errors),
@@ -312,14 +319,20 @@ class _Job:
             spared = set(skipped_nodes(name, self.nodes, skip))
             patterns = culprits([node for node in self.nodes if node not in spared and node.outputs], passes)
         is_noise = self.kind == "int8" and self.feeding.is_generated
-        coarsest_first = ("int4", "int8", "dynamic", "fp16")
-        other = " or ".join(f"--to {kind}" for kind in coarsest_first[coarsest_first.index(self.kind) + 1 :][-2:])
-        fix = f"try {other}" if other else "keep it in float32"
-        if patterns:
-            fix = f"add `{as_options(patterns)}` to leave the ops that cause this in float"
-        return EdgemeterError(
-            name, error.cause, f"Nothing was written; {fix}{', or calibrate with --data' if is_noise else ''}"
-        )
+        can_search = self.feeding.data is not None and not self.wishes.min_agreement
+        fixes = [
+            f"add `{as_options(patterns)}` to leave the ops that cause this in float" if patterns else "",
+            "calibrate with --data" if is_noise else "",
+            "let --min-agreement 0.98 choose the layers to leave in float" if can_search else "",
+            self._finer("try "),
+        ]
+        fix = ", or ".join(filter(None, fixes)) or "keep it in float32"
+        return EdgemeterError(name, error.cause, f"Nothing was written; {fix}")
+
+    def _finer(self, lead: str) -> str:
+        """The options that lose less, after `lead`. Empty if there are none."""
+        kinds = _COARSEST_FIRST[_COARSEST_FIRST.index(self.kind) + 1 :][-2:]
+        return lead + " or ".join(f"--to {kind}" for kind in kinds) if kinds else ""
 
     def remark_on(self, found: Quantized, skipped: list[Node]) -> None:
         before, source, agreed = self.graphs[0], self.source, found.check.agreement

@@ -25,7 +25,7 @@ def on_size(before: Graph, size: int, left: Counter[str], has_skipped: bool) -> 
         why = f"their ops {'were skipped or are' if has_skipped else 'are'} of a kind that the quantizer does not take"
         yield f"{left.total():,} weights were left in float32, because {why}: {where}"
     elif size >= 0.95 * sum(map(os.path.getsize, before.files())):
-        yield "the result is no smaller: the quantizer found few weights that it could take"
+        yield "the result is no smaller: few of its bytes are weights that were quantized"
 
 
 def on_result(before: Graph, after: Graph, kind: str, nodes: Sequence[Node], skipped: int) -> Iterator[str]:

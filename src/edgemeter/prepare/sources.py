@@ -2,7 +2,6 @@
 
 import os
 import re
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -20,6 +19,7 @@ from edgemeter.formats.torch.modules import name_of
 from edgemeter.graph.model import Graph
 from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.files import StrPath, open_input
+from edgemeter.records.scratch import ScratchFolder
 
 MEMBER = re.compile(r"(.+\.(?:tgz|tar|gz|xz|bz2|zip)):(.+)", re.IGNORECASE)
 
@@ -34,18 +34,18 @@ class Source:
     guarded: list[StrPath] = field(default_factory=list)  # other inputs of the command
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    _scratch: "tempfile.TemporaryDirectory[str] | None" = None
+    _scratch: ScratchFolder | None = None
 
     def scratch(self, name: str) -> str:
         """A path in a private folder, which lasts as long as this object."""
-        self._scratch = self._scratch or tempfile.TemporaryDirectory(prefix="edgemeter-")
+        self._scratch = self._scratch or ScratchFolder()
         return os.path.join(self._scratch.name, name)
 
     @contextmanager
     def trial(self) -> Iterator[None]:
         """Scratch files that are made meanwhile are removed at its end."""
         kept = self._scratch
-        self._scratch = folder = tempfile.TemporaryDirectory(prefix="edgemeter-")
+        self._scratch = folder = ScratchFolder()
         try:
             yield
         finally:

@@ -1,10 +1,9 @@
 """Advice on what to change, so that a model fits a budget."""
 
 import os
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from msgspec.structs import replace
 
@@ -15,15 +14,18 @@ from edgemeter.api.predictions.predictor import Predictor, on_threads, stored_of
 from edgemeter.formats.input_shapes import InputShapes, with_dims
 from edgemeter.graph.model import Graph
 from edgemeter.records.advice import Advice, Option
-from edgemeter.records.budget import check_budget
+from edgemeter.records.budget import Judgement, check_budget, judge_measured_latency
 from edgemeter.records.collecting import collector_paused
 from edgemeter.records.errors import EdgemeterError, UsageError
-from edgemeter.records.files import StrPath, check_output, write_atomic, write_error
+from edgemeter.records.files import StrPath
+from edgemeter.records.measurement import Measurement
 from edgemeter.records.tokens import Tokens
 from edgemeter.runtimes.loading import Model
 
 if TYPE_CHECKING:
     from edgemeter.api.measuring import Request
+
+Judged = TypeVar("Judged", Advice, Option)
 
 
 def advise(
@@ -69,7 +71,7 @@ def advise(
     chosen = on_threads(chosen or local_predictor(graph, threads=threads or 1), threads)
     with collector_paused():
         search = Search(graph, chosen, options._replace(shapes={}), max_ms)
-        trials = [] if search.base.fits else search.run()
+        trials = search.run()
     found = _advice(search, trials)
     if not (trials and (verify or output is not None)):
         return found
@@ -94,7 +96,7 @@ def _runnable(model: Model, options: PredictOptions, predictor: Predictor | None
 def _advice(search: Search, trials: Sequence[Trial]) -> Advice:
     base = search.base.found
     warnings = list(base.warnings)
-    if search.obstacle and not search.base.fits:
+    if search.obstacle and base.high_ms > search.max_ms:
         warnings.append(f"only threads and precision were tried, because {search.obstacle}")
     options = (
         Option(
@@ -102,10 +104,12 @@ def _advice(search: Search, trials: Sequence[Trial]) -> Advice:
             latency_ms=trial.found.latency_ms,
             low_ms=trial.found.low_ms,
             high_ms=trial.found.high_ms,
-            fits=trial.fits,
+            fits=trial.found.verdict == "fits",
             retrain=search.needs_retraining(trial),
             threads=trial.found.setup.threads,
             precision=trial.plan.precision,
+            verdict=trial.found.verdict,
+            verdict_reason=trial.found.verdict_reason,
         )
         for trial in trials
     )
@@ -117,8 +121,11 @@ def _advice(search: Search, trials: Sequence[Trial]) -> Advice:
         latency_ms=base.latency_ms,
         low_ms=base.low_ms,
         high_ms=base.high_ms,
-        fits=search.base.fits,
+        fits=base.verdict == "fits",
         options=tuple(options),
+        verdict=base.verdict,
+        verdict_reason=base.verdict_reason,
+        doubts=base.doubts,
         warnings=tuple(warnings),
     )
 
@@ -131,18 +138,23 @@ def _with_files(
     request: "Request | None",
     on_progress: Callable[[float], None] | None,
 ) -> Advice:
-    from edgemeter.api.advice.files import written
+    from edgemeter.api.advice.files import save, written
+    from edgemeter.prepare.resources import OutOfResource, naming_shortages
     from edgemeter.prepare.sources import Source
 
     source, options, warnings = Source(graph.name, graph.format), list(found.options), list(found.warnings)
     graphs: dict[int, Graph] = {}
     for index, trial in enumerate(trials):
         try:
-            graphs[index] = written(source, graph, trial)
+            with naming_shortages(graph.name):
+                graphs[index] = written(source, graph, trial)
+        except OutOfResource:
+            raise
         except EdgemeterError as error:
+            options[index] = _with_verdict(options[index], Judgement("unproven", f"it has no file: {error.cause}"))
             warnings.append(f"option {index + 1} was not written: {error.cause}. {error.fix}")
         if index in graphs and output is not None:
-            options[index] = replace(options[index], file=_save(graphs[index], index + 1, Path(output), graph))
+            options[index] = replace(options[index], file=save(graphs[index], Path(output), graph))
     if output is not None and any(trials[index].plan.precision == "int8" for index in graphs):
         warnings.append(
             "int8 was calibrated on random data, so it only shows the speed; "
@@ -152,37 +164,36 @@ def _with_files(
     return _verified(found, {-1: graph} | graphs, request, on_progress) if request else found
 
 
-def _save(graph: Graph, number: int, folder: Path, original: Graph) -> str:
-    words = "-".join(re.findall(r"[a-z0-9]+(?:\.[0-9]+)?", graph.name.lower()))[:60].rstrip("-.")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise write_error(folder, error) from error
-    check_output(path := folder / f"{number}-{words}.{graph.format}", original.source_files())
-    write_atomic(path, Path(graph.files()[0]).read_bytes())
-    return str(path)
+def _with_verdict(found: Judged, judgement: Judgement) -> Judged:
+    return replace(found, fits=judgement.verdict == "fits", **judgement._asdict())
 
 
 def _verified(
     found: Advice, graphs: dict[int, Graph], request: "Request", on_progress: Callable[[float], None] | None
 ) -> Advice:
-    """The model as it is has the index -1. All take turns."""
+    """The model as it is has the index -1. All take turns. On the predictor's setup, what is measured decides."""
     from edgemeter.api.measuring import measure_request
 
     threads = [(found.options[index].threads if index >= 0 else None) or request.threads for index in graphs]
     results = measure_request(list(graphs.values()), request, on_progress=on_progress, threads=threads)
-    times, warnings = {}, list(found.warnings)
-    for index, result in zip(graphs, results, strict=True):
-        subject = f"option {index + 1}" if index >= 0 else "the model"
-        if isinstance(result, EdgemeterError):
-            if index < 0:
-                raise result
-            warnings.append(f"{subject} was not measured: {result.cause}")
-            continue
-        times[index] = result.latency_ms
+    if isinstance(original := results[0], EdgemeterError):
+        raise original
+    options, warnings = list(found.options), list(found.warnings)
+    if differences := found.setup.differences(original.setup):
+        warnings.append(f"it was measured on another setup than the predictor's ({'; '.join(differences)})")
+
+    def measured(each: Judged, result: Measurement, subject: str) -> Judged:
         if result.noisy:
             warnings.append(f"the measurement of {subject} was too noisy to trust")
-        if index < 0 and (differences := found.setup.differences(result.setup)):
-            warnings.append(f"it was measured on another setup than the predictor's ({'; '.join(differences)})")
-    options = tuple(replace(each, measured_ms=times.get(index)) for index, each in enumerate(found.options))
-    return replace(found, measured_ms=times[-1], options=options, warnings=tuple(warnings))
+        elif result.latency_ms and not differences:
+            each = _with_verdict(each, judge_measured_latency(found.max_ms, result.latency_ms, result.doubts))
+        return replace(each, measured_ms=result.latency_ms)
+
+    found = measured(found, original, "the model")
+    for index, result in list(zip(graphs, results, strict=True))[1:]:
+        if isinstance(result, EdgemeterError):
+            warnings.append(f"option {index + 1} was not measured: {result.cause}")
+            options[index] = _with_verdict(options[index], Judgement("unproven", f"it did not run: {result.cause}"))
+        else:
+            options[index] = measured(options[index], result, f"option {index + 1}")
+    return replace(found, options=tuple(options), warnings=tuple(warnings))

@@ -10,15 +10,18 @@ from edgemeter.api.predicting import as_predictor, local_predictor
 from edgemeter.api.predictions.answers import PredictOptions, load_for
 from edgemeter.api.predictions.predictor import Predictor, on_threads, predict_one
 from edgemeter.diagnosis.changes import Match, changes_in, paired
+from edgemeter.diagnosis.differing_doubts import differing, worst_ratio
 from edgemeter.diagnosis.layers import op_type
 from edgemeter.diagnosis.noise import noise
 from edgemeter.diagnosis.ratios import predicted_reach, verdict_on
 from edgemeter.formats.input_shapes import InputShapes, SharedShapes, with_dims
 from edgemeter.graph.model import Graph
 from edgemeter.predictor.prediction import KernelCost, Prediction
+from edgemeter.records.budget import MISSED, judge_change
 from edgemeter.records.comparison import Comparison
+from edgemeter.records.doubts import of_kind
 from edgemeter.records.durations import seconds
-from edgemeter.records.errors import EdgemeterError, UsageError, some
+from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.files import StrPath
 from edgemeter.records.measurement import Measurement
 from edgemeter.runtimes.loading import Model
@@ -72,7 +75,7 @@ def compare(
     chosen = local_predictor(graphs[0], threads=threads or 1) if predictor is None else as_predictor(predictor)
     old, now = (predict_one(on_threads(chosen, threads), each, options) for each in graphs)
     matches = paired(old.kernels, now.kernels)
-    return _comparison(old, now, predicted_reach(old, now, matches), matches, 0.0, limit)
+    return _comparison(graphs, old, now, predicted_reach(old, now, matches), matches, 0.0, limit)
 
 
 def _share(given: float | str | None) -> float | None:
@@ -110,7 +113,8 @@ def _measured(
         if number + 1 >= _ROUNDS + 2 * is_missed and is_repeated:
             break
     matches = paired(*(_profiled(graph, each[0]) for graph, each in zip(graphs, rounds, strict=True)))
-    return _comparison(old, now, noise(old, now, same_setup=False), matches, _PROFILE_NOISE * _latency(old), limit)
+    reach = noise(old, now, same_setup=False)
+    return _comparison(graphs, old, now, reach, matches, _PROFILE_NOISE * _latency(old), limit)
 
 
 def _latency(found: Prediction | Measurement) -> float:
@@ -129,6 +133,7 @@ def _profiled(graph: Graph, found: Measurement) -> list[KernelCost]:
 
 
 def _comparison(
+    graphs: Sequence[Graph],
     old: Prediction | Measurement,
     now: Prediction | Measurement,
     reach: float,
@@ -137,13 +142,18 @@ def _comparison(
     limit: float | None,
 ) -> Comparison:
     ratio, changes = _latency(now) / _latency(old), changes_in(matches, floor_ms)
-    warnings = [f"{side}: {text}" for side, each in (("base", old), ("new", now)) for text in each.warnings]
+    doubts = differing(graphs, old, now, has_changes=bool(changes))
+    worst = worst_ratio(old, now)
+    low, high = 1 / worst_ratio(now, old) / math.exp(reach), worst * math.exp(reach)
+    verdict = verdict_on(ratio, low, high)
+    judgement = None if limit is None else judge_change(limit, ratio, worst, doubts)
     shared = [text for text in old.warnings if text in now.warnings]
-    warnings = [*shared, *(text for text in warnings if text.partition(": ")[2] not in shared)]
-    untimed = sorted(set(getattr(now, "unsupported", ())) - set(getattr(old, "unsupported", ())))
-    if untimed:
-        warnings.append(f"only the new model has {some(untimed)}, whose time is unknown, so it may be slower still")
-    if limit is not None and abs(math.log(ratio / (1 + limit))) < reach:
+    sides = ("base", old), ("new", now)
+    warnings = [*shared, *(f"{side}: {text}" for side, each in sides for text in each.warnings if text not in shared)]
+    if unbounded := of_kind("unbounded", doubts):
+        verdict = "slower" if verdict == "slower" else "unsure"
+        warnings += [] if judgement else [unbounded[0].message]
+    if judgement and judgement.verdict != "unproven" and low < 1 + (limit or 0) < high:
         warnings.append(f"the limit of {limit:+.0%} lies inside the interval, so the result could go either way")
     return Comparison(
         base=old.model,
@@ -151,14 +161,16 @@ def _comparison(
         base_ms=_latency(old),
         new_ms=_latency(now),
         ratio=ratio,
-        ratio_low=ratio / math.exp(reach),
-        ratio_high=ratio * math.exp(reach),
-        verdict="unsure" if untimed and verdict_on(ratio, reach) != "slower" else verdict_on(ratio, reach),
+        ratio_low=min(low, ratio),
+        ratio_high=high,
+        verdict=verdict,
         changes=tuple(changes),
         unchanged=len(matches) - sum(each.kernels for each in changes),
         setup=now.setup,
         predictor=getattr(now, "predictor", None),
         max_slower=limit,
-        passed=None if limit is None else ratio <= 1 + limit and not untimed,
+        passed=judgement and judgement.verdict not in MISSED,
+        passed_reason=judgement and judgement.verdict_reason,
+        doubts=tuple(doubts),
         warnings=tuple(warnings),
     )

@@ -105,7 +105,7 @@ def _scored(predictor: Predictor, pairs: list[tuple[Prediction, Measurement]], f
     warnings = [f"the predictor was built on another setup ({'; '.join(differences)})"] if differences else []
     if found.drift and abs(found.drift - 1) > _NOTABLE_DRIFT:
         warnings.append("the device's speed has changed much since the build, so the correction for that is rough")
-    warnings += [f"{p.model}: {warning}" for p, m in pairs for warning in warnings_about(m)]
+    warnings += warnings_about(msgspec.structs.replace(m, model=p.model) for p, m in pairs)
     warnings += [f"{p.model}: the prediction is a lower bound" for p, _ in pairs if p.lower_bound]
     return msgspec.structs.replace(
         found, predictor=predictor.name, setup=predictor.setup, failures=tuple(failures), warnings=tuple(warnings)

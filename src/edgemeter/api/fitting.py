@@ -236,7 +236,7 @@ class _Rows:
         return merged.updated(stated or Setup())
 
     def finish(self, stored: PredictorFile, yardstick_ms: float | None, started: float) -> Predictor:
-        warnings = [f"{known.model}: {warning}" for _, known in self.found for warning in warnings_about(known)]
+        warnings = warnings_about(known for _, known in self.found)
         if blanks := self.tables.blanks:
             warnings.append(f"{blanks:,} row{'s' if blanks > 1 else ''} had no latency")
         found = stored.validation and msgspec.structs.replace(stored.validation, warnings=tuple(warnings))

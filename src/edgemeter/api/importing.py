@@ -58,6 +58,6 @@ def read_bytes(path: StrPath) -> tuple[str, bytes]:
 
 
 def results_in(name: str, data: bytes) -> list[Measurement | EdgemeterError]:
-    if is_measurement_text(text := decode_text(data)):
+    if is_measurement_text(text := decode_text(name, data)):
         return list(parse_measurements(name, text))
     return read_log(name, data)

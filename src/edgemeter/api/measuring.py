@@ -11,6 +11,7 @@ from edgemeter.api.sweeping import Sizes, at_each, is_sweep, listed, points
 from edgemeter.devices.device import DEFAULT_TIMEOUT_S, Device
 from edgemeter.devices.spec import name_of
 from edgemeter.formats.input_shapes import InputShapes
+from edgemeter.formats.language.reader import NotUnderstood
 from edgemeter.graph.model import Graph
 from edgemeter.prepare.converting import runnable
 from edgemeter.records.budget import check_budget
@@ -24,7 +25,7 @@ from edgemeter.records.tokens import Tokens
 from edgemeter.runtimes.catalog import RUNTIMES, runtime_for, runtime_named
 from edgemeter.runtimes.inputs import Inputs, as_files, named_inputs
 from edgemeter.runtimes.loading import Model
-from edgemeter.runtimes.replies import Step, load_for_tokens, steps
+from edgemeter.runtimes.replies import Step, load_for_tokens, steps, tokens_for
 from edgemeter.runtimes.target import Target, choose_target, implied_runtime
 from edgemeter.timing.job import DEFAULT_DURATION_S, Job
 from edgemeter.timing.on_device import measure_on_device
@@ -72,16 +73,23 @@ class Request:
         if self.tune_trials and (self.tune_trials < 0 or (self.runtime or "").lower() != "tvm"):
             raise UsageError("--tune-trials", "only TVM is tuned", "Give a positive number, with --runtime tvm")
         formats = ("tflite", "onnx") if self.runtime is None else runtime_named(self.runtime).formats
+        try:
+            graph = self._runnable(model, formats)
+        except NotUnderstood as error:
+            graph = error.graph
+        runtime_for(graph.name, graph.format, self.runtime)
+        tokens_for(graph, self.tokens)
+        self.parts(graph)
+        return graph
+
+    def _runnable(self, model: Model, formats: Sequence[str]) -> Graph:
         if self.tokens:
             model = load_for_tokens(model, self.input_shapes, self.signature)
         if isinstance(model, Graph) and model.decoder and not model.path:
             raise EdgemeterError(
                 model.name, "a config has no weights to run", "Convert the model to GGUF, or predict it"
             )
-        graph = runnable(model, self.input_shapes or {}, self.signature, formats)
-        runtime_for(graph.name, graph.format, self.runtime)
-        self.parts(graph)
-        return graph
+        return runnable(model, self.input_shapes or {}, self.signature, formats)
 
     def parts(self, graph: Graph) -> list[Step]:
         """What is timed: the model, or the steps of a reply whose runtime knows nothing of tokens."""

@@ -8,6 +8,7 @@ from edgemeter.formats.catalog import FORMATS
 from edgemeter.formats.denormals import denormal_weights
 from edgemeter.formats.input_shapes import InputShapes, with_dims
 from edgemeter.graph.counts import multiply_adds, parameters
+from edgemeter.graph.dependence import sizing_warning
 from edgemeter.graph.model import Graph, Node, Tensor
 from edgemeter.graph.ops import Op
 from edgemeter.records.errors import UsageError, some
@@ -40,6 +41,8 @@ def inspect(
     graph = load_graph(model, input_shapes, signature)
     nodes = list(graph.walk())
     warnings = list(graph.notes)
+    if graph.sized_by:
+        warnings.append(f"{sizing_warning(graph.sized_by)}, so the shapes and counts may be far from a real run's")
     if opaque := list({node.source_op: None for node in nodes if _is_opaque(node)}):
         warnings.append(f"the work inside {some(opaque)} is unknown, and is not counted")
     if tiny := denormal_weights(graph):

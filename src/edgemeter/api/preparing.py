@@ -236,7 +236,9 @@ def _float_model(source: Source, target: str, choices: Choices) -> Graph:
         source.notes.append(converting.note(source, target, check))
         return graph
     if source.kind.lower() != target:
-        fix = f"End the output in .{source.kind.lower()}" if source.kind != "IR" else "Give the model that it came from"
+        fix = "Give the ONNX file that it came from" if source.kind == "ORT" else "Give the model that it came from"
+        if source.kind in ("TFLite", "ONNX"):
+            fix = f"End the output in .{source.kind.lower()}"
         raise EdgemeterError(source.name, f"{source.kind} can't be quantized to .{target}", fix)
     graph = replace(load_graph(source.path, choices.feeding.shapes, choices.signature), name=source.name)
     source.files += graph.files()[1:] if source.path in source.files else []

@@ -51,10 +51,10 @@ def report(results: StrPath | Record | Iterable[StrPath | Record], output: StrPa
             subject, f"a page holds {MAX_ARTICLES} results, and there are {len(records)}", "Use --format csv"
         )
     else:
-        from edgemeter.reports.page import article, to_html
+        from edgemeter.reports.page import articles, to_html
 
         compared = [side[0] for side in sides] if list(map(len, sides)) == [1, 1] else []
-        write_atomic(output, to_html([article(record, compared) for record in shown]))
+        write_atomic(output, to_html(articles(shown, compared)))
     return [Path(output)]
 
 
@@ -67,18 +67,19 @@ def _is_sweep(records: Sequence[Record]) -> bool:
 
 
 def _sheet(subject: str, records: Sequence[Record]) -> Sheet:
-    """The layers of several results go in one table, after their model's name."""
+    """The layers of several results go in one table, after their model's name and their predictor's."""
     sheets = [sheet_of(record) for record in records]
     if len(records) > 1:
         if not all(isinstance(record, Measurement | Prediction) for record in records):
             raise UsageError(subject, "these results have different columns", "Write one at a time")
         columns = min((sheet.columns for sheet in sheets), key=len)
+        labels = ["model", *["predictor"] * (len({getattr(each, "predictor", None) for each in records}) > 1)]
         rows = [
-            (getattr(each, "model", ""), *row[: len(columns)])
+            (*(getattr(each, label, None) for label in labels), *row[: len(columns)])
             for each, sheet in zip(records, sheets, strict=True)
             for row in sheet.rows
         ]
-        sheets = [Sheet("Layers", ("model", *columns), rows)]
+        sheets = [Sheet("Layers", (*labels, *columns), rows)]
     if not sheets[0].rows:
         raise EdgemeterError(subject, "it has no layers to list", "Measure with --profile")
     return sheets[0]

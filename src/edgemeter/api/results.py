@@ -56,7 +56,7 @@ def records_in(given: Given, warnings: list[str]) -> list[Record]:
             raise EdgemeterError("results", "the list is empty", "Give at least one")
         return found
     name, data = read_bytes(given)
-    text = decode_text(data)
+    text = decode_text(name, data)
     bare = without_comments(text)
     stored = re.search(r'"format"\s*:\s*"edgemeter\.', bare)
     if bare.lstrip().startswith("{") and re.search(_RESULT_KEYS, bare) and not stored:

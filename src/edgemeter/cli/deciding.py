@@ -45,10 +45,8 @@ def compare(base: str, new: str, form: str | None, top: int, as_json: bool, **se
             found, partial(to_markdown, view, found.warnings) if form == "markdown" else partial(terminal.lines, view)
         )
         out.warn("", found.warnings)
-        if found.max_slower is not None and not found.passed:
-            is_over, limit = found.ratio > 1 + found.max_slower, f"the limit of {100 * found.max_slower:g}%"
-            over = f"it is {found.ratio - 1:.1%} slower than {base}, which is over {limit}"
-            out.gate(new, "over", over if is_over else f"some of its ops have no estimate, so it fails {limit}")
+        if found.passed is False:
+            out.gate(f"{new} against {base}", "over", found.passed_reason)
     return out.status
 
 
@@ -79,6 +77,8 @@ def advise(model: str, as_json: bool, **settings: Any) -> int:
             found = api.advise(model, on_progress=show, **options.given(settings))
         out.result(found, partial(terminal.result, found))
         out.warn(model, found.warnings)
-        if not (found.fits or any(each.fits for each in found.options)):
-            out.gate(model, "over", f"no option fits {found.max_ms:g} ms")
+        verdict, reason = found.best
+        if verdict == "over":
+            reason = f"no option fits {found.max_ms:g} ms, and as it is, {found.verdict_reason}"
+        out.gate(model, verdict, reason)
     return out.status

@@ -4,17 +4,18 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from typing import Any, TextIO
 
 import click
 
 from edgemeter.records.budget import MISSED, Verdict
+from edgemeter.records.documents import encode_json
 from edgemeter.records.errors import EdgemeterError, UsageError, printable
 from edgemeter.reports.terminal import styled
 
-_PARTICULARS = re.compile(r"[0-9][0-9.,]*( m?s| µs)?|(such as|saw only) .*")
+_PARTICULARS = re.compile(r"(under )?[0-9][0-9.,e+]*( m?s| µs)?|such as .*")
 
 
 def open_streams() -> None:
@@ -73,7 +74,7 @@ class Output:
 
     def result(self, record: Any, lines: Callable[[], list[str]]) -> None:
         if self.as_json:
-            click.echo(_json(record), self._stream)
+            click.echo(encode_json(record, compact=False), self._stream)
         elif text := lines():
             text = styled(text) if self.spaced and _takes_colour(self._stream) else text
             click.echo(("\n" if self._printed else "") + "\n".join(text), self._stream)
@@ -127,14 +128,3 @@ class Output:
     @property
     def status(self) -> int:
         return 1 if self.failed else 3 if self.over_budget else 0
-
-
-def _json(record: Any) -> str:
-    """In ASCII, which every console takes, and with null for NaN, which a model's scale can be."""
-    import msgspec
-
-    from edgemeter.records.files import ascii_json
-
-    with suppress(UnicodeError):
-        return msgspec.json.format(msgspec.json.encode(record), indent=0).decode("ascii")
-    return ascii_json(record)

@@ -36,7 +36,7 @@ class Match(NamedTuple):
 
 
 def _form(kernel: KernelCost) -> tuple[object, ...]:
-    return kernel.op, kernel.shape, kernel.macs
+    return kernel.op, kernel.shape, kernel.macs, kernel.kind, kernel.window
 
 
 def _is_same(a: KernelCost, b: KernelCost) -> bool:

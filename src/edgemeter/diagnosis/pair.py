@@ -106,7 +106,10 @@ def _models(a: Result, b: Result, sources: Sequence[str], denormals: Sequence[li
     shapes = [[str(list(shape)) for shape in (getattr(each, "input_shapes", None) or {}).values()] for each in (a, b)]
     signatures = [getattr(each, "signature", None) for each in (a, b)]
     tokens = [
-        f"{each.prompt_tokens} of prompt and {each.new_tokens} new" for each in (a, b) if each.new_tokens is not None
+        f"{each.prompt_tokens} of prompt and {each.new_tokens} new"
+        + (f", after {cached} in the cache" if (cached := getattr(each, "cached_tokens", 0)) else "")
+        for each in (a, b)
+        if each.new_tokens is not None
     ]
     if len(set(tokens)) > 1:
         step = "Give both one --prompt-tokens and one --new-tokens"
@@ -162,7 +165,9 @@ def _causes(
     found = list(models)
     for cause, text in changed:
         step = "Adapt a predictor to it: `edgemeter calibrate --predictor PREDICTOR TABLE -o FILE`"
-        if cause in setups.OPTIONS:
+        if cause == "settings":
+            step = "Run both with the same settings"
+        elif cause in setups.OPTIONS:
             command = setups.matching(cause, a, b)
             can_prove = command and again(a) and again(b) and not controlled
             step = "Prove it with `edgemeter explain A B --device DEVICE`, or match" if can_prove else "Match"

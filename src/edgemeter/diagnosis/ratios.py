@@ -14,17 +14,23 @@ _NO_CHANGE, _NARROW = 0.01, 0.08  # in the logarithm of the ratio
 
 
 def predicted_reach(base: Prediction, new: Prediction, matches: Sequence[Match]) -> float:
-    """Half the 90% interval of the ratio's logarithm. The errors of the kernels that both models have cancel."""
+    """Half the 90% interval of the ratio's logarithm, doubts aside. The errors of kernels that both have cancel."""
     changed = [each for each in matches if each.differs(0)]
-    own = max(math.log(each.high_ms / each.low_ms) / 2 / Z90 for each in (base, new))
+    own = max(map(_sigma, (base, new)))
     before = sum(each.base.latency_ms for each in changed if each.base) / base.latency_ms
     after = sum(each.new.latency_ms for each in changed if each.new) / new.latency_ms
-    retyped = (new.untimed_share or 0) - (base.untimed_share or 0)
-    errors = math.hypot(own, _PART_SIGMA) * (after - before), max(_RESIZED_SIGMA, own / 2) * min(before, after), retyped
-    return Z90 * math.hypot(*errors)
+    shifted = sum(each.gap_ms for each in matches if not each.differs(0)) / base.latency_ms
+    of_added = math.hypot(own, _PART_SIGMA) * math.hypot(after - before, shifted)
+    of_resized = max(_RESIZED_SIGMA, own / 2) * min(before, after)
+    return Z90 * math.hypot(of_added, of_resized)
 
 
-def verdict_on(ratio: float, reach: float) -> Literal["faster", "same", "slower", "unsure"]:
-    if abs(math.log(ratio)) > max(reach, _NO_CHANGE):
+def _sigma(found: Prediction) -> float:
+    plain_high_ms = found.high_ms - sum(doubt.rise_ms for doubt in found.doubts)
+    return math.log(max(plain_high_ms / found.latency_ms, 1)) / Z90
+
+
+def verdict_on(ratio: float, low: float, high: float) -> Literal["faster", "same", "slower", "unsure"]:
+    if not low <= 1 <= high and abs(math.log(ratio)) > _NO_CHANGE:
         return "slower" if ratio > 1 else "faster"
-    return "same" if reach <= _NARROW else "unsure"
+    return "same" if math.log(high / low) / 2 <= _NARROW else "unsure"

@@ -12,6 +12,7 @@ from edgemeter.records.setup import Setup
 # The fields behind each cause, those that usually matter most first.
 FIELDS: dict[Cause, tuple[str, ...]] = {
     "delegate": ("delegate",),
+    "settings": ("cache_type", "flash_attention", "options"),
     "threads": ("threads",),
     "abi": ("abi",),
     "runtime": ("runtime", "runtime_version", "binary_sha256"),
@@ -31,6 +32,7 @@ _WORTH_KNOWING = (
     "frequency_khz",
 )
 _NAMES = {"cpus": "cores", "frequency_khz": "clock", "binary_sha256": "binary", "runtime_version": "version"}
+_NAMES |= {"cache_type": "the cache's type", "flash_attention": "flash attention"}
 
 _SUSPECTS: tuple[tuple[Cause, str, str, str], ...] = (
     ("abi", "abi", "the binary's ABI", "a 32-bit build can take 1.5 times as long"),
@@ -60,6 +62,8 @@ def shown(setup: Setup, field: str) -> str:
     value = getattr(setup, field)
     if value is None:
         return {"cpus": "not pinned", "frequency_khz": "not fixed"}.get(field, "unknown")
+    if isinstance(value, bool) or value == "":
+        return {True: "on", False: "off"}.get(value, "the defaults")
     if field == "cpus":
         return ",".join(map(str, value))
     return (

@@ -71,7 +71,7 @@ def throttling(found: Measurement) -> Iterator[Finding]:
     rise = median(late) - median(early) if third >= 5 and min(late) > _SLOWDOWN * median(early) else None
     if not (found.throttled or rise):
         return
-    facts = [warning.partition(";")[0] for warning in found.warnings if "throttling" in warning]
+    facts = [f"the device was throttling: {found.throttling}"] if found.throttling else []
     facts += [f"runs slowed from {ms(median(early))} to {ms(median(late))}, and stayed so"] if rise else []
     if found.setup.temperature_c and found.temperature_c:
         facts.append(f"it went from {found.setup.temperature_c:.0f} to {found.temperature_c:.0f} °C")

@@ -3,8 +3,10 @@
 from collections.abc import Mapping, Sequence
 from math import isqrt, prod
 
+import numpy as np
+
 from edgemeter.editing.axes import Axes, Tie
-from edgemeter.graph.model import Graph, Tensor
+from edgemeter.graph.model import MAX_ELEMENTS, Graph, Node, Tensor
 from edgemeter.graph.ops import Op
 from edgemeter.graph.windows import same_pads
 
@@ -71,19 +73,27 @@ def _follow(
             return [known[0] or max(result, size)]
         wanted = known[0] or _part(size, source, result)
         return [wanted] if wanted <= size else None
-    if tie.kind == "ratio" and tie.node.op == Op.RESIZE and known[0]:
-        return [known[0]]
+    if tie.kind == "ratio" and tie.node.op == Op.RESIZE and known[0] and result % source and source % result:
+        return [known[0]]  # it has no whole factor, so it resizes to another tensor's size
     if before == old_before:
         return old_after
     if tie.kind == "window":
         return _window(graph, tie, size, source, result) if is_forward else None
     if tie.kind == "offset":
-        return [result + size - source]
+        return None if size <= min(_mirrored(tie.node), result - source) else [result + size - source]
     if tie.kind == "ratio":
         return None if result * size % source else [result * size // source]
     if tie.kind == "sum":
         return _shares(sum(before), known, old_after)
     return _factors(prod(before), known, old_after) if tie.kind == "product" else None
+
+
+def _mirrored(node: Node) -> int:
+    """The most elements that an op reflects at an edge. An axis must be longer than that."""
+    if node.op != Op.PAD or node.attrs.mode != "mirror":
+        return 0
+    amounts = node.attrs.amounts or node.inputs[1].value
+    return MAX_ELEMENTS if amounts is None else int(np.max(amounts))
 
 
 def _part(size: int, source: int, result: int) -> int:

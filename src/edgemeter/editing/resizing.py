@@ -10,15 +10,18 @@ from msgspec.structs import replace
 from edgemeter.editing.axes import Axes
 from edgemeter.editing.rewiring import pruned
 from edgemeter.graph.model import Graph, Shape, Tensor
+from edgemeter.graph.ops import Op
 
 
 def obstacle_to_editing(graph: Graph) -> str | None:
     if any(node.bodies for node in graph.nodes):
         return "it has branches or loops"
+    if any(node.op is Op.VARIABLE for node in graph.nodes):
+        return "it keeps state in variables"
     if len(graph.signatures) > 1:
         return "it has several signatures"
     is_open = any(tensor.shape is None for node in graph.nodes for tensor in (*node.inputs, *node.outputs))
-    return "some of its shapes depend on the data" if is_open else None
+    return "some of its shapes depend on the data" if is_open or graph.sized_by else None
 
 
 def editable(graph: Graph) -> Graph:

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from edgemeter.graph.dtypes import BLOCK_DTYPES
 from edgemeter.graph.ops import Op
-from edgemeter.lowering.rows import SIZE_FIELDS
+from edgemeter.lowering.rows import PACKED_PRECISIONS, SIZE_FIELDS
 from edgemeter.predictor import threads
 from edgemeter.predictor.features import Array, Features
-from edgemeter.predictor.file import TREE_NODE, PredictorFile
+from edgemeter.predictor.file import ANY_FORMAT, TREE_NODE, PredictorFile
 
 ROW = Struct(f"{1 + len(SIZE_FIELDS)}d")  # a kernel: the number of its key, then its size
 
@@ -23,7 +23,8 @@ _CHUNK = 256  # kernels, whose places in the trees then stay in the cache
 _SLOW_PATHS = frozenset(("rescaled", "strided", "mirror", "blocked"))
 # Whose cost stands in for a precision that was not probed.
 _NEAREST_PRECISION = {"qdq": "int8", "uint8": "int8", "int16": "int8", "int4": "dynamic", "int64": "int32"}
-_NEAREST_PRECISION |= {"int4_float": "int4", "uint16": "int16"}
+_NEAREST_PRECISION |= {name: "int4_float" if name.endswith("float") else "int4" for name in PACKED_PRECISIONS}
+_NEAREST_PRECISION |= {"int4_float": "int4", "int2": "int4", "uint16": "int16"}
 _NEAREST_PRECISION |= dict.fromkeys(BLOCK_DTYPES, "q4_k") | {"q4_k": "int4", "q8_0": "dynamic"}
 _NEAREST_PRECISION |= {"f16": "float32", "bf16": "f16"}
 _NUMBERING = Lock()
@@ -46,6 +47,8 @@ class CostModels:
         self._scaling = np.array([scaling.kinds[key] for key in stored.kinds]) if scaling else None
         self._matches: dict[str, Match | None] = {key: Match(row, key) for row, key in enumerate(stored.kinds)}
         self._trained = {key: model.samples for key, model in stored.kinds.items()}
+        # A table's model is priced as a converter would leave it, and converters choose the sign of 8-bit data.
+        self._ignores_sign = stored.model_format == ANY_FORMAT
         # Every key that has been met has a number, the predictor's own first, and by it a cost model's row.
         self.keys, self.rows = list(stored.kinds), np.arange(len(models))
         self.falls_back = np.array([not model.samples for model in models])
@@ -69,6 +72,8 @@ class CostModels:
 
     def number(self, key: str) -> int | None:
         """None for a key that no cost model stands in for."""
+        if key not in self._numbers and self._ignores_sign and "/uint8/" in key:
+            self._numbers[key] = self.number(key.replace("/uint8/", "/int8/"))
         if key not in self._numbers:
             with _NUMBERING:
                 if match := self.match(key):

@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
 
 from edgemeter.formats.catalog import FORMATS
 from edgemeter.graph.model import DamagedModel, Graph
@@ -18,14 +17,16 @@ from edgemeter.predictor.domain import OodScore, descriptor_of
 from edgemeter.predictor.estimating import Estimate, estimate_many
 from edgemeter.predictor.file import ANY_FORMAT, PredictorFile
 from edgemeter.predictor.kernel_table import KernelTable, kernel_table
+from edgemeter.predictor.obstacles import about_model, about_ram, unsupported
 from edgemeter.predictor.prediction import Prediction
-from edgemeter.predictor.warnings import fallback_warning, kernel_warnings, unlike_trained, unseen_ops
+from edgemeter.predictor.untimed import Untimed
+from edgemeter.records.doubts import Doubt, worth_a_warning
 from edgemeter.records.errors import EdgemeterError, InternalError, brief, some
 
 Outcome = Prediction | EdgemeterError
 Lower = Callable[[Graph, Rules, str, frozenset[str], str | None], KernelGraph]
 
-_CONVERSION_SIGMA, _FALLBACK_SIGMA = 0.2, 0.5
+_CONVERSION_SIGMA = 0.2
 _OOD_WARNING = 0.06  # the added sigma that is worth a warning
 
 
@@ -37,10 +38,8 @@ class Engine:
     def __init__(self, name: str, stored: PredictorFile) -> None:
         self.name, self.stored = name, stored
         self.rules, self.cost_models = frozenset(stored.rules), CostModels(stored)
-        self._trained = [key for key, model in stored.kinds.items() if model.samples]
-        self._has_scope = bool(stored.scope) and stored.model_format != "gguf"
+        self._untimed = Untimed(stored, self.cost_models)
         self._ood_score = stored.familiar and OodScore(stored.familiar)
-        self._out_of_scope = lru_cache(1024)(self._judge_scope)
 
     def predict(
         self,
@@ -68,7 +67,7 @@ class Engine:
         ]
 
     def _table(self, graph: Graph, costs: Mapping[str, float], precision: str | None, lowering: Lower) -> KernelTable:
-        if self.stored.model_format == "gguf" != graph.format:
+        if self.stored.model_format == "gguf" and graph.format != "gguf":
             cause = f"{self.name} is for language models in GGUF files or hf: folders"
             raise OtherKind(graph.name, cause, "Choose another from `edgemeter predictors`")
         if precision and is_quantized(graph):
@@ -77,51 +76,45 @@ class Engine:
             )
         lowered = lowering(graph, self.rules, self.stored.model_format, frozenset(costs), precision)
         with _assigning_blame(graph):
-            table, memory = kernel_table(self.cost_models, graph, lowered, costs), self.stored.memory
-            return table._replace(memory_mb=memory.estimate(footprint(lowered))) if memory else table
+            table = kernel_table(self.cost_models, graph, lowered, costs)
+            memory_mb = self.stored.memory.estimate(footprint(lowered)) if self.stored.memory else None
+            doubts = *about_ram(graph, lowered, self.stored, memory_mb), *about_model(graph, self.stored)
+        return table._replace(memory_mb=memory_mb, doubts=doubts)
 
-    def _judge_scope(self, numbers: frozenset[int]) -> tuple[str | None, set[int]]:
-        """How a model of these keys is unlike the training networks, and the keys whose op those lack."""
-        keys = {self.cost_models.keys[number]: number for number in numbers}
-        ops = {key.partition("/")[0] for key in self._trained}
-        return unlike_trained(keys, self._trained), {keys[key] for key in keys if key.partition("/")[0] not in ops}
+    def _spread(self, table: KernelTable, found: Estimate) -> tuple[float, list[Doubt]]:
+        """The sigma of the logarithm of a whole model's time, and the doubts that have widened it."""
+        stored, sigmas, doubts = self.stored, [self.stored.spread], []
+        if stored.model_format != ANY_FORMAT and not _runs_unconverted(table.format, stored.model_format):
+            sigmas.append(_CONVERSION_SIGMA)
+            message = (
+                f"the predictor is for {stored.model_format} models, so this is an estimate for the converted model"
+            )
+            doubts.append(Doubt("converted", message, "bounded"))
+        if self._ood_score:
+            keys = {self.cost_models.keys[number]: count for number, count in Counter(found.keys).items()}
+            sigmas.append(self._ood_score.sigma(descriptor_of(keys, found.mean_writes, found.mean_work)))
+            if sigmas[-1] >= _OOD_WARNING:
+                message = "the model is unlike the networks that the predictor was fitted to"
+                doubts.append(Doubt("unlike_training", message, "bounded"))
+        return math.hypot(*sigmas), doubts
 
     def _prediction(self, table: KernelTable, found: Estimate, precision: str | None) -> Outcome:
-        if not 0 <= found.total_ms < math.inf:
+        if not 0 < found.total_ms < math.inf:
             return EdgemeterError(
                 table.model, "its sizes give no finite time", "Check that it runs, and export it again"
             )
-        stored, counts = self.stored, Counter(found.keys)
-        keys = {self.cost_models.keys[number]: count for number, count in counts.items()}
-        foreign = stored.model_format != ANY_FORMAT and not _runs_unconverted(table.format, stored.model_format)
-        ood_sigma = (
-            self._ood_score.sigma(descriptor_of(keys, found.mean_writes, found.mean_work)) if self._ood_score else 0.0
-        )
-        unlike, unseen = self._out_of_scope(frozenset(counts)) if self._has_scope else (None, set())
-        fallback = fallback_warning(found, table, unseen) if stored.setup.delegate == "npu" else None
-        sigmas = stored.spread, _CONVERSION_SIGMA * foreign, ood_sigma, _FALLBACK_SIGMA * bool(fallback)
-        low_ms, high_ms = found.interval(math.hypot(*sigmas))
-        warnings = [*stored.notes, *table.notes, *kernel_warnings(found, table, self.cost_models)]
-        if self._has_scope and (unlike := unlike or (None if fallback else unseen_ops(found, table, unseen))):
-            warnings.append(
-                f"the predictor does not cover this model, which {unlike}. It was fitted to {stored.scope}. "
-                "Measure the model, or calibrate the predictor"
-            )
-        warnings += [fallback] if fallback else []
-        if ood_sigma >= _OOD_WARNING:
-            warnings.append("the model is unlike the networks that the predictor was fitted to; the interval is wider")
-        if foreign:
-            warnings.append(
-                f"the predictor is for {stored.model_format} models, so this is an estimate for the converted model"
-            )
+        sigma, widening = self._spread(table, found)
+        doubts = [*table.doubts, *self._untimed.doubts(found, table), *widening]
         if table.unsupported:
-            warnings.append(
-                f"the time of {some(list(table.unsupported))} is unknown, so the total is a lower bound; "
-                "give it with --op-cost OP=MS"
-            )
+            doubts.append(unsupported(list(table.unsupported)))
+        low_ms, high_ms = found.interval(sigma)
+        if doubts:
+            low_ms = min(low_ms, found.total_ms - sum(doubt.fall_ms for doubt in doubts))
+            high_ms += sum(doubt.rise_ms for doubt in doubts)
+        stored, extra_ms = self.stored, sum(cost.latency_ms for cost in table.supplied)
+        warnings = [*stored.notes, *table.notes, *(each.message for each in worth_a_warning(doubts, found.total_ms))]
         if table.unused:
             warnings.append(f"no op matches the cost given for {some(list(table.unused))}")
-        extra_ms = sum(cost.latency_ms for cost in table.supplied)
         memory_mb, memory_low_mb, memory_high_mb = table.memory_mb or (None, None, None)
         return Prediction(
             model=table.model,
@@ -135,6 +128,7 @@ class Engine:
             free=table.free,
             unsupported=tuple(table.unsupported),
             warnings=tuple(warnings),
+            doubts=tuple(doubts),
             dims=dict(table.dims),
             untimed_share=min(found.fallback_ms / ((found.total_ms + extra_ms) or 1), 1.0),
             precision=precision,

@@ -4,6 +4,7 @@ Predictor files name the features that they use, so a name's meaning never chang
 """
 
 from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,7 @@ Array = NDArray[np.float64]
 
 _MB = float(1 << 20)
 _WHOLES = ("footprint", "model_traffic")
+_GROW_WITH_BATCH = ("rows", "reads", "writes")
 _READS, _WRITES, _ITEM_BYTES = map(SIZE_FIELDS.index, ("reads", "writes", "item_bytes"))
 
 
@@ -31,6 +33,12 @@ class Features(dict[str, Array]):
     def __missing__(self, name: str) -> Array:
         self[name] = column = _DERIVED[name](self)
         return column
+
+    @cached_property
+    def of_one_sample(self) -> "Features":
+        """The same kernels at a batch of one."""
+        sizes = [self[name] / self["batch"] if name in _GROW_WITH_BATCH else self[name] for name in SIZE_FIELDS]
+        return Features(np.transpose(sizes), [self[name] for name in _WHOLES])
 
     def matrix(self, names: Sequence[str]) -> Array:
         """One row for each name."""
@@ -95,9 +103,12 @@ _DERIVED: dict[str, Callable[[Features], Array]] = {
     "macs_past_fetch": lambda f: f["matrix_elements"] * np.maximum(f["rows"] - 256, 0),
     "weight_elements": lambda f: f["weight_bytes"] / np.maximum(f["item_bytes"], 1),
     "macs_by_frames": lambda f: f["macs"] * (f["width"] > 1) * (f["rows"] > 3 * f["width"] ** 2),
+    "macs_in_3d": lambda f: f["macs"] * (f["frames"] > 1),
     "macs_spilled": lambda f: f["macs"] * _ramp(f["traffic"], 4, 32),
     "is_batched": lambda f: np.where(f["rows"] >= BLAS_ROWS, 1.0, 0.0),
     "macs_one_row": lambda f: f["macs"] * (f["rows"] == 1),
+    "macs_past_one_row": lambda f: f["macs"] - f["matrix_elements"],
+    "cache_elements": lambda f: f["matrix_elements"] * (f["weight_bytes"] == 0),  # attention's second operand
     "macs_unbatched": lambda f: f["macs"] * (f["rows"] > 1) * (1 - f["is_batched"]),
     "macs_batched": lambda f: f["macs"] * f["is_batched"],
     "weights_unbatched": lambda f: f["matrix_elements"] * (1 - f["is_batched"]),
@@ -172,6 +183,17 @@ _DERIVED: dict[str, Callable[[Features], Array]] = {
     "span_alignment": lambda f: _alignment(f["span"]),
     "columns_tail": lambda f: _up(f["columns"], 32) - f["columns"],
 }
+
+
+def _by_sample(name: str, f: Features) -> Array:
+    return f["batch"] * f.of_one_sample[name]
+
+
+# These grow faster than the batch. A table of single runs shows nothing of that, so there each sample counts alone.
+_SPILLS = """
+traffic_past_3mb traffic_past_32mb large_elements macs_large_traffic large_window_reads macs_past_fetch macs_spilled
+"""
+_DERIVED |= {f"{name}_by_sample": partial(_by_sample, name) for name in _SPILLS.split()}
 KNOWN = frozenset((*SIZE_FIELDS, *_WHOLES, *_DERIVED))
 
 _TREE_FEATURES = """

@@ -16,9 +16,10 @@ from edgemeter.predictor.domain import TrainingDomain
 from edgemeter.predictor.features import KNOWN
 from edgemeter.predictor.memory import MemoryModel
 from edgemeter.predictor.threads import Scaling
+from edgemeter.records.documents import decode_stored, encode_json
 from edgemeter.records.errors import EdgemeterError, UsageError, some
 from edgemeter.records.evaluation import Evaluation, Scores
-from edgemeter.records.files import StrPath, check_output, decode_stored, encode_json, read_text, write_atomic
+from edgemeter.records.files import StrPath, check_output, decode_unicode, read_bytes, write_atomic
 from edgemeter.records.setup import Setup
 
 FORMAT_VERSION = 2
@@ -92,7 +93,7 @@ def scaled(stored: PredictorFile, scaling: Scaling) -> PredictorFile:
 
 
 def read_predictor(path: StrPath) -> PredictorFile:
-    return _parsed(path, read_text(path))
+    return _parsed(path, decode_unicode(read_bytes(path)))
 
 
 def _parsed(path: StrPath, text: str) -> PredictorFile:
@@ -123,10 +124,10 @@ def check_predictor_output(path: StrPath, inputs: Iterable[StrPath] = ()) -> Non
 
 def write_predictor(path: StrPath, stored: PredictorFile) -> None:
     try:
-        _parsed(path, (data := encode_json(stored)).decode())
+        _parsed(path, text := encode_json(stored))
     except EdgemeterError as error:
         raise EdgemeterError(path, f"the fit would not load, since {error.cause}", "Check the timings given") from error
-    write_atomic(path, data + b"\n")
+    write_atomic(path, f"{text}\n".encode())
 
 
 def _trees_hold(stored: PredictorFile) -> bool:

@@ -13,6 +13,7 @@ from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode
 from edgemeter.lowering.rows import WEIGHTED_FAMILIES
 from edgemeter.predictor.cost_models import ROW, CostModels
 from edgemeter.predictor.prediction import KernelCost
+from edgemeter.records.doubts import Doubt
 from edgemeter.records.errors import EdgemeterError, some
 
 _key, _name = attrgetter("key"), attrgetter("name")
@@ -33,10 +34,7 @@ class KernelTable(NamedTuple):
     unused: Sequence[str] = ()  # the user's costs that match no op
     memory_mb: tuple[float, float, float] | None = None  # the peak, and the ends of its interval
     dims: Mapping[str, int] = {}
-
-    @property
-    def ops(self) -> list[str]:
-        return [kernel.node.source_op for kernel in self.kernels]
+    doubts: Sequence[Doubt] = ()  # that need no estimate of its time
 
     def costs(self, kernel_ms: Sequence[float]) -> list[KernelCost]:
         found, module = [], ""
@@ -45,11 +43,12 @@ class KernelTable(NamedTuple):
             macs = round(prod(size[:5])) * kernel.times if kernel.family in WEIGHTED_FAMILIES else 0
             shape = results[0].shape if (results := kernel.outputs or node.outputs) else None
             fused = tuple(map(_name, merged)) if merged else ()
+            window = kernel.attrs.kernel if kernel.family in ("conv", "pool") else None
             is_added = (
                 node.source_op[:1] == "(" and kernel.family != "run"
             )  # by the runtime, for the last kernel's result
             module = node.module or (module if is_added else "")
-            found.append(KernelCost(node.name, node.source_op, ms, fused, module, shape, macs))
+            found.append(KernelCost(node.name, node.source_op, ms, fused, module, shape, macs, kernel.key, window))
         return found
 
 

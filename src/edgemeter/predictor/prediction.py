@@ -4,7 +4,8 @@ from typing import Literal, TypeVar
 
 import msgspec
 
-from edgemeter.records.budget import Verdict, judge_predicted_memory, judge_prediction, judge_speed, worst
+from edgemeter.records.budget import Verdict, judge_predicted_memory, judge_speed, judge_time, worst
+from edgemeter.records.doubts import Doubt
 from edgemeter.records.setup import Setup
 from edgemeter.records.shown import Shown
 
@@ -21,6 +22,8 @@ class KernelCost(msgspec.Struct, frozen=True, gc=False):
     module: str = ""  # the path of the user's module or layer. Empty if the file does not say
     shape: tuple[int, ...] | None = None  # of its result
     macs: int | None = None
+    kind: str | None = None  # the cost model that it asks for, as op/precision/variant
+    window: tuple[int, ...] | None = None  # of a convolution or a pool
 
 
 class Prediction(Shown, frozen=True, kw_only=True):
@@ -37,6 +40,7 @@ class Prediction(Shown, frozen=True, kw_only=True):
     free: dict[str, int]  # ops that cost nothing at run time, by type
     unsupported: tuple[str, ...]
     warnings: tuple[str, ...]
+    doubts: tuple[Doubt, ...] = ()
     dims: dict[str, int] = {}  # the named dimensions that were given a size
     untimed_share: float | None = None  # of `latency_ms`, in kernels of a kind that the predictor never timed
     precision: str | None = None  # that a float model was priced in, if one was asked for
@@ -69,11 +73,10 @@ def judged(found: T, max_ms: float | None, max_mb: float | None = None, min_per_
         return found
     judgements = []
     if max_ms is not None:
-        untimed_share = found.untimed_share or 0
-        judgements.append(judge_prediction(max_ms, found.latency_ms, found.high_ms, untimed_share, found.unsupported))
+        judgements.append(judge_time(max_ms, found.latency_ms, found.high_ms, found.doubts))
     if max_mb is not None:
-        judgements.append(judge_predicted_memory(max_mb, found.memory_mb, found.memory_high_mb, found.unsupported))
+        judgements.append(judge_predicted_memory(max_mb, found.memory_mb, found.memory_high_mb, found.doubts))
     if min_per_s is not None:
         speeds = found.decode_tokens_per_s, found.decode_tokens_per_s_low
-        judgements.append(judge_speed(min_per_s, *speeds, found.untimed_share or 0, found.unsupported))
+        judgements.append(judge_speed(min_per_s, found.new_tokens, *speeds, found.doubts))
     return msgspec.structs.replace(found, **worst(judgements)._asdict())

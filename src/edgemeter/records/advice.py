@@ -2,6 +2,8 @@
 
 import msgspec
 
+from edgemeter.records.budget import Judgement, Verdict, best
+from edgemeter.records.doubts import Doubt
 from edgemeter.records.setup import Setup
 from edgemeter.records.shown import Shown
 
@@ -11,12 +13,14 @@ class Option(msgspec.Struct, frozen=True, kw_only=True):
     latency_ms: float
     low_ms: float
     high_ms: float
-    fits: bool
+    fits: bool  # its verdict is `fits`
     retrain: bool  # its weights no longer suit it
     threads: int | None = None
     precision: str | None = None
     measured_ms: float | None = None
     file: str | None = None
+    verdict: Verdict | None = None
+    verdict_reason: str | None = None
 
 
 class Advice(Shown, frozen=True, kw_only=True):
@@ -28,6 +32,15 @@ class Advice(Shown, frozen=True, kw_only=True):
     low_ms: float
     high_ms: float
     fits: bool
-    options: tuple[Option, ...]  # those that fit, with the least change first. If none does, the nearest
+    options: tuple[Option, ...]  # with the least change first. If none comes within the budget, the nearest
     measured_ms: float | None = None
+    verdict: Verdict | None = None
+    verdict_reason: str | None = None
+    doubts: tuple[Doubt, ...] = ()
     warnings: tuple[str, ...] = ()
+
+    @property
+    def best(self) -> Judgement:
+        """Of the model as it is, and of its options."""
+        verdicts = [(self.verdict, self.verdict_reason), *((x.verdict, x.verdict_reason) for x in self.options)]
+        return best([Judgement(verdict or "over", reason or "") for verdict, reason in verdicts])

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, get_args
 
+from edgemeter.records.doubts import Doubt, of_kind
 from edgemeter.records.durations import ms
 from edgemeter.records.errors import UsageError
 
@@ -11,7 +12,7 @@ Verdict = Literal["fits", "close", "unproven", "over"]  # from best to worst
 
 MISSED: tuple[Verdict, ...] = ("unproven", "over")
 DEFAULT_PERCENTILE = 99.0
-MAX_UNTIMED_SHARE = 0.25
+_DOUBTFUL_RISE = 0.25  # of an estimate. If doubts can add that much, a budget inside the interval is unproven
 
 
 class Judgement(NamedTuple):
@@ -30,74 +31,117 @@ def check_budget(max_ms: float | None, percentile: float | None = None, max_mb: 
         raise UsageError("--percentile", "there is no limit to compare it with", "Give --max-ms too")
 
 
-def judge_prediction(
-    max_ms: float, latency_ms: float, high_ms: float, untimed_share: float, unsupported: Sequence[str]
-) -> Judgement:
-    """The time of kernels that were never timed can be wrong a hundredfold, either way."""
-    is_doubtful = untimed_share >= MAX_UNTIMED_SHARE
-    if latency_ms * (1 - untimed_share if is_doubtful else 1) > max_ms:
-        return Judgement("over", f"{ms(latency_ms)} is over {max_ms:g} ms")
-    if unsupported:
-        return Judgement("unproven", f"{max_ms:g} ms is unproven while {', '.join(unsupported)} has no estimate")
-    if is_doubtful:
-        cause = (
-            f"{untimed_share:.0%} of the predicted {ms(latency_ms)} is in kinds of layer that the predictor never timed"
-        )
-        return Judgement("unproven", f"{max_ms:g} ms is unproven: {cause}; measure the model")
-    if high_ms > max_ms:
-        return Judgement("close", f"the budget of {max_ms:g} ms lies inside the interval; measure to be sure")
-    return Judgement("fits", f"the whole interval is within {max_ms:g} ms")
+class Wording(NamedTuple):
+    """How the reason for a verdict speaks of one quantity."""
+
+    limit: str
+    over: str
+    fits: str
+
+
+def is_doubtful(value: float, doubts: Sequence[Doubt]) -> bool:
+    """Whether the doubts that have a bound outweigh the estimate's own error."""
+    return sum(doubt.rise_ms for doubt in doubts) >= _DOUBTFUL_RISE * value
+
+
+def judge(limit: float, value: float, high: float, doubts: Sequence[Doubt], wording: Wording) -> Judgement:
+    """`high` is the upper end of the interval, with what the doubts add. Their times are in the unit of `value`."""
+    if failures := of_kind("certain", doubts):
+        return Judgement("over", failures[0].message)
+    is_rough = is_doubtful(value, doubts)
+    least = value - sum(doubt.fall_ms for doubt in doubts) if is_rough else value
+    if least > limit:
+        return Judgement("over", wording.over)
+    if unbounded := of_kind("unbounded", doubts):
+        return Judgement("unproven", f"{wording.limit} is unproven: {unbounded[0].message}")
+    if high <= limit:
+        return Judgement("fits", wording.fits)
+    if is_rough:
+        gravest = max(doubts, key=lambda doubt: doubt.rise_ms)
+        return Judgement("unproven", f"{wording.limit} is unproven: {gravest.message}")
+    return Judgement("close", f"the budget of {wording.limit} lies inside the interval; measure to be sure")
+
+
+def judge_time(max_ms: float, latency_ms: float, high_ms: float, doubts: Sequence[Doubt]) -> Judgement:
+    limit = f"{max_ms:g} ms"
+    wording = Wording(limit, f"{ms(latency_ms)} is over {limit}", f"the whole interval is within {limit}")
+    return judge(max_ms, latency_ms, high_ms, doubts, wording)
 
 
 def judge_speed(
-    min_per_s: float, per_s: float | None, low: float | None, untimed_share: float = 0, unsupported: Sequence[str] = ()
+    min_per_s: float, tokens: int | None, per_s: float | None, low: float | None, doubts: Sequence[Doubt]
 ) -> Judgement:
-    """Of decoding. It is the verdict on the time of one token."""
-    wanted = f"{min_per_s:g} tokens/s"
-    if per_s is None or low is None:
-        return Judgement("unproven", f"{wanted} is unproven: no new token was timed")
-    verdict, reason = judge_prediction(1000 / min_per_s, 1000 / per_s, 1000 / low, untimed_share, unsupported)
-    reasons = {
-        "over": f"{per_s:.3g} tokens/s is under {min_per_s:g}",
-        "unproven": f"{wanted}{reason[reason.find(' is unproven') :]}",
-        "close": f"{wanted} lies inside the interval; measure to be sure",
-    }
-    return Judgement(verdict, reasons.get(verdict, f"{per_s:.3g} tokens/s reaches {min_per_s:g}"))
-
-
-def judge_measurement(max_ms: float, percentile: float, time_ms: float | None) -> Judgement:
-    """`time_ms` is that percentile of the runs, if it is known."""
-    if time_ms is None:
-        return Judgement("unproven", f"{max_ms:g} ms is unproven: the tool gave neither p{percentile:g} nor a maximum")
-    if time_ms > max_ms:
-        return Judgement("over", f"p{percentile:g} is {ms(time_ms)}, over {max_ms:g} ms")
-    return Judgement("fits", f"p{percentile:g} is {ms(time_ms)}, within {max_ms:g} ms")
+    """Of decoding. It is the verdict on the time of all the new tokens."""
+    limit = f"{min_per_s:g} tokens/s"
+    if not tokens or per_s is None or low is None:
+        return _unknown(limit, "no new token is generated", doubts)
+    wording = Wording(
+        limit, f"{per_s:.3g} tokens/s is under {min_per_s:g}", f"{per_s:.3g} tokens/s reaches {min_per_s:g}"
+    )
+    limit_ms, decode_ms, high_ms = (1000 * tokens / speed for speed in (min_per_s, per_s, low))
+    return judge(limit_ms, decode_ms, high_ms, [doubt for doubt in doubts if doubt.phase != "prefill"], wording)
 
 
 def judge_predicted_memory(
-    max_mb: float, peak_mb: float | None, high_mb: float | None, unsupported: Sequence[str]
+    max_mb: float, peak_mb: float | None, high_mb: float | None, doubts: Sequence[Doubt]
 ) -> Judgement:
+    """A doubt with a bound is of the time alone."""
+    limit = f"{max_mb:g} MB"
     if peak_mb is None or high_mb is None:
         cause = "the predictor has no data on memory; make one that does with `edgemeter build`, or measure the model"
-        return Judgement("unproven", f"{max_mb:g} MB is unproven: {cause}")
-    if peak_mb > max_mb:
-        return Judgement("over", f"{peak_mb:.1f} MB is over {max_mb:g} MB")
-    if unsupported:
-        return Judgement("unproven", f"{max_mb:g} MB is unproven while {', '.join(unsupported)} is not counted")
-    if high_mb > max_mb:
-        return Judgement("close", f"the budget of {max_mb:g} MB lies inside the interval; measure to be sure")
-    return Judgement("fits", f"the whole interval is within {max_mb:g} MB")
+        return _unknown(limit, cause, doubts)
+    wording = Wording(limit, f"{peak_mb:.1f} MB is over {limit}", f"the whole interval is within {limit}")
+    return judge(max_mb, peak_mb, high_mb, [doubt for doubt in doubts if doubt.kind != "bounded"], wording)
 
 
-def judge_measured_memory(max_mb: float, peak_mb: float | None) -> Judgement:
+def judge_measured_time(max_ms: float, percentile: float, time_ms: float | None, doubts: Sequence[Doubt]) -> Judgement:
+    """`time_ms` is that percentile of the runs, if it is known."""
+    limit = f"{max_ms:g} ms"
+    if time_ms is None:
+        return _unknown(limit, f"the tool gave neither p{percentile:g} nor a maximum", doubts)
+    figure = f"p{percentile:g} is {ms(time_ms)}"
+    wording = Wording(limit, f"{figure}, over {limit}", f"{figure}, within {limit}")
+    return judge(max_ms, time_ms, time_ms, doubts, wording)
+
+
+def judge_measured_latency(max_ms: float, latency_ms: float, doubts: Sequence[Doubt]) -> Judgement:
+    limit, figure = f"{max_ms:g} ms", f"it was measured at {ms(latency_ms)}"
+    wording = Wording(limit, f"{figure}, over {limit}", f"{figure}, within {limit}")
+    return judge(max_ms, latency_ms, latency_ms, doubts, wording)
+
+
+def judge_measured_memory(max_mb: float, peak_mb: float | None, doubts: Sequence[Doubt]) -> Judgement:
+    limit = f"{max_mb:g} MB"
     if peak_mb is None:
-        return Judgement("unproven", f"{max_mb:g} MB is unproven: this device or tool reports no peak memory")
-    if peak_mb > max_mb:
-        return Judgement("over", f"the peak is {peak_mb:.1f} MB, over {max_mb:g} MB")
-    return Judgement("fits", f"the peak is {peak_mb:.1f} MB, within {max_mb:g} MB")
+        return _unknown(limit, "this device or tool reports no peak memory", doubts)
+    figure = f"the peak is {peak_mb:.1f} MB"
+    wording = Wording(limit, f"{figure}, over {limit}", f"{figure}, within {limit}")
+    return judge(max_mb, peak_mb, peak_mb, doubts, wording)
+
+
+def judge_change(max_slower: float, ratio: float, worst_ratio: float, doubts: Sequence[Doubt]) -> Judgement:
+    """Of a new model against its base. `doubts` are those in which the two differ, and they give `worst_ratio`."""
+    limit = f"the limit of {100 * max_slower:g}%"
+    over = f"it is {ratio - 1:.1%} slower, which is over {limit}"
+    grave = [doubt for doubt in doubts if doubt.kind != "bounded"]
+    found = judge(1 + max_slower, ratio, ratio, grave, Wording(limit, over, f"it is within {limit}"))
+    if found.verdict == "fits" and worst_ratio > 1 + max_slower:
+        gravest = max(doubts, key=lambda doubt: doubt.rise_ms)
+        return Judgement("unproven", f"{limit} is unproven: {gravest.message}")
+    return found
+
+
+def _unknown(limit: str, cause: str, doubts: Sequence[Doubt]) -> Judgement:
+    if failures := of_kind("certain", doubts):
+        return Judgement("over", failures[0].message)
+    return Judgement("unproven", f"{limit} is unproven: {cause}")
+
+
+def best(judgements: Sequence[Judgement]) -> Judgement:
+    return min(judgements, key=lambda each: get_args(Verdict).index(each.verdict))
 
 
 def worst(judgements: Sequence[Judgement]) -> Judgement:
     """With the reason of each that has the worst verdict."""
     verdict = max((each.verdict for each in judgements), key=get_args(Verdict).index)
-    return Judgement(verdict, "; ".join(each.verdict_reason for each in judgements if each.verdict == verdict))
+    return Judgement(verdict, "; ".join({each.verdict_reason: None for each in judgements if each.verdict == verdict}))

@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from edgemeter.records.doubts import Doubt
 from edgemeter.records.setup import Setup
 from edgemeter.records.shown import Shown
 
@@ -35,4 +36,6 @@ class Comparison(Shown, frozen=True, kw_only=True):
     predictor: str | None = None  # None: both were measured
     max_slower: float | None = None  # 0.1 for 10%
     passed: bool | None = None  # against that limit
+    passed_reason: str | None = None
+    doubts: tuple[Doubt, ...] = ()  # those in which the two models differ
     warnings: tuple[str, ...] = ()

@@ -19,6 +19,7 @@ Cause = Literal[
     "abi",
     "runtime",
     "delegate",
+    "settings",
     "fallback",
     "constant_factor",
     "hotspot",

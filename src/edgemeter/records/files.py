@@ -1,31 +1,23 @@
 """Reading inputs and writing results, with errors that name the cause."""
 
-import codecs
 import contextlib
-import math
+import json
 import os
 import re
 import stat
 from collections.abc import Iterable, Iterator
 from io import BufferedReader, TextIOWrapper
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
-
-import msgspec
+from typing import BinaryIO
 
 from edgemeter.records.errors import EdgemeterError, UsageError, brief
 
-if TYPE_CHECKING:
-    from charset_normalizer import CharsetMatch
-
 StrPath = str | os.PathLike[str]
-T = TypeVar("T")
 
 MAX_TEXT_BYTES = 256 << 20
 COMMENT_MARKS = ("#", "//", "```")
 
 _BLANK_BYTES = 4096
-_HEAD_BYTES = 1 << 16
 _STAND_INS = (
     (("version https://git-lfs",), "a Git LFS pointer", "Run `git lfs pull`"),
     (("<!doctype", "<html", "<head", "<?xml"), "a web page", "Download the raw file"),
@@ -65,7 +57,7 @@ def open_input(path: StrPath) -> BufferedReader:
 
 def refuse_stand_in(path: StrPath, head: bytes) -> None:
     """For what a download or a checkout leaves in place of a file."""
-    start = decode_text(head[:512]).lstrip().lower()
+    start = decode_unicode(head[:512]).lstrip().lower()
     for prefixes, what, fix in _STAND_INS:
         if start.startswith(prefixes):
             raise EdgemeterError(path, f"this is {what}", fix)
@@ -82,41 +74,37 @@ def sha256(path: StrPath) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def read_text(path: StrPath) -> str:
-    """A text file in whichever encoding an editor or a spreadsheet saved it."""
+def read_bytes(path: StrPath) -> bytes:
+    """Of a text file."""
     with open_input(path) as file:
         if os.fstat(file.fileno()).st_size > MAX_TEXT_BYTES:
             raise EdgemeterError(path, f"larger than the limit of {MAX_TEXT_BYTES >> 20} MB", "Check the path")
         refuse_stand_in(path, data := file.read())
-        return decode_text(data)
+        return data
 
 
-def decode_text(data: bytes) -> str:
-    return _without_marks(str(_as_text(data)))
+def read_text(path: StrPath) -> str:
+    """A text file in whichever encoding an editor or a spreadsheet saved it."""
+    return decode_text(path, read_bytes(path))
 
 
-def _as_text(data: bytes) -> "CharsetMatch":
-    """UTF-16 by its byte-order mark, else the first encoding that fits. Latin-1 fits any bytes.
+def decode_text(path: StrPath, data: bytes) -> str:
+    from ftfy import guess_bytes
 
-    Samples of one character keep the library from judging by how natural the text looks, which logs do not.
-    """
-    from charset_normalizer import from_bytes
+    try:
+        return _without_marks(guess_bytes(data)[0])
+    except UnicodeDecodeError as error:
+        raise EdgemeterError(path, "its UTF-16 text is cut short or damaged", "Save it again, as UTF-8") from error
 
-    data = data.removeprefix(codecs.BOM_UTF8).rstrip(b"\x1a")
-    encodings = ["utf_8", "utf_16", "cp1252", "latin_1"]
-    return from_bytes(data, 1, 1, math.inf, encodings, preemptive_behaviour=False)[0]
+
+def decode_unicode(data: bytes) -> str:
+    """For JSON, which is always Unicode, and for telling a file by its first bytes."""
+    return _without_marks(data.decode(json.detect_encoding(data), "replace"))
 
 
 def _without_marks(text: str) -> str:
     """Byte-order marks, and the NUL and Ctrl-Z that serial consoles and old tools leave."""
     return text.replace("\ufeff", "").replace("\0", "").replace("\x1a", "")
-
-
-def encoding_of(file: BinaryIO) -> str:
-    """Of a JSON Lines file, by its head. A long one is cut before a brace, so that no character is cut in two."""
-    head = file.read(_HEAD_BYTES)
-    file.seek(0)
-    return _as_text(head if len(head) < _HEAD_BYTES else head[: head.rfind(b"{") // 2 * 2]).encoding
 
 
 def lines_of(path: StrPath, file: BinaryIO, encoding: str) -> Iterator[str]:
@@ -131,7 +119,7 @@ def lines_of(path: StrPath, file: BinaryIO, encoding: str) -> Iterator[str]:
 def text_lines(path: StrPath) -> Iterator[tuple[int, str]]:
     """The numbered lines of a JSON Lines file of any size."""
     with open_input(path) as file:
-        yield from enumerate(lines_of(path, file, encoding_of(file)), 1)
+        yield from enumerate(lines_of(path, file, json.detect_encoding(file.peek(4))), 1)
 
 
 def plain_lines(text: str) -> str:
@@ -142,36 +130,6 @@ def plain_lines(text: str) -> str:
 def without_comments(text: str) -> str:
     """Text as it is pasted, with lines that are comments or Markdown fences left empty."""
     return re.sub(rf"(?m)^[ \t]*({'|'.join(COMMENT_MARKS)}).*", "", text)
-
-
-def decode_json(text: str, shape: Any = Any) -> Any:
-    """Python writes NaN and Infinity, which are not JSON; they are read as null. Raises msgspec.DecodeError."""
-    try:
-        return msgspec.json.decode(text, type=shape)
-    except RecursionError:
-        raise msgspec.DecodeError("nested too deeply") from None
-    except msgspec.DecodeError as error:
-        import json
-
-        try:
-            return msgspec.json.decode(msgspec.json.encode(json.loads(text)), type=shape)
-        except (ValueError, RecursionError, OverflowError):
-            raise error from None
-
-
-def encode_json(record: Any) -> bytes:
-    """A file name that is not UTF-8 holds lone surrogates, which only the standard library writes, as escapes."""
-    try:
-        return msgspec.json.encode(record)
-    except UnicodeError:
-        return ascii_json(record).encode()
-
-
-def ascii_json(record: Any) -> str:
-    """With null for NaN, as msgspec writes it."""
-    import json
-
-    return json.dumps(json.loads(json.dumps(msgspec.to_builtins(record)), parse_constant=lambda _: None))
 
 
 def check_output(path: StrPath, inputs: Iterable[StrPath] = ()) -> None:
@@ -235,37 +193,3 @@ def write_error(path: StrPath, error: OSError) -> EdgemeterError:
 
 def _reason(error: Exception) -> str:
     return brief(getattr(error, "strerror", None) or error)
-
-
-class _Stamp(msgspec.Struct):
-    format: str = ""
-    version: int = 0
-
-
-def decode_stored(path: StrPath, text: str | bytes, kind: str, version: int, shape: type[T], fix: str) -> T:
-    """Decode one JSON document of ours, after checking that it is a `kind` that this release reads."""
-    expected = f"edgemeter.{kind}"
-    try:
-        stamp = _decode_encoded(text, _Stamp)
-    except (msgspec.DecodeError, RecursionError, ValueError):
-        ours = expected in str(text[:200])
-        cause = f"the {kind} is cut short or damaged" if ours else f"not an edgemeter {kind}"
-        raise EdgemeterError(path, cause, fix) from None
-    if stamp.format != expected:
-        raise EdgemeterError(path, f"not an edgemeter {kind}", fix)
-    if stamp.version > version:
-        cause = f"{kind} format {stamp.version} is newer than this release reads ({version})"
-        raise EdgemeterError(path, cause, "Upgrade edgemeter")
-    try:
-        return _decode_encoded(text, shape)
-    except (msgspec.DecodeError, ValueError) as error:
-        raise EdgemeterError(path, f"the {kind} is damaged ({brief(error)})", fix) from error
-
-
-def _decode_encoded(text: str | bytes, shape: type[T]) -> T:
-    """The reverse of `encode_json`."""
-    if isinstance(text, str) and "\\udc" in text:
-        import json
-
-        return msgspec.convert(json.loads(text), shape)
-    return msgspec.json.decode(text, type=shape)

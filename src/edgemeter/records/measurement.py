@@ -16,12 +16,14 @@ from edgemeter.records.budget import (
     DEFAULT_PERCENTILE,
     Verdict,
     judge_measured_memory,
-    judge_measurement,
+    judge_measured_time,
     judge_speed,
     worst,
 )
-from edgemeter.records.errors import EdgemeterError, notify
-from edgemeter.records.files import StrPath, decode_stored, encode_json, read_text, without_comments, write_atomic
+from edgemeter.records.documents import decode_stored, encode_json
+from edgemeter.records.doubts import Doubt
+from edgemeter.records.errors import EdgemeterError, notify, some
+from edgemeter.records.files import StrPath, read_text, without_comments, write_atomic
 from edgemeter.records.setup import Setup
 from edgemeter.records.shown import Shown
 from edgemeter.records.tokens import MAX_TOKENS, Tokens
@@ -88,6 +90,7 @@ class Measurement(Shown, frozen=True, kw_only=True):
     peak_memory_mb: float | None = None
     temperature_c: float | None = None  # at the end
     throttled: bool | None = None
+    throttling: str | None = None  # the sign of that
     waiting_share: float | None = None  # of the bursts' time, that the runtime waited for a core
     tool: str | None = None  # whose output the figures come from, where that is not edgemeter
     pace_ms: float | None = None
@@ -105,6 +108,7 @@ class Measurement(Shown, frozen=True, kw_only=True):
     compilation: Compilation | None = None
     layers: tuple[Layer, ...] = ()
     noisy: bool | None = None  # too noisy to trust; a warning says why
+    doubts: tuple[Doubt, ...] = ()
     warnings: tuple[str, ...] = ()
     warmup_ms: tuple[float, ...] = ()
     leading_warmups: int | None = None  # how many of those came before the first burst; None: all
@@ -208,11 +212,12 @@ def with_budget(
         percent, time_ms = DEFAULT_PERCENTILE if percent is None else percent, None
         with suppress(EdgemeterError):
             time_ms = found.percentile(percent)
-        judgements.append(judge_measurement(max_ms, percent, time_ms))
+        judgements.append(judge_measured_time(max_ms, percent, time_ms, found.doubts))
     if max_mb is not None:
-        judgements.append(judge_measured_memory(max_mb, found.peak_memory_mb))
+        judgements.append(judge_measured_memory(max_mb, found.peak_memory_mb, found.doubts))
     if min_per_s is not None:
-        judgements.append(judge_speed(min_per_s, found.decode_tokens_per_s, found.decode_tokens_per_s))
+        per_s = found.decode_tokens_per_s
+        judgements.append(judge_speed(min_per_s, found.new_tokens, per_s, per_s, found.doubts))
     return msgspec.structs.replace(found, **worst(judgements)._asdict()) if judgements else found
 
 
@@ -221,10 +226,17 @@ def in_words(statistic: str | None) -> str:
     return "typical time on an idle device" if statistic == STEADY else statistic or ""
 
 
-def warnings_about(found: Measurement) -> list[str]:
-    """Why its latency should not be taken as that of one undisturbed run."""
-    shared = [warning for warning in found.warnings if "ran at once" in warning]
-    return [*shared, "its measurement was too noisy to trust"] if found.noisy else shared
+def warnings_about(measurements: Iterable[Measurement]) -> list[str]:
+    """Why their latencies should not be taken as those of plain, undisturbed runs. Each is said once, with its models.
+
+    A tool's result brings all of its warnings, since those hold the conditions of its run.
+    """
+    models: dict[str, dict[str, None]] = {}
+    for found in measurements:
+        own = found.warnings if found.tool else ()
+        for warning in (*own, "its measurement was too noisy to trust") if found.noisy else own:
+            models.setdefault(warning, {})[found.model] = None
+    return [f"{some(list(names), 3)}: {warning}" for warning, names in models.items()]
 
 
 def is_measurement_text(text: str) -> bool:
@@ -266,7 +278,7 @@ def save_measurements(path: StrPath | None, results: Iterable[object]) -> None:
     good = [each for each in results if isinstance(each, Measurement)]
     try:
         if path is not None and good:
-            write_atomic(path, b"".join(encode_json(each.to_dict()) + b"\n" for each in good))
+            write_atomic(path, "".join(encode_json(each.to_dict()) + "\n" for each in good).encode())
     except EdgemeterError as error:
         (unsaved := Unsaved(*error.args)).measurements = good
         raise unsaved from error

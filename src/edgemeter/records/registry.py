@@ -88,7 +88,7 @@ class Registry(Generic[T]):
             raise EdgemeterError(subject, f"{rivals[0] if rivals else 'edgemeter'} has one of that name too", fix)
         try:
             found = point.load()
-        except Exception as error:  # importing a package can raise anything
+        except (Exception, SystemExit) as error:  # importing a package can raise anything, or try to exit
             cause = f"its plug-in does not load ({type(error).__name__}: {brief(error, 120)})"
             raise EdgemeterError(subject, cause, fix) from error
         if not isinstance(found, self._record) or found.name != point.name:

@@ -36,6 +36,9 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     temperature_c: float | None = None  # at the start
     root: bool | None = None
     runtimes: tuple[str, ...] | None = None  # found on the device, each with its version if it tells that
+    cache_type: str | None = None  # of a language model's keys and values: `f16`, or `q8_0/q4_0` where they differ
+    flash_attention: bool | None = None
+    options: str | None = None  # the runtime's other settings that are not its defaults, as `name=value` words
 
     def differences(self, other: "Setup") -> list[str]:
         """The fields that both sides know and that differ, as `field: ours against theirs`."""
@@ -44,7 +47,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
             for name in self.__struct_fields__
             if name not in _INCIDENTAL
         )
-        return [f"{name}: {a} against {b}" for name, a, b in pairs if None not in (a, b) and a != b]
+        return [f"{name}: {_shown(a)} against {_shown(b)}" for name, a, b in pairs if None not in (a, b) and a != b]
 
     def updated(self, other: "Setup") -> "Setup":
         """With the fields that `other` knows."""
@@ -56,6 +59,9 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
             " ".join(filter(None, (self.runtime, self.runtime_version))),
             self.delegate and f"delegate {self.delegate}",
             self.threads and f"{self.threads} thread{'s' if self.threads > 1 else ''}",
+            self.cache_type not in (None, "f16") and f"{self.cache_type} cache",
+            self.flash_attention and "flash attention",
+            self.options,
             self.device if self.device != "local" and self.product is None and self.device_abi else self.product,
             self.cpu or (None if self.device_abi else self.device),
             self.abi,
@@ -63,3 +69,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
             self.cpus and "cores " + ",".join(map(str, self.cpus)),
         ]
         return ", ".join(str(part) for part in parts if part) or "unknown setup"
+
+
+def _shown(value: object) -> object:
+    return "the defaults" if value == "" else value

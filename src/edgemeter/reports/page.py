@@ -19,7 +19,7 @@ from edgemeter.records.setup import Setup
 from edgemeter.records.version import VERSION
 from edgemeter.reports import charts, findings
 from edgemeter.reports.sheets import Cell, Sheet, sheet_of
-from edgemeter.reports.views import TOP, View, view_of
+from edgemeter.reports.views import TOP, View, overview, view_of
 
 _FOLDER = Path(__file__).with_name("templates")
 _MAX_ROWS = 200
@@ -46,6 +46,14 @@ def article(record: Any, sides: Sequence[Result] = ()) -> Article:
     if isinstance(record, list):
         return Article(view=view_of(record), charts={"Latency at each point": sweep_chart(record)})
     return Article(view=view_of(record, _MAX_ROWS), warnings=record.warnings, setups={"": record.setup})
+
+
+def articles(records: Sequence[Any], sides: Sequence[Result] = ()) -> list[Article]:
+    """Several results open with a table of them all. Two that are compared do so if they have a budget."""
+    results = [each for each in records if isinstance(each, Measurement | Prediction)]
+    results = results or [each for each in sides if each.verdict]
+    first = [Article(view=overview(results))] if len(results) > 1 or (results and sides) else []
+    return [*first, *(article(record, sides) for record in records)]
 
 
 def sweep_chart(results: Sequence[Any]) -> str | None:
@@ -171,7 +179,7 @@ def templates() -> Any:
     )
 
 
-def to_html(articles: Sequence[Article]) -> bytes:
+def to_html(shown: Sequence[Article]) -> bytes:
     import base64
     import hashlib
 
@@ -180,7 +188,7 @@ def to_html(articles: Sequence[Article]) -> bytes:
         templates()
         .get_template("page.html")
         .render(
-            articles=articles,
+            articles=shown,
             version=VERSION,
             style=(_FOLDER / "page.css").read_text("utf-8"),
             script=script,

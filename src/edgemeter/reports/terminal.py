@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 _NAME_WIDTH = 48
 _BAR_WIDTH = 24
 _MAX_ROWS = 100
+_EVEN = 0.02  # of the estimate, by which the two sides of an interval may differ and be shown as one
 
 
 def bar(share: float) -> str:
@@ -47,8 +48,9 @@ def short(name: str) -> str:
 
 
 def lines(view: View) -> list[str]:
-    head = printable(f"{view.title}: {view.figure}" + (f" ({view.caption})" if view.caption else ""))
-    found = [head, *table(view.facts, "<<")]
+    head = f"{view.title}: {view.figure}" + (f" ({view.caption})" if view.caption else "")
+    facts = [(view.verdict, view.reason or ""), *view.facts] if view.verdict else view.facts
+    found = [printable(head + (f" with {view.runtime}" if view.runtime else "")), *table(facts, "<<")]
     for each in view.tables:
         rows = [[short(cell) if cell == row[0] and each.cuts_names else cell for cell in row] for row in each.rows]
         bars = [[*row, bar(share)] for row, share in zip(rows, each.shares or [0] * len(rows), strict=True)]
@@ -115,12 +117,19 @@ def side_by_side(
     def cell(found: "Prediction | None") -> str:
         if found is None:
             return "error"
-        reach = (found.high_ms - found.low_ms) / 2 / found.latency_ms
-        return f"{total(found)} ±{reach:.0%} {found.verdict or ''}".strip()
+        speed = f", {found.decode_tokens_per_s:.1f} tokens/s" if found.decode_tokens_per_s else ""
+        return f"{total(found)} {_spread(found)}{speed} {found.verdict or ''}".strip()
 
     body = [(short(model), *map(cell, results)) for model, results in rows]
     grid = table([("model", *(name for name, _ in predictors)), *body], "<" + ">" * len(predictors))
     return [*grid, "", *table([(name, str(setup)) for name, setup in predictors], "<<")]
+
+
+def _spread(found: "Prediction") -> str:
+    down, up = 1 - found.low_ms / found.latency_ms, found.high_ms / found.latency_ms - 1
+    if abs(up - down) <= _EVEN:
+        return f"±{(up + down) / 2:.0%}"
+    return f"({ms(found.low_ms).removesuffix(' ms')} to {ms(found.high_ms)})"
 
 
 def _mark(found: "Prediction", max_ms: float | None) -> str:

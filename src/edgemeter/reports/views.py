@@ -1,10 +1,13 @@
 """What is shown of a result. The terminal, the page, Markdown and a notebook each lay the same View out."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from edgemeter.records.durations import ms
 from edgemeter.records.measurement import in_words
+from edgemeter.records.runtimes import processor_of, runtime_title
+from edgemeter.records.setup import Setup
 
 if TYPE_CHECKING:
     from edgemeter.predictor.prediction import KernelCost, Prediction
@@ -31,6 +34,9 @@ class View(NamedTuple):
     caption: str
     facts: Sequence[tuple[str, str]]
     tables: Sequence[Table] = ()
+    runtime: str = ""  # that the figure is for
+    verdict: str | None = None  # against a budget
+    reason: str | None = None
 
 
 def has_view(record: object) -> bool:
@@ -39,7 +45,17 @@ def has_view(record: object) -> bool:
 
 def view_of(record: object, top: int = TOP) -> View:
     """`top` is the most rows of a table of layers."""
-    return _VIEWS[type(record).__name__](record, top)
+    view = _VIEWS[type(record).__name__](record, top)
+    if setup := getattr(record, "setup", None):
+        view = view._replace(runtime=runtime_in(setup))
+    if reason := getattr(record, "verdict_reason", None):
+        view = view._replace(verdict=getattr(record, "verdict", None), reason=reason)
+    return view
+
+
+def runtime_in(setup: Setup) -> str:
+    title, processor = runtime_title(setup) or "", processor_of(setup)
+    return f"{title} on the {processor.upper()}" if title and processor and processor != "cpu" else title
 
 
 def counts(counts: Mapping[str, int | None]) -> str:
@@ -179,6 +195,7 @@ def _comparison(found: "Comparison", top: int) -> View:
         if found.predictor
         else ("measured on", str(found.setup)),
         *([("unchanged", f"{found.unchanged:,} kernels")] if found.unchanged else []),
+        *([("why it fails", found.passed_reason)] if found.passed_reason and not found.passed else []),
     ]
     rows: list[Sequence[str]] = [
         (c.name, c.kind, c.op, _shape(c.shape), f"{c.base_ms:.3f}", f"{c.new_ms:.3f}", f"{c.new_ms - c.base_ms:+.3f}")
@@ -198,16 +215,25 @@ def _comparison(found: "Comparison", top: int) -> View:
     return View("Comparison", title, figure, f"90% interval {low} to {high}", facts, tables)
 
 
-def _advice(found: "Advice", top: int) -> View:
-    budget, options = f"the budget of {found.max_ms:g} ms", found.options
+def _outlook(found: "Advice") -> str:
+    budget, verdicts = f"the budget of {found.max_ms:g} ms", {each.verdict for each in found.options}
     if found.fits:
-        caption = f"it is within {budget} already"
-    elif found.latency_ms <= found.max_ms:
-        caption = f"too little of it can be predicted to tell whether it is within {budget}"
-    elif any(each.fits for each in options):
-        caption = f"{ms(found.latency_ms - found.max_ms)} over {budget}; any one of these options fits"
+        return f"it is within {budget} already"
+    if found.latency_ms > found.max_ms:
+        state = f"{ms(found.latency_ms - found.max_ms)} over {budget}"
     else:
-        caption = f"no change that was tried brings it within {budget}" + ("; these come nearest" if options else "")
+        state = f"it is not sure to be within {budget}"
+    if "fits" in verdicts:
+        return f"{state}; {'any one of these options fits' if len(verdicts) == 1 else 'some of these options fit'}"
+    if verdicts - {"over"}:
+        return f"{state}; these options may be within it, and only a measurement can tell"
+    if found.verdict != "over":
+        return state
+    return f"no change that was tried brings it within {budget}" + ("; these come nearest" if verdicts else "")
+
+
+def _advice(found: "Advice", top: int) -> View:
+    options = found.options
     facts = [("predictor", f"{found.predictor} ({found.setup})")]
     facts += [("measured", ms(found.measured_ms))] if found.measured_ms else []
     facts += [("accuracy", "not estimated: check it after any change")] if options else []
@@ -216,11 +242,12 @@ def _advice(found: "Advice", top: int) -> View:
     for number, each in enumerate(options, 1):
         first, *others = each.change.split("; ")
         cells = [ms(each.latency_ms), f"{each.low_ms:.3g} to {each.high_ms:.3g}", *[ms(each.measured_ms)] * is_measured]
-        cells += ["yes" if each.retrain else "no", *[each.file or ""] * has_files]
+        cells += [each.verdict or "", "yes" if each.retrain else "no", *[each.file or ""] * has_files]
         rows += [[f"{number}. {first}", *cells], *([f"   and {other}", *[""] * len(cells)] for other in others)]
-    columns = "option", "predicted", "90% interval", *["measured"] * is_measured, "retrain", *["file"] * has_files
-    table = Table("Options", columns, rows, "<>>" + ">" * is_measured + "<" * (1 + has_files), cuts_names=False)
-    return View("Advice", found.model, ms(found.latency_ms), caption, facts, [table] * bool(rows))
+    columns = ["option", "predicted", "90% interval", *["measured"] * is_measured, "budget", "retrain"]
+    columns += ["file"] * has_files
+    table = Table("Options", columns, rows, "<>>" + ">" * is_measured + "<" * (2 + has_files), cuts_names=False)
+    return View("Advice", found.model, ms(found.latency_ms), _outlook(found), facts, [table] * bool(rows))
 
 
 def _sweep(results: "Sequence[Prediction | Measurement]", top: int) -> View:
@@ -243,6 +270,23 @@ def _sweep(results: "Sequence[Prediction | Measurement]", top: int) -> View:
     figure = f"{ms(min(times))} to {ms(max(times))}" if times else "no results"
     facts = [("predictor", shared["predictor"])] if shared.get("predictor") else []
     return View("Sweep", shared.get("model", "Results"), figure, f"{len(rows)} points", facts, [table] * bool(rows))
+
+
+def overview(results: "Sequence[Prediction | Measurement]") -> View:
+    """A row for each result, to stand before them."""
+    rows = [
+        {"model": each.model, "on": getattr(each, "predictor", None) or str(each.setup)}
+        | {"runtime": runtime_in(each.setup), "latency": total(each), "90% interval": _interval(each)}
+        | {"budget": each.verdict or "", "why": each.verdict_reason or ""}
+        for each in results
+    ]
+    columns = [name for name in rows[0] if any(row[name] for row in rows)]
+    align = "".join(">" if name in ("latency", "90% interval") else "<" for name in columns)
+    table = Table("Results", columns, [[row[name] for name in columns] for row in rows], align)
+    verdicts = Counter(str(each.verdict) for each in results if each.verdict)
+    if not verdicts:
+        return View("Summary", "Latency", f"{len(rows)} results", "", (), [table])
+    return View("Summary", "Budget", f"{verdicts['fits']} of {len(rows)} fit", counts(verdicts), (), [table])
 
 
 def _interval(found: Any) -> str:

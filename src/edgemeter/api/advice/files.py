@@ -1,7 +1,10 @@
 """An option of the advice as a file that runs."""
 
 import math
+import os
+import re
 from dataclasses import replace
+from itertools import chain, count
 from pathlib import Path
 
 from edgemeter.api.advice.search import Trial
@@ -15,8 +18,10 @@ from edgemeter.prepare.running import reference_of, slots_of
 from edgemeter.prepare.samples import Feeding, gather
 from edgemeter.prepare.sources import Source
 from edgemeter.records.errors import EdgemeterError
+from edgemeter.records.files import write_atomic, write_error
 
 _WRITERS = {"onnx": edited_onnx, "tflite": edited_tflite}
+_NAME_LENGTH = 48  # characters, of the model's name and of the change
 
 
 def check_writable(graph: Graph) -> None:
@@ -46,3 +51,22 @@ def written(source: Source, original: Graph, trial: Trial) -> Graph:
             graph.name, obstacle.replace("the original", "it"), "Make this change in the model's source"
         )
     return replace(graph, name=" and ".join(trial.plan.words))
+
+
+def save(graph: Graph, folder: Path, original: Graph) -> str:
+    """Under the model's name and the change. Another file of that name stays, and this one gets a number."""
+    stem = "-".join(re.findall(r"\w+(?:\.[0-9]+)?", Path(original.name).stem))[:_NAME_LENGTH]
+    words = "-".join(re.findall(r"[a-z0-9]+(?:\.[0-9]+)?", graph.name.lower()))[:_NAME_LENGTH].rstrip("-.")
+    data = Path(graph.files()[0]).read_bytes()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for suffix in chain([""], (f".{number}" for number in count(2))):
+            path = folder / f"{stem or 'model'}-{words}{suffix}.{graph.format}"
+            if not os.path.lexists(path):
+                write_atomic(path, data)
+                break
+            if path.is_file() and path.stat().st_size == len(data) and path.read_bytes() == data:
+                break
+    except OSError as error:
+        raise write_error(folder, error) from error
+    return str(path)

@@ -1,7 +1,8 @@
 """Finding the least of each kind of change that fits, and mixing kinds where that is not enough."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
+from typing import NamedTuple
 
 from edgemeter.api.advice import ladders
 from edgemeter.api.advice.ladders import Ladder, Step
@@ -9,14 +10,14 @@ from edgemeter.api.predictions.answers import PredictOptions
 from edgemeter.api.predictions.predictor import Predictor, on_threads, predict_one
 from edgemeter.editing.editor import Edit, Editor
 from edgemeter.editing.resizing import obstacle_to_editing
+from edgemeter.editing.retraining import loses_weights
 from edgemeter.editing.rewiring import costly_activations
 from edgemeter.graph.counts import multiply_adds
 from edgemeter.graph.model import Graph
 from edgemeter.lowering.quantizers import is_quantized
 from edgemeter.predictor.prediction import Prediction, judged
-from edgemeter.records.budget import MAX_UNTIMED_SHARE, MISSED
-
-T = TypeVar("T")
+from edgemeter.records.budget import is_doubtful
+from edgemeter.records.doubts import of_kind
 
 # Options are ranked by the share of the multiply-adds that they remove, plus these.
 _PRECISIONS = {"fp16": 0.02, "dynamic": 0.05, "int8": 0.1, "int4": 0.3}
@@ -43,10 +44,6 @@ class Trial(NamedTuple):
     graph: Graph
     found: Prediction
 
-    @property
-    def fits(self) -> bool:
-        return self.found.verdict not in MISSED
-
 
 def _plan(step: Step) -> Plan:
     return Plan((step.words,), step.edit)
@@ -58,38 +55,57 @@ class Search:
         self.base = Trial(Plan(()), graph, judged(predict_one(predictor, graph, options), max_ms))
         self.obstacle = "it is a language model" if graph.decoder or options.tokens else obstacle_to_editing(graph)
         self.editor = None if self.obstacle else Editor(graph)
-        self.trials: list[Trial] = []
+        self._trials: dict[Plan, Trial | None] = {}
+        self._aim: Callable[[Prediction], float] = attrgetter("high_ms")  # the figure to bring within the budget
 
-    def attempt(self, plan: Plan) -> Trial | None:
+    def run(self) -> list[Trial]:
+        """The least changes that bring the whole interval within the budget.
+
+        Failing that, those that bring the estimate within it. Failing that, the three nearest.
+        """
+        for self._aim in (attrgetter("high_ms"), attrgetter("latency_ms")):
+            if self._is_within(self.base):
+                return []
+            if found := self._faster(self._within()):
+                return sorted(found, key=lambda each: (self.needs_retraining(each), self._amount(each)))
+        return sorted(self._faster(list(filter(None, self._trials.values()))), key=lambda x: x.found.latency_ms)[:3]
+
+    def _is_within(self, trial: Trial) -> bool:
+        """A doubt with no bound does not count here, since no change would settle it."""
+        return self._aim(trial.found) <= self.max_ms and not of_kind("certain", trial.found.doubts)
+
+    def _faster(self, trials: Sequence[Trial]) -> list[Trial]:
+        distinct = {each.plan: each for each in trials}
+        return [each for each in distinct.values() if each.found.latency_ms < self.base.found.latency_ms]
+
+    def _within(self) -> list[Trial]:
+        switches = [list(filter(None, map(self._attempt, kind))) for kind in self._switches()]
+        found = [each for kind in switches for each in kind if self._is_within(each)]
+        whole, stages = self._ladders()
+        reachable = [each for each in stages if each and each[-1].guess * self._aim(self.base.found) < self.max_ms]
+        for ladder in whole + reachable:
+            found += self._climb(list(map(_plan, ladder)), [each.guess for each in ladder])
+        if len(found) < 2:
+            found += self._mixes(switches, whole)
+        return found
+
+    def _attempt(self, plan: Plan) -> Trial | None:
+        if plan not in self._trials:
+            self._trials[plan] = self._predicted(plan)
+        return self._trials[plan]
+
+    def _predicted(self, plan: Plan) -> Trial | None:
         """None if the model can't take it, or if the predictor knows too little of the result."""
         graph = self.editor.apply(plan.edit) if self.editor and plan.edit else self.graph
         if graph is None:
             return None
         options = self.options._replace(**{"weights" if graph.decoder else "precision": plan.precision})  # type: ignore[arg-type]
         found = judged(predict_one(on_threads(self.predictor, plan.threads), graph, options), self.max_ms)
-        if (found.untimed_share or 0) >= MAX_UNTIMED_SHARE > (self.base.found.untimed_share or 0):
+        known = {doubt.identity for doubt in self.base.found.doubts}
+        added = [doubt for doubt in found.doubts if doubt.identity not in known]
+        if found.verdict != "fits" and (of_kind("unbounded", added) or is_doubtful(found.latency_ms, added)):
             return None
-        self.trials.append(Trial(plan, graph, found))
-        return self.trials[-1]
-
-    def run(self) -> list[Trial]:
-        """Those that fit, with the least change first. If none does, the three nearest."""
-        switches = [list(filter(None, map(self.attempt, kind))) for kind in self._switches()]
-        fitting = [each for kind in switches for each in kind if each.fits]
-        whole, stages = self._ladders()
-        reachable = [each for each in stages if each and each[-1].guess * self.base.found.latency_ms < self.max_ms]
-        for ladder in whole + reachable:
-            fitting += self._climb(list(map(_plan, ladder)), [each.guess for each in ladder])
-        if len(fitting) < 2:
-            fitting += self._mixes(switches, whole)
-        if len({each.plan for each in fitting}) == 1 and (only := fitting[0].found).verdict == "close":
-            fitting += self._with_room(whole, self.max_ms * only.latency_ms / only.high_ms)
-        distinct = {
-            each.plan: each for each in fitting or self.trials if each.found.latency_ms < self.base.found.latency_ms
-        }
-        if fitting:
-            return sorted(distinct.values(), key=lambda each: (self.needs_retraining(each), self._amount(each)))
-        return sorted(distinct.values(), key=lambda each: each.found.latency_ms)[:3]
+        return Trial(plan, graph, found)
 
     def _switches(self) -> Iterator[list[Plan]]:
         """Changes that have no degrees. Those of one kind exclude each other."""
@@ -115,28 +131,24 @@ class Search:
         whole = [ladders.lengths(editor), ladders.widths(editor), ladders.blocks(editor, self.base.found)]
         return whole, list(ladders.stage_widths(editor, self.base.found))
 
-    def _with_room(self, whole: list[Ladder], max_ms: float) -> Iterator[Trial]:
-        """Larger changes, whose whole interval is within the budget."""
-        for ladder in whole:
-            yield from self._climb(list(map(_plan, ladder)), [each.guess for each in ladder], max_ms=max_ms)
+    def _climb(self, plans: Sequence[Plan], guesses: Sequence[float], start: float = 1.0) -> list[Trial]:
+        """The first of the plans that is within the budget, if one is. A line through the nearest two places each try.
 
-    def _climb(
-        self, plans: Sequence[Plan], guesses: Sequence[float], start_ms: float | None = None, max_ms: float = 0
-    ) -> list[Trial]:
-        """The first of the plans that fits, if one does. Each try is placed by a line through the nearest two."""
-        best, max_ms = list[Trial](), max_ms or self.max_ms
-        untried, over, under = list(range(len(plans))), (1.0, start_ms or self.base.found.latency_ms), (0.0, 0.0)
+        `start` is the share of the time that is left where the guess is 1.
+        """
+        best, untried = list[Trial](), list(range(len(plans)))
+        over, under = (1.0, start * self._aim(self.base.found)), (0.0, 0.0)
         while untried:
-            wanted = under[0] + (over[0] - under[0]) * (max_ms - under[1]) / max(over[1] - under[1], 1e-9)
+            wanted = under[0] + (over[0] - under[0]) * (self.max_ms - under[1]) / max(over[1] - under[1], 1e-9)
             untried.remove(index := next((each for each in untried if guesses[each] <= wanted), untried[-1]))
-            if (trial := self.attempt(plans[index])) is None:
+            if (trial := self._attempt(plans[index])) is None:
                 continue
-            point = guesses[index], trial.found.latency_ms
-            if trial.found.latency_ms <= max_ms:
+            point = guesses[index], self._aim(trial.found)
+            if self._is_within(trial):
                 best, under, untried = [trial], point, [each for each in untried if each < index]
             else:
                 over, untried = point, [each for each in untried if each > index]
-        return [each for each in best if each.fits]
+        return best
 
     def _mixes(self, switches: list[list[Trial]], whole: list[Ladder]) -> Iterator[Trial]:
         """One that needs no retraining, one that keeps the precision, and one of everything."""
@@ -156,30 +168,25 @@ class Search:
                 yield from self._mix(chosen, kinds) if len(chosen) + len(kinds) > 1 else ()
 
     def _mix(self, chosen: list[Trial], kinds: list[Ladder]) -> list[Trial]:
-        start, start_ms = Plan(()), self.base.found.latency_ms
+        start, left = Plan(()), 1.0
         for each in chosen:
-            start, start_ms = start.plus(each.plan), start_ms * each.found.latency_ms / self.base.found.latency_ms
+            start, left = start.plus(each.plan), left * each.found.latency_ms / self.base.found.latency_ms
         mixes = {start: 1.0} if chosen else {}
         for share in (each / _MIX_STEPS for each in range(1, _MIX_STEPS + 1)):
             plan, guess = start, 1.0
             for step in (ladder[count - 1] for ladder in kinds if (count := round(share * len(ladder)))):
                 plan, guess = plan.plus(_plan(step)), guess * step.guess
             mixes |= {plan: guess} if plan.words else {}
-        return self._climb(list(mixes), list(mixes.values()), start_ms)
+        return self._climb(list(mixes), list(mixes.values()), left)
 
     def needs_retraining(self, trial: Trial) -> bool:
-        """A shorter sequence only uses less of a table of positions. For an image, such a table would be resampled."""
         edit = trial.plan.edit or Edit()
         if edit._replace(lengths=()) != Edit():
             return True
         if not (edit.lengths and self.editor):
             return False
-        is_image = bool(self.editor.plain.sides)
-        return any(
-            old.constant and old.shape != new.shape and (is_image or node.op.family in ("conv", "matmul"))
-            for node, now in zip(self.editor.plain.graph.nodes, trial.graph.nodes, strict=True)
-            for old, new in zip(node.inputs, now.inputs, strict=True)
-        )
+        plain = self.editor.plain
+        return loses_weights(self.graph, plain.graph, trial.graph, is_image=bool(plain.sides))
 
     def _amount(self, trial: Trial) -> float:
         plan, (before, after) = trial.plan, (multiply_adds(each) or 1 for each in (self.graph, trial.graph))

@@ -1,6 +1,7 @@
 """Ray: joining a cluster, and predicting JSON Lines on it with Ray Data."""
 
 import io
+import json
 import logging
 import os
 import zlib
@@ -15,7 +16,7 @@ from edgemeter.formats.extras import need, quietly
 from edgemeter.formats.nn_meter.json_lines import holds_many, lines_among
 from edgemeter.predictor.engine import Engine
 from edgemeter.records.errors import EdgemeterError, UsageError, brief
-from edgemeter.records.files import MAX_TEXT_BYTES, StrPath, encoding_of, lines_of, open_input
+from edgemeter.records.files import MAX_TEXT_BYTES, StrPath, lines_of, open_input
 
 _PIECE_BYTES = 16 << 20  # a task: long beside its start, and little to do again if its worker dies
 _PIECES_PER_CORE = 4
@@ -92,7 +93,7 @@ def predict_on_ray(
 def _pieces(path: StrPath, cores: int) -> Iterator[dict[str, Any]]:
     """Runs of whole lines."""
     with open_input(path) as file:
-        if (encoding := encoding_of(file)) == "utf_16":
+        if not (encoding := json.detect_encoding(file.peek(4))).startswith("utf-8"):
             raise EdgemeterError(path, "UTF-16 can't be cut into pieces", "Save it as UTF-8, or leave out --ray")
         size = min(max(file.seek(0, os.SEEK_END) // (_PIECES_PER_CORE * cores), 1 << 16), _PIECE_BYTES)
         start, line = file.seek(0), 1

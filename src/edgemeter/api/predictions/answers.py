@@ -14,12 +14,13 @@ from edgemeter.formats.reading import read_ir_named
 from edgemeter.graph.model import Graph
 from edgemeter.lowering.quantizers import PRECISIONS
 from edgemeter.predictor.engine import Engine, Outcome, lower_for
+from edgemeter.predictor.file import ANY_FORMAT
 from edgemeter.predictor.replies import Priced, bandwidth, reply
 from edgemeter.records.collecting import collector_paused
 from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.tokens import Tokens
 from edgemeter.runtimes.loading import load_graph
-from edgemeter.runtimes.replies import Step, load_for_tokens, steps, with_weights
+from edgemeter.runtimes.replies import Step, load_for_tokens, longest_context, steps, tokens_for, with_weights
 
 Answer = tuple[str, list[Outcome] | EdgemeterError]  # a model's name; each predictor's outcome, or why it can't be read
 
@@ -71,16 +72,19 @@ class _Reply(NamedTuple):
     tokens: Tokens
     steps: list[Step]
     curve: list[Step]  # of decoding, with the tokens in the cache for its times
+    longest_context: int | None
 
 
 def _open(model: Any, options: PredictOptions) -> Graph | _Reply:
     graph = load_for(model, options)
     if not (graph.decoder or options.tokens):
         return graph
-    tokens = options.tokens or Tokens()
+    tokens = tokens_for(graph, options.tokens)
     contexts = [round(max(tokens.room, _PLOTTED_CONTEXT) * share) - 1 for share in (1 / 16, 1 / 4, 1)]
-    curve = [steps(graph, Tokens(0, 1, 0, each))[0]._replace(times=each + 1) for each in contexts if graph.decoder]
-    return _Reply(graph.name, tokens, steps(graph, tokens), curve)
+    generates = graph.decoder and not graph.decoder.embeds
+    curve = [steps(graph, Tokens(0, 1, 0, each))[0]._replace(times=each + 1) for each in contexts if generates]
+    parts = steps(graph, tokens)
+    return _Reply(graph.name, tokens, parts, curve, longest_context(graph, parts))
 
 
 def _predict(engine: Engine, opened: Sequence[Any], *pricing: Any) -> list[Outcome]:
@@ -95,7 +99,9 @@ def _predict_reply(engine: Engine, wanted: _Reply, *pricing: Any) -> Outcome:
             return found
         priced.append(Priced(*step, found))
     count = len(wanted.steps)
-    return reply(priced[:count], priced[count:], wanted.tokens, bandwidth(engine.cost_models))
+    # A table of CNNs does not show how fast its device reads weights.
+    bytes_per_ms = 0.0 if engine.stored.model_format == ANY_FORMAT else bandwidth(engine.cost_models)
+    return reply(priced[:count], priced[count:], wanted.tokens, wanted.longest_context, bytes_per_ms)
 
 
 @collector_paused()

@@ -1,0 +1,59 @@
+"""The most that a kernel which was never timed can differ from its estimate, as far as the catalogue shows."""
+
+from functools import cache
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from edgemeter.lowering.rows import WEIGHTED_FAMILIES, KernelKey
+from edgemeter.records.runtimes import facts_of, processor_of
+from edgemeter.records.setup import Setup
+
+BOUNDS = Path(__file__).with_name("bounds.json")  # written by the script that refits the catalogue
+
+# Against float: 8 bits. Against a stand-in: another op, algorithm, form of a product, or form of any other op.
+Case = Literal["int8", "op", "algorithm", "product", "form"]
+
+_OWN_ALGORITHMS = frozenset(("cubic", "grouped", "sorting"))  # variants that share no code with their op's others
+
+
+class Split(msgspec.Struct, frozen=True):
+    """What it can cost when ops leave an NPU."""
+
+    ops: int
+    added_ms: float  # for handing up to that many ops to the CPU and back
+    slowdown: float  # of those ops' own work
+
+
+class Bounds(msgspec.Struct, frozen=True):
+    ratios: dict[Case, dict[str, tuple[float, float]]]  # least and most, by runtime and processor, as in `ncnn cpu`
+    split: Split
+
+
+@cache
+def bounds() -> Bounds:
+    return msgspec.json.decode(BOUNDS.read_bytes(), type=Bounds)
+
+
+def case_of(key: KernelKey, *, is_op_timed: bool) -> Case:
+    if not _OWN_ALGORITHMS.isdisjoint(key.variant.split("_")):
+        return "algorithm"
+    if key.op.family in WEIGHTED_FAMILIES:
+        return "product"
+    return "form" if is_op_timed else "op"
+
+
+def ratios(case: Case, setup: Setup) -> tuple[float, float]:
+    """The least and the most, among the catalogue's tables that are most like this setup."""
+    groups, processor = bounds().ratios[case], processor_of(setup)
+    family = facts.family if (facts := facts_of(setup)) else None
+    choices = [
+        [name for name in groups if name.split() == [family, processor]],
+        [name for name in groups if name.split()[0] == family],
+        [name for name in groups if name.split()[1] == processor],
+        list(groups),
+    ]
+    # Few tables have such a kernel, so each says little of its own runtime.
+    chosen = next(filter(None, choices[2:] if case == "algorithm" else choices))
+    return min(groups[name][0] for name in chosen), max(groups[name][1] for name in chosen)

@@ -1,0 +1,78 @@
+"""The doubts that have no bound, and the certain failures: what keeps an estimate from settling a budget."""
+
+from collections.abc import Iterator
+
+from edgemeter.formats.catalog import FORMATS
+from edgemeter.graph.dependence import sizing_warning
+from edgemeter.graph.model import Graph
+from edgemeter.lowering.footprint import footprint
+from edgemeter.lowering.kernel_graph import KernelGraph
+from edgemeter.lowering.rows import SIZE_FIELDS, WEIGHT_BYTES
+from edgemeter.predictor.file import ANY_FORMAT, PredictorFile
+from edgemeter.records.doubts import Doubt
+from edgemeter.records.errors import some
+from edgemeter.records.runtimes import facts_of, runtime_title
+
+_MB = 1 << 20
+_WRITES = SIZE_FIELDS.index("writes")
+_HELD = ("weights", "reordered_weights", "other_constants", "tables", "state", "live_tensors")
+
+
+def about_model(graph: Graph, stored: PredictorFile) -> Iterator[Doubt]:
+    runtime = runtime_title(stored.setup) or "this runtime"
+    if graph.decoder and stored.model_format != "gguf":
+        message = f"this predictor for {runtime} timed no language model; use one that did, as for llama.cpp"
+        yield Doubt("not_for_language", message, "unbounded")
+    elif not _can_reach(graph, stored):
+        title = FORMATS[graph.format].title
+        message = f"this is the time on {runtime}, which neither reads {title} files nor has a converter for them"
+        fix = f"use a predictor for a runtime that reads {title}, or give the model that this file was made from"
+        yield Doubt("wrong_format", f"{message}; {fix}", "unbounded", graph.format)
+    if graph.sized_by:
+        message = f"{sizing_warning(graph.sized_by)}; measure it on real ones, with --input NAME=FILE.npy"
+        yield Doubt("data_dependent_size", message, "unbounded")
+    if graph.has_stale_shapes:
+        message = "its shapes are the stored ones, which a run may change; give a file that its runtime loads"
+        yield Doubt("unchecked_shapes", message, "unbounded")
+
+
+def _can_reach(graph: Graph, stored: PredictorFile) -> bool:
+    """Whether the model can get onto the predictor's runtime. A config is no file of its format."""
+    own = FORMATS.builtin.get(graph.format)
+    if not (own and own.is_final) or (graph.decoder and not graph.path):
+        return True
+    if facts := facts_of(stored.setup):
+        return graph.format in facts.takes
+    return stored.model_format in (ANY_FORMAT, graph.format, own.packs)
+
+
+def unsupported(ops: list[str]) -> Doubt:
+    message = f"the time of {some(ops)} is unknown, so the total is a lower bound; give it with --op-cost OP=MS"
+    return Doubt("unsupported_op", message, "unbounded")
+
+
+def about_ram(
+    graph: Graph, lowered: KernelGraph, stored: PredictorFile, memory_mb: tuple[float, float, float] | None
+) -> Iterator[Doubt]:
+    """`memory_mb` is the predicted peak with the ends of its interval, where the predictor has one."""
+    if not stored.setup.ram_bytes:
+        return
+    ram_mb = stored.setup.ram_bytes / _MB
+    needed_mb, most_mb = (memory_mb[0], memory_mb[2]) if memory_mb else _held_mb(graph, lowered, ram_mb)
+    device = f"{stored.setup.product or 'the device'} has {ram_mb:,.0f} MB of RAM"
+    if needed_mb > ram_mb:
+        message = f"it needs {needed_mb:,.0f} MB of memory, and {device}; use a smaller model or smaller weights"
+        yield Doubt("over_ram", message, "certain")
+    elif most_mb > ram_mb:
+        message = f"it may need {most_mb:,.0f} MB of memory, and {device}; measure the model"
+        yield Doubt("near_ram", message, "unbounded")
+
+
+def _held_mb(graph: Graph, lowered: KernelGraph, ram_mb: float) -> tuple[float, float]:
+    """The least and the most of the weights and tensors alone. A runtime may keep floats in half their size."""
+    rough_bytes = sum(kernel.size[WEIGHT_BYTES] + 8 * kernel.size[_WRITES] for kernel in lowered.kernels)
+    if not graph.decoder and rough_bytes / _MB < ram_mb / 2:
+        return 0.0, 0.0
+    amounts = footprint(lowered)
+    total = sum(amounts[name] for name in _HELD)
+    return total if graph.decoder else total / 2, total

@@ -30,10 +30,9 @@ SHAPES = {
 }
 
 
-def models(scratch, more):
-    """Each model's name, and its Graph or IR, or the error that reading it gives."""
-    paths = [*SHARED.glob("models/*/*"), *sorted(SHARED.glob("data/graphs/*.xz"))[::3], *more]
-    for path in sorted(paths):
+def read(paths, scratch):
+    """Each model's name, and its Graph or the error that reading it gives."""
+    for path in paths:
         if path.suffix == ".xz":
             (unpacked := scratch / path.stem).write_bytes(lzma.decompress(path.read_bytes()))
             path = unpacked
@@ -41,6 +40,10 @@ def models(scratch, more):
             yield path.name, edgemeter.load(path, input_shapes=SHAPES.get(path.name))
         except edgemeter.EdgemeterError as error:
             yield path.name, error
+
+
+def models(scratch, more):
+    yield from read(sorted([*SHARED.glob("models/*/*"), *sorted(SHARED.glob("data/graphs/*.xz"))[::3], *more]), scratch)
     to_ir = runpy.run_path(SHARED / "data/nn-meter-bench/to_jsonl.py")["to_ir"]
     for family in sorted(SHARED.glob("data/nn-meter-bench/graphs/*.xz")):
         with lzma.open(family) as lines:

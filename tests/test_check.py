@@ -103,8 +103,9 @@ def test_a_detector_whose_scores_vanish_in_tflite(cli):
 def test_a_classifier_that_loses_its_top_class(cli, last):
     """Its scores differ by little beside a large offset, so 8 bits can't tell them apart. There is no --data."""
     nodes = [node("MatMul", ["x", "w"], ["a"]), node("Add", ["a", "offset"], ["b"], "shift"), node(last, ["b"], ["y"])]
-    constants = {"w": normal(32, 50) / 8, "offset": np.full(50, 2000, np.float32)}
-    model = onnx_file(nodes, {"x": [1, 32]}, [info("y", [1, 50])], constants)
+    nodes[:0] = [node("MatMul", ["input", "first"], ["h"]), node("Relu", ["h"], ["x"])]
+    constants = {"first": normal(64, 32) / 4, "w": normal(32, 50) / 8, "offset": np.full(50, 2000, np.float32)}
+    model = onnx_file(nodes, {"input": [1, 64]}, [info("y", [1, 50])], constants)
     assert refused_then_mended(cli, model)[1]["same_top_class"] > 0.8
 
 

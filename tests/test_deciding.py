@@ -219,7 +219,7 @@ def test_a_change_is_never_named_for_the_whole_model():
     assert {each.name for each in found.changes} == {"model_4.dense_1", "model_4.dense_2"}
 
 
-def test_a_lone_option_that_only_just_fits_is_joined_by_a_safe_one():
-    ms = edgemeter.predict(model := chain([2048], "a.onnx"), PHONE).latency_ms
-    close, safe = edgemeter.advise(model, PHONE, max_ms=0.7 * ms).options
-    assert safe.latency_ms < close.latency_ms <= 0.7 * ms < close.high_ms and safe.high_ms < 0.72 * ms
+def test_the_least_change_whose_whole_interval_fits_is_offered():
+    ms = edgemeter.predict(model := chain([2048], "a.onnx"), ONNXRUNTIME_2).latency_ms
+    *_, option = edgemeter.advise(model, ONNXRUNTIME_2, max_ms=0.7 * ms).options
+    assert option.change.startswith("width") and option.fits and 0.55 * ms < option.high_ms <= 0.7 * ms

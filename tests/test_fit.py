@@ -186,12 +186,12 @@ def test_the_shipped_predictors(cli, examples):
 
 def test_a_model_outside_the_data_is_told_so(phone):
     def told(model):
-        return [each for each in phone.predict(model).warnings if "was fitted to float CNNs" in each]
+        return [each.message for each in phone.predict(model).doubts if each.ms or each.kind != "bounded"]
 
     assert not told(conv("tflite"))
     assert "int8" in told(conv("tflite", precision="int8"))[0]
     assert "MyDecoder" in told(with_custom_op())[0]
-    assert "TANH" in told(built("tflite", lambda net: net.op("tanh", [net.conv(net.input((1, 64, 64, 4)), 8)])))[0]
+    assert "tanh" in told(built("tflite", lambda net: net.op("tanh", [net.conv(net.input((1, 64, 64, 4)), 8)])))[0]
 
 
 def test_a_stored_fitted_and_calibrated_predictor_keeps_its_answers(examples):

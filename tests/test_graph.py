@@ -25,7 +25,7 @@ def test_block_weights_have_their_stored_size_and_their_own_key(dtype, row_bytes
     verify(graph := dense(512, dtype, attrs.MatMul(512, True)))
     kernel = lower(graph, frozenset()).kernels[0]
     assert (kernel.key, kernel.size[WEIGHT_BYTES]) == (f"dense/{dtype}/vector", 64 * row_bytes)
-    assert any("has no timings of" in warning for warning in edgemeter.predict(graph, ONNXRUNTIME).warnings)
+    assert any(f"{dtype} layers" in warning for warning in edgemeter.predict(graph, ONNXRUNTIME).warnings)
 
 
 @pytest.mark.parametrize(

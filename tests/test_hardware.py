@@ -271,6 +271,7 @@ def test_temperatures_that_are_none_and_those_that_are_hidden(monkeypatch):
     service = (
         f"Cached temperatures:\n{reading(80.0, 0)}Current temperatures from HAL:\n{reading(43.5, 0)}{reading(60.0, 2)}"
     )
+    service += "Current cooling devices from HAL:\n\tCoolingDevice{mValue=100, mType=0, mName=fan}\n"
     on_path(monkeypatch, "dumpsys", f"printf %s '{service}'")
     assert read_state(transport, os.getcwd(), android=True).temperature_c == 43.5
 

@@ -14,6 +14,8 @@ from edgemeter.graph import blocks
 from edgemeter.graph.model import Quantization
 from edgemeter.lowering.kernels import lower
 from edgemeter.lowering.rows import SIZE_FIELDS
+from edgemeter.lowering.rules.rule import ALONE, Listed
+from edgemeter.lowering.rules.table import RULES
 from edgemeter.records.errors import RunError
 from edgemeter.runtimes.catalog import RUNTIMES
 from edgemeter.runtimes.target import choose_target
@@ -54,6 +56,25 @@ def test_discovery_falls_back_to_timing():
             return sum(n.outputs[0].size for n in graph.nodes if not (n.op == "relu" and n.inputs[0] in convolved))
 
     assert Discovery(NoProfiler()).rules() == ["conv+relu"]
+
+
+@pytest.mark.parametrize("profile", ["a kernel for each op", "one kernel for all"])
+def test_a_runtime_with_other_names_that_fuses_nothing_is_credited_with_nothing(profile):
+    class Plain:
+        target = choose_target(RUNTIMES["onnxruntime"])
+
+        def kernels(self, graph, data):
+            return [f"plain_{node.op}" for node in graph.nodes] if "each" in profile else ["partition"]
+
+        def fastest(self, graph, data):
+            return sum(node.outputs[0].size for node in graph.nodes)
+
+    assert Discovery(Plain()).rules() == []
+
+
+def test_every_kernel_whose_absence_is_evidence_can_be_shown_alone():
+    listed = [rule.probe for rule in RULES.values() if isinstance(rule.probe, Listed)]
+    assert {probe.kernel for probe in listed if 0 in probe.counts} == set(ALONE)
 
 
 def test_every_recipe_runs_and_is_fully_lowered(bench):

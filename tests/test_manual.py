@@ -43,6 +43,7 @@ STAND_INS = {
     r"adb://\S*": "local?sysfs={folder}/sys",
     r"^adb .*\| ": "",
     r"^edgemeter (measure|evaluate|calibrate|quantize|(explain|compare)(?=.*--device))": r"\g<0> --duration 0.02",
+    r"--min-agreement \S+": "--min-agreement 0.5",
     r"quantize timm:resnet18": "quantize timm:test_resnet --random-weights --dim side=32",
 }
 
@@ -109,7 +110,8 @@ def files(tmp_path_factory):
         )
         gguf_file()
         one_billion("llama")
-        Image.fromarray(np.uint8(abs(noise(32, 32, 3)) * 80)).save("images/a.png")
+        for index, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (8, 32, 32, 3), np.uint8)):
+            Image.fromarray(pixels).save(f"images/{index}.png")
         with tf.Graph().as_default() as graph, v1.Session() as session:
             detector()
             ends = ({name: graph.get_tensor_by_name(f"{name}:0")} for name in ("image", "logits"))

@@ -24,7 +24,8 @@ from test_log_conditions import partitioned, perf_test
 import edgemeter
 from edgemeter import EdgemeterError
 from edgemeter.cli import commands
-from edgemeter.records.budget import judge_prediction
+from edgemeter.records.budget import judge_time
+from edgemeter.records.doubts import Doubt
 from edgemeter.timing.steady import noise_verdict
 
 EDGEMETER = [sys.executable, "-m", "edgemeter"]
@@ -36,14 +37,18 @@ EDGEMETER = [sys.executable, "-m", "edgemeter"]
         (5, 6, 0.1, [], "fits"),
         (9, 11, 0, [], "close"),
         (11, 12, 0.1, [], "over"),
-        (1, 2, 0.3, [], "unproven"),
+        (1, 2, 0.3, [], "fits"),
+        (5, 20, 0.3, [], "unproven"),
         (12, 20, 0.9, [], "unproven"),
         (200, 300, 0.9, [], "over"),
         (5, 6, 0, ["MyOp"], "unproven"),
     ],
 )
 def test_verdicts_against_10_ms(latency, high, untimed, unsupported, verdict):
-    assert judge_prediction(10, latency, high, untimed, unsupported).verdict == verdict
+    ms = untimed * latency
+    doubts = [Doubt("untimed_op", "rough", "bounded", "", ms, ms / 10, ms + high - latency)] if untimed else []
+    doubts += [Doubt("unsupported_op", "unknown", "unbounded") for _ in unsupported]
+    assert judge_time(10, latency, high, doubts).verdict == verdict
 
 
 def test_time_that_was_never_timed_proves_no_budget(cli):
@@ -51,10 +56,10 @@ def test_time_that_was_never_timed_proves_no_budget(cli):
     path = onnx_file(
         [node("Resize", ["x", "", "scales"], ["y"], mode="cubic")], {"x": [1, 16, 64, 64]}, constants=scales
     )
-    result = cli("predict", path, conv("onnx", path="conv.onnx"), "--predictor", ONNXRUNTIME, "--max-ms", 50, "--json")
+    result = cli("predict", path, conv("onnx", path="conv.onnx"), "--predictor", ONNXRUNTIME, "--max-ms", 10, "--json")
     assert (result.status, [each["verdict"] for each in result.records]) == (3, ["unproven", "fits"])
-    assert "unproven" in cli("predict", path, "conv.onnx", "--predictor", ONNXRUNTIME, "--max-ms", 50).out
-    found = edgemeter.predict(path, ONNXRUNTIME, max_ms=50)
+    assert "unproven" in cli("predict", path, "conv.onnx", "--predictor", ONNXRUNTIME, "--max-ms", 10).out
+    found = edgemeter.predict(path, ONNXRUNTIME, max_ms=10)
     assert (found.verdict, found.untimed_share > 0.9) == ("unproven", True)
     assert found.verdict_reason == result.records[0]["verdict_reason"]
     assert [each.verdict for each in edgemeter.predict_many([path, "conv.onnx"], ONNXRUNTIME, max_ms=1e-5)][1] == "over"
@@ -73,8 +78,8 @@ def test_an_int8_model_has_one_verdict_in_both_formats():
         net.conv(net.activation(net.conv(net.input(net.image(16, (20, 20))), 16, 3), "relu"), 16, 3)
 
     for path in (built("tflite", build, "int8"), built("onnx", build, "qdq")):
-        found = edgemeter.predict(path, PHONE, max_ms=1000)
-        assert (found.verdict, any("computes in int8" in each for each in found.warnings)) == ("unproven", True)
+        found = edgemeter.predict(path, PHONE, max_ms=1.5 * edgemeter.predict(path, PHONE).latency_ms)
+        assert (found.verdict, any("in int8 layers" in each for each in found.warnings)) == ("unproven", True)
 
 
 def test_steady_contention_is_noise():

@@ -86,4 +86,4 @@ def test_an_op_without_a_rule_is_left_to_the_onnx_package():
     model = onnx_file([node("DepthToSpace", ["x"], ["y"], blocksize=2)], {"x": [1, 8, 3, 3]})
     assert read_model(model).outputs[0].shape == (1, 2, 6, 6)
     with pytest.raises(edgemeter.EdgemeterError, match="shapes do not fit at Add"):
-        read_model(onnx_file([node("Add", ["x", "z"], ["y"])], {"x": [2, 3], "z": [2, 4]}))
+        edgemeter.load(onnx_file([node("Add", ["x", "z"], ["y"])], {"x": [2, 3], "z": [2, 4]}))

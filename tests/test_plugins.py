@@ -85,12 +85,14 @@ def test_a_plugins_graph_is_verified(site, old, new, cause):
 def test_a_broken_plugin_is_named_and_stops_nothing_else(tmp_path):
     (record := tmp_path / "site" / "bad-1.dist-info").mkdir(parents=True)
     (record / "METADATA").write_text("Name: bad\nVersion: 1\n")
-    points = "absent = nowhere:RUNTIME\nlitert = os:sep\nplain = os:sep\n"
+    points = "absent = nowhere:RUNTIME\nlitert = os:sep\nplain = os:sep\nquits = quits:RUNTIME\n"
+    (record.parent / "quits.py").write_text("raise SystemExit('needs a licence')")
     (record / "entry_points.txt").write_text(f"[edgemeter.runtimes]\n{points}")
     status, listed, _ = run(record.parent, "plugins")
     errors = [each["error"] for each in listed if each["package"] == "bad"]
     causes = ["does not load (ModuleNotFoundError", "edgemeter has one of that name too", "os:sep is not a Runtime"]
-    assert status == 1 and [cause in error for cause, error in zip(causes, errors, strict=True)] == [True] * 3
+    causes += ["needs a licence"]
+    assert status == 1 and [cause in error for cause, error in zip(causes, errors, strict=True)] == [True] * 4
     model = conv("tflite")
     assert one(record.parent, "measure", model, "--duration", "10ms")["setup"]["runtime"] == "litert"
     assert "Upgrade or uninstall bad" in run(record.parent, "measure", model, "--runtime", "absent")[2]

@@ -94,5 +94,7 @@ def test_a_quantized_model_and_an_unknown_precision_are_refused(cli):
         edgemeter.predict(conv("tflite"), LITERT, precision="int3")
 
 
-def test_a_predictor_that_never_timed_the_precision_proves_no_budget():
-    assert edgemeter.predict(conv("onnx"), PHONE, precision="int8", max_ms=1000).verdict == "unproven"
+def test_a_predictor_that_never_timed_the_precision_proves_only_a_distant_budget():
+    ms = edgemeter.predict(conv("onnx"), PHONE, precision="int8").latency_ms
+    found = [edgemeter.predict("model.onnx", PHONE, precision="int8", max_ms=times * ms) for times in (1.5, 100)]
+    assert [each.verdict for each in found] == ["unproven", "fits"]

@@ -73,9 +73,9 @@ def test_outside_the_trained_range(predictors):
     assert huge.high_ms / huge.latency_ms > usual.high_ms / usual.latency_ms
 
 
-def test_a_stand_in_is_named(predictors):
+def test_an_op_that_was_never_timed_is_named(predictors):
     found = predictors["tflite"].predict(built("tflite", lambda net: net.op("cos", [net.input((300, 300))])))
-    assert "no timings of cos; its time is taken from that of sin" in found.warnings[0]
+    assert "cos layers, which the predictor never timed" in found.warnings[0]
 
 
 def test_side_by_side(cli, examples):

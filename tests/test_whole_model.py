@@ -137,7 +137,8 @@ def test_a_shared_bias_is_quantized_when_tensors_are_numbered_after_it():
 
 
 def test_weights_that_stay_in_float_are_named():
-    assert any("131,072 weights were left in float32" in each for each in quantized(branches(False), "int8").warnings)
+    with pytest.raises(edgemeter.EdgemeterError, match=r"nothing in it can be quantized to int8.*to dynamic"):
+        quantized(branches(False), "int8")
     found = quantized(branches(False), "dynamic", skip=["matmul_other"])
     assert any("MatMul in a branch or loop (65,536)" in each for each in found.warnings)
 

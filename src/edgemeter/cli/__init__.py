@@ -31,7 +31,7 @@ from edgemeter.records.version import VERSION
 @click.group(
     cls=options.Group,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-    epilog=options.example("example model.tflite", "predict model.tflite --predictor 'pi5-*'"),
+    epilog=options.example("example model.tflite", "predict model.tflite --predictor 'pixel4-tflite-*'"),
     jobs={
         "Predict and decide": ["predict", "predictors", "compare", "advise", "inspect", "example"],
         "Measure and explain": ["measure", "devices", "import", "explain", "report"],

@@ -8,6 +8,7 @@ import click
 from edgemeter.cli import options
 from edgemeter.cli.output import Output
 from edgemeter.cli.progress import progress
+from edgemeter.records.advice import best_judgement
 from edgemeter.reports import terminal
 
 
@@ -77,7 +78,7 @@ def advise(model: str, as_json: bool, **settings: Any) -> int:
             found = api.advise(model, on_progress=show, **options.given(settings))
         out.result(found, partial(terminal.result, found))
         out.warn(model, found.warnings)
-        verdict, reason = found.best
+        verdict, reason = best_judgement(found)
         if verdict == "over":
             reason = f"no option fits {found.max_ms:g} ms, and as it is, {found.verdict_reason}"
         out.gate(model, verdict, reason)

@@ -22,7 +22,7 @@ _SAME = 1e-3  # of two shares of the time
 
 
 class _Work(NamedTuple):
-    """An op whose time is unknown. Of two with the same function, the one with smaller tensors is no slower."""
+    """An op whose time is unknown. Of two with the same function, the one with smaller inputs is no slower."""
 
     function: tuple[object, ...]
     shapes: tuple[Shape | None, ...]
@@ -42,9 +42,8 @@ def _work(node: Node) -> _Work:
     bodies = tuple(tuple(map(_work, body.nodes)) for body in node.bodies)
     counts = tuple(each.value.tobytes() for each in node.inputs if each.value is not None and each.size == 1)
     settings = repr(node.attrs), counts if bodies else node.settings
-    tensors = (*node.inputs, *node.outputs)
-    types = tuple(each.dtype for each in tensors)
-    return _Work((node.source_op, settings, types, bodies), tuple(each.shape for each in tensors))
+    types = tuple(each.dtype for each in node.inputs)
+    return _Work((node.source_op, settings, types, bodies), tuple(each.shape for each in node.inputs))
 
 
 def _unknown_work(graph: Graph, ops: Sequence[str]) -> Counter[_Work]:

@@ -47,8 +47,7 @@ class CostModels:
         self._scaling = np.array([scaling.kinds[key] for key in stored.kinds]) if scaling else None
         self._matches: dict[str, Match | None] = {key: Match(row, key) for row, key in enumerate(stored.kinds)}
         self._trained = {key: model.samples for key, model in stored.kinds.items()}
-        # A table's model is priced as a converter would leave it, and converters choose the sign of 8-bit data.
-        self._ignores_sign = stored.model_format == ANY_FORMAT
+        self.is_from_table = stored.model_format == ANY_FORMAT
         # Every key that has been met has a number, the predictor's own first, and by it a cost model's row.
         self.keys, self.rows = list(stored.kinds), np.arange(len(models))
         self.falls_back = np.array([not model.samples for model in models])
@@ -72,7 +71,8 @@ class CostModels:
 
     def number(self, key: str) -> int | None:
         """None for a key that no cost model stands in for."""
-        if key not in self._numbers and self._ignores_sign and "/uint8/" in key:
+        # A table's model is priced as a converter would leave it, and converters choose the sign of 8-bit data.
+        if key not in self._numbers and self.is_from_table and "/uint8/" in key:
             self._numbers[key] = self.number(key.replace("/uint8/", "/int8/"))
         if key not in self._numbers:
             with _NUMBERING:

@@ -8,7 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from edgemeter.graph.ops import Op
 from edgemeter.lowering.kernel_graph import Row
+from edgemeter.lowering.rows import parse_key
 from edgemeter.predictor.cost_models import ROW, CostModels
 from edgemeter.predictor.features import Array, Features, bytes_of
 from edgemeter.records.evaluation import Z90
@@ -56,7 +58,10 @@ def estimate_many(cost_models: CostModels, models: Sequence[tuple[list[bytes], l
     sizes = table[:, 1:]
     features = Features(sizes, [by_model(each * copies)[owner] for each in bytes_of(sizes)])
     chosen = cost_models.rows[numbers]
-    kernel_ms = cost_models.estimate(chosen, features)[which]
+    distinct_ms = cost_models.estimate(chosen, features)
+    if cost_models.is_from_table and features["batch"].max() > 1:
+        _bound_dense_batches(cost_models, numbers, features, distinct_ms)
+    kernel_ms = distinct_ms[which]
     if any(times.count(1) < len(times) for _, times in models):
         kernel_ms *= list(chain.from_iterable(times for _, times in models))
     own = np.asarray(np.bincount(which, kernel_ms), np.float64)
@@ -79,6 +84,18 @@ def estimate_many(cost_models: CostModels, models: Sequence[tuple[list[bytes], l
         figures = total, error_ms / total if total else 0.0, outside_ms, fallback_ms, means[0], means[1]
         found.append(Estimate(*figures, each_ms[start:end], keys[start:end], beyond[start:end]))
     return found
+
+
+def _bound_dense_batches(cost_models: CostModels, numbers: NDArray[np.intp], features: Features, ms: Array) -> None:
+    """Tables hold no batches, so their fits leave a dense layer of N samples unrelated to that of one.
+
+    It reads the same weights, and at worst it takes the samples in turn.
+    """
+    for place in np.flatnonzero((features["rows"] == features["batch"]) & (features["batch"] > 1)).tolist():
+        key = parse_key(cost_models.keys[numbers[place]])
+        if key.op is Op.DENSE and not key.variant and (number := cost_models.number(f"{key}vector")) is not None:
+            one_ms = cost_models.estimate(cost_models.rows[[number]], features.of_one_sample.at(place))[0]
+            ms[place] = min(max(ms[place], one_ms), one_ms * features["batch"][place])
 
 
 def estimate_known(cost_models: CostModels, kernels: Sequence[Row]) -> Estimate:

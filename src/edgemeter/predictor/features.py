@@ -40,6 +40,11 @@ class Features(dict[str, Array]):
         sizes = [self[name] / self["batch"] if name in _GROW_WITH_BATCH else self[name] for name in SIZE_FIELDS]
         return Features(np.transpose(sizes), [self[name] for name in _WHOLES])
 
+    def at(self, place: int) -> "Features":
+        """Of one kernel."""
+        sizes = [[self[name][place] for name in SIZE_FIELDS]]
+        return Features(np.array(sizes), [self[name][[place]] for name in _WHOLES])
+
     def matrix(self, names: Sequence[str]) -> Array:
         """One row for each name."""
         return np.array([self[name] for name in names])

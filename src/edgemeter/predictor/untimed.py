@@ -22,7 +22,7 @@ _NO_ARITHMETIC = frozenset(("int32", "int64", "bool", "string", "any"))  # types
 _USUAL_NAMES = {"qdq": "int8", "int4_float": "int4", "dynamic": "dynamically quantized", "float32": "float"}
 # Every quantized model has the first two at its ends, and the others move no data.
 _STAY_ON_AN_NPU = ops_named("quantize dequantize reshape identity shape run")
-_NOTABLE_SHARE, _MAIN_SHARE = 0.02, 0.25
+_LOST_IN_NOISE, _NOTABLE_SHARE, _MAIN_SHARE = 0.005, 0.02, 0.25  # of the time
 
 
 class Cause(NamedTuple):
@@ -56,6 +56,8 @@ class Untimed:
                 found.total_ms - found.fallback_ms
             )
         for cause, ms in times.items():
+            if ms * cause.most < _LOST_IN_NOISE * found.total_ms:
+                continue
             message = f"{_percent(ms / found.total_ms)} of the time is in {cause.words}"
             if self._is_for_language and cause.code == "untimed_precision" and ms >= _MAIN_SHARE * found.total_ms:
                 # Each type of weights has kernels of its own, and the catalogue shows no worst case for them.

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from edgemeter.prepare.onnx_files import copied, graphs_in, nodes_in
+from edgemeter.prepare.onnx_files import copied, graphs_in, nodes_in, replace_all
 
 LARGE = 1024  # elements of a weight that is worth keeping shared
 
@@ -42,7 +42,10 @@ def feed_in_float32(before: Any, after: Any, kept: set[str]) -> None:
 
 
 def flatten_biases(graph: Any) -> None:
-    """The quantizer takes only a Gemm's bias that has one value for each column. Any other becomes that, or a sum."""
+    """The quantizer takes only a Gemm's bias that has one value for each column. It also takes no `beta`.
+
+    Any other bias becomes such a one, or a sum.
+    """
     from onnx import helper, numpy_helper
 
     stored = {each.name: each for each in graph.initializer}
@@ -52,13 +55,15 @@ def flatten_biases(graph: Any) -> None:
         settings = {each.name: helper.get_attribute_value(each) for each in node.attribute}
         columns = stored[node.input[1]].dims[0 if settings.get("transB") else 1]
         bias, name = numpy_helper.to_array(stored[node.input[2]]), f"{node.output[0]}/bias"
-        if bias.shape == (columns,):
+        if bias.shape == (columns,) and settings.get("beta", 1) == 1:
             continue
+        bias = bias * bias.dtype.type(settings.get("beta", 1))
+        replace_all(node.attribute, (each for each in node.attribute if each.name != "beta"))
         if bias.ndim < 2 or len(bias) == 1:
             graph.initializer.append(numpy_helper.from_array(np.broadcast_to(bias.ravel(), columns).copy(), name))
             node.input[2] = name
         else:
-            graph.initializer.append(numpy_helper.from_array(bias * bias.dtype.type(settings.get("beta", 1)), name))
+            graph.initializer.append(numpy_helper.from_array(bias, name))
             result, node.output[0] = node.output[0], f"{node.output[0]}/product"
             del node.input[2]
             graph.node.insert(index + 1, helper.make_node("Add", [node.output[0], name], [result], f"{name}_add"))

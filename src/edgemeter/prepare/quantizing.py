@@ -97,8 +97,7 @@ def quantize(
         found = job.attempt(skipped, math.inf if wishes.min_agreement else wishes.tolerance, warnings)
     except FailedCheck as error:
         raise shortage(source.name, error) or job.blamed(error, wishes.skip, wishes.tolerance) from error
-    left = job.quantizer.float_weights(found.data).total()
-    requirements.check_quantized(before, found.graph, wishes.kind, left, skipped)
+    job.check_quantized(found, skipped)
     if wishes.min_agreement and not job.is_enough(found):
         found, skipped, warnings = job.search(found, skipped, times_ms())
     source.warnings += warnings
@@ -216,6 +215,10 @@ class _Job:
         with self.source.trial():
             return self._checked(self._data(skipped, layers), self.graphs[0], reference, math.inf, [])[2]
 
+    def check_quantized(self, found: Quantized, skipped: list[Node]) -> None:
+        left = self.quantizer.float_weights(found.data).total()
+        requirements.check_quantized(self.graphs[0], found.graph, self.kind, left, skipped)
+
     def is_enough(self, found: Quantized) -> bool:
         check, wanted = found.check, self.wishes.min_agreement or 0
         if check.agreement is None:
@@ -314,10 +317,19 @@ class _Job:
                 return False
             return True
 
+        def is_worth_it(patterns: list[str]) -> bool:
+            with suppress(EdgemeterError), self.source.trial():
+                found = self.attempt(skipped_nodes(name, self.nodes, [*skip, *patterns]), tolerance, [])
+                self.check_quantized(found, skipped_nodes(name, self.nodes, skip))
+                return True
+            return False
+
         patterns = None
         if tolerance and not any(each.obstacle for each in self.references):
             spared = set(skipped_nodes(name, self.nodes, skip))
             patterns = culprits([node for node in self.nodes if node not in spared and node.outputs], passes)
+        if patterns and not is_worth_it(patterns):
+            patterns = None
         is_noise = self.kind == "int8" and self.feeding.is_generated
         can_search = self.feeding.data is not None and not self.wishes.min_agreement
         fixes = [

@@ -42,7 +42,8 @@ def check_quantized(before: Graph, after: Graph, kind: str, left: int, skipped: 
         cause = f"only {max(total - left, 0) / total:.1%} of its weights can be quantized to {kind}"
     else:
         return
-    fix = "skip fewer ops" if skipped and not wanted else "try --to fp16" if kind == "int8" else "try --to int8"
+    others = " or ".join(f"--to {each}" for each in ("int8", "dynamic", "fp16") if each != kind)
+    fix = "skip fewer ops" if skipped and not wanted else f"try {others}"
     raise EdgemeterError(before.name, cause, f"Nothing was written; {fix}")
 
 

@@ -39,8 +39,8 @@ class Advice(Shown, frozen=True, kw_only=True):
     doubts: tuple[Doubt, ...] = ()
     warnings: tuple[str, ...] = ()
 
-    @property
-    def best(self) -> Judgement:
-        """Of the model as it is, and of its options."""
-        verdicts = [(self.verdict, self.verdict_reason), *((x.verdict, x.verdict_reason) for x in self.options)]
-        return best([Judgement(verdict or "over", reason or "") for verdict, reason in verdicts])
+
+def best_judgement(found: Advice) -> Judgement:
+    """Of the model as it is, and of its options."""
+    verdicts = [(found.verdict, found.verdict_reason), *((each.verdict, each.verdict_reason) for each in found.options)]
+    return best([Judgement(verdict or "over", reason or "") for verdict, reason in verdicts])

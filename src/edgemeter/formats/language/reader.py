@@ -21,7 +21,7 @@ from edgemeter.records.files import open_input
 _PART = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})\.gguf", re.DOTALL)
 _PATTERN = "attention.sliding_window_pattern"
 _POOLING_FILE = "modules.json"  # of sentence-transformers
-_MEASURE = "Time it with `edgemeter measure`"
+_MEASURE = "Time it with `edgemeter measure MODEL`"
 
 
 class NotUnderstood(EdgemeterError):

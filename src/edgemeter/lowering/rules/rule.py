@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from edgemeter.graph.blocks import slices
+from edgemeter.graph.attrs import Slice
 from edgemeter.graph.builder import GraphBuilder
 from edgemeter.graph.model import Shape, Tensor
 from edgemeter.lowering.matching import Match, Pat
@@ -95,6 +95,6 @@ ALONE: dict[str, Piece] = {
     "Mul": lambda net, x: net.op("mul", [x, net.input(x.dims)]),
     "Cast": lambda net, x: net.op("cast", [net.op("neg", [x])], dtype="int32"),
     "Reshape": lambda net, x: net.reshape(x, (x.size,)),
-    "Slice": lambda net, x: slices(net, x, 2, 2)[0],
+    "Slice": lambda net, x: net.op("slice", [x], (1, 2, 3), attrs=Slice((1, 1, 1), (0, 0, 0), (1, 2, 3))),
     "Transpose": lambda net, x: net.transpose(x, (0, 2, 1)),
 }

@@ -26,7 +26,9 @@ SHAPES = {
     "silero_vad.onnx": {"input": (1, 576), "state": (2, 1, 128)},
     "tiny_gpt2_past.onnx": {"input_ids": (1, 8), "attention_mask": (1, 12), "past_0": (2, 1, 4, 4, 8)},
     "fsrcnn_x2.pb": {"": (1, 32, 32, 1)},
-    "mtcnn.pb": {"input": (64, 64, 3)},
+    "mtcnn.pb": {"input": (64, 64, 3), "min_size": (), "factor": ()},
+    "regression_checkpoint": {"X": (16,)},
+    "detext_tiny_bert_savedmodel": dict.fromkeys(("input_mask", "input_type_ids", "input_word_ids"), (1, 16)),
 }
 
 

@@ -111,6 +111,13 @@ def test_both_streams_give_each_test_once():
     assert [(each.prompt_tokens, each.new_tokens) for each in read(done.stdout)] == [(4, 0), (0, 2)]
 
 
+def test_a_spreadsheets_numbers_read_like_the_tools_own():
+    head = "model_size;embeddings;tensor_split;n_prompt;n_gen;avg_ns;avg_ts\n"
+    plain = read(head + "1234567;0;0.00;2048;0;1000000000;2048.00\n")
+    assert read(head + "1.234.567;0,0;0,00;2.048;0;1 000 000 000;2.048,00\n") == plain
+    assert (plain[0].latency_ms, plain[0].setup.options) == (1000, "")
+
+
 def test_another_table_is_passed_over():
     found = read(table(*both_tests("llama", 40)) + "\nMy machine:\n\n| part | value |\n| --- | --- |\n| RAM | 8 GB |\n")
     assert [each.latency_ms for each in found] == [2560, 3200]

@@ -23,6 +23,7 @@ Fields = dict[str, Any]  # of one test, by the names in its JSON
 _MARKDOWN = r"^[ \t]*\|.*\btest *\|.*\bt/s *\|"
 _RULE = re.compile(r"[-:| ]*")
 _CSV = r"(?i:^(?=.*\bn_prompt\b)(?=.*\bavg_ts\b)[\w\" ]+([,;\t])[^{:\n]*$)"
+_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}([.,\s][0-9]{3})+")
 _TEST = re.compile(r"(?:pp ?([0-9]+))?\+?(?:tg ?([0-9]+))?(?: *@ *d([0-9]+))?")
 # Where Markdown's name for a column is not JSON's.
 _COLUMNS = {
@@ -143,7 +144,7 @@ def _markdown(text: str, arguments: str) -> Iterator[Fields]:
 
 def _decimal(number: str) -> str:
     """A speed always has decimals, so its last mark is the decimal one."""
-    return re.sub(r"[.,](?=.*[.,])", "", number).replace(",", ".")
+    return re.sub(r"[.,\s](?=.*[.,])", "", number).replace(",", ".")
 
 
 def _named(names: list[str], cells: list[str]) -> dict[str, str]:
@@ -159,7 +160,8 @@ def _csv(text: str) -> Iterator[Fields]:
     names = [name.strip().lower() for name in first]
     for row in (each for each in rows if len(each) > 5 and any(each) and each != first and each[0].lower() != "total"):
         fields = {key: value for key, value in _named(names, row).items() if value or key == "gpu_info"}
-        yield fields | {key: _decimal(fields[key]) for key in ("avg_ts", "stddev_ts") if key in fields}
+        wholes = {key: re.sub(r"\D", "", value) for key, value in fields.items() if _THOUSANDS.fullmatch(value)}
+        yield fields | wholes | {key: _decimal(fields[key]) for key in ("avg_ts", "stddev_ts") if key in fields}
 
 
 def _json(text: str) -> Iterator[Fields]:

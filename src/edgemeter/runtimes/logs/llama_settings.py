@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 from unicodedata import normalize
 
@@ -27,7 +28,7 @@ _DEFAULTS = {
     "no_host": "0",
     "split_mode": "layer",
     "main_gpu": "0",
-    "tensor_split": "0.00",
+    "tensor_split": "0",
     "tensor_buft_overrides": "none",
     "cpu_strict": "0",
     "poll": "50",
@@ -47,7 +48,10 @@ _NOT_PRICED = (
 
 
 def _plain(value: object) -> str:
-    text = str(value).strip().lower()
+    """In one spelling, however a spreadsheet or a release wrote it."""
+    text = normalize("NFKC", str(value)).strip().lower()
+    with suppress(ValueError):
+        return f"{float(text.replace(',', '.')):.12g}"
     return {"true": "1", "on": "1", "false": "0", "off": "0"}.get(text, text)
 
 
@@ -60,7 +64,7 @@ def conditions(row: Mapping[str, Any]) -> tuple[Setup, list[str]]:
         options["n_gpu_layers"] = str(layers)
     if stated.get("devices", "auto") not in ("auto", "none"):
         options["devices"] = stated["devices"]
-    mask = stated.get("cpu_mask", "")
+    mask = str(row.get("cpu_mask") or "").strip().lower()
     setup = Setup(
         delegate=accelerator if layers else "none",
         cpus=(parse_cpus(f"0x{mask.removeprefix('0x')}") or None) if mask else None,
@@ -78,7 +82,7 @@ def conditions(row: Mapping[str, Any]) -> tuple[Setup, list[str]]:
 
 def _accelerator(stated: Mapping[str, str]) -> str | None:
     """The backends are those of the build, whether or not a device was found for them. None is unknown."""
-    backends = set(re.findall(r"\w+", normalize("NFKC", stated.get("backends", "")).upper()))
+    backends = set(re.findall(r"\w+", stated.get("backends", "").upper()))
     if stated.get("devices") == "none" or (backends and backends <= _CPUS):
         return "none"
     if backends & _NPUS:

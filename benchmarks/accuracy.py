@@ -15,11 +15,11 @@ from footprint import peak_memory
 from msgspec.structs import replace
 
 import edgemeter
-from edgemeter.api.measuring import Request, measure_request
-from edgemeter.api.predictions.predictor import on_threads, stored_of
 from edgemeter.graph.ops import OPS
 from edgemeter.lowering.kernels import lower
 from edgemeter.lowering.rows import SIZE_FIELDS
+from edgemeter.measuring.request import Request, measure_request
+from edgemeter.predicting.predictor import on_threads, stored_of
 from edgemeter.predictor.file import write_predictor
 from edgemeter.records.durations import seconds
 from edgemeter.training.building import FIRST_THREADS_SHARE, journal_path

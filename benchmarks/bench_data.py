@@ -8,8 +8,8 @@ from pathlib import Path
 import msgspec
 
 import edgemeter
-from edgemeter.api.sources import graphs_in
 from edgemeter.formats.nn_meter.json_lines import read_entries
+from edgemeter.measuring.references import graphs_in
 from edgemeter.predictor.engine import lower_for
 from edgemeter.predictor.file import ANY_FORMAT
 from edgemeter.training.fit.dataset import Kernels

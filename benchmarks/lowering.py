@@ -14,10 +14,10 @@ import judged
 import numpy as np
 
 import edgemeter
-from edgemeter.api.predictions.predictor import stored_of
 from edgemeter.formats.onnx.ops import to_op
 from edgemeter.formats.tflite import ops as tflite_ops
 from edgemeter.graph.ops import OPS
+from edgemeter.predicting.predictor import stored_of
 from edgemeter.predictor.engine import lower_for
 
 TARGET = 0.98

@@ -18,7 +18,7 @@ from PIL import Image
 import edgemeter
 from edgemeter.formats.extras import need, quietly
 from edgemeter.formats.torch.named import build
-from edgemeter.prepare.agreement import agreement, task_of
+from edgemeter.prepare.quantization.agreement import agreement, task_of
 from edgemeter.prepare.running import reference_of
 
 MODELS = {

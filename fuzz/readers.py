@@ -16,12 +16,12 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 with atheris.instrument_imports(include=["edgemeter"]):
     import edgemeter
-    from edgemeter.api.predictions.predictor import Predictor
     from edgemeter.formats.language.sizes import Sizes
     from edgemeter.formats.language.writer import write_gguf
     from edgemeter.formats.reading import read_bytes
     from edgemeter.formats.table import read_table
     from edgemeter.formats.writing import new_builder, write_model
+    from edgemeter.predicting.predictor import Predictor
     from edgemeter.records.errors import InternalError
     from edgemeter.runtimes.logs.reading import read_log
 

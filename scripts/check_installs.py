@@ -32,7 +32,7 @@ USES = {
     "ncnn": ["edgemeter", "measure", "m.param", "--duration", "0.05"],
     "openvino": ["edgemeter", "measure", "m.tflite", "--runtime", "openvino", "--duration", "0.05"],
     "tvm": ["edgemeter", "measure", "m.tflite", "--runtime", "tvm", "--duration", "0.05"],
-    "ray": ["python", "-c", "import ray.data, edgemeter.api.farms.clusters"],
+    "ray": ["python", "-c", "import ray.data, edgemeter.farms.clusters"],
 }
 
 

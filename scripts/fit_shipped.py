@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 import edgemeter
 from edgemeter import Setup
-from edgemeter.api.predictions.predictor import stored_of
+from edgemeter.predicting.predictor import stored_of
 from edgemeter.predictor.catalogue import SHIPPED
 from edgemeter.predictor.file import SUFFIX, write_predictor
 from edgemeter.training.fit.table_fit import fit_table

@@ -11,7 +11,7 @@ from decoders import config
 from helpers import ONNXRUNTIME_2, conv, node, onnx_file, weights
 
 import edgemeter
-from edgemeter.api.advice import files
+from edgemeter.advice import files
 
 PI = "pi5-ncnn-4threads"
 

@@ -6,8 +6,8 @@ from helpers import built, edit_tflite, node, onnx_file
 from PIL import Image
 
 import edgemeter
-from edgemeter.prepare.agreement import agreement
 from edgemeter.prepare.images import read_image
+from edgemeter.prepare.quantization.agreement import agreement
 
 WIDTH, LAYERS, PLANTED = 32, 6, 3
 RANDOM = np.random.default_rng(0)
@@ -69,8 +69,8 @@ def test_the_search_finds_a_planted_layer_and_leaves_the_rest_in_8_bits(cli, mod
 
 
 def test_no_sample_that_calibrates_also_checks(monkeypatch):
-    from edgemeter.prepare import quantizing
-    from edgemeter.prepare.onnx_quantizer import OnnxQuantizer
+    from edgemeter.prepare.quantization import quantizing
+    from edgemeter.prepare.quantization.onnx_quantizer import OnnxQuantizer
 
     seen, checked, ranges, check = set(), [], OnnxQuantizer._runs, quantizing.check_file
     monkeypatch.setattr(
@@ -103,7 +103,7 @@ def test_four_bits_and_each_calibration(model_format):
 
 
 def test_clipping_gives_up_rare_values():
-    from edgemeter.prepare.calibration import clipped
+    from edgemeter.prepare.quantization.calibration import clipped
 
     values = np.append(RANDOM.normal(size=30_000), 50).astype(np.float32)
     runs = [{"t": values}] + [{"t": values[:-1]}] * 3

@@ -13,7 +13,7 @@ from replays import ARMNN, PROFILE, RUN, benchmark_model, sysfs
 import edgemeter
 from edgemeter import Measurement, Setup
 from edgemeter.api.exporting import to_ir
-from edgemeter.records.measurement import Layer
+from edgemeter.records.results.measurement import Layer
 from edgemeter.reports import terminal
 
 CASES = SHARED.parent / "cases"

@@ -13,8 +13,8 @@ from ray_cluster import RayCluster
 from servers import SSHD, Sshd, wait_for
 
 import edgemeter
-from edgemeter.api.farms.farm import Farm
 from edgemeter.devices import device as device_module
+from edgemeter.farms.farm import Farm
 from edgemeter.records.errors import LinkError
 from edgemeter.training.journal import Journal
 

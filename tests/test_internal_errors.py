@@ -13,13 +13,13 @@ from helpers import LITERT, ONNXRUNTIME_2, conv
 from tf_models import keras
 
 import edgemeter
-from edgemeter.api.predictions.predictor import engine_of
 from edgemeter.formats.reading import read_bytes, reading
 from edgemeter.formats.torch.reader import read_program
 from edgemeter.formats.writing import new_builder
 from edgemeter.graph.verify import verify
 from edgemeter.lowering import sizes
 from edgemeter.lowering.rows import SIZE_FIELDS
+from edgemeter.predicting.predictor import engine_of
 from edgemeter.predictor.features import Features
 from edgemeter.records.errors import InternalError
 from edgemeter.training.probes.specs import draw_net, runnable, specs_for

@@ -12,7 +12,7 @@ from test_import import PASTES, read
 
 import edgemeter
 from edgemeter.formats.table import read_table
-from edgemeter.records.measurement import Delegation
+from edgemeter.records.results.measurement import Delegation
 from edgemeter.runtimes.logs import vlab
 
 

@@ -9,13 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import edgemeter
-from edgemeter.api.predictions.predictor import engine_of
 from edgemeter.graph import blocks
 from edgemeter.graph.model import Quantization
 from edgemeter.lowering.kernels import lower
 from edgemeter.lowering.rows import SIZE_FIELDS
 from edgemeter.lowering.rules.rule import ALONE, Listed
 from edgemeter.lowering.rules.table import RULES
+from edgemeter.predicting.predictor import engine_of
 from edgemeter.records.errors import RunError
 from edgemeter.runtimes.catalog import RUNTIMES
 from edgemeter.runtimes.target import choose_target

@@ -10,7 +10,7 @@ from helpers import FIXTURES, built, conv, info, loop_model, node, onnx_file, we
 import edgemeter
 from edgemeter.graph.attrs import Axis
 from edgemeter.records.errors import RunError
-from edgemeter.records.measurement import percentile
+from edgemeter.records.results.measurement import percentile
 from edgemeter.runtimes.catalog import RUNTIMES
 from edgemeter.runtimes.child.arrays import make_input
 from edgemeter.runtimes.inputs import describe_inputs

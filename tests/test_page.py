@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from replays import RUN
 
 import edgemeter
-from edgemeter.records.measurement import Layer
+from edgemeter.records.results.measurement import Layer
 
 SCRIPT = "<script>alert(1)</script>"
 LAYERS = (

@@ -8,10 +8,10 @@ import pytest
 from helpers import LITERT, ONNXRUNTIME_2, PHONE, conv, random_net
 
 import edgemeter
-from edgemeter.api.predictions.predictor import stored_of
 from edgemeter.formats.writing import write_model
 from edgemeter.lowering.buffers import buffers
 from edgemeter.lowering.quantizers import PRECISIONS
+from edgemeter.predicting.predictor import stored_of
 from edgemeter.predictor.engine import lower_for
 from edgemeter.training.probes.specs import draw_net, specs_for
 

@@ -13,7 +13,6 @@ import pytest
 from helpers import LITERT, ONNXRUNTIME_2, built, conv, node, onnx_file, weights
 
 import edgemeter
-from edgemeter.api.predictions.predictor import stored_of
 from edgemeter.formats.onnx.ops import to_op
 from edgemeter.graph import blocks
 from edgemeter.graph.attrs import MatMul
@@ -24,6 +23,7 @@ from edgemeter.lowering.rows import SIZE_FIELDS
 from edgemeter.lowering.rules.converters import CONVERTERS
 from edgemeter.lowering.rules.rule import Absorbed, Listed
 from edgemeter.lowering.rules.table import RULES, unknown_rules
+from edgemeter.predicting.predictor import stored_of
 from edgemeter.training.discovery import probe_model
 from edgemeter.training.probes.specs import draw_net, runnable, specs_for
 

@@ -17,9 +17,9 @@ from servers import descendants
 
 import edgemeter
 from edgemeter import EdgemeterError, Network, Predictor
-from edgemeter.api.predictions.predictor import engine_of
 from edgemeter.lowering.kernels import lower
 from edgemeter.lowering.rows import SIZE_FIELDS
+from edgemeter.predicting.predictor import engine_of
 from edgemeter.records.collecting import collector_paused
 
 

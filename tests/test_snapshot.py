@@ -5,7 +5,7 @@ import json
 import pinned
 import pytest
 
-from edgemeter.api.predictions.predictor import stored_of
+from edgemeter.predicting.predictor import stored_of
 from edgemeter.predictor import features
 
 

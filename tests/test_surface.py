@@ -13,7 +13,7 @@ import edgemeter
 from edgemeter import extend, graphdef
 from edgemeter.cli import commands
 from edgemeter.compat import nn_meter
-from edgemeter.records.shown import Shown
+from edgemeter.records.results.shown import Shown
 
 PLUGINS_PAGE = Path(__file__).parents[1] / "docs" / "plugins.md"
 MANUAL = "".join(path.read_text() for path in (Path(__file__).parents[1] / "docs").rglob("*.md"))

@@ -13,7 +13,7 @@ from edgemeter import Setup
 from edgemeter.formats.language.header import TYPE_NUMBERS
 from edgemeter.formats.language.sizes import Sizes
 from edgemeter.predictor.file import CostModel, PredictorFile
-from edgemeter.records.evaluation import Z90, Scored, score
+from edgemeter.records.results.evaluation import Z90, Scored, score
 from edgemeter.records.tokens import Tokens
 from edgemeter.training.fit.dataset import Dataset, Kernels
 from edgemeter.training.fit.memory_fit import fit_memory

@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from edgemeter.lowering.rows import WEIGHTED_FAMILIES, parse_key
 from edgemeter.predictor.catalogue import SHIPPED, catalogue_paths
 from edgemeter.predictor.file import ANY_FORMAT, SUFFIX, CostModel, PredictorFile, write_predictor
-from edgemeter.records.evaluation import Z90, Scored, score
+from edgemeter.records.results.evaluation import Z90, Scored, score
 from edgemeter.training.fit.kinship import LEARNED
 from edgemeter.training.fit.table_fit import RULES
 

@@ -14,32 +14,31 @@ if TYPE_CHECKING:
     from edgemeter.api.devices import check_device, list_devices
     from edgemeter.api.evaluating import evaluate
     from edgemeter.api.explaining import explain
-    from edgemeter.api.farms.spreading import measure_many
     from edgemeter.api.fitting import calibrate, fit
     from edgemeter.api.importing import import_logs
-    from edgemeter.api.measuring import measure
+    from edgemeter.api.measuring import measure, measure_many
     from edgemeter.api.models import example, inspect, load
     from edgemeter.api.plugins import plugins
     from edgemeter.api.predicting import predict, predict_many, predictors
-    from edgemeter.api.predictions.predictor import Predictor
     from edgemeter.api.preparing import convert, freeze, quantize, weights
     from edgemeter.api.reporting import report
     from edgemeter.formats.network import Network
     from edgemeter.formats.torch.modules import TorchModel
     from edgemeter.graph.model import Graph
+    from edgemeter.predicting.predictor import Predictor
     from edgemeter.predictor.prediction import Prediction
-    from edgemeter.records.advice import Advice
-    from edgemeter.records.comparison import Comparison
-    from edgemeter.records.device_report import DeviceReport
     from edgemeter.records.errors import EdgemeterError
-    from edgemeter.records.evaluation import Evaluation
-    from edgemeter.records.explanation import Explanation
-    from edgemeter.records.inspection import Inspection
-    from edgemeter.records.measurement import Measurement
-    from edgemeter.records.preparation import Preparation
     from edgemeter.records.registry import Plugin
+    from edgemeter.records.results.advice import Advice
+    from edgemeter.records.results.comparison import Comparison
+    from edgemeter.records.results.device_report import DeviceReport
+    from edgemeter.records.results.evaluation import Evaluation
+    from edgemeter.records.results.explanation import Explanation
+    from edgemeter.records.results.inspection import Inspection
+    from edgemeter.records.results.measurement import Measurement
+    from edgemeter.records.results.preparation import Preparation
+    from edgemeter.records.results.shown import Results
     from edgemeter.records.setup import Setup
-    from edgemeter.records.shown import Results
 
 __all__ = [
     "Advice",
@@ -89,24 +88,24 @@ __all__ = [
 
 # Imported on first use, so that each command pays only for what it needs.
 _HOMES = {
-    "Advice": "records.advice",
-    "Comparison": "records.comparison",
-    "Results": "records.shown",
+    "Advice": "records.results.advice",
+    "Comparison": "records.results.comparison",
+    "Results": "records.results.shown",
     "advise": "api.advising",
     "compare": "api.comparing",
-    "DeviceReport": "records.device_report",
+    "DeviceReport": "records.results.device_report",
     "EdgemeterError": "records.errors",
-    "Evaluation": "records.evaluation",
-    "Explanation": "records.explanation",
+    "Evaluation": "records.results.evaluation",
+    "Explanation": "records.results.explanation",
     "Graph": "graph.model",
-    "Inspection": "records.inspection",
-    "Measurement": "records.measurement",
+    "Inspection": "records.results.inspection",
+    "Measurement": "records.results.measurement",
     "Network": "formats.network",
-    "measure_many": "api.farms.spreading",
+    "measure_many": "api.measuring",
     "predict_many": "api.predicting",
     "Prediction": "predictor.prediction",
-    "Predictor": "api.predictions.predictor",
-    "Preparation": "records.preparation",
+    "Predictor": "predicting.predictor",
+    "Preparation": "records.results.preparation",
     "Setup": "records.setup",
     "TorchModel": "formats.torch.modules",
     "build": "api.building",

@@ -1,10 +1,10 @@
 """The `graph` commands: listing, running, comparing and rewriting TensorFlow graphs."""
 
-from edgemeter.api.tensorflow.graphs import GraphFunction, diff, list_nodes, load, run
-from edgemeter.api.tensorflow.surgery import dequantize, fake_quantize, merge, obfuscate, quantize, rewrite
 from edgemeter.prepare.tf.editing import Editor
+from edgemeter.prepare.tf.surgery import dequantize, fake_quantize, merge, obfuscate, quantize, rewrite
+from edgemeter.prepare.tf.viewing import GraphFunction, diff, list_nodes, load, run
 from edgemeter.records.arguments import checked
-from edgemeter.records.graph_listing import GraphListing
+from edgemeter.records.results.graph_listing import GraphListing
 
 __all__ = [
     "Editor",

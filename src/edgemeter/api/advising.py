@@ -7,23 +7,23 @@ from typing import TYPE_CHECKING, TypeVar
 
 from msgspec.structs import replace
 
-from edgemeter.api.advice.search import Search, Trial
+from edgemeter.advice.search import Search, Trial
 from edgemeter.api.predicting import as_predictor, local_predictor
-from edgemeter.api.predictions.answers import PredictOptions, load_for
-from edgemeter.api.predictions.predictor import Predictor, on_threads, stored_of
 from edgemeter.formats.input_shapes import InputShapes, with_dims
 from edgemeter.graph.model import Graph
-from edgemeter.records.advice import Advice, Option
+from edgemeter.predicting.answers import PredictOptions, load_for
+from edgemeter.predicting.predictor import Predictor, on_threads, stored_of
 from edgemeter.records.budget import Judgement, check_budget, judge_measured_latency
 from edgemeter.records.collecting import collector_paused
 from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.files import StrPath
-from edgemeter.records.measurement import Measurement
+from edgemeter.records.results.advice import Advice, Option
+from edgemeter.records.results.measurement import Measurement
 from edgemeter.records.tokens import Tokens
 from edgemeter.runtimes.loading import Model
 
 if TYPE_CHECKING:
-    from edgemeter.api.measuring import Request
+    from edgemeter.measuring.request import Request
 
 Judged = TypeVar("Judged", Advice, Option)
 
@@ -75,14 +75,14 @@ def advise(
     found = _advice(search, trials)
     if not (trials and (verify or output is not None)):
         return found
-    from edgemeter.api.measuring import Request, request_like
+    from edgemeter.measuring.request import Request, request_like
 
     request = request_like(chosen.setup, Request(**given), threads) if verify else None  # type: ignore[arg-type]
     return _with_files(found, graph, trials, output, request, on_progress)
 
 
 def _runnable(model: Model, options: PredictOptions, predictor: Predictor | None) -> Graph:
-    from edgemeter.api.advice.files import check_writable
+    from edgemeter.advice.files import check_writable
     from edgemeter.prepare.converting import runnable
 
     first = predictor and stored_of(predictor).model_format
@@ -138,7 +138,7 @@ def _with_files(
     request: "Request | None",
     on_progress: Callable[[float], None] | None,
 ) -> Advice:
-    from edgemeter.api.advice.files import save, written
+    from edgemeter.advice.files import save, written
     from edgemeter.prepare.resources import OutOfResource, naming_shortages
     from edgemeter.prepare.sources import Source
 
@@ -172,7 +172,7 @@ def _verified(
     found: Advice, graphs: dict[int, Graph], request: "Request", on_progress: Callable[[float], None] | None
 ) -> Advice:
     """The model as it is has the index -1. All take turns. On the predictor's setup, what is measured decides."""
-    from edgemeter.api.measuring import measure_request
+    from edgemeter.measuring.request import measure_request
 
     threads = [(found.options[index].threads if index >= 0 else None) or request.threads for index in graphs]
     results = measure_request(list(graphs.values()), request, on_progress=on_progress, threads=threads)

@@ -5,19 +5,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from edgemeter.api.farms.farm import device_list
-from edgemeter.api.measuring import Request
-from edgemeter.api.predictions.predictor import Predictor
-from edgemeter.api.sources import as_list
-from edgemeter.api.store import default_path
 from edgemeter.devices.device import DEFAULT_TIMEOUT_S, Device
+from edgemeter.farms.farm import device_list
 from edgemeter.formats.input_shapes import InputShapes, with_dims
+from edgemeter.measuring.references import as_list
+from edgemeter.measuring.request import Request
+from edgemeter.predicting.predictor import Predictor
 from edgemeter.predictor.file import SUFFIX, check_predictor_output
 from edgemeter.records.durations import seconds
 from edgemeter.records.errors import UsageError
 from edgemeter.records.files import StrPath, write_error
 from edgemeter.runtimes.catalog import native_runtime, runtime_named
 from edgemeter.runtimes.loading import Model, load_graph
+from edgemeter.training.store import default_path
 
 if TYPE_CHECKING:
     from edgemeter.training.building import Progress
@@ -69,7 +69,7 @@ def build(
     )
     request, devices, report = replace(request, timeout=timeout), device_list(device), on_progress or (lambda _: None)
     if len(devices) > 1 or ray is not None:
-        from edgemeter.api.farms.pooling import build_on_farm
+        from edgemeter.farms.pooling import build_on_farm
 
         if output is None:
             raise UsageError("build", "a predictor of several devices has no name of its own", "Give -o FILE")

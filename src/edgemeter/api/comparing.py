@@ -7,8 +7,6 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from edgemeter.api.predicting import as_predictor, local_predictor
-from edgemeter.api.predictions.answers import PredictOptions, load_for
-from edgemeter.api.predictions.predictor import Predictor, on_threads, predict_one
 from edgemeter.diagnosis.changes import Match, changes_in, paired
 from edgemeter.diagnosis.differing_doubts import differing, worst_ratio
 from edgemeter.diagnosis.layers import op_type
@@ -16,18 +14,20 @@ from edgemeter.diagnosis.noise import noise
 from edgemeter.diagnosis.ratios import predicted_reach, verdict_on
 from edgemeter.formats.input_shapes import InputShapes, SharedShapes, with_dims
 from edgemeter.graph.model import Graph
+from edgemeter.predicting.answers import PredictOptions, load_for
+from edgemeter.predicting.predictor import Predictor, on_threads, predict_one
 from edgemeter.predictor.prediction import KernelCost, Prediction
 from edgemeter.records.budget import MISSED, judge_change
-from edgemeter.records.comparison import Comparison
 from edgemeter.records.doubts import of_kind
 from edgemeter.records.durations import seconds
 from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.files import StrPath
-from edgemeter.records.measurement import Measurement
+from edgemeter.records.results.comparison import Comparison
+from edgemeter.records.results.measurement import Measurement
 from edgemeter.runtimes.loading import Model
 
 if TYPE_CHECKING:
-    from edgemeter.api.measuring import Request
+    from edgemeter.measuring.request import Request
 
 _ROUNDS, _MOST_ROUNDS = 2, 5  # of measuring, each in new processes
 _PROFILE_NOISE = 0.02  # of the whole, by which two profiles of one layer can differ
@@ -62,7 +62,7 @@ def compare(
     running = {"runtime": runtime, "delegate": delegate, "cpus": cpus, "binary": binary, "frequency": frequency}
     given = {key: x for key, x in (running | {"duration": duration, "timeout": timeout}).items() if x is not None}
     if device is not None:
-        from edgemeter.api.measuring import Request
+        from edgemeter.measuring.request import Request
 
         if predictor is not None or op_costs:
             raise UsageError("--device", "it measures, so it takes no predictor or op costs", "Give one or the other")
@@ -93,7 +93,7 @@ def _measured(
     models: Sequence[Model], request: "Request", limit: float | None, on_progress: Callable[[float], None] | None
 ) -> Comparison:
     """Each model counts at its fastest round. A miss of the limit is believed only when more rounds confirm it."""
-    from edgemeter.api.measuring import measure_request
+    from edgemeter.measuring.request import measure_request
 
     graphs, rounds = list(map(request.graph, models)), [list[Measurement](), list[Measurement]()]
     request = replace(request, duration=seconds(request.duration, "--duration") / _ROUNDS)

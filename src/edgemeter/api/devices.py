@@ -10,8 +10,8 @@ from edgemeter.devices.guard import Busy
 from edgemeter.devices.spec import DeviceSpec, named_devices
 from edgemeter.devices.state import firmware_causes
 from edgemeter.devices.transport import NoSpace
-from edgemeter.records.device_report import DeviceReport
 from edgemeter.records.errors import EdgemeterError, LinkError
+from edgemeter.records.results.device_report import DeviceReport
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.catalog import RUNTIMES
 from edgemeter.runtimes.survey import how_to_install, installed_runtimes

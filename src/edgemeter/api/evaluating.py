@@ -5,18 +5,18 @@ from dataclasses import replace
 
 import msgspec
 
-from edgemeter.api.measuring import Request, measure_request, request_like
 from edgemeter.api.predicting import as_predictor
-from edgemeter.api.predictions.predictor import Predictor, on_threads, predict_as_measured
-from edgemeter.api.sources import Source, Tables, as_list
 from edgemeter.devices.device import DEFAULT_TIMEOUT_S
 from edgemeter.formats.input_shapes import InputShapes, SharedShapes, with_dims
 from edgemeter.graph.model import Graph
+from edgemeter.measuring.references import Source, Tables, as_list
+from edgemeter.measuring.request import Request, measure_request, request_like
+from edgemeter.predicting.predictor import Predictor, on_threads, predict_as_measured
 from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.errors import EdgemeterError, UsageError
-from edgemeter.records.evaluation import Evaluation, Failure, Scored, score
 from edgemeter.records.files import StrPath
-from edgemeter.records.measurement import Measurement, warnings_about
+from edgemeter.records.results.evaluation import Evaluation, Failure, Scored, score
+from edgemeter.records.results.measurement import Measurement, warnings_about
 from edgemeter.runtimes.inputs import Inputs, named_inputs
 
 _NOTABLE_DRIFT = 0.1

@@ -6,9 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import msgspec
 
 from edgemeter.api.predicting import as_predictor
-from edgemeter.api.predictions.predictor import Predictor, predict_as_measured
 from edgemeter.api.results import Given, name_of, records_in
-from edgemeter.api.sources import conditions_of, graphs_in, was_measured
 from edgemeter.devices.device import DEFAULT_TIMEOUT_S
 from edgemeter.diagnosis import single
 from edgemeter.diagnosis.layers import Result, layers_of
@@ -21,12 +19,14 @@ from edgemeter.formats.input_shapes import InputShapes, with_dims
 from edgemeter.formats.nn_meter.json_lines import holds_many
 from edgemeter.formats.reading import read_model
 from edgemeter.graph.model import Graph
+from edgemeter.measuring.references import conditions_of, graphs_in, was_measured
+from edgemeter.predicting.predictor import Predictor, predict_as_measured
 from edgemeter.predictor.catalogue import WEIGHS_OPS
 from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.errors import EdgemeterError, UsageError
-from edgemeter.records.explanation import Explanation, Side, ranked
 from edgemeter.records.files import StrPath
-from edgemeter.records.measurement import Measurement, tokens_of
+from edgemeter.records.results.explanation import Explanation, Side, ranked
+from edgemeter.records.results.measurement import Measurement, tokens_of
 from edgemeter.runtimes.loading import Model, load_graph
 from edgemeter.runtimes.replies import load_for_tokens
 from edgemeter.timing.job import DEFAULT_DURATION_S
@@ -88,8 +88,8 @@ def explain(
         raise UsageError(
             "--device", "an experiment needs one model, and these are tables", "Give one result for each side"
         )
-    from edgemeter.api.experimenting import run_experiment
-    from edgemeter.api.measuring import Request
+    from edgemeter.measuring.experiments import run_experiment
+    from edgemeter.measuring.request import Request
 
     request = Request(device=device, input_shapes=input_shapes, signature=signature, duration=duration, timeout=timeout)
     return run_experiment(found, [*first, *second], request, model, [os.fspath(each) for each in binaries], on_progress)
@@ -174,7 +174,7 @@ def _denormals(result: Result) -> list[str] | None:
 
 def _op_shares(names: Sequence[str], models_file: StrPath | None) -> Mapping[str, Mapping[str, float]]:
     """Of the models that can be read."""
-    from edgemeter.api.predictions.predictor import op_shares
+    from edgemeter.predicting.predictor import op_shares
 
     predictor, wanted, found = Predictor.load(WEIGHS_OPS), set(names), {}
     for source in [models_file] if models_file else filter(os.path.isfile, names):

@@ -9,14 +9,14 @@ from statistics import median
 
 import msgspec
 
-from edgemeter.api.measuring import Request, measure_request, request_like
 from edgemeter.api.predicting import as_predictor
-from edgemeter.api.predictions.predictor import Predictor, stored_of
-from edgemeter.api.sources import Reference, Source, Tables, as_list
 from edgemeter.devices.device import DEFAULT_TIMEOUT_S
 from edgemeter.formats.input_shapes import InputShapes, SharedShapes, with_dims
 from edgemeter.graph.model import Graph
 from edgemeter.lowering.kernel_graph import KernelGraph
+from edgemeter.measuring.references import Reference, Source, Tables, as_list
+from edgemeter.measuring.request import Request, measure_request, request_like
+from edgemeter.predicting.predictor import Predictor, stored_of
 from edgemeter.predictor.catalogue import catalogue_paths, locate
 from edgemeter.predictor.engine import lower_for
 from edgemeter.predictor.file import (
@@ -29,7 +29,7 @@ from edgemeter.predictor.file import (
 )
 from edgemeter.records.errors import EdgemeterError, UsageError, some
 from edgemeter.records.files import StrPath
-from edgemeter.records.measurement import Measurement, tokens_of, warnings_about
+from edgemeter.records.results.measurement import Measurement, tokens_of, warnings_about
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.inputs import Inputs, named_inputs
 from edgemeter.runtimes.replies import Step, steps

@@ -7,7 +7,12 @@ from contextlib import nullcontext
 
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import MAX_TEXT_BYTES, StrPath, check_output, decode_text, open_input, refuse_stand_in
-from edgemeter.records.measurement import Measurement, is_measurement_text, parse_measurements, save_measurements
+from edgemeter.records.results.measurement import (
+    Measurement,
+    is_measurement_text,
+    parse_measurements,
+    save_measurements,
+)
 from edgemeter.runtimes.logs.reading import read_log
 
 STDIN = "-"

@@ -13,7 +13,7 @@ from edgemeter.graph.model import Graph, Node, Tensor
 from edgemeter.graph.ops import Op
 from edgemeter.records.errors import UsageError, some
 from edgemeter.records.files import StrPath, check_output, write_atomic
-from edgemeter.records.inspection import Inspection, Port
+from edgemeter.records.results.inspection import Inspection, Port
 from edgemeter.runtimes.loading import Model, load_graph
 
 

@@ -5,19 +5,19 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from edgemeter.api.predictions.answers import Answer, PredictOptions, load_for, only
-from edgemeter.api.predictions.predictor import Predictor, engine_of, on_threads, predict_one
-from edgemeter.api.predictions.streaming import each_model, stream
-from edgemeter.api.sweeping import Sizes, at_each, is_sweep, listed, points
 from edgemeter.formats.input_shapes import InputShapes, with_dims
+from edgemeter.formats.sweeps import Sizes, at_each, is_sweep, listed, points
 from edgemeter.graph.model import Graph
 from edgemeter.graph.ops import Op
+from edgemeter.predicting.answers import Answer, PredictOptions, load_for, only
+from edgemeter.predicting.predictor import Predictor, engine_of, on_threads, predict_one
+from edgemeter.predicting.streaming import each_model, stream
 from edgemeter.predictor.catalogue import matches, stored_paths
 from edgemeter.predictor.prediction import Prediction, judged
 from edgemeter.records.budget import check_budget
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import StrPath
-from edgemeter.records.shown import Results
+from edgemeter.records.results.shown import Results
 from edgemeter.records.tokens import Tokens
 from edgemeter.runtimes.catalog import RUNTIMES, Runtime, native_runtime
 from edgemeter.runtimes.loading import Model
@@ -103,7 +103,7 @@ def answers(
     engines = list(map(engine_of, named))
     if ray is None:
         return stream(engines, each_model(models), predict_options, workers)
-    from edgemeter.api.farms.clusters import predict_on_ray
+    from edgemeter.farms.clusters import predict_on_ray
 
     return predict_on_ray(
         ray, engines, [models] if isinstance(models, str | os.PathLike) else list(models), predict_options
@@ -138,8 +138,8 @@ def local_predictor(
     threads: int = 1,
 ) -> Predictor:
     """This machine's predictor for the model's `local_runtime`."""
-    from edgemeter.api.store import default_path
     from edgemeter.runtimes.target import choose_target
+    from edgemeter.training.store import default_path
 
     runtime = local_runtime(graph)
     for path in dict.fromkeys(default_path(choose_target(runtime, threads=each)) for each in (1, threads)):

@@ -5,34 +5,32 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from edgemeter.api.measuring import Request, measure_request
 from edgemeter.api.models import port_of
 from edgemeter.devices.device import DEFAULT_TIMEOUT_S
 from edgemeter.formats.hub import is_named
 from edgemeter.formats.input_shapes import InputShapes, with_dims
 from edgemeter.formats.torch.modules import Built
 from edgemeter.graph.model import Graph
+from edgemeter.measuring.request import Request, measure_request
 from edgemeter.predictor.catalogue import WEIGHS_OPS
-from edgemeter.prepare import checking, converting, quantizing
-from edgemeter.prepare.agreement import TASKS
-from edgemeter.prepare.calibration import METHODS
+from edgemeter.prepare import checking, converting
 from edgemeter.prepare.checking import tolerance_or
 from edgemeter.prepare.converting import CONVERTIBLE, Choices
+from edgemeter.prepare.outputs import open_for, preparation_of, write_result
+from edgemeter.prepare.quantization import quantizing
+from edgemeter.prepare.quantization.agreement import TASKS
+from edgemeter.prepare.quantization.calibration import METHODS
 from edgemeter.prepare.resources import naming_shortages
 from edgemeter.prepare.samples import Data, Feeding
 from edgemeter.prepare.sources import Source, open_source, with_weights
 from edgemeter.records.errors import EdgemeterError, UsageError
-from edgemeter.records.files import StrPath, check_output, write_atomic
-from edgemeter.records.inspection import Port
-from edgemeter.records.preparation import Check, Preparation
+from edgemeter.records.files import StrPath
+from edgemeter.records.results.inspection import Port
+from edgemeter.records.results.preparation import Preparation
 from edgemeter.runtimes.inputs import Inputs, named_inputs
 from edgemeter.runtimes.loading import Model, input_shapes_at, load_graph
-
-if TYPE_CHECKING:
-    from edgemeter.formats.tensorflow.ends import Ends
-    from edgemeter.prepare.tf.document import Document
 
 _LATENCY_DURATION_S = 1.0
 
@@ -55,7 +53,7 @@ def freeze(
 ) -> Preparation:
     """Write a TensorFlow model as one graph that needs no checkpoint, vocabulary file or initializer."""
     from edgemeter.prepare.tf.document import encode, kind_for
-    from edgemeter.prepare.tf.verifying import check_graph
+    from edgemeter.prepare.tf.verifying import check_graph, write_graph
 
     input_shapes = input_shapes_at(model, with_dims(input_shapes, dims), signature)
     allowed, choices = (
@@ -101,7 +99,7 @@ def convert(
     source = open_for(model, choices.feeding, output)
     with naming_shortages(source.name):
         graph, check = converting.convert(source, target, choices, allowed)
-    return _finish(source, {output: Path(graph.files()[0]).read_bytes()}, target, check, *_ports(graph))
+    return write_result(source, {output: Path(graph.files()[0]).read_bytes()}, target, check, *_ports(graph))
 
 
 def _feeding(model: Any, data: Data | None, inputs: Inputs | None, shapes: InputShapes, pixels: str | None) -> Feeding:
@@ -188,7 +186,7 @@ def quantize(
     request = replace(request, frequency=frequency, duration=duration, timeout=timeout)
     latencies = _latencies(source, before, after, request, on_progress) if loads else {}
     size = sum(map(os.path.getsize, before.files()))
-    return _finish(
+    return write_result(
         source,
         {output: written},
         target,
@@ -223,7 +221,7 @@ def _check_wishes(wishes: quantizing.Wishes, *, has_data: bool) -> None:
 
 def _times(graph: Graph) -> dict[str, float]:
     """Of each op on a phone's core. Only their proportions matter, and those are much the same on any CPU."""
-    from edgemeter.api.predictions.predictor import Predictor
+    from edgemeter.predicting.predictor import Predictor
 
     with suppress(EdgemeterError):
         return {kernel.name: kernel.latency_ms for kernel in Predictor.load(WEIGHS_OPS).predict(graph).kernels}
@@ -291,7 +289,7 @@ def weights(
         else:
             check, size = exporting.export_stored(source, choices, folder)
         source.notes.insert(0, f"{len(folder.tensors):,} tensors, listed in manifest.json")
-    return _record(source, output, "npy", check, bytes_after=size)
+    return preparation_of(source, output, "npy", check, bytes_after=size)
 
 
 def _format_of(output: StrPath, *formats: str) -> str:
@@ -302,70 +300,3 @@ def _format_of(output: StrPath, *formats: str) -> str:
 
 def _ports(graph: Graph) -> list[list[Port]]:
     return [list(map(port_of, side)) for side in (graph.inputs, graph.outputs)]
-
-
-def open_for(model: Model, feeding: Feeding, *outputs: StrPath | None) -> Source:
-    """Refuses an output that can't be written before any long work starts."""
-    source, named = open_source(model), [os.path.abspath(path) for path in outputs if path is not None]
-    source.guarded += feeding.files()
-    for path in filter(None, outputs):
-        check_output(path, [*source.files, *source.guarded])
-        if named.count(os.path.abspath(path)) > 1:
-            raise UsageError(path, "two outputs have this name", "Give each its own")
-    return source
-
-
-def write_graph(
-    result: "Document",
-    ends: "Ends",
-    kind: str,
-    output: StrPath,
-    check: Check,
-    more: Mapping[StrPath, bytes] | None = None,
-) -> Preparation:
-    from edgemeter.prepare.tf.document import encode
-    from edgemeter.prepare.tf.feeds import describe_ends
-
-    files, initializer = {output: encode(result, kind, output), **(more or {})}, next(iter(result.initializers()), None)
-    return _finish(result.source, files, kind, check, *describe_ends(result, ends), initializer=initializer)
-
-
-def _finish(
-    source: Source,
-    files: Mapping[StrPath, bytes],
-    kind: str,
-    check: Check,
-    inputs: Iterable[Port] = (),
-    outputs: Iterable[Port] = (),
-    **more: Any,
-) -> Preparation:
-    """Writes `files`, of which the first is the result."""
-    for path in files:
-        check_output(path, [*source.files, *source.guarded])  # by now with the checkpoint and the vocabularies
-    for path, data in reversed(list(files.items())):
-        write_atomic(path, data)
-    output = next(iter(files))
-    return _record(
-        source,
-        output,
-        kind,
-        check,
-        inputs=tuple(inputs),
-        outputs=tuple(outputs),
-        bytes_after=len(files[output]),
-        **more,
-    )
-
-
-def _record(source: Source, output: StrPath, kind: str, check: Check, **more: Any) -> Preparation:
-    more.setdefault("bytes_before", source.size())
-    notes, warnings = (tuple(dict.fromkeys(each)) for each in (source.notes, source.warnings))
-    return Preparation(
-        model=source.name,
-        output=os.fspath(output),
-        format=kind,
-        check=check,
-        notes=notes,
-        warnings=warnings,
-        **more,
-    )

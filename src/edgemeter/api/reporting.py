@@ -11,8 +11,8 @@ from edgemeter.api.results import Named, Record, name_of, records_in
 from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.errors import EdgemeterError, UsageError, notify
 from edgemeter.records.files import StrPath, check_output, write_atomic, write_error
-from edgemeter.records.measurement import Measurement
-from edgemeter.records.shown import Results
+from edgemeter.records.results.measurement import Measurement
+from edgemeter.records.results.shown import Results
 from edgemeter.reports.sheets import Sheet, sheet_of, to_csv
 
 FORMATS = ("html", "csv", "vlab")

@@ -12,13 +12,13 @@ import msgspec
 from edgemeter.api.importing import STDIN, read_bytes, results_in
 from edgemeter.formats.table import has_table_header, read_table
 from edgemeter.predictor.prediction import Prediction
-from edgemeter.records.advice import Advice
-from edgemeter.records.comparison import Comparison
 from edgemeter.records.errors import EdgemeterError, brief
-from edgemeter.records.evaluation import Evaluation
-from edgemeter.records.explanation import Explanation
 from edgemeter.records.files import StrPath, decode_text, without_comments
-from edgemeter.records.measurement import Measurement
+from edgemeter.records.results.advice import Advice
+from edgemeter.records.results.comparison import Comparison
+from edgemeter.records.results.evaluation import Evaluation
+from edgemeter.records.results.explanation import Explanation
+from edgemeter.records.results.measurement import Measurement
 from edgemeter.records.setup import Setup
 
 Record = Measurement | Prediction | Evaluation | Explanation | Comparison | Advice

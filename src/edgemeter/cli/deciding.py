@@ -8,7 +8,7 @@ import click
 from edgemeter.cli import options
 from edgemeter.cli.output import Output
 from edgemeter.cli.progress import progress
-from edgemeter.records.advice import best_judgement
+from edgemeter.records.results.advice import best_judgement
 from edgemeter.reports import terminal
 
 

@@ -10,7 +10,7 @@ from edgemeter.cli.progress import progress
 from edgemeter.cli.training import summary, summary_lines
 
 if TYPE_CHECKING:
-    from edgemeter.api.predictions.predictor import Predictor
+    from edgemeter.predicting.predictor import Predictor
 
 
 @click.command(

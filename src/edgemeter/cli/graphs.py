@@ -31,7 +31,7 @@ def graph() -> None:
 @options.as_json
 def list_nodes(models: tuple[str, ...], as_json: bool, **settings: Any) -> int:
     """List a graph's nodes, inputs and outputs."""
-    from edgemeter.api.tensorflow import graphs
+    from edgemeter.prepare.tf import viewing as graphs
     from edgemeter.reports.preparations import listing
 
     out = Output(as_json)
@@ -58,7 +58,7 @@ def list_nodes(models: tuple[str, ...], as_json: bool, **settings: Any) -> int:
 @options.as_json
 def run(model: str, inputs: dict[str, Any], output: str | None, as_json: bool, **settings: Any) -> int:
     """Run a graph on .npy files, strings or numbers. `@FILE` feeds a file's bytes."""
-    from edgemeter.api.tensorflow import graphs
+    from edgemeter.prepare.tf import viewing as graphs
     from edgemeter.reports.preparations import arrays, dtype_name, readable
 
     out = Output(as_json)
@@ -80,7 +80,7 @@ def run(model: str, inputs: dict[str, Any], output: str | None, as_json: bool, *
 @options.as_json
 def diff(a: str, b: str, nan_equal: bool, as_json: bool) -> int:
     """Show what differs between two graphs. Exits with 0 for nothing, 1 for something, and 2 for trouble."""
-    from edgemeter.api.tensorflow import graphs
+    from edgemeter.prepare.tf import viewing as graphs
 
     out = Output(as_json)
     with out.guarding(a):
@@ -98,7 +98,7 @@ def diff(a: str, b: str, nan_equal: bool, as_json: bool) -> int:
 @checking
 def merge(parts: tuple[str, ...], output: str, as_json: bool, **settings: Any) -> int:
     """Join the partitions of a graph over their sends and receives."""
-    from edgemeter.api.tensorflow import surgery
+    from edgemeter.prepare.tf import surgery
 
     return show(parts[0], as_json, partial(surgery.merge, parts, output, **settings))
 
@@ -111,7 +111,7 @@ def merge(parts: tuple[str, ...], output: str, as_json: bool, **settings: Any) -
 @choosing_in_graph
 def obfuscate(model: str, output: str, as_json: bool, **settings: Any) -> int:
     """Rename all but a graph's inputs and outputs."""
-    from edgemeter.api.tensorflow import surgery
+    from edgemeter.prepare.tf import surgery
 
     return show(model, as_json, partial(surgery.obfuscate, model, output, **settings))
 
@@ -134,7 +134,7 @@ def obfuscate(model: str, output: str, as_json: bool, **settings: Any) -> int:
 @choosing_in_graph
 def rewrite(model: str, output: str, as_json: bool, **settings: Any) -> int:
     """Edit a graph. The steps are taken in the order of this list, and --output then prunes."""
-    from edgemeter.api.tensorflow import surgery
+    from edgemeter.prepare.tf import surgery
 
     steps = [(kind, text) for kind in _STEPS for text in settings.pop(kind)]
     return show(model, as_json, partial(surgery.rewrite, model, output, steps=steps, **settings))
@@ -147,7 +147,7 @@ def rewrite(model: str, output: str, as_json: bool, **settings: Any) -> int:
 @choosing_in_graph
 def quantize(model: str, output: str, as_json: bool, **settings: Any) -> int:
     """Store a graph's large constants as codes, in a QuantizedGraph."""
-    from edgemeter.api.tensorflow import surgery
+    from edgemeter.prepare.tf import surgery
 
     return show(model, as_json, partial(surgery.quantize, model, output, **settings))
 
@@ -160,7 +160,7 @@ def quantize(model: str, output: str, as_json: bool, **settings: Any) -> int:
 @checking
 def dequantize(model: str, output: str, as_json: bool, **settings: Any) -> int:
     """Make a QuantizedGraph a GraphDef again."""
-    from edgemeter.api.tensorflow import surgery
+    from edgemeter.prepare.tf import surgery
 
     return show(model, as_json, partial(surgery.dequantize, model, output, **settings))
 
@@ -172,6 +172,6 @@ def dequantize(model: str, output: str, as_json: bool, **settings: Any) -> int:
 @choosing_in_graph
 def fake_quantize(model: str, output: str, as_json: bool, **settings: Any) -> int:
     """Apply TensorFlow's quantize-training rewrite."""
-    from edgemeter.api.tensorflow import surgery
+    from edgemeter.prepare.tf import surgery
 
     return show(model, as_json, partial(surgery.fake_quantize, model, output, **settings))

@@ -24,7 +24,7 @@ def import_logs(logs: tuple[str, ...], top: int, output: str | None, as_json: bo
     """
     from edgemeter.api.importing import STDIN, read_results
     from edgemeter.records.files import check_output
-    from edgemeter.records.measurement import save_measurements
+    from edgemeter.records.results.measurement import save_measurements
 
     if not logs and sys.stdin.isatty():
         raise click.UsageError("Name a log, or - for standard input")

@@ -38,8 +38,8 @@ def measure(
     **settings: Any,
 ) -> int:
     """Time models on a real runtime. By default that is the runtime of each model's format."""
-    from edgemeter.api.farms.spreading import measure_many
-    from edgemeter.records.measurement import Interrupted, Measurement, Unsaved
+    from edgemeter.api.measuring import measure_many
+    from edgemeter.records.results.measurement import Interrupted, Measurement, Unsaved
 
     settings["input_shapes"] = options.shared_by(models, settings["input_shapes"])
     out = Output(as_json)

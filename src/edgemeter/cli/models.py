@@ -19,7 +19,7 @@ def inspect(
 ) -> int:
     """Show a model's inputs, outputs, ops and size."""
     from edgemeter.api import models as api
-    from edgemeter.api.sources import graphs_in
+    from edgemeter.measuring.references import graphs_in
 
     out, shapes = Output(as_json), options.shared_by(models, input_shapes)
     for model, graph in (each for path in models for each in graphs_in(path, shapes, signature)):

@@ -93,7 +93,7 @@ def named_models(
 ) -> Iterator["Graph | EdgemeterError"]:
     """The models that one of nn-Meter's flags names, followed by `more` of the same kind."""
     from edgemeter.api.models import torchvision_model
-    from edgemeter.api.sources import graphs_in
+    from edgemeter.measuring.references import graphs_in
 
     if len(flags) > 1:
         raise click.UsageError("Give only one of --tensorflow, --onnx, --nn-meter-ir and --torchvision")

@@ -12,13 +12,13 @@ from edgemeter.cli import nn_meter, options
 from edgemeter.cli.output import Output, say
 from edgemeter.cli.training import build_with_progress, summary, summary_lines
 from edgemeter.records.errors import EdgemeterError
-from edgemeter.records.shown import Results
+from edgemeter.records.results.shown import Results
 from edgemeter.records.tokens import Tokens
 from edgemeter.reports import terminal
 
 if TYPE_CHECKING:
-    from edgemeter.api.predictions.answers import PredictOptions
-    from edgemeter.api.predictions.predictor import Predictor
+    from edgemeter.predicting.answers import PredictOptions
+    from edgemeter.predicting.predictor import Predictor
     from edgemeter.predictor.prediction import Prediction
 
 _MAX_RANKED, _MAX_COLUMNS, _MAX_DESCRIBED = 100, 5, 3
@@ -83,9 +83,9 @@ def predict(
 ) -> int:
     """Predict the latency of models, without timing them. A JSON Lines file is many models."""
     from edgemeter.api.predicting import answers, swept
-    from edgemeter.api.predictions.answers import PredictOptions
-    from edgemeter.api.predictions.predictor import Predictor, on_threads
-    from edgemeter.api.sweeping import points
+    from edgemeter.formats.sweeps import points
+    from edgemeter.predicting.answers import PredictOptions
+    from edgemeter.predicting.predictor import Predictor, on_threads
     from edgemeter.predictor.catalogue import expand, is_pattern
     from edgemeter.predictor.engine import OtherKind
     from edgemeter.predictor.prediction import judged
@@ -155,8 +155,8 @@ def _for_this_machine(
 ) -> Iterator[tuple[list["Predictor"], list[Any]]]:
     """Each model, with the local predictor for its format. With `whole`, files are left unread."""
     from edgemeter.api.predicting import local_predictor, local_runtime
-    from edgemeter.api.predictions.answers import load_for
     from edgemeter.formats.nn_meter.json_lines import holds_many
+    from edgemeter.predicting.answers import load_for
 
     local: dict[str, list[Predictor]] = {}
     for model in models:
@@ -185,7 +185,7 @@ def _result_line(found: "Prediction") -> list[str]:
 @options.as_json
 def predictors(words: tuple[str, ...], as_json: bool) -> int:
     """List the stored predictors and those in the package, or those of them that match every word."""
-    from edgemeter.api.predictions.predictor import Predictor, stored_of
+    from edgemeter.predicting.predictor import Predictor, stored_of
     from edgemeter.predictor.catalogue import matches, nothing_matches, stored_paths
 
     out, found = Output(as_json), {}

@@ -12,7 +12,7 @@ from edgemeter.cli.progress import progress
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from edgemeter.records.preparation import Preparation
+    from edgemeter.records.results.preparation import Preparation
 
 model = click.argument("model")
 output = click.option("-o", "output", required=True, metavar="FILE", help="The result.")

@@ -11,7 +11,7 @@ from edgemeter.cli.progress import progress
 from edgemeter.reports import terminal
 
 if TYPE_CHECKING:
-    from edgemeter.api.predictions.predictor import Predictor
+    from edgemeter.predicting.predictor import Predictor
     from edgemeter.training.building import Progress
 
 
@@ -37,7 +37,7 @@ def build_with_progress(**settings: Any) -> "Predictor":
 
 
 def summary_lines(predictor: "Predictor") -> list[str]:
-    from edgemeter.api.predictions.predictor import stored_of
+    from edgemeter.predicting.predictor import stored_of
 
     return terminal.predictor_summary(predictor.name, stored_of(predictor))
 

@@ -10,9 +10,9 @@ import numpy as np
 from edgemeter.api.exporting import to_ir
 from edgemeter.api.models import torchvision_model
 from edgemeter.api.predicting import predictors
-from edgemeter.api.predictions.predictor import Predictor, stored_of
 from edgemeter.formats.nn_meter.reader import parse_ir
 from edgemeter.graph.model import Graph
+from edgemeter.predicting.predictor import Predictor, stored_of
 from edgemeter.predictor.catalogue import locate
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import open_input

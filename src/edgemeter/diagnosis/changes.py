@@ -9,7 +9,7 @@ import numpy as np
 
 from edgemeter.graph.modules import ancestry
 from edgemeter.predictor.prediction import KernelCost
-from edgemeter.records.comparison import Change
+from edgemeter.records.results.comparison import Change
 
 _MAX_CELLS = 1 << 25  # past that, what lies between the equal ends is paired in its order
 _MOST = 0.8  # of a change's time, that the module which it is named for holds

@@ -10,7 +10,7 @@ from edgemeter.predictor.catalogue import stored_paths
 from edgemeter.predictor.file import SUFFIX
 from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.errors import EdgemeterError, UsageError
-from edgemeter.records.measurement import Measurement
+from edgemeter.records.results.measurement import Measurement
 from edgemeter.runtimes.catalog import RUNTIMES
 
 _OTHER_NAMES = {"tflite": "litert", "ort": "onnxruntime"}  # as VLab has them

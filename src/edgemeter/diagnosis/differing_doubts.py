@@ -10,7 +10,7 @@ from edgemeter.graph.model import Graph, Node, Shape
 from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.doubts import Code, Doubt, of_kind
 from edgemeter.records.errors import some
-from edgemeter.records.measurement import Measurement
+from edgemeter.records.results.measurement import Measurement
 
 Result = Prediction | Measurement
 

@@ -10,8 +10,8 @@ from edgemeter.diagnosis.noise import noise
 from edgemeter.diagnosis.setups import shown
 from edgemeter.records.durations import ms
 from edgemeter.records.errors import EdgemeterError
-from edgemeter.records.explanation import Cause, Explanation, Finding, ranked
-from edgemeter.records.measurement import Measurement
+from edgemeter.records.results.explanation import Cause, Explanation, Finding, ranked
+from edgemeter.records.results.measurement import Measurement
 from edgemeter.records.setup import Setup
 
 Settings = Mapping[str, Any]  # arguments of `measure`

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from edgemeter.predictor.prediction import Prediction
-from edgemeter.records.explanation import Pair
-from edgemeter.records.measurement import Layer, Measurement
+from edgemeter.records.results.explanation import Pair
+from edgemeter.records.results.measurement import Layer, Measurement
 
 Result = Measurement | Prediction
 

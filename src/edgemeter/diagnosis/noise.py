@@ -6,7 +6,7 @@ from statistics import fmean, median
 
 from edgemeter.diagnosis.layers import Result
 from edgemeter.predictor.prediction import Prediction
-from edgemeter.records.measurement import Measurement
+from edgemeter.records.results.measurement import Measurement
 
 _FLOOR = 0.035  # for one side: two takings of a steady result differ by up to about 5%
 _SIGMAS = 2.5

@@ -13,8 +13,8 @@ from edgemeter.diagnosis.noise import drift, like_with_like, noise
 from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.durations import ms
 from edgemeter.records.errors import some
-from edgemeter.records.explanation import Explanation, Finding, Pair, Side, ranked
-from edgemeter.records.measurement import CONTENDED, Measurement, in_words
+from edgemeter.records.results.explanation import Explanation, Finding, Pair, Side, ranked
+from edgemeter.records.results.measurement import CONTENDED, Measurement, in_words
 
 _MATTERS = 0.2  # share of the gap
 

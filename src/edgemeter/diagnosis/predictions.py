@@ -10,7 +10,7 @@ from edgemeter.diagnosis.layers import layers_of, paired_types
 from edgemeter.diagnosis.pair import model_key, side_of
 from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.durations import ms
-from edgemeter.records.explanation import Explanation, Finding, Pair, ranked
+from edgemeter.records.results.explanation import Explanation, Finding, Pair, ranked
 
 _MAX_CHANGES = 5
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from edgemeter.diagnosis.changes import Match
 from edgemeter.predictor.prediction import Prediction
-from edgemeter.records.evaluation import Z90
+from edgemeter.records.results.evaluation import Z90
 
 _PART_SIGMA = 0.12  # by which a few kernels are predicted worse than a whole model
 _RESIZED_SIGMA = 0.06  # of the ratio of one kernel's times at two sizes

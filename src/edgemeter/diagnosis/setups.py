@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from edgemeter.diagnosis.commands import again
 from edgemeter.diagnosis.layers import Result
-from edgemeter.records.explanation import Cause
-from edgemeter.records.measurement import Measurement
+from edgemeter.records.results.explanation import Cause
+from edgemeter.records.results.measurement import Measurement
 from edgemeter.records.setup import Setup
 
 # The fields behind each cause, those that usually matter most first.

@@ -8,8 +8,8 @@ from edgemeter.diagnosis.commands import advice, again, file_or, predictor_of
 from edgemeter.diagnosis.layers import Result, by_type, is_heavy, label, layers_of, op_type
 from edgemeter.records.durations import ms
 from edgemeter.records.errors import some
-from edgemeter.records.explanation import Certainty, Finding
-from edgemeter.records.measurement import CONTENDED, Layer, Measurement
+from edgemeter.records.results.explanation import Certainty, Finding
+from edgemeter.records.results.measurement import CONTENDED, Layer, Measurement
 
 _UNSTABLE = 0.1  # deviation over mean
 _SLOWDOWN = 1.1

@@ -12,8 +12,8 @@ from edgemeter.diagnosis.layers import Result
 from edgemeter.diagnosis.pair import model_key
 from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.errors import EdgemeterError, some
-from edgemeter.records.explanation import Explanation, Finding, Pair, Side, ranked
-from edgemeter.records.measurement import Measurement
+from edgemeter.records.results.explanation import Explanation, Finding, Pair, Side, ranked
+from edgemeter.records.results.measurement import Measurement
 
 OpShares = Callable[[Sequence[str]], Mapping[str, Mapping[str, float]]]  # each readable model's share of time by op
 

@@ -13,7 +13,7 @@ from edgemeter.lowering.kernel_graph import Row
 from edgemeter.lowering.rows import parse_key
 from edgemeter.predictor.cost_models import ROW, CostModels
 from edgemeter.predictor.features import Array, Features, bytes_of
-from edgemeter.records.evaluation import Z90
+from edgemeter.records.results.evaluation import Z90
 
 # Sigmas of a logarithm, for time that the cost models were not trained on.
 _OUTSIDE_SIGMA, _FALLBACK_SIGMA = 0.2, 0.5

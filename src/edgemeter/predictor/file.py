@@ -18,8 +18,8 @@ from edgemeter.predictor.memory import MemoryModel
 from edgemeter.predictor.threads import Scaling
 from edgemeter.records.documents import decode_stored, encode_json
 from edgemeter.records.errors import EdgemeterError, UsageError, some
-from edgemeter.records.evaluation import Evaluation, Scores
 from edgemeter.records.files import StrPath, check_output, decode_unicode, read_bytes, write_atomic
+from edgemeter.records.results.evaluation import Evaluation, Scores
 from edgemeter.records.setup import Setup
 
 FORMAT_VERSION = 2

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import msgspec
 
-from edgemeter.records.evaluation import Z90
+from edgemeter.records.results.evaluation import Z90
 
 SLACK_MB = 5.0  # a small model's peak is off by a few MB, and not by a share of itself
 

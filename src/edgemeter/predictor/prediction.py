@@ -6,8 +6,8 @@ import msgspec
 
 from edgemeter.records.budget import Verdict, judge_predicted_memory, judge_speed, judge_time, worst
 from edgemeter.records.doubts import Doubt
+from edgemeter.records.results.shown import Shown
 from edgemeter.records.setup import Setup
-from edgemeter.records.shown import Shown
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from edgemeter.predictor.features import Array
-from edgemeter.records.evaluation import Evaluation
+from edgemeter.records.results.evaluation import Evaluation
 
 TERMS = ("calls", "serial_ms", "shared_ms", "parallel_ms")
 # A runtime leaves a short kernel on one thread, and only a long one hides the cost of handing out its work.

@@ -8,7 +8,7 @@ from itertools import zip_longest
 from edgemeter.prepare.differences import Array as Array
 from edgemeter.prepare.differences import Part, difference, is_blank
 from edgemeter.records.errors import EdgemeterError, RunError, UsageError
-from edgemeter.records.preparation import Check
+from edgemeter.records.results.preparation import Check
 
 Sample = list[Array]  # a value for each input, or for each output
 Run = Callable[[Sample], Sample]  # raises RunError

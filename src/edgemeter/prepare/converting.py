@@ -20,7 +20,7 @@ from edgemeter.prepare.sources import Source, open_source, with_weights
 from edgemeter.prepare.tflite_files import load_tflite, new_signature, packed
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import StrPath
-from edgemeter.records.preparation import Check
+from edgemeter.records.results.preparation import Check
 from edgemeter.runtimes.catalog import native_runtime
 from edgemeter.runtimes.loading import Model, input_shapes_at, load_graph
 

@@ -22,7 +22,7 @@ from edgemeter.prepare.checking import (
 from edgemeter.prepare.parts import parts_of
 from edgemeter.prepare.samples import Slot
 from edgemeter.records.errors import RunError
-from edgemeter.records.preparation import Check
+from edgemeter.records.results.preparation import Check
 from edgemeter.runtimes.catalog import runtime_for
 from edgemeter.runtimes.child.arrays import decode_array, encode_array, make_input
 from edgemeter.runtimes.inputs import describe_inputs

@@ -8,7 +8,7 @@ from itertools import cycle, product
 from typing import Any
 
 from edgemeter.records.errors import printable
-from edgemeter.records.measurement import Measurement
+from edgemeter.records.results.measurement import Measurement
 
 # Stand-ins that Matplotlib accepts, each replaced by a CSS variable.
 _INK, _FAINT, _FIRST, _SECOND = _COLOURS = "#010101", "#020202", "#030303", "#040404"

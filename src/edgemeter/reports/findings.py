@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from edgemeter.records.durations import ms
 from edgemeter.records.errors import printable
-from edgemeter.records.explanation import Explanation, Finding, Pair, Side
+from edgemeter.records.results.explanation import Explanation, Finding, Pair, Side
 from edgemeter.reports.terminal import bar, short, table
 
 _WIDTH = 110

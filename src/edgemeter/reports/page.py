@@ -12,9 +12,9 @@ from edgemeter.diagnosis.layers import Result, by_type, layers_of
 from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.durations import ms
 from edgemeter.records.errors import printable
-from edgemeter.records.evaluation import Evaluation
-from edgemeter.records.explanation import Explanation, Finding, ranked
-from edgemeter.records.measurement import Measurement, in_words
+from edgemeter.records.results.evaluation import Evaluation
+from edgemeter.records.results.explanation import Explanation, Finding, ranked
+from edgemeter.records.results.measurement import Measurement, in_words
 from edgemeter.records.setup import Setup
 from edgemeter.records.version import VERSION
 from edgemeter.reports import charts, findings

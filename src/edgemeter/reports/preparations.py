@@ -7,9 +7,9 @@ import numpy as np
 
 from edgemeter.records.durations import ms
 from edgemeter.records.errors import printable, some
-from edgemeter.records.graph_listing import GraphListing
-from edgemeter.records.inspection import Port
-from edgemeter.records.preparation import Check, Preparation
+from edgemeter.records.results.graph_listing import GraphListing
+from edgemeter.records.results.inspection import Port
+from edgemeter.records.results.preparation import Check, Preparation
 from edgemeter.reports.terminal import short, table
 from edgemeter.reports.views import TOP
 

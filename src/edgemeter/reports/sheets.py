@@ -9,11 +9,11 @@ from msgspec.structs import asdict, astuple
 
 from edgemeter.diagnosis.layers import Result, layers_of, op_type
 from edgemeter.predictor.prediction import Prediction
-from edgemeter.records.advice import Advice, Option
-from edgemeter.records.comparison import Comparison
 from edgemeter.records.errors import printable
-from edgemeter.records.evaluation import Evaluation
-from edgemeter.records.explanation import Explanation
+from edgemeter.records.results.advice import Advice, Option
+from edgemeter.records.results.comparison import Comparison
+from edgemeter.records.results.evaluation import Evaluation
+from edgemeter.records.results.explanation import Explanation
 
 Cell = str | float | None
 

@@ -11,10 +11,10 @@ from edgemeter.reports.views import TOP, View, counts, total, view_of
 if TYPE_CHECKING:
     from edgemeter.predictor.file import PredictorFile
     from edgemeter.predictor.prediction import Prediction
-    from edgemeter.records.device_report import DeviceReport
-    from edgemeter.records.evaluation import Evaluation, Scores
-    from edgemeter.records.inspection import Inspection
     from edgemeter.records.registry import Plugin
+    from edgemeter.records.results.device_report import DeviceReport
+    from edgemeter.records.results.evaluation import Evaluation, Scores
+    from edgemeter.records.results.inspection import Inspection
 
 _NAME_WIDTH = 48
 _BAR_WIDTH = 24

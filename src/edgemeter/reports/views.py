@@ -5,15 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from edgemeter.records.durations import ms
-from edgemeter.records.measurement import in_words
+from edgemeter.records.results.measurement import in_words
 from edgemeter.records.runtimes import processor_of, runtime_title
 from edgemeter.records.setup import Setup
 
 if TYPE_CHECKING:
     from edgemeter.predictor.prediction import KernelCost, Prediction
-    from edgemeter.records.advice import Advice
-    from edgemeter.records.comparison import Comparison
-    from edgemeter.records.measurement import Delegation, Layer, Measurement
+    from edgemeter.records.results.advice import Advice
+    from edgemeter.records.results.comparison import Comparison
+    from edgemeter.records.results.measurement import Delegation, Layer, Measurement
 
 TOP = 10
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from edgemeter.records.errors import printable
-from edgemeter.records.measurement import Measurement
+from edgemeter.records.results.measurement import Measurement
 from edgemeter.reports import terminal
 from edgemeter.runtimes.logs.vlab import shifted
 

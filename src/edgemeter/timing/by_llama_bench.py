@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from edgemeter.records.errors import EdgemeterError
-from edgemeter.records.measurement import Measurement, of_reply, summary
+from edgemeter.records.results.measurement import Measurement, of_reply, summary
 from edgemeter.runtimes.replies import tokens_for
 from edgemeter.runtimes.session import check_files
 from edgemeter.runtimes.tools.llama_bench import LlamaBench

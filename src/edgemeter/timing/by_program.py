@@ -8,7 +8,7 @@ import msgspec
 
 from edgemeter.formats.reading import read_model
 from edgemeter.records.errors import EdgemeterError, LinkError
-from edgemeter.records.measurement import Measurement
+from edgemeter.records.results.measurement import Measurement
 from edgemeter.runtimes.child.arrays import make_input
 from edgemeter.runtimes.inputs import describe_inputs
 from edgemeter.runtimes.logs.reading import with_verdict

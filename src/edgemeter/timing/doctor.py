@@ -6,8 +6,8 @@ from functools import partial
 from edgemeter.devices.device import Device
 from edgemeter.devices.state import State
 from edgemeter.formats.catalog import FORMATS
-from edgemeter.records.device_report import Ability
 from edgemeter.records.errors import EdgemeterError, LinkError
+from edgemeter.records.results.device_report import Ability
 from edgemeter.runtimes.catalog import RUNTIMES
 from edgemeter.runtimes.launching import missing_runtime
 from edgemeter.runtimes.survey import installed_runtimes

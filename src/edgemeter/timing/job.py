@@ -10,7 +10,7 @@ from edgemeter.graph.dependence import sizing_warning
 from edgemeter.graph.model import Graph
 from edgemeter.records.doubts import Doubt
 from edgemeter.records.files import sha256
-from edgemeter.records.measurement import now
+from edgemeter.records.results.measurement import now
 from edgemeter.records.tokens import Tokens
 from edgemeter.runtimes.inputs import InputFiles
 from edgemeter.runtimes.target import Target

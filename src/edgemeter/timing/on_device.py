@@ -12,7 +12,7 @@ from edgemeter.devices.cooling import cool_down
 from edgemeter.devices.facts import abi_warning
 from edgemeter.devices.transport import NoSpace
 from edgemeter.records.errors import EdgemeterError, LinkError, UsageError
-from edgemeter.records.measurement import Interrupted, Measurement
+from edgemeter.records.results.measurement import Interrupted, Measurement
 from edgemeter.timing.job import Job
 from edgemeter.timing.protocol import AT_ONCE_REMOTELY, measure_jobs
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from edgemeter.records.errors import EdgemeterError, LinkError, RunError
-from edgemeter.records.measurement import STEADY, Delegation, Interrupted, Layer, Measurement, summary
+from edgemeter.records.results.measurement import STEADY, Delegation, Interrupted, Layer, Measurement, summary
 from edgemeter.runtimes.session import Session
 from edgemeter.timing.bursts import Burst, NoiseGate, Plan
 from edgemeter.timing.job import Job

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from edgemeter.records.measurement import CONTENDED
+from edgemeter.records.results.measurement import CONTENDED
 
 PATIENCE = 4  # on a noisy device, take up to this many times the time asked for
 

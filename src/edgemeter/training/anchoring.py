@@ -14,7 +14,7 @@ from edgemeter.formats.reading import read_model
 from edgemeter.formats.writing import write_model
 from edgemeter.lowering.footprint import footprint
 from edgemeter.lowering.kernels import lower
-from edgemeter.records.measurement import Measurement
+from edgemeter.records.results.measurement import Measurement
 from edgemeter.records.scratch import ScratchFolder
 from edgemeter.runtimes.target import Target
 from edgemeter.timing.job import Job

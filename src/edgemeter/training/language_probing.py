@@ -19,7 +19,7 @@ from edgemeter.graph.model import Graph
 from edgemeter.lowering.footprint import footprint
 from edgemeter.lowering.kernels import lower
 from edgemeter.records.errors import RunError
-from edgemeter.records.measurement import Measurement, tokens_of
+from edgemeter.records.results.measurement import Measurement, tokens_of
 from edgemeter.records.scratch import ScratchFolder
 from edgemeter.records.setup import Setup
 from edgemeter.records.tokens import Tokens

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from edgemeter.graph.model import Graph
 from edgemeter.records.errors import EdgemeterError, RunError
-from edgemeter.records.measurement import Measurement
+from edgemeter.records.results.measurement import Measurement
 from edgemeter.runtimes.logs.op_profile import is_partition
 from edgemeter.runtimes.target import Target
 from edgemeter.runtimes.tools.program import Call, open_program

@@ -18,7 +18,7 @@ from edgemeter.prepare.tf.document import Document
 from edgemeter.prepare.tf.edges import all_nodes, nodes_by_name, output_types, plain, port_of, pruned, tensorflow
 from edgemeter.prepare.tf.session import Loaded
 from edgemeter.records.errors import RunError
-from edgemeter.records.inspection import Port
+from edgemeter.records.results.inspection import Port
 
 # Tried in turn, until the graph runs: the size of a free dimension, and the shape of an input that states none.
 _FREE_SIZES = (64, 224, 1)

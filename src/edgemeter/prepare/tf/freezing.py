@@ -20,7 +20,7 @@ from edgemeter.prepare.tf.feeds import describe, reference_of, slots_of
 from edgemeter.prepare.tf.session import Loaded, running
 from edgemeter.prepare.tf.tables import embed_tables
 from edgemeter.records.errors import EdgemeterError, some
-from edgemeter.records.inspection import Port
+from edgemeter.records.results.inspection import Port
 
 
 def freeze(

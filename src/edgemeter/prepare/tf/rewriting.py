@@ -25,7 +25,7 @@ from edgemeter.prepare.tf.session import Loaded
 from edgemeter.prepare.tf.verifying import check_graph, take_subject
 from edgemeter.records.errors import EdgemeterError, RunError, UsageError, brief, some
 from edgemeter.records.files import StrPath, open_input, write_error
-from edgemeter.records.preparation import Check
+from edgemeter.records.results.preparation import Check
 
 Edit = Callable[[Editor], object]
 

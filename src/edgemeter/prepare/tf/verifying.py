@@ -6,13 +6,15 @@ from typing import NamedTuple
 from edgemeter.formats.tensorflow.ends import Ends
 from edgemeter.formats.tensorflow.files import parse
 from edgemeter.prepare.checking import Array, Reference, broken, compare, unchecked, unloadable
+from edgemeter.prepare.outputs import write_result
 from edgemeter.prepare.samples import Feeding
 from edgemeter.prepare.tf.document import Document, check_structure, encode
-from edgemeter.prepare.tf.feeds import reference_of
+from edgemeter.prepare.tf.feeds import describe_ends, reference_of
 from edgemeter.prepare.tf.freezing import freeze
 from edgemeter.prepare.tf.session import Loaded
 from edgemeter.records.errors import EdgemeterError, RunError
-from edgemeter.records.preparation import Check
+from edgemeter.records.files import StrPath
+from edgemeter.records.results.preparation import Check, Preparation
 
 
 class Subject(NamedTuple):
@@ -66,3 +68,15 @@ def check_graph(
             return compare(reference, loaded, "tensorflow", tolerance, warnings)
     except RunError as error:
         raise broken(reference, error) from error
+
+
+def write_graph(
+    result: Document,
+    ends: Ends,
+    kind: str,
+    output: StrPath,
+    check: Check,
+    more: Mapping[StrPath, bytes] | None = None,
+) -> Preparation:
+    files, initializer = {output: encode(result, kind, output), **(more or {})}, next(iter(result.initializers()), None)
+    return write_result(result.source, files, kind, check, *describe_ends(result, ends), initializer=initializer)

@@ -22,7 +22,7 @@ from edgemeter.prepare.weights.forward import activations, to_qasymm8
 from edgemeter.prepare.weights.layers import Layer, read_layers
 from edgemeter.prepare.weights.stored import Weight
 from edgemeter.records.errors import EdgemeterError
-from edgemeter.records.preparation import Check
+from edgemeter.records.results.preparation import Check
 from edgemeter.runtimes.loading import load_graph
 
 

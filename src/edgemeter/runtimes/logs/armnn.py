@@ -8,7 +8,7 @@ from statistics import fmean, median, pstdev
 from typing import Any
 
 from edgemeter.records.errors import EdgemeterError
-from edgemeter.records.measurement import Delegation, Layer, Measurement, summary
+from edgemeter.records.results.measurement import Delegation, Layer, Measurement, summary
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.logs.text import (
     NUMBER,

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from edgemeter.records.errors import RunError
-from edgemeter.records.measurement import Measurement
+from edgemeter.records.results.measurement import Measurement
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.logs.text import (
     LogParser,

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from edgemeter.records.measurement import Measurement
+from edgemeter.records.results.measurement import Measurement
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.logs import op_profile
 from edgemeter.runtimes.logs.delegates import delegate_in

@@ -3,7 +3,7 @@
 import re
 
 from edgemeter.records.errors import RunError, brief
-from edgemeter.records.measurement import Measurement
+from edgemeter.records.results.measurement import Measurement
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.logs.text import NUMBER, LogParser, affinity, as_options, count, failure, shape, word
 

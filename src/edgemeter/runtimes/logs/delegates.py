@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from edgemeter.records.measurement import Delegation, Layer
+from edgemeter.records.results.measurement import Delegation, Layer
 from edgemeter.runtimes.logs import armnn, op_profile
 from edgemeter.runtimes.logs.text import whole, word
 

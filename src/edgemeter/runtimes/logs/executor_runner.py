@@ -5,7 +5,7 @@ from statistics import median
 from typing import Any
 
 from edgemeter.records.errors import RunError
-from edgemeter.records.measurement import Measurement, summary
+from edgemeter.records.results.measurement import Measurement, summary
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.logs.text import (
     NUMBER,

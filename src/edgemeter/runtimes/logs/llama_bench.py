@@ -11,7 +11,7 @@ import msgspec
 
 from edgemeter.records.errors import RunError, brief
 from edgemeter.records.files import MAX_TEXT_BYTES
-from edgemeter.records.measurement import Measurement, summary
+from edgemeter.records.results.measurement import Measurement, summary
 from edgemeter.records.tokens import MAX_TOKENS
 from edgemeter.runtimes.logs.llama_settings import conditions
 from edgemeter.runtimes.logs.text import LogParser, affinity, arguments_of, command_line, count, failure, option, word

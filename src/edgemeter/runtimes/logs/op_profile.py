@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from edgemeter.records.errors import EdgemeterError
-from edgemeter.records.measurement import Delegation, Layer
+from edgemeter.records.results.measurement import Delegation, Layer
 
 _REGULAR, _INITIAL = "Profiling Info for Regular Benchmark Runs", "Profiling Info for Benchmark Initialization"
 _PARTITION = re.compile(r"TfLite\w*Delegate\w*|\w+Delegate(V2)?|DELEGATE|LITERT_(CL|OPENGL|METAL|VULKAN|WEBGPU)")

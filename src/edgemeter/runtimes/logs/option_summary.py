@@ -5,7 +5,7 @@ import re
 from msgspec.structs import replace
 
 from edgemeter.records.errors import EdgemeterError, RunError
-from edgemeter.records.measurement import Measurement
+from edgemeter.records.results.measurement import Measurement
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.logs.benchmark_model import TOOL, figures_of, flags_in
 from edgemeter.runtimes.logs.text import LogParser, affinity, command_line, count, failure, word

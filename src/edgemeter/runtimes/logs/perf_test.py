@@ -2,7 +2,7 @@
 
 import re
 
-from edgemeter.records.measurement import Measurement
+from edgemeter.records.results.measurement import Measurement
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.logs.text import (
     LogParser,

@@ -9,7 +9,7 @@ import msgspec
 from edgemeter.records.documents import decode_json
 from edgemeter.records.errors import EdgemeterError, RunError, brief
 from edgemeter.records.files import decode_text, without_comments
-from edgemeter.records.measurement import Layer, Measurement
+from edgemeter.records.results.measurement import Layer, Measurement
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.logs import (
     armnn,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from edgemeter.devices.cpus import parse_cpus
 from edgemeter.records.errors import RunError, brief
-from edgemeter.records.measurement import Measurement
+from edgemeter.records.results.measurement import Measurement
 
 NUMBER = r"[0-9]{1,15}(?:\.[0-9]*)?(?:e[+-]?[0-9]{1,2})?(?![0-9]|[.,][0-9])"
 

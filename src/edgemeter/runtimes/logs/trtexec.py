@@ -8,7 +8,7 @@ import msgspec
 from edgemeter.records.documents import decode_json
 from edgemeter.records.errors import RunError, brief
 from edgemeter.records.files import without_comments
-from edgemeter.records.measurement import Layer, Measurement, summary
+from edgemeter.records.results.measurement import Layer, Measurement, summary
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.logs.text import (
     NUMBER,

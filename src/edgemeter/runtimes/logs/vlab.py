@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 
 from edgemeter.records.errors import EdgemeterError, brief
-from edgemeter.records.measurement import Layer, Measurement
+from edgemeter.records.results.measurement import Layer, Measurement
 from edgemeter.records.setup import Setup
 
 TOOL = "vlab"

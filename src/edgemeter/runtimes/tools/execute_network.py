@@ -6,7 +6,7 @@ from dataclasses import replace
 from msgspec.structs import replace as replaced
 
 from edgemeter.records.errors import EdgemeterError
-from edgemeter.records.measurement import Measurement
+from edgemeter.records.results.measurement import Measurement
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.logs import armnn
 from edgemeter.runtimes.tools.program import Call, Program

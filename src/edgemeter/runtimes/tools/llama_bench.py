@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from edgemeter.records.errors import EdgemeterError, RunError
-from edgemeter.records.measurement import Measurement
+from edgemeter.records.results.measurement import Measurement
 from edgemeter.runtimes.logs import llama_bench
 from edgemeter.runtimes.tools.program import Call, Program
 

@@ -14,7 +14,7 @@ import msgspec
 from edgemeter.devices.cpus import mask, parse_cpus
 from edgemeter.devices.transport import SHORT_S, last_line
 from edgemeter.records.errors import EdgemeterError, RunError
-from edgemeter.records.measurement import Measurement
+from edgemeter.records.results.measurement import Measurement
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.logs.reading import read_run
 from edgemeter.runtimes.logs.text import LogParser, clean, failure

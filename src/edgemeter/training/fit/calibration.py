@@ -12,8 +12,8 @@ from edgemeter.predictor.cost_models import CostModels
 from edgemeter.predictor.estimating import estimate_known
 from edgemeter.predictor.features import Array
 from edgemeter.predictor.file import ANY_FORMAT, Calibration, PredictorFile
-from edgemeter.records.evaluation import Scored, Scores, score
-from edgemeter.records.measurement import now
+from edgemeter.records.results.evaluation import Scored, Scores, score
+from edgemeter.records.results.measurement import now
 from edgemeter.records.setup import Setup
 from edgemeter.training.fit.dataset import Dataset
 from edgemeter.training.fit.holdout import Timed, folds, sigma_of, validation

@@ -9,7 +9,7 @@ from scipy.cluster.vq import kmeans2
 
 from edgemeter.predictor.domain import TrainingDomain, descriptor, descriptor_matrix
 from edgemeter.predictor.features import Array
-from edgemeter.records.evaluation import Z90
+from edgemeter.records.results.evaluation import Z90
 from edgemeter.training.fit.dataset import Kernels
 
 _CENTRES, _CLUSTERS = 64, 10

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgemeter.predictor.features import Array
-from edgemeter.records.evaluation import Z90, Evaluation, Scored, score
+from edgemeter.records.results.evaluation import Z90, Evaluation, Scored, score
 from edgemeter.training.fit.dataset import Kernels
 
 UNKNOWN_SIGMA = 0.25

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from edgemeter.predictor.cost_models import CostModels
 from edgemeter.predictor.estimating import estimate_known
 from edgemeter.predictor.features import Array
-from edgemeter.records.evaluation import Z90, Evaluation, Scored, score
+from edgemeter.records.results.evaluation import Z90, Evaluation, Scored, score
 from edgemeter.training.drift import DriftCorrector
 from edgemeter.training.fit.holdout import UNKNOWN_SIGMA
 from edgemeter.training.journal import Sample

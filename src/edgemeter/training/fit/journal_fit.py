@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from edgemeter.predictor.cost_models import CostModels
 from edgemeter.predictor.features import Array
 from edgemeter.predictor.file import PredictorFile
-from edgemeter.records.measurement import now
+from edgemeter.records.results.measurement import now
 from edgemeter.training.drift import DriftCorrector
 from edgemeter.training.fit.correction import Boosting, cost_models_of
 from edgemeter.training.fit.dataset import Dataset, Kernels

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from edgemeter.predictor.features import Array
 from edgemeter.predictor.file import ANY_FORMAT, PredictorFile
-from edgemeter.records.measurement import now
+from edgemeter.records.results.measurement import now
 from edgemeter.records.setup import Setup
 from edgemeter.training.fit.correction import Boosting, cost_models_of
 from edgemeter.training.fit.dataset import Dataset

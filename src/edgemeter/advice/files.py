@@ -1,0 +1,72 @@
+"""An option of the advice as a file that runs."""
+
+import math
+import os
+import re
+from dataclasses import replace
+from itertools import chain, count
+from pathlib import Path
+
+from edgemeter.advice.search import Trial
+from edgemeter.graph.model import Graph
+from edgemeter.prepare.converting import read_result
+from edgemeter.prepare.edited_onnx import edited_onnx
+from edgemeter.prepare.edited_tflite import edited_tflite
+from edgemeter.prepare.onnx_files import load_onnx, serialized
+from edgemeter.prepare.quantization import quantizing
+from edgemeter.prepare.running import reference_of, slots_of
+from edgemeter.prepare.samples import Feeding, gather
+from edgemeter.prepare.sources import Source
+from edgemeter.records.errors import EdgemeterError
+from edgemeter.records.files import write_atomic, write_error
+
+_WRITERS = {"onnx": edited_onnx, "tflite": edited_tflite}
+_NAME_LENGTH = 48  # characters, of the model's name and of the change
+
+
+def check_writable(graph: Graph) -> None:
+    if graph.format not in _WRITERS or not graph.path:
+        cause = f"changed {graph.format} models can be predicted, but not written or measured"
+        raise EdgemeterError(graph.name, cause, "Leave out -o and --verify, or give a TFLite or ONNX file")
+
+
+def written(source: Source, original: Graph, trial: Trial) -> Graph:
+    """In the source's scratch folder. It has been run once."""
+    if trial.plan.edit is not None:
+        data = _WRITERS[original.format](original, trial.graph)
+    elif original.external_files:
+        data = serialized(original.name, load_onnx(original.name, original.files()[0]))
+    else:
+        data = Path(original.files()[0]).read_bytes()
+    shapes = {tensor.name: tensor.dims for tensor in trial.graph.inputs}
+    graph = read_result(source, original.format, data, shapes, original.signature)
+    if trial.plan.precision:
+        is_onnx_dynamic = (graph.format, trial.plan.precision) == ("onnx", "dynamic")  # as it was predicted
+        skip = list({node.source_op for node in graph.walk() if is_onnx_dynamic and node.op.family == "conv"})
+        graph = quantizing.quantize(
+            source, graph, Feeding(), quantizing.Wishes(trial.plan.precision, math.inf, skip)
+        ).graph
+    elif obstacle := reference_of(graph, gather(graph.name, slots_of(graph), Feeding(), [], 1)).obstacle:
+        raise EdgemeterError(
+            graph.name, obstacle.replace("the original", "it"), "Make this change in the model's source"
+        )
+    return replace(graph, name=" and ".join(trial.plan.words))
+
+
+def save(graph: Graph, folder: Path, original: Graph) -> str:
+    """Under the model's name and the change. Another file of that name stays, and this one gets a number."""
+    stem = "-".join(re.findall(r"\w+(?:\.[0-9]+)?", Path(original.name).stem))[:_NAME_LENGTH]
+    words = "-".join(re.findall(r"[a-z0-9]+(?:\.[0-9]+)?", graph.name.lower()))[:_NAME_LENGTH].rstrip("-.")
+    data = Path(graph.files()[0]).read_bytes()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for suffix in chain([""], (f".{number}" for number in count(2))):
+            path = folder / f"{stem or 'model'}-{words}{suffix}.{graph.format}"
+            if not os.path.lexists(path):
+                write_atomic(path, data)
+                break
+            if path.is_file() and path.stat().st_size == len(data) and path.read_bytes() == data:
+                break
+    except OSError as error:
+        raise write_error(folder, error) from error
+    return str(path)

@@ -1,0 +1,194 @@
+"""Finding the least of each kind of change that fits, and mixing kinds where that is not enough."""
+
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
+from typing import NamedTuple
+
+from edgemeter.advice import steps
+from edgemeter.advice.steps import Ladder, Step
+from edgemeter.editing.editor import Edit, Editor
+from edgemeter.editing.resizing import obstacle_to_editing
+from edgemeter.editing.retraining import loses_weights
+from edgemeter.editing.rewiring import costly_activations
+from edgemeter.graph.counts import multiply_adds
+from edgemeter.graph.model import Graph
+from edgemeter.lowering.quantizers import is_quantized
+from edgemeter.predicting.answers import PredictOptions
+from edgemeter.predicting.predictor import Predictor, on_threads, predict_one
+from edgemeter.predictor.prediction import Prediction, judged
+from edgemeter.records.budget import is_doubtful
+from edgemeter.records.doubts import of_kind
+
+# Options are ranked by the share of the multiply-adds that they remove, plus these.
+_PRECISIONS = {"fp16": 0.02, "dynamic": 0.05, "int8": 0.1, "int4": 0.3}
+_WEIGHTS = {"Q8_0": 0.03, "Q5_K_M": 0.1, "Q4_K_M": 0.2, "Q4_0": 0.25}
+_THREAD, _RELU = 0.005, 0.1
+_HELPS = 0.97  # of the time, that a change must come under to be part of a mix
+_MIX_STEPS = 10
+
+
+class Plan(NamedTuple):
+    words: tuple[str, ...]
+    edit: Edit | None = None  # None: the model's own file
+    precision: str | None = None
+    threads: int | None = None
+
+    def plus(self, other: "Plan") -> "Plan":
+        fields = zip(self.edit or Edit(), other.edit or Edit(), Edit(), strict=True)
+        edit = (self.edit or other.edit) and Edit._make(own if new == plain else new for own, new, plain in fields)
+        return Plan(self.words + other.words, edit, other.precision or self.precision, other.threads or self.threads)
+
+
+class Trial(NamedTuple):
+    plan: Plan
+    graph: Graph
+    found: Prediction
+
+
+def _plan(step: Step) -> Plan:
+    return Plan((step.words,), step.edit)
+
+
+class Search:
+    def __init__(self, graph: Graph, predictor: Predictor, options: PredictOptions, max_ms: float) -> None:
+        self.graph, self.predictor, self.options, self.max_ms = graph, predictor, options, max_ms
+        self.base = Trial(Plan(()), graph, judged(predict_one(predictor, graph, options), max_ms))
+        self.obstacle = "it is a language model" if graph.decoder or options.tokens else obstacle_to_editing(graph)
+        self.editor = None if self.obstacle else Editor(graph)
+        self._trials: dict[Plan, Trial | None] = {}
+        self._aim: Callable[[Prediction], float] = attrgetter("high_ms")  # the figure to bring within the budget
+
+    def run(self) -> list[Trial]:
+        """The least changes that bring the whole interval within the budget.
+
+        Failing that, those that bring the estimate within it. Failing that, the three nearest.
+        """
+        for self._aim in (attrgetter("high_ms"), attrgetter("latency_ms")):
+            if self._is_within(self.base):
+                return []
+            if found := self._faster(self._within()):
+                return sorted(found, key=lambda each: (self.needs_retraining(each), self._amount(each)))
+        return sorted(self._faster(list(filter(None, self._trials.values()))), key=lambda x: x.found.latency_ms)[:3]
+
+    def _is_within(self, trial: Trial) -> bool:
+        """A doubt with no bound does not count here, since no change would settle it."""
+        return self._aim(trial.found) <= self.max_ms and not of_kind("certain", trial.found.doubts)
+
+    def _faster(self, trials: Sequence[Trial]) -> list[Trial]:
+        distinct = {each.plan: each for each in trials}
+        return [each for each in distinct.values() if each.found.latency_ms < self.base.found.latency_ms]
+
+    def _within(self) -> list[Trial]:
+        switches = [list(filter(None, map(self._attempt, kind))) for kind in self._switches()]
+        found = [each for kind in switches for each in kind if self._is_within(each)]
+        whole, stages = self._ladders()
+        reachable = [each for each in stages if each and each[-1].guess * self._aim(self.base.found) < self.max_ms]
+        for ladder in whole + reachable:
+            found += self._climb(list(map(_plan, ladder)), [each.guess for each in ladder])
+        if len(found) < 2:
+            found += self._mixes(switches, whole)
+        return found
+
+    def _attempt(self, plan: Plan) -> Trial | None:
+        if plan not in self._trials:
+            self._trials[plan] = self._predicted(plan)
+        return self._trials[plan]
+
+    def _predicted(self, plan: Plan) -> Trial | None:
+        """None if the model can't take it, or if the predictor knows too little of the result."""
+        graph = self.editor.apply(plan.edit) if self.editor and plan.edit else self.graph
+        if graph is None:
+            return None
+        options = self.options._replace(**{"weights" if graph.decoder else "precision": plan.precision})  # type: ignore[arg-type]
+        found = judged(predict_one(on_threads(self.predictor, plan.threads), graph, options), self.max_ms)
+        known = {doubt.identity for doubt in self.base.found.doubts}
+        added = [doubt for doubt in found.doubts if doubt.identity not in known]
+        if found.verdict != "fits" and (of_kind("unbounded", added) or is_doubtful(found.latency_ms, added)):
+            return None
+        return Trial(plan, graph, found)
+
+    def _switches(self) -> Iterator[list[Plan]]:
+        """Changes that have no degrees. Those of one kind exclude each other."""
+        graph, editor, own = self.graph, self.editor, self.predictor.setup.threads or 1
+        yield [Plan((f"{count} threads",), threads=count) for count in self.predictor.threads if count > own]
+        if graph.decoder:
+            yield [Plan((f"{name} weights",), precision=name) for name in _WEIGHTS]
+        elif not is_quantized(graph):
+            yield [Plan((f"quantize to {name}",), precision=name) for name in _PRECISIONS]
+        if editor is None:
+            return
+        if graph.hides_shapes or any(each.overridable for node in graph.nodes for each in node.inputs):
+            yield [Plan(("fix the input shapes, and store the weights as constants",), Edit())]
+        if costly_activations(editor.plain.graph):
+            yield [Plan(("ReLU for every costlier activation",), Edit(relu=True))]
+        rounding = [Edit(multiple=each) for each in (8, 16) if editor.plain.units(Edit(multiple=each))]
+        yield [Plan((f"channels rounded to multiples of {each.multiple}",), each) for each in rounding]
+
+    def _ladders(self) -> tuple[list[Ladder], list[Ladder]]:
+        """Those for the whole model, and those for one stage."""
+        if not (editor := self.editor):
+            return [], []
+        whole = [steps.lengths(editor), steps.widths(editor), steps.blocks(editor, self.base.found)]
+        return whole, list(steps.stage_widths(editor, self.base.found))
+
+    def _climb(self, plans: Sequence[Plan], guesses: Sequence[float], start: float = 1.0) -> list[Trial]:
+        """The first of the plans that is within the budget, if one is. A line through the nearest two places each try.
+
+        `start` is the share of the time that is left where the guess is 1.
+        """
+        best, untried = list[Trial](), list(range(len(plans)))
+        over, under = (1.0, start * self._aim(self.base.found)), (0.0, 0.0)
+        while untried:
+            wanted = under[0] + (over[0] - under[0]) * (self.max_ms - under[1]) / max(over[1] - under[1], 1e-9)
+            untried.remove(index := next((each for each in untried if guesses[each] <= wanted), untried[-1]))
+            if (trial := self._attempt(plans[index])) is None:
+                continue
+            point = guesses[index], self._aim(trial.found)
+            if self._is_within(trial):
+                best, under, untried = [trial], point, [each for each in untried if each < index]
+            else:
+                over, untried = point, [each for each in untried if each > index]
+        return best
+
+    def _mixes(self, switches: list[list[Trial]], whole: list[Ladder]) -> Iterator[Trial]:
+        """One that needs no retraining, one that keeps the precision, and one of everything."""
+        fastest = (min(kind, key=lambda each: each.found.latency_ms) for kind in switches if kind)
+        helpful = [each for each in fastest if each.found.latency_ms < _HELPS * self.base.found.latency_ms]
+        if self.editor and whole:
+            whole = [[x for x in whole[0] if self.editor.plain.with_lengths(x.edit.lengths) is not None], *whole[1:]]
+        choices = (
+            ([each for each in helpful if not self.needs_retraining(each)], whole[:1]),
+            ([each for each in helpful if not each.plan.precision], whole),
+            (helpful, whole),
+        )
+        tried = []
+        for chosen, kinds in choices:
+            if (key := ([each.plan for each in chosen], len(kinds := list(filter(None, kinds))))) not in tried:
+                tried.append(key)
+                yield from self._mix(chosen, kinds) if len(chosen) + len(kinds) > 1 else ()
+
+    def _mix(self, chosen: list[Trial], kinds: list[Ladder]) -> list[Trial]:
+        start, left = Plan(()), 1.0
+        for each in chosen:
+            start, left = start.plus(each.plan), left * each.found.latency_ms / self.base.found.latency_ms
+        mixes = {start: 1.0} if chosen else {}
+        for share in (each / _MIX_STEPS for each in range(1, _MIX_STEPS + 1)):
+            plan, guess = start, 1.0
+            for step in (ladder[count - 1] for ladder in kinds if (count := round(share * len(ladder)))):
+                plan, guess = plan.plus(_plan(step)), guess * step.guess
+            mixes |= {plan: guess} if plan.words else {}
+        return self._climb(list(mixes), list(mixes.values()), left)
+
+    def needs_retraining(self, trial: Trial) -> bool:
+        edit = trial.plan.edit or Edit()
+        if edit._replace(lengths=()) != Edit():
+            return True
+        if not (edit.lengths and self.editor):
+            return False
+        plain = self.editor.plain
+        return loses_weights(self.graph, plain.graph, trial.graph, is_image=bool(plain.sides))
+
+    def _amount(self, trial: Trial) -> float:
+        plan, (before, after) = trial.plan, (multiply_adds(each) or 1 for each in (self.graph, trial.graph))
+        switched = (_PRECISIONS | _WEIGHTS).get(plan.precision or "", 0) + _THREAD * (plan.threads or 0)
+        return abs(1 - after / before) + switched + _RELU * bool(plan.edit and plan.edit.relu)

@@ -1,1 +1,0 @@
-"""Sharing work among several devices, or over a Ray cluster."""

@@ -1,1 +1,0 @@
-"""The Predictor, and predicting streams of models: here, or in worker processes."""

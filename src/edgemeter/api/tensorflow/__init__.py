@@ -1,1 +1,0 @@
-"""Looking at TensorFlow graphs, and editing them."""

@@ -1,0 +1,1 @@
+"""Sharing work among several devices, or over Ray."""

@@ -1,0 +1,1 @@
+"""From models as users give them to their predictions, in one stream."""

@@ -1,0 +1,1 @@
+"""Quantizing a model, and judging the result."""

@@ -10,8 +10,8 @@ import msgspec
 import edgemeter
 from edgemeter.formats.nn_meter.json_lines import read_entries
 from edgemeter.measuring.references import graphs_in
-from edgemeter.predictor.engine import lower_for
 from edgemeter.predictor.file import ANY_FORMAT
+from edgemeter.predictor.lowering import lower_for
 from edgemeter.training.fit.dataset import Kernels
 from edgemeter.training.fit.holdout import Timed
 from edgemeter.training.fit.table_fit import RULES

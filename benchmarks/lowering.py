@@ -18,7 +18,7 @@ from edgemeter.formats.onnx.ops import to_op
 from edgemeter.formats.tflite import ops as tflite_ops
 from edgemeter.graph.ops import OPS
 from edgemeter.predicting.predictor import stored_of
-from edgemeter.predictor.engine import lower_for
+from edgemeter.predictor.lowering import lower_for
 
 TARGET = 0.98
 # Ops that a runtime runs with one kernel. XNNPACK runs a pointwise convolution as a dense layer.

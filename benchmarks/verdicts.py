@@ -9,6 +9,7 @@ from pathlib import Path
 import edgemeter
 from edgemeter.predictor.catalogue import SHIPPED
 from edgemeter.predictor.prediction import judged
+from edgemeter.records.budget import Budget
 
 ROOM = 10
 SNAPSHOT = runpy.run_path(str(Path(__file__).parents[1] / "scripts" / "snapshot.py"))
@@ -28,7 +29,7 @@ def main():
                 except edgemeter.EdgemeterError:
                     verdicts["no prediction"] += 1
                     continue
-                verdict = judged(found, ROOM * found.latency_ms).verdict
+                verdict = judged(found, Budget(ROOM * found.latency_ms)).verdict
                 verdicts[verdict] += 1
                 grave = [doubt.code for doubt in found.doubts if doubt.kind != "bounded"]
                 unsound += bool(grave) and verdict in ("fits", "close")

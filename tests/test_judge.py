@@ -16,8 +16,9 @@ from msgspec.structs import replace
 
 import edgemeter
 from edgemeter.diagnosis.differing_doubts import worst_ratio
-from edgemeter.records.budget import judge_time
+from edgemeter.records.budget import judge_predicted
 from edgemeter.records.doubts import Doubt
+from edgemeter.records.quantities import TIME, Estimate
 
 PI, NPU, AIR = "pi5-ncnn-4threads", "galaxy-s25-qnn-npu", "m1-llamacpp-gpu"
 SEVENTY_BILLION = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
@@ -53,7 +54,7 @@ def bounded(subject, ms, most_ms):
 def test_fits_means_that_the_whole_interval_is_within_the_budget(max_ms, ms, spread, factor, kind):
     doubt = bounded("a", ms, ms * factor) if kind == "bounded" else Doubt("over_ram", "grave", kind)
     high_ms = ms * spread + doubt.rise_ms
-    verdict = judge_time(max_ms, ms, high_ms, [doubt]).verdict
+    verdict = judge_predicted(TIME, max_ms, Estimate(ms, ms, high_ms), [doubt]).verdict
     assert (verdict == "fits") == (kind == "bounded" and high_ms <= max_ms)
     assert verdict == "over" or kind != "certain"
     assert verdict != "close" or ms <= max_ms < high_ms

@@ -56,7 +56,7 @@ def test_a_token_runs_only_its_experts():
 @pytest.mark.parametrize("tokens", [Tokens(1, 1), Tokens(512, 0), Tokens(513, 300), Tokens(9000, 5000, 0, 77)])
 def test_the_steps_of_a_reply_hold_every_token(tokens):
     found = steps(edgemeter.load(config()), tokens)
-    counts = [sum(s.times * s.graph.inputs[0].size for s in found if s.phase == each) for each in ("prefill", "decode")]
+    counts = [sum(s.calls * s.graph.inputs[0].size for s in found if s.name == each) for each in ("prefill", "decode")]
     assert counts == [tokens.prompt, tokens.new] and len(found) <= 12
 
 

@@ -24,8 +24,9 @@ from test_log_conditions import partitioned, perf_test
 import edgemeter
 from edgemeter import EdgemeterError
 from edgemeter.cli import commands
-from edgemeter.records.budget import judge_time
+from edgemeter.records.budget import judge_predicted
 from edgemeter.records.doubts import Doubt
+from edgemeter.records.quantities import TIME, Estimate
 from edgemeter.timing.steady import noise_verdict
 
 EDGEMETER = [sys.executable, "-m", "edgemeter"]
@@ -48,7 +49,7 @@ def test_verdicts_against_10_ms(latency, high, untimed, unsupported, verdict):
     ms = untimed * latency
     doubts = [Doubt("untimed_op", "rough", "bounded", "", ms, ms / 10, ms + high - latency)] if untimed else []
     doubts += [Doubt("unsupported_op", "unknown", "unbounded") for _ in unsupported]
-    assert judge_time(10, latency, high, doubts).verdict == verdict
+    assert judge_predicted(TIME, 10, Estimate(latency, latency, high), doubts).verdict == verdict
 
 
 def test_time_that_was_never_timed_proves_no_budget(cli):

@@ -12,7 +12,7 @@ from edgemeter.formats.writing import write_model
 from edgemeter.lowering.buffers import buffers
 from edgemeter.lowering.quantizers import PRECISIONS
 from edgemeter.predicting.predictor import stored_of
-from edgemeter.predictor.engine import lower_for
+from edgemeter.predictor.lowering import lower_for
 from edgemeter.training.probes.specs import draw_net, specs_for
 
 PREDICTORS = {"tflite": LITERT, "onnx": ONNXRUNTIME_2}

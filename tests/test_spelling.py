@@ -12,7 +12,7 @@ from torch import nn
 import edgemeter
 from edgemeter.graph import blocks
 from edgemeter.lowering.buffers import buffers
-from edgemeter.predictor.engine import lower_for
+from edgemeter.predictor.lowering import lower_for
 
 TOKENS = (1, 12, 16)
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from edgemeter.api.predicting import predict, predict_many, predictors
     from edgemeter.api.preparing import convert, freeze, quantize, weights
     from edgemeter.api.reporting import report
-    from edgemeter.formats.network import Network
+    from edgemeter.formats.network.network import Network
     from edgemeter.formats.torch.modules import TorchModel
     from edgemeter.graph.model import Graph
     from edgemeter.predicting.predictor import Predictor
@@ -100,7 +100,7 @@ _HOMES = {
     "Graph": "graph.model",
     "Inspection": "records.results.inspection",
     "Measurement": "records.results.measurement",
-    "Network": "formats.network",
+    "Network": "formats.network.network",
     "measure_many": "api.measuring",
     "predict_many": "api.predicting",
     "Prediction": "predictor.prediction",

@@ -13,9 +13,9 @@ from edgemeter.editing.rewiring import costly_activations
 from edgemeter.graph.counts import multiply_adds
 from edgemeter.graph.model import Graph
 from edgemeter.lowering.quantizers import is_quantized
-from edgemeter.predicting.answers import PredictOptions
+from edgemeter.predicting.options import PredictOptions
 from edgemeter.predicting.predictor import Predictor, on_threads, predict_one
-from edgemeter.predictor.prediction import Prediction, judged
+from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.budget import is_doubtful
 from edgemeter.records.doubts import of_kind
 
@@ -52,7 +52,7 @@ def _plan(step: Step) -> Plan:
 class Search:
     def __init__(self, graph: Graph, predictor: Predictor, options: PredictOptions, max_ms: float) -> None:
         self.graph, self.predictor, self.options, self.max_ms = graph, predictor, options, max_ms
-        self.base = Trial(Plan(()), graph, judged(predict_one(predictor, graph, options), max_ms))
+        self.base = Trial(Plan(()), graph, predict_one(predictor, graph, options))
         self.obstacle = "it is a language model" if graph.decoder or options.tokens else obstacle_to_editing(graph)
         self.editor = None if self.obstacle else Editor(graph)
         self._trials: dict[Plan, Trial | None] = {}
@@ -100,7 +100,7 @@ class Search:
         if graph is None:
             return None
         options = self.options._replace(**{"weights" if graph.decoder else "precision": plan.precision})  # type: ignore[arg-type]
-        found = judged(predict_one(on_threads(self.predictor, plan.threads), graph, options), self.max_ms)
+        found = predict_one(on_threads(self.predictor, plan.threads), graph, options)
         known = {doubt.identity for doubt in self.base.found.doubts}
         added = [doubt for doubt in found.doubts if doubt.identity not in known]
         if found.verdict != "fits" and (of_kind("unbounded", added) or is_doubtful(found.latency_ms, added)):

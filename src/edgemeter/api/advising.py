@@ -9,17 +9,18 @@ from msgspec.structs import replace
 
 from edgemeter.advice.search import Search, Trial
 from edgemeter.api.predicting import as_predictor, local_predictor
-from edgemeter.formats.input_shapes import InputShapes, with_dims
+from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.graph.model import Graph
-from edgemeter.predicting.answers import PredictOptions, load_for
+from edgemeter.predicting.answers import load_for
+from edgemeter.predicting.options import PredictOptions, options_from
 from edgemeter.predicting.predictor import Predictor, on_threads, stored_of
-from edgemeter.records.budget import Judgement, check_budget, judge_measured_latency
+from edgemeter.records.budget import Judgement, judge_measured
 from edgemeter.records.collecting import collector_paused
 from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.files import StrPath
+from edgemeter.records.quantities import TIME
 from edgemeter.records.results.advice import Advice, Option
 from edgemeter.records.results.measurement import Measurement
-from edgemeter.records.tokens import Tokens
 from edgemeter.runtimes.loading import Model
 
 if TYPE_CHECKING:
@@ -56,7 +57,6 @@ def advise(
 
     Each is written as a file into the folder `output`, if one is given. `verify` measures them on `device`.
     """
-    check_budget(max_ms)
     running = {"device": device, "runtime": runtime, "delegate": delegate, "cpus": cpus, "binary": binary}
     running |= {"frequency": frequency, "duration": duration, "timeout": timeout}  # type: ignore[dict-item]
     given = {key: value for key, value in running.items() if value is not None}
@@ -64,8 +64,15 @@ def advise(
         raise UsageError(f"--{name}", "it is for measuring the options", "Add --verify, or leave it out")
     if output is not None and os.path.exists(output) and not os.path.isdir(output):
         raise UsageError(output, "it is no folder", "Name a folder for the options' files")
-    tokens = Tokens.of(prompt_tokens, new_tokens, None)
-    options = PredictOptions.of(with_dims(input_shapes, dims), signature, op_costs, None, tokens)
+    options = options_from(
+        dims,
+        input_shapes=input_shapes,
+        signature=signature,
+        op_costs=op_costs,
+        max_ms=max_ms,
+        prompt_tokens=prompt_tokens,
+        new_tokens=new_tokens,
+    )
     chosen = None if predictor is None else as_predictor(predictor)
     graph = _runnable(model, options, chosen) if verify or output is not None else load_for(model, options)
     chosen = on_threads(chosen or local_predictor(graph, threads=threads or 1), threads)
@@ -186,7 +193,8 @@ def _verified(
         if result.noisy:
             warnings.append(f"the measurement of {subject} was too noisy to trust")
         elif result.latency_ms and not differences:
-            each = _with_verdict(each, judge_measured_latency(found.max_ms, result.latency_ms, result.doubts))
+            judgement = judge_measured(TIME, found.max_ms, "the measured latency", result.latency_ms, result.doubts)
+            each = _with_verdict(each, judgement)
         return replace(each, measured_ms=result.latency_ms)
 
     found = measured(found, original, "the model")

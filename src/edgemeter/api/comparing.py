@@ -14,7 +14,8 @@ from edgemeter.diagnosis.noise import noise
 from edgemeter.diagnosis.ratios import predicted_reach, verdict_on
 from edgemeter.formats.input_shapes import InputShapes, SharedShapes, with_dims
 from edgemeter.graph.model import Graph
-from edgemeter.predicting.answers import PredictOptions, load_for
+from edgemeter.predicting.answers import load_for
+from edgemeter.predicting.options import options_from
 from edgemeter.predicting.predictor import Predictor, on_threads, predict_one
 from edgemeter.predictor.prediction import KernelCost, Prediction
 from edgemeter.records.budget import MISSED, judge_change
@@ -70,7 +71,7 @@ def compare(
         return _measured([base, new], replace(request, **given), limit, on_progress)  # type: ignore[arg-type]
     for name in given:
         raise UsageError(f"--{name}", "it is for measuring, and no device is given", "Name a device, such as local")
-    options = PredictOptions.of(shapes, signature, op_costs)
+    options = options_from(input_shapes=shapes, signature=signature, op_costs=op_costs)
     graphs = [load_for(each, options) for each in (base, new)]
     chosen = local_predictor(graphs[0], threads=threads or 1) if predictor is None else as_predictor(predictor)
     old, now = (predict_one(on_threads(chosen, threads), each, options) for each in graphs)

@@ -13,12 +13,12 @@ from edgemeter.api.predicting import as_predictor
 from edgemeter.devices.device import DEFAULT_TIMEOUT_S
 from edgemeter.formats.input_shapes import InputShapes, SharedShapes, with_dims
 from edgemeter.graph.model import Graph
+from edgemeter.graph.workload import WHOLE, Step
 from edgemeter.lowering.kernel_graph import KernelGraph
 from edgemeter.measuring.references import Reference, Source, Tables, as_list
 from edgemeter.measuring.request import Request, measure_request, request_like
 from edgemeter.predicting.predictor import Predictor, stored_of
 from edgemeter.predictor.catalogue import catalogue_paths, locate
-from edgemeter.predictor.engine import lower_for
 from edgemeter.predictor.file import (
     ANY_FORMAT,
     SUFFIX,
@@ -27,12 +27,13 @@ from edgemeter.predictor.file import (
     read_predictor,
     write_predictor,
 )
+from edgemeter.predictor.lowering import lower_for
 from edgemeter.records.errors import EdgemeterError, UsageError, some
 from edgemeter.records.files import StrPath
 from edgemeter.records.results.measurement import Measurement, tokens_of, warnings_about
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.inputs import Inputs, named_inputs
-from edgemeter.runtimes.replies import Step, steps
+from edgemeter.runtimes.replies import steps
 from edgemeter.timing.job import DEFAULT_DURATION_S
 from edgemeter.training.fit.dataset import Kernels
 from edgemeter.training.fit.holdout import Timed
@@ -155,13 +156,13 @@ def _phases(graph: Graph, known: Measurement) -> list[tuple[list[Step], Measurem
         if graph.decoder:
             cause = "a language model's latency means nothing without its tokens"
             raise EdgemeterError(graph.name, cause, "Give what `measure -o` or `import -o` wrote")
-        return [([Step("decode", graph, 1)], known)]
+        return [([Step(WHOLE, graph)], known)]
     every, first_ms = steps(graph, tokens), known.first_token_ms
     if not (first_ms and known.decode_tokens_per_s):
         return [(every, known)]
     times = {"prefill": first_ms, "decode": 1000 * tokens.new / known.decode_tokens_per_s}
     return [
-        ([step for step in every if step.phase == phase], msgspec.structs.replace(known, latency_ms=ms))
+        ([step for step in every if step.name == phase], msgspec.structs.replace(known, latency_ms=ms))
         for phase, ms in times.items()
     ]
 

@@ -3,22 +3,20 @@
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
-from edgemeter.formats.input_shapes import InputShapes, with_dims
-from edgemeter.formats.sweeps import Sizes, at_each, is_sweep, listed, points
+from edgemeter.formats.sweeps import Sizes, is_sweep, listed, points
 from edgemeter.graph.model import Graph
 from edgemeter.graph.ops import Op
-from edgemeter.predicting.answers import Answer, PredictOptions, load_for, only
+from edgemeter.predicting.answers import Answer, only, swept
+from edgemeter.predicting.options import PredictArguments, PredictOptions, options_from
 from edgemeter.predicting.predictor import Predictor, engine_of, on_threads, predict_one
 from edgemeter.predicting.streaming import each_model, stream
 from edgemeter.predictor.catalogue import matches, stored_paths
-from edgemeter.predictor.prediction import Prediction, judged
-from edgemeter.records.budget import check_budget
+from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import StrPath
 from edgemeter.records.results.shown import Results
-from edgemeter.records.tokens import Tokens
 from edgemeter.runtimes.catalog import RUNTIMES, Runtime, native_runtime
 from edgemeter.runtimes.loading import Model
 
@@ -29,85 +27,58 @@ def predict(
     model: Model,
     predictor: Predictor | StrPath | None = None,
     *,
-    input_shapes: InputShapes | None = None,
     dims: Mapping[str, Sizes] | None = None,
-    signature: str | None = None,
-    op_costs: Mapping[str, float] | None = None,
-    max_ms: float | None = None,
-    max_mb: float | None = None,
-    precision: str | None = None,
     threads: Sizes | None = None,
-    prompt_tokens: int | None = None,
-    new_tokens: int | None = None,
-    context: int | None = None,
-    weights: str | None = None,
-    min_tokens_per_s: float | None = None,
+    **arguments: Unpack[PredictArguments],
 ) -> Prediction | Any:
     """With no `predictor` this machine's is used, and is built first, in a minute, if there is none.
 
     A list in `dims` or for `threads` makes a sweep, and gives `Results` with a Prediction for each point.
+    The other arguments are those of `Predictor.predict`.
     """
-    check_budget(max_ms, max_mb=max_mb)
-    tokens = Tokens.of(prompt_tokens, new_tokens, context, min_tokens_per_s)
-    options = PredictOptions.of(None, signature, op_costs, precision, tokens, weights)
+    options = options_from(**arguments)
+    every = points(options.shapes, dims)
     counts = [None] if threads is None else listed("--threads", threads)
-    named, found = None if predictor is None else as_predictor(predictor), Results[Prediction]()
-    for graph in swept([model], points(input_shapes, dims), options):
+    named = None if predictor is None else as_predictor(predictor)
+    results = Results[Prediction]()
+    if named and len(every) == len(counts) == 1:
+        options = options._replace(shapes=every[0])
+        results.append(predict_one(on_threads(named, counts[0]), model, options))
+        return results if is_sweep(dims, threads) else results[0]
+    for graph in swept([model], every, options):
         if isinstance(graph, EdgemeterError):
             raise graph
         for count in counts:
             chosen = on_threads(named or local_predictor(graph, threads=count or 1), count)
-            found.append(judged(predict_one(chosen, graph, options), max_ms, max_mb, min_tokens_per_s))
-    return found if is_sweep(dims, threads) else found[0]
-
-
-def swept(models: Iterable[Any], every: Sequence[InputShapes], options: PredictOptions) -> Iterator[Any]:
-    """Each model's Graph at each of the shapes, or an error in its place."""
-    for model in models:
-        yield from at_each(model, every, lambda each, shapes: load_for(each, options._replace(shapes=shapes)))
+            results.append(predict_one(chosen, graph, options._replace(shapes={})))
+    return results if is_sweep(dims, threads) else results[0]
 
 
 def predict_many(
     models: Iterable[Model] | StrPath,
     predictor: Predictor | StrPath,
     *,
-    input_shapes: InputShapes | None = None,
     dims: Mapping[str, int] | None = None,
-    signature: str | None = None,
-    op_costs: Mapping[str, float] | None = None,
-    max_ms: float | None = None,
-    max_mb: float | None = None,
-    precision: str | None = None,
     threads: int | None = None,
-    prompt_tokens: int | None = None,
-    new_tokens: int | None = None,
-    context: int | None = None,
-    weights: str | None = None,
-    min_tokens_per_s: float | None = None,
     workers: int | None = None,
     ray: str | None = None,
+    **arguments: Unpack[PredictArguments],
 ) -> Iterator[Prediction | EdgemeterError]:
     """As `Predictor.predict_many`, but a bad model gives its error in its place, and `ray` may name a cluster."""
-    input_shapes = with_dims(input_shapes, dims)
-    check_budget(max_ms, max_mb=max_mb)
-    tokens = Tokens.of(prompt_tokens, new_tokens, context, min_tokens_per_s)
-    predict_options = PredictOptions.of(input_shapes, signature, op_costs, precision, tokens, weights)
+    options = options_from(dims, **arguments)
     chosen = on_threads(as_predictor(predictor), threads)
-    found = answers(models, [chosen], predict_options, workers, ray)
-    return (judged(only(each), max_ms, max_mb, min_tokens_per_s) for each in found)
+    return (only(each) for each in answers(models, [chosen], options, workers, ray))
 
 
 def answers(
-    models: Any, named: Sequence[Predictor], predict_options: PredictOptions, workers: int | None, ray: str | None
+    models: Any, named: Sequence[Predictor], options: PredictOptions, workers: int | None, ray: str | None
 ) -> Iterator[Answer]:
     engines = list(map(engine_of, named))
     if ray is None:
-        return stream(engines, each_model(models), predict_options, workers)
+        return stream(engines, each_model(models), options, workers)
     from edgemeter.farms.clusters import predict_on_ray
 
-    return predict_on_ray(
-        ray, engines, [models] if isinstance(models, str | os.PathLike) else list(models), predict_options
-    )
+    return predict_on_ray(ray, engines, [models] if isinstance(models, str | os.PathLike) else list(models), options)
 
 
 def predictors(*words: str) -> list[Predictor]:

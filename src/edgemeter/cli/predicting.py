@@ -13,11 +13,10 @@ from edgemeter.cli.output import Output, say
 from edgemeter.cli.training import build_with_progress, summary, summary_lines
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.results.shown import Results
-from edgemeter.records.tokens import Tokens
 from edgemeter.reports import terminal
 
 if TYPE_CHECKING:
-    from edgemeter.predicting.answers import PredictOptions
+    from edgemeter.predicting.options import PredictOptions
     from edgemeter.predicting.predictor import Predictor
     from edgemeter.predictor.prediction import Prediction
 
@@ -64,40 +63,31 @@ def predict(
     names: tuple[str, ...],
     input_shapes: dict[str, tuple[int, ...]],
     dims: dict[str, tuple[int, ...]],
-    signature: str | None,
-    op_costs: dict[str, float],
-    precision: str | None,
     threads: tuple[int, ...] | None,
     top: int,
-    max_ms: float | None,
-    max_mb: float | None,
-    prompt_tokens: int | None,
-    new_tokens: int | None,
-    context: int | None,
-    min_tokens_per_s: float | None,
-    weights: str | None,
     workers: int | None,
     ray: str | None,
     as_json: bool,
     **flags: Any,
 ) -> int:
     """Predict the latency of models, without timing them. A JSON Lines file is many models."""
-    from edgemeter.api.predicting import answers, swept
+    from edgemeter.api.predicting import answers
     from edgemeter.formats.sweeps import points
-    from edgemeter.predicting.answers import PredictOptions
+    from edgemeter.predicting.answers import swept
+    from edgemeter.predicting.options import PredictArguments, options_from
     from edgemeter.predicting.predictor import Predictor, on_threads
     from edgemeter.predictor.catalogue import expand, is_pattern
     from edgemeter.predictor.engine import OtherKind
-    from edgemeter.predictor.prediction import judged
 
+    arguments = {name: flags.pop(name) for name in PredictArguments.__annotations__ if name in flags}
     given: Iterable[Any] = models
     every = points(options.shared_by(models, input_shapes), dims)
     if flags := options.given(flags):
-        given = nn_meter.named_models(flags, models, every[0], signature)
+        given = nn_meter.named_models(flags, models, every[0], arguments["signature"])
     elif not models:
         raise click.UsageError("Missing argument 'MODEL...'")
-    tokens = Tokens.of(prompt_tokens, new_tokens, context, min_tokens_per_s)
-    predict_options = PredictOptions.of(every[0], signature, op_costs, precision, tokens, weights)
+    predict_options = options_from(input_shapes=every[0], **arguments)
+    max_ms = predict_options.budget.max_ms
     if len(every) > 1:
         if ray:
             raise click.UsageError("A sweep of --dim runs here, so leave out --ray")
@@ -122,7 +112,6 @@ def predict(
             if isinstance(outcomes, EdgemeterError):
                 out.error(model, outcomes)
                 continue
-            outcomes = [judged(each, max_ms, max_mb, min_tokens_per_s) for each in outcomes]
             has_answer = not all(isinstance(each, EdgemeterError) for each in outcomes)
             for predictor, found in zip(predictors, outcomes, strict=True):
                 if isinstance(found, OtherKind) and has_answer and any(map(is_pattern, names)):

@@ -13,7 +13,8 @@ from typing import Any
 from edgemeter.formats.extras import need, quietly
 from edgemeter.formats.nn_meter.json_lines import holds_many, lines_among
 from edgemeter.predicting import streaming, workers
-from edgemeter.predicting.answers import Answer, PredictOptions, answer
+from edgemeter.predicting.answers import Answer, answer
+from edgemeter.predicting.options import PredictOptions
 from edgemeter.predictor.engine import Engine
 from edgemeter.records.errors import EdgemeterError, UsageError, brief
 from edgemeter.records.files import MAX_TEXT_BYTES, StrPath, lines_of, open_input
@@ -62,7 +63,7 @@ def _check_listening(address: str) -> None:
 
 
 def predict_on_ray(
-    address: str, engines: Sequence[Engine], paths: Sequence[StrPath], predict_options: PredictOptions
+    address: str, engines: Sequence[Engine], paths: Sequence[StrPath], options: PredictOptions
 ) -> Iterator[Answer]:
     """In order. Each worker reads its own pieces, so every node must have the files at the same paths."""
     for path in paths:
@@ -78,7 +79,7 @@ def predict_on_ray(
         data.DataContext.get_current().execution_options.preserve_order = True
         cores = int(ray.cluster_resources().get("CPU", 1))
         pieces = [piece for path in paths for piece in _pieces(path, cores)]
-        work = partial(_predict_piece, workers.pack_config(engines, predict_options))
+        work = partial(_predict_piece, workers.pack_config(engines, options))
         try:
             for row in data.from_items(pieces, override_num_blocks=len(pieces)).map(work).iter_rows():
                 yield from workers.unpack_answers(row["answers"])
@@ -108,7 +109,7 @@ _unpacked = lru_cache(maxsize=1)(workers.unpack_config)
 
 
 def _predict_piece(config: bytes, piece: dict[str, Any]) -> dict[str, bytes]:
-    engines, predict_options = _unpacked(config)
+    engines, options = _unpacked(config)
     with open_input(piece["path"]) as file:
         file.seek(int(piece["start"]))
         data = file.read(int(piece["size"]))
@@ -117,5 +118,5 @@ def _predict_piece(config: bytes, piece: dict[str, Any]) -> dict[str, bytes]:
     lines = lines_among(
         piece["name"], enumerate(lines_of(piece["name"], io.BytesIO(data), piece["encoding"]), int(piece["line"]))
     )
-    found = [each for batch in streaming.batches(lines) for each in answer(engines, batch, predict_options)]
+    found = [each for batch in streaming.batches(lines) for each in answer(engines, batch, options)]
     return {"answers": workers.pack_answers(found)}

@@ -11,7 +11,7 @@ from typing import Any
 from edgemeter.formats.catalog import FORMATS, ReadOptions, format_titled
 from edgemeter.formats.hub import config_of, is_named
 from edgemeter.formats.input_shapes import TOKENS, InputShapes, Known, dims_of, resolve_inputs
-from edgemeter.formats.network import Network, graph_of
+from edgemeter.formats.network.network import Network, layers_of
 from edgemeter.formats.recognising import HEAD_BYTES, check_size, recognise
 from edgemeter.formats.tflite.flatbuffer import Bytes
 from edgemeter.graph.model import DamagedModel, Graph, PastLimit
@@ -139,7 +139,7 @@ def named_ir(model: Any) -> tuple[str, Mapping[str, Any]] | None:
 def read_object(model: Any, input_shapes: InputShapes, signature: str | None) -> Graph:
     """A Network, an IR dict, or a framework's own object."""
     if isinstance(model, Network):
-        graph = graph_of(model)
+        graph = layers_of(model).graph()
         if input_shapes or signature is not None:  # its sizes are fixed, so these can only be refused
             with reading(model.name, "IR", signature):
                 declared = {tensor.name: tensor.dims for tensor in graph.inputs}

@@ -1,6 +1,8 @@
 """The amounts of data that a runtime's peak memory follows from."""
 
+from collections.abc import Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 from edgemeter.graph.dtypes import BLOCK_DTYPES
 from edgemeter.graph.model import Tensor
@@ -29,43 +31,70 @@ AMOUNTS = (
     "four_bit_weights",  # which llama.cpp copies into another order on many processors
     "widened_weights",  # the largest matrix that many rows are multiplied by, in float32, as BLAS needs it
 )
+_SUMS = "kernels", "ops", "weights", "reordered_weights", "other_constants", "tables", "state", "four_bit_weights"
 _MB = 1 << 20
 _ROWS, _TAPS = map(SIZE_FIELDS.index, ("rows", "taps"))
 _REORDERED = ("q4_0", "q4_k", "iq4_nl", "mxfp4")
 _FIRST_WEIGHTS_MB, _FIRST_TENSORS_MB = 10, 2.5
 
 
+class Holdings(NamedTuple):
+    """Of a model, or of one of its blocks."""
+
+    sums: tuple[float, ...]  # by the names in _SUMS
+    peaks: tuple[float, float, float, float]  # the largest constant, live tensors, window pointers, widened weights
+    ops: frozenset[Op]
+
+
+OF_THE_CALL = Holdings((1, 1, *(0,) * (len(_SUMS) - 2)), (0, 0, 0, 0), frozenset([Op.RUN]))
+
+
 def footprint(graph: KernelGraph) -> dict[str, float]:
-    found, static = dict.fromkeys(AMOUNTS, 0.0), graph.static
+    return amounts_of([holdings(graph)])
+
+
+def holdings(graph: KernelGraph) -> Holdings:
+    sums = dict.fromkeys(_SUMS, 0.0)
     constants = {
         tensor: "state" if tensor.variable else _use(kernel)
         for kernel in graph.kernels
         for tensor in kernel.inputs
-        if tensor.constant or tensor in static
+        if tensor.constant or tensor in graph.static
     }
     sizes = [tensor.nbytes / _MB for tensor in constants]
     for name, size in zip(constants.values(), sizes, strict=True):
-        found[name] += size
-    for kernel in graph.kernels if found["state"] else ():
+        sums[name] += size
+    widened = 0.0
+    for kernel in graph.kernels if sums["state"] else ():
         if kernel.op is Op.DENSE and (weights := kernel.inputs[1]).dtype in BLOCK_DTYPES:
-            found["four_bit_weights"] += weights.nbytes / _MB * (weights.dtype in _REORDERED)
-            is_widened = kernel.size[0] >= BLAS_ROWS and not kernel.attrs.experts
-            found["widened_weights"] = max(found["widened_weights"], 4 * weights.size / _MB * is_widened)
+            sums["four_bit_weights"] += weights.nbytes / _MB * (weights.dtype in _REORDERED)
+            if kernel.size[_ROWS] >= BLAS_ROWS and not kernel.attrs.experts:
+                widened = max(widened, 4 * weights.size / _MB)
     changes = [0.0] * (len(graph.kernels) + 3)
     for size, first, last in _allocations(graph):
         changes[first + 1] += size
         changes[last + 2] -= size
-    live = max(accumulate(changes))
-    return found | {
+    sums["kernels"] = len(graph.kernels)
+    sums["ops"] = len(graph.free) + sum(1 + len(kernel.merged) for kernel in graph.kernels)
+    pointers = max((_pointers(kernel) for kernel in graph.kernels if kernel.layout == "last"), default=0) / _MB
+    peaks = max(sizes, default=0), max(accumulate(changes)), pointers, widened
+    return Holdings(tuple(sums.values()), peaks, frozenset(kernel.op for kernel in graph.kernels))
+
+
+def amounts_of(parts: Sequence[Holdings]) -> dict[str, float]:
+    """Of parts that run one after the other."""
+    sums, peaks, ops = zip(*parts, strict=True)
+    amounts = dict(zip(_SUMS, map(sum, zip(*sums, strict=True)), strict=True))
+    largest, live, pointers, widened = map(max, zip(*peaks, strict=True))
+    return amounts | {
         "model": 1,
-        "kernels": len(graph.kernels),
-        "ops": len(graph.free) + sum(1 + len(kernel.merged) for kernel in graph.kernels),
-        "op_types": len({kernel.op for kernel in graph.kernels}),
-        "loading": max(max(sizes, default=0) - 2 * live, 0),
+        "op_types": len(frozenset().union(*ops)),
+        "loading": max(largest - 2 * live, 0),
         "live_tensors": live,
-        "window_pointers": max((_pointers(each) for each in graph.kernels if each.layout == "last"), default=0) / _MB,
-        "first_weights": min(found["weights"] + found["tables"], _FIRST_WEIGHTS_MB),
+        "window_pointers": pointers,
+        "first_weights": min(amounts["weights"] + amounts["tables"], _FIRST_WEIGHTS_MB),
         "first_tensors": min(live, _FIRST_TENSORS_MB),
+        "widened_weights": widened,
     }
 
 

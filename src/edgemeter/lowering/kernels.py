@@ -1,9 +1,11 @@
 """From a Graph to the kernels that a runtime will run. Training and prediction both come through here."""
 
+from typing import NamedTuple
+
 from edgemeter.graph.model import Graph, Node
 from edgemeter.graph.ops import Op
 from edgemeter.lowering.images import propagate_layout
-from edgemeter.lowering.kernel_graph import KernelGraph, Rules
+from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode, Rules
 from edgemeter.lowering.layout import Layouts
 from edgemeter.lowering.quantizers import Quantizer
 from edgemeter.lowering.rows import set_rows
@@ -12,7 +14,26 @@ from edgemeter.lowering.rules.table import apply, with_converter
 from edgemeter.lowering.rules.transformers import NEED_SHAPES
 from edgemeter.lowering.widening import widened
 
-_CALL = Node("(call)", Op.RUN, "(overhead)", (), ())
+CALL = Node("(call)", Op.RUN, "(overhead)", (), ())
+CALL_KEY = "run/any/"
+_CALL_LOOPS = (*(1,) * 9, 0)
+_CALL_REST = (*(0,) * 7, 1, 1)
+# By its result's layout: what stands for the last kernel of the block before. No pattern matches it.
+_EARLIER = {
+    layout: KernelNode(CALL, Op.CUSTOM, "opaque", (), (), None, -1, dead=True, layout=layout)
+    for layout in (None, "blocked", "last")
+}
+
+
+class Cut(NamedTuple):
+    """Where a block lies in its model. It has one input and one output, and no kernel for the call."""
+
+    follows: bool = False  # another block makes its input
+    layout: str | None = None  # of that input
+    continues: bool = False  # another block reads its output
+
+
+WHOLE_MODEL = Cut()
 
 
 def lower(
@@ -21,6 +42,7 @@ def lower(
     skip: frozenset[str] = frozenset(),
     convert_to: str | None = None,
     quantizer: Quantizer | None = None,
+    cut: Cut = WHOLE_MODEL,
 ) -> KernelGraph:
     """Its kernels are in running order, and the last one is the cost of the call to the runtime.
 
@@ -31,6 +53,8 @@ def lower(
     if "float16:as_float32" in rules:
         model = widened(model)
     graph = KernelGraph(model, with_converter(rules, convert_to), skip)
+    if cut.follows:
+        graph.producer[model.inputs[0]] = _EARLIER[cut.layout]
     if quantizer and quantizer.when == "before fusion":
         quantizer.rewrite(graph)
     if "qdq:conv" in graph.rules and Op.DEQUANTIZE in graph.ops:
@@ -44,14 +68,21 @@ def lower(
     apply(graph, "simplify", graph.kernels)
     apply(graph, "prologue", graph.kernels)
     if layouts := Layouts.under(graph, model.format):
-        apply(graph, "epilogue", layouts.placing(graph.kernels.copy()))
+        apply(graph, "epilogue", layouts.placing(graph.kernels.copy(), restores=not cut.continues))
     else:
         apply(graph, "epilogue", graph.kernels)
     if quantizer and quantizer.when == "after fusion":
         quantizer.rewrite(graph)
     set_rows(graph)
     graph.sort()
-    call = graph.add(_CALL, float("inf"))
-    rows = max(len(graph.kernels) - 1, 1)
-    call.key, call.size = "run/any/", (rows, *(1,) * 9, 0, len(model.inputs), len(model.outputs), *(0,) * 7, 1, 1)
+    if cut is WHOLE_MODEL:
+        size = call_size(len(graph.kernels), len(model.inputs), len(model.outputs))
+        call = graph.add(CALL, float("inf"))
+        call.key = CALL_KEY
+        call.size = size
     return graph
+
+
+def call_size(kernels: int, inputs: int, outputs: int) -> tuple[float, ...]:
+    """Of the call to the runtime: its rows are the kernels, and it reads and writes the model's ends."""
+    return max(kernels, 1), *_CALL_LOOPS, inputs, outputs, *_CALL_REST

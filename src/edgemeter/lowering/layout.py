@@ -38,13 +38,16 @@ class Layouts:
         windows = (kernel.attrs for kernel in graph.kernels if kernel.family == "conv")
         return Layouts(graph, next((window.channels_last for window in windows), model_format == "tflite"))
 
-    def placing(self, kernels: list[KernelNode]) -> Iterator[KernelNode]:
-        """Gives out each kernel to be fused, then places it: what an anchor can take depends on its layout."""
+    def placing(self, kernels: list[KernelNode], *, restores: bool) -> Iterator[KernelNode]:
+        """Gives out each kernel to be fused, then places it: what an anchor can take depends on its layout.
+
+        `restores` brings the outputs back to the model's own layout.
+        """
         for kernel in kernels:
             yield kernel
             if not kernel.dead:
                 self._place(kernel)
-        for kernel in kernels:
+        for kernel in kernels if restores else ():
             for tensor in kernel.outputs if kernel.layout and not kernel.dead else ():
                 if tensor in self.graph.outputs:
                     self._reorder(tensor, kernel.layout, None, kernel)

@@ -12,9 +12,10 @@ from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.formats.language.reader import NotUnderstood
 from edgemeter.formats.sweeps import Sizes, at_each, listed, points
 from edgemeter.graph.model import Graph
+from edgemeter.graph.workload import WHOLE, Step
 from edgemeter.measuring.compiling import measure_compiled
 from edgemeter.prepare.converting import runnable
-from edgemeter.records.budget import check_budget
+from edgemeter.records.budget import Budget
 from edgemeter.records.durations import seconds
 from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.files import StrPath, check_output
@@ -24,7 +25,7 @@ from edgemeter.records.tokens import Tokens
 from edgemeter.runtimes.catalog import RUNTIMES, runtime_for, runtime_named
 from edgemeter.runtimes.inputs import as_files
 from edgemeter.runtimes.loading import Model
-from edgemeter.runtimes.replies import Step, load_for_tokens, steps, tokens_for
+from edgemeter.runtimes.replies import load_for_tokens, steps, tokens_for
 from edgemeter.runtimes.target import Target, choose_target, implied_runtime
 from edgemeter.timing.job import DEFAULT_DURATION_S, Job
 from edgemeter.timing.on_device import measure_on_device
@@ -62,9 +63,13 @@ class Request:
     def tokens(self) -> Tokens | None:
         return Tokens.of(self.prompt_tokens, self.new_tokens, self.context, self.min_tokens_per_s)
 
+    @property
+    def budget(self) -> Budget:
+        return Budget(self.max_ms, self.max_mb, self.min_tokens_per_s, self.percentile)
+
     def graph(self, model: Model) -> Graph:
         """Reads a model, and checks all that needs no device."""
-        check_budget(self.max_ms, self.percentile, self.max_mb)
+        self.budget.checked()
         if not 0 <= self.pace_ms <= 60_000:
             raise UsageError("--pace-ms", f"{self.pace_ms} is out of range", "Use 0 to 60000")
         if self.seed < 0:
@@ -92,7 +97,7 @@ class Request:
 
     def parts(self, graph: Graph) -> list[Step]:
         """What is timed: the model, or the steps of a reply whose runtime knows nothing of tokens."""
-        return steps(graph, self.tokens) if self.tokens and not graph.decoder else [Step("decode", graph, 1)]
+        return steps(graph, self.tokens) if self.tokens and not graph.decoder else [Step(WHOLE, graph)]
 
     def graphs(self, models: Sequence[Model], output: StrPath | None) -> list[Graph | EdgemeterError]:
         """A bad model gives its error in its place. `output` is checked against all that was read."""
@@ -190,8 +195,7 @@ def measure_request(
         raise
     except EdgemeterError as error:
         found = [error] * len(readable)
-    budgets = request.max_ms, request.percentile, request.max_mb, request.min_tokens_per_s
-    measured = (with_budget(x, *budgets) if isinstance(x, Measurement) else x for x in found)
+    measured = (with_budget(x, request.budget) if isinstance(x, Measurement) else x for x in found)
     results = [next(measured) if isinstance(graph, Graph) else graph for graph in graphs]
     save_measurements(output, results)
     return results
@@ -200,7 +204,7 @@ def measure_request(
 def _whole(
     plan: Sequence[Step], results: Sequence[Measurement | EdgemeterError], tokens: Tokens | None
 ) -> Measurement | EdgemeterError:
-    parts = [(s.phase, s.times, each) for s, each in zip(plan, results, strict=True) if isinstance(each, Measurement)]
+    parts = [(s.name, s.calls, each) for s, each in zip(plan, results, strict=True) if isinstance(each, Measurement)]
     if tokens is None or plan[0].graph.decoder or len(parts) < len(plan):
         return next((each for each in results if isinstance(each, EdgemeterError)), results[0])
     return of_reply(tokens, parts)

@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Unpack
 
-from edgemeter.formats.input_shapes import InputShapes, with_dims
 from edgemeter.graph.model import Graph
-from edgemeter.predicting.answers import PredictOptions, answer, only
+from edgemeter.predicting.answers import Answer, answer, only
+from edgemeter.predicting.options import PredictArguments, PredictOptions, options_from
 from edgemeter.predictor.catalogue import locate
-from edgemeter.predictor.engine import Engine, lower_for
+from edgemeter.predictor.engine import Engine
 from edgemeter.predictor.estimating import estimate_known
 from edgemeter.predictor.file import (
     SUFFIX,
@@ -19,15 +20,14 @@ from edgemeter.predictor.file import (
     thread_counts,
     write_predictor,
 )
-from edgemeter.predictor.prediction import Prediction, judged
+from edgemeter.predictor.lowering import lower_for
+from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.arguments import checked
-from edgemeter.records.budget import check_budget
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import StrPath
 from edgemeter.records.results.evaluation import Evaluation
 from edgemeter.records.results.measurement import Measurement, tokens_of
 from edgemeter.records.setup import Setup
-from edgemeter.records.tokens import Tokens
 from edgemeter.runtimes.loading import Model
 
 
@@ -111,19 +111,9 @@ class Predictor:
         self,
         model: Model,
         *,
-        input_shapes: InputShapes | None = None,
         dims: Mapping[str, int] | None = None,
-        signature: str | None = None,
-        op_costs: Mapping[str, float] | None = None,
-        max_ms: float | None = None,
-        max_mb: float | None = None,
-        precision: str | None = None,
         threads: int | None = None,
-        prompt_tokens: int | None = None,
-        new_tokens: int | None = None,
-        context: int | None = None,
-        weights: str | None = None,
-        min_tokens_per_s: float | None = None,
+        **arguments: Unpack[PredictArguments],
     ) -> Prediction:
         """`op_costs` gives milliseconds for each op of a type or name, in place of a cost model.
 
@@ -131,31 +121,18 @@ class Predictor:
         float model as if quantized, and `threads` is one of the predictor's. A language model reads `prompt_tokens`
         and writes `new_tokens`, with a cache of `context` tokens and, if given, `weights` of another type.
         """
-        input_shapes = with_dims(input_shapes, dims)
-        check_budget(max_ms, max_mb=max_mb)
-        tokens = Tokens.of(prompt_tokens, new_tokens, context, min_tokens_per_s)
-        predict_options = PredictOptions.of(input_shapes, signature, op_costs, precision, tokens, weights)
-        return judged(predict_one(on_threads(self, threads), model, predict_options), max_ms, max_mb, min_tokens_per_s)
+        options = options_from(dims, **arguments)
+        return predict_one(on_threads(self, threads), model, options)
 
     @checked
     def predict_many(
         self,
         models: Iterable[Model] | StrPath,
         *,
-        input_shapes: InputShapes | None = None,
         dims: Mapping[str, int] | None = None,
-        signature: str | None = None,
-        op_costs: Mapping[str, float] | None = None,
-        max_ms: float | None = None,
-        max_mb: float | None = None,
-        precision: str | None = None,
         threads: int | None = None,
-        prompt_tokens: int | None = None,
-        new_tokens: int | None = None,
-        context: int | None = None,
-        weights: str | None = None,
-        min_tokens_per_s: float | None = None,
         workers: int | None = None,
+        **arguments: Unpack[PredictArguments],
     ) -> Iterator[Prediction]:
         """One prediction for each model, in order. A JSON Lines file is many models.
 
@@ -163,27 +140,23 @@ class Predictor:
         """
         from edgemeter.predicting.streaming import each_model, stream
 
-        input_shapes = with_dims(input_shapes, dims)
-        check_budget(max_ms, max_mb=max_mb)
-        tokens = Tokens.of(prompt_tokens, new_tokens, context, min_tokens_per_s)
-        predict_options = PredictOptions.of(input_shapes, signature, op_costs, precision, tokens, weights)
-        for found in map(
-            only, stream([on_threads(self, threads)._engine], each_model(models), predict_options, workers)
-        ):
-            if isinstance(found, EdgemeterError):
-                raise found
-            yield judged(found, max_ms, max_mb, min_tokens_per_s)
+        options = options_from(dims, **arguments)
+        yield from map(_or_raise, stream([on_threads(self, threads)._engine], each_model(models), options, workers))
 
 
-def predict_one(predictor: Predictor, model: Model, predict_options: PredictOptions) -> Prediction:
-    if isinstance(found := only(*answer([predictor._engine], [model], predict_options)), EdgemeterError):
-        raise found
-    return found
+def _or_raise(found: Answer) -> Prediction:
+    if isinstance(outcome := only(found), EdgemeterError):
+        raise outcome
+    return outcome
+
+
+def predict_one(predictor: Predictor, model: Model, options: PredictOptions) -> Prediction:
+    return _or_raise(answer([predictor._engine], [model], options)[0])
 
 
 def predict_as_measured(predictor: Predictor, graph: Graph, known: Measurement | None) -> Prediction:
     """A language model at the tokens of its measurement."""
-    return predict_one(predictor, graph, PredictOptions({}, None, {}, None, tokens_of(known) if known else None))
+    return predict_one(predictor, graph, PredictOptions(tokens=tokens_of(known) if known else None))
 
 
 def on_threads(predictor: Predictor, threads: int | None) -> Predictor:

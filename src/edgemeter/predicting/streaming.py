@@ -7,7 +7,8 @@ from itertools import chain, islice
 from typing import Any
 
 from edgemeter.formats.nn_meter.json_lines import holds_many, lines_among
-from edgemeter.predicting.answers import Answer, PredictOptions, answer
+from edgemeter.predicting.answers import Answer, answer
+from edgemeter.predicting.options import PredictOptions
 from edgemeter.predictor.engine import Engine
 from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.files import text_lines
@@ -31,7 +32,7 @@ def batches(models: Iterator[Any]) -> Iterator[list[Any]]:
 
 
 def stream(
-    engines: Sequence[Engine], models: Iterator[Any], predict_options: PredictOptions, workers: int | None
+    engines: Sequence[Engine], models: Iterator[Any], options: PredictOptions, workers: int | None
 ) -> Iterator[Answer]:
     """In order. Batches grow from one model, so that the first answer comes at once."""
     if workers is not None and workers < 1:
@@ -42,9 +43,9 @@ def stream(
         if count > 1 and (workers or spent > _ALONE_S):
             from edgemeter.predicting.workers import in_workers
 
-            yield from in_workers(engines, chain([batch], batches(models)), predict_options, count)
+            yield from in_workers(engines, chain([batch], batches(models)), options, count)
             return
         start = time.perf_counter()
-        found = answer(engines, batch, predict_options)
+        found = answer(engines, batch, options)
         size, spent = min(2 * size, BATCH), spent + time.perf_counter() - start
         yield from found

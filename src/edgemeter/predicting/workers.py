@@ -15,10 +15,12 @@ import msgspec
 from edgemeter.formats.input_shapes import Shapes, SharedShapes, dims_of
 from edgemeter.formats.nn_meter.json_lines import Line
 from edgemeter.formats.reading import named_ir
-from edgemeter.predicting.answers import Answer, PredictOptions, answer
+from edgemeter.predicting.answers import Answer, answer
+from edgemeter.predicting.options import PredictOptions
 from edgemeter.predictor.engine import Engine
 from edgemeter.predictor.file import PredictorFile
 from edgemeter.predictor.prediction import Prediction
+from edgemeter.records.budget import Budget
 from edgemeter.records.collecting import collector_paused
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.tokens import Tokens
@@ -27,7 +29,7 @@ _worker: list[tuple[list[Engine], PredictOptions]] = []  # set once in each work
 
 
 def in_workers(
-    engines: Sequence[Engine], batches: Iterable[list[Any]], predict_options: PredictOptions, count: int
+    engines: Sequence[Engine], batches: Iterable[list[Any]], options: PredictOptions, count: int
 ) -> Iterator[Answer]:
     """A batch that can't be sent is predicted here, and so is the rest of the stream once a worker has died."""
     from loky import ProcessPoolExecutor  # the standard pool would make callers guard their `__main__`
@@ -38,10 +40,10 @@ def in_workers(
         batch, future = pending.popleft()
         if future and not future.exception():
             return unpack_answers(future.result())
-        return answer(engines, batch, predict_options)
+        return answer(engines, batch, options)
 
     with _child_start():
-        config = pack_config(engines, predict_options)
+        config = pack_config(engines, options)
         pool = ProcessPoolExecutor(count, initializer=_begin, initargs=(config, os.getpid()))
         pool.submit(int)  # the first task starts the workers
     try:
@@ -85,9 +87,9 @@ def _end_with(parent: int) -> None:
 
 @collector_paused()
 def _work(request: bytes) -> bytes:
-    engines, predict_options = _worker[0]
+    engines, options = _worker[0]
     models = [Line(*each) if isinstance(each, list) else each for each in msgspec.msgpack.decode(request)]
-    return pack_answers(answer(engines, models, predict_options))
+    return pack_answers(answer(engines, models, options))
 
 
 def _pack_models(models: Sequence[Any]) -> bytes | None:
@@ -113,19 +115,20 @@ class _WorkerConfig(msgspec.Struct):
     precision: str | None
     tokens: Tokens | None
     weights: str | None
+    budget: Budget
 
 
-def pack_config(engines: Sequence[Engine], predict_options: PredictOptions) -> bytes:
+def pack_config(engines: Sequence[Engine], options: PredictOptions) -> bytes:
     """All that another process needs besides the models."""
-    shapes = {name: list(map(int, dims)) for name, dims in predict_options.shapes.items()}
+    shapes = {name: list(map(int, dims)) for name, dims in options.shapes.items()}
     predictors = [(engine.name, engine.stored) for engine in engines]
     return msgspec.msgpack.encode(
         _WorkerConfig(
             predictors,
             shapes,
-            dict(dims_of(predict_options.shapes)),
-            isinstance(predict_options.shapes, SharedShapes),
-            *predict_options[1:],
+            dict(dims_of(options.shapes)),
+            isinstance(options.shapes, SharedShapes),
+            *options._replace(budget=Budget(*(limit and float(limit) for limit in options.budget)))[1:],
         )
     )
 
@@ -133,7 +136,7 @@ def pack_config(engines: Sequence[Engine], predict_options: PredictOptions) -> b
 def unpack_config(data: bytes) -> tuple[list[Engine], PredictOptions]:
     config = msgspec.msgpack.decode(data, type=_WorkerConfig)
     shapes = (SharedShapes if config.shared else Shapes)(config.shapes, config.dims)
-    options = PredictOptions(shapes, config.signature, config.costs, config.precision, config.tokens, config.weights)
+    options = PredictOptions(shapes, *msgspec.structs.astuple(config)[4:])
     return [Engine(*each) for each in config.predictors], options
 
 
@@ -143,7 +146,9 @@ _ANSWERS = msgspec.msgpack.Decoder(list[tuple[str, _Failure | None, list[Predict
 
 def pack_answers(answers: Sequence[Answer]) -> bytes:
     rows = [(name, found, []) if isinstance(found, EdgemeterError) else (name, None, found) for name, found in answers]
-    return msgspec.msgpack.encode(rows, enc_hook=lambda error: error.args)
+    return msgspec.msgpack.encode(
+        rows, enc_hook=lambda held: held.args if isinstance(held, EdgemeterError) else tuple(held)
+    )
 
 
 def unpack_answers(data: bytes) -> list[Answer]:

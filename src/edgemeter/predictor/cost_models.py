@@ -1,6 +1,7 @@
 """A predictor's cost models as arrays, so that any number of kernels is estimated in one call."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from struct import Struct
 from threading import Lock
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from edgemeter.graph.dtypes import BLOCK_DTYPES
 from edgemeter.graph.ops import Op
 from edgemeter.lowering.rows import PACKED_PRECISIONS, SIZE_FIELDS
 from edgemeter.predictor import threads
-from edgemeter.predictor.features import Array, Features
+from edgemeter.predictor.features import Array, Features, reads_whole_model
 from edgemeter.predictor.file import ANY_FORMAT, TREE_NODE, PredictorFile
 
 ROW = Struct(f"{1 + len(SIZE_FIELDS)}d")  # a kernel: the number of its key, then its size
@@ -64,6 +65,11 @@ class CostModels:
         for row, model in zip(self.roots, models, strict=True):
             row[: len(model.trees)] = model.trees
         self._corrected = np.array([bool(model.trees) for model in models])
+        self.prices: dict[bytes, bytes] = {}  # of kernels that were met, by their rows
+
+    @cached_property
+    def reads_whole_model(self) -> bool:
+        return reads_whole_model([*self.terms, *self.ranged, *self.tree_features])
 
     def numbers(self, keys: Sequence[str]) -> list[int | None]:
         found = list(map(self._numbers.get, keys))

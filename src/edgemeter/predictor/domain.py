@@ -7,6 +7,7 @@ from typing import Annotated
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from edgemeter.lowering.rows import SIZE_FIELDS
 from edgemeter.predictor.features import Array
@@ -64,3 +65,8 @@ class OodScore:
     def sigma(self, found: dict[str, float]) -> float:
         """Of the logarithm of the model's time."""
         return self.domain.slope * math.sqrt(max(self.distance(found) - self.domain.radius, 0))
+
+    def sigma_of(self, keys: Sequence[str], numbers: NDArray[np.intp], mean_writes: float, mean_work: float) -> float:
+        """`numbers` has each kernel's place in `keys`."""
+        counts = {keys[number]: count for number, count in enumerate(np.bincount(numbers).tolist()) if count}
+        return self.sigma(descriptor_of(counts, mean_writes, mean_work))

@@ -1,136 +1,180 @@
-"""From a batch of Graphs to their predictions."""
+"""From a batch of workloads to their predictions."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import NamedTuple, cast
 
-from edgemeter.formats.catalog import FORMATS
-from edgemeter.graph.model import DamagedModel, Graph
-from edgemeter.graph.verify import verify
+from msgspec.structs import replace
+
+from edgemeter.formats.network.layers import Layers
+from edgemeter.graph.model import Graph
 from edgemeter.lowering.footprint import footprint
 from edgemeter.lowering.kernel_graph import KernelGraph, Rules
-from edgemeter.lowering.kernels import lower
-from edgemeter.lowering.quantizers import QUANTIZERS, is_quantized
+from edgemeter.lowering.kernels import Cut
+from edgemeter.lowering.quantizers import is_quantized
+from edgemeter.predictor.block_memo import BlockMemo
 from edgemeter.predictor.cost_models import CostModels
-from edgemeter.predictor.domain import OodScore, descriptor_of
-from edgemeter.predictor.estimating import Estimate, estimate_many
+from edgemeter.predictor.domain import OodScore
+from edgemeter.predictor.estimating import Times, estimate_many
 from edgemeter.predictor.file import ANY_FORMAT, PredictorFile
 from edgemeter.predictor.kernel_table import KernelTable, kernel_table
+from edgemeter.predictor.lowering import blamed, lower_for, runs_unconverted
 from edgemeter.predictor.obstacles import about_model, about_ram, unsupported
-from edgemeter.predictor.prediction import Prediction
+from edgemeter.predictor.prediction import KernelCost, KernelsOnDemand, Prediction
+from edgemeter.predictor.replies import bandwidth, past_context, reply_fields
 from edgemeter.predictor.untimed import Untimed
+from edgemeter.predictor.workloads import Priced, Workload, combined
 from edgemeter.records.doubts import Doubt, worth_a_warning
-from edgemeter.records.errors import EdgemeterError, InternalError, brief, some
+from edgemeter.records.errors import EdgemeterError
 
 Outcome = Prediction | EdgemeterError
-Lower = Callable[[Graph, Rules, str, frozenset[str], str | None], KernelGraph]
 
 _CONVERSION_SIGMA = 0.2
 _OOD_WARNING = 0.06  # the added sigma that is worth a warning
+_UNLIKE = Doubt("unlike_training", "the model is unlike the networks that the predictor was fitted to", "bounded")
 
 
 class OtherKind(EdgemeterError):
     """The predictor is for another kind of model."""
 
 
+class Pricing(NamedTuple):
+    costs: Mapping[str, float]  # the user's, by op
+    precision: str | None = None
+    # Engines with the same rules may share one that remembers its results.
+    lower: Callable[[Graph, Rules, str, frozenset[str], str | None], KernelGraph] = lower_for
+
+
 class Engine:
     def __init__(self, name: str, stored: PredictorFile) -> None:
-        self.name, self.stored = name, stored
-        self.rules, self.cost_models = frozenset(stored.rules), CostModels(stored)
+        self.name = name
+        self.stored = stored
+        self.rules = frozenset(stored.rules)
+        self.cost_models = CostModels(stored)
         self._untimed = Untimed(stored, self.cost_models)
         self._ood_score = stored.familiar and OodScore(stored.familiar)
 
-    def predict(
-        self,
-        graphs: Sequence[Graph | EdgemeterError],
-        costs: Mapping[str, float],
-        precision: str | None = None,
-        lowering: Lower | None = None,
-    ) -> list[Outcome]:
-        """A model that can't be predicted gives its error in its place. `costs` are the user's, by op.
+    @cached_property
+    def _blocks(self) -> BlockMemo:
+        return BlockMemo(self.stored, self.cost_models, partial(_lower_block, self.rules, self.stored.model_format))
 
-        Engines with the same rules may share a `lowering` that remembers its results.
-        """
-        tables: list[KernelTable | EdgemeterError] = []
-        pricing = costs, precision, lowering or lower_for
-        for graph in graphs:
+    def predict(self, workloads: Sequence[Workload | EdgemeterError], pricing: Pricing) -> list[Outcome]:
+        """One that can't be predicted gives its error in its place."""
+        tables: list[list[KernelTable] | EdgemeterError] = []
+        rows = []
+        for workload in workloads:
             try:
-                tables.append(graph if isinstance(graph, EdgemeterError) else self._table(graph, *pricing))
+                if isinstance(workload, EdgemeterError):
+                    raise workload
+                tables.append(own := self._tables(workload, pricing))
+                rows += [(table.rows, table.times) for table in own]
             except EdgemeterError as error:
                 tables.append(error)
-        rows = [(table.rows, table.times) for table in tables if isinstance(table, KernelTable)]
-        estimates = iter(estimate_many(self.cost_models, rows) if rows else ())
+        times = iter(estimate_many(self.cost_models, rows) if rows else ())
         return [
-            self._prediction(table, next(estimates), precision) if isinstance(table, KernelTable) else table
-            for table in tables
+            own if isinstance(own, EdgemeterError) else self._outcome(cast(Workload, workload), own, times, pricing)
+            for workload, own in zip(workloads, tables, strict=True)
         ]
 
-    def _table(self, graph: Graph, costs: Mapping[str, float], precision: str | None, lowering: Lower) -> KernelTable:
-        if self.stored.model_format == "gguf" and graph.format != "gguf":
+    def _tables(self, workload: Workload, pricing: Pricing) -> list[KernelTable]:
+        """One for each step, and then for each point of a reply's curve."""
+        steps = workload.steps
+        if not isinstance(steps, Layers):
+            curve = workload.reply.curve if workload.reply else ()
+            return [self._table(step.graph, pricing) for step in (*steps, *curve)]
+        is_plain = not (pricing.costs or pricing.precision or self._is_for_language)
+        return [(is_plain and self._blocks.table(steps)) or self._table(steps.graph(), pricing)]
+
+    @property
+    def _is_for_language(self) -> bool:
+        return self.stored.model_format == "gguf"
+
+    def _table(self, graph: Graph, pricing: Pricing) -> KernelTable:
+        stored = self.stored
+        if self._is_for_language and graph.format != stored.model_format:
             cause = f"{self.name} is for language models in GGUF files or hf: folders"
             raise OtherKind(graph.name, cause, "Choose another from `edgemeter predictors`")
-        if precision and is_quantized(graph):
-            raise EdgemeterError(
-                graph.name, "it is quantized already", "Leave out --precision, or give the float model"
-            )
-        lowered = lowering(graph, self.rules, self.stored.model_format, frozenset(costs), precision)
-        with _assigning_blame(graph):
-            table = kernel_table(self.cost_models, graph, lowered, costs)
-            memory_mb = self.stored.memory.estimate(footprint(lowered)) if self.stored.memory else None
-            doubts = *about_ram(graph, lowered, self.stored, memory_mb), *about_model(graph, self.stored)
-        return table._replace(memory_mb=memory_mb, doubts=doubts)
+        if pricing.precision and is_quantized(graph):
+            fix = "Leave out --precision, or give the float model"
+            raise EdgemeterError(graph.name, "it is quantized already", fix)
+        lowered = pricing.lower(graph, self.rules, stored.model_format, frozenset(pricing.costs), pricing.precision)
+        try:
+            table = kernel_table(self.cost_models, graph, lowered, pricing.costs)
+            memory = stored.memory.estimate(footprint(lowered)) if stored.memory else None
+            doubts = *about_ram(graph, lowered, stored, memory), *about_model(graph, stored)
+        except EdgemeterError:
+            raise
+        except Exception as error:
+            raise blamed(graph, error) from error
+        return table._replace(memory=memory, doubts=doubts) if memory or doubts else table
 
-    def _spread(self, table: KernelTable, found: Estimate) -> tuple[float, list[Doubt]]:
+    def _outcome(
+        self, workload: Workload, tables: list[KernelTable], every: Iterator[Times], pricing: Pricing
+    ) -> Outcome:
+        predictions = []
+        for table, times in list(zip(tables, every, strict=False)):
+            if not 0 < times.total_ms < math.inf:
+                fix = "Check that it runs, and export it again"
+                return EdgemeterError(table.model, "its sizes give no finite time", fix)
+            predictions.append(self._prediction(table, times, pricing.precision, workload.is_held))
+        steps, reply = workload.steps, workload.reply
+        if isinstance(steps, Layers) or (len(steps) == steps[0].calls == 1 and not reply):
+            return predictions[0]
+        priced = list(map(Priced, steps, predictions))
+        if not reply:
+            return combined(priced)
+        curve = list(map(Priced, reply.curve, predictions[len(steps) :]))
+        # A table of CNNs does not show how fast its device reads weights.
+        bytes_per_ms = 0.0 if self.cost_models.is_from_table else bandwidth(self.cost_models)
+        return replace(combined(priced, past_context(reply)), **reply_fields(reply.tokens, priced, curve, bytes_per_ms))
+
+    def _spread(self, table: KernelTable, times: Times) -> tuple[float, list[Doubt]]:
         """The sigma of the logarithm of a whole model's time, and the doubts that have widened it."""
-        stored, sigmas, doubts = self.stored, [self.stored.spread], []
-        if stored.model_format != ANY_FORMAT and not _runs_unconverted(table.format, stored.model_format):
+        model_format = self.stored.model_format
+        sigmas = [self.stored.spread]
+        doubts = []
+        if model_format != ANY_FORMAT and not runs_unconverted(table.format, model_format):
             sigmas.append(_CONVERSION_SIGMA)
-            message = (
-                f"the predictor is for {stored.model_format} models, so this is an estimate for the converted model"
-            )
+            message = f"the predictor is for {model_format} models, so this is an estimate for the converted model"
             doubts.append(Doubt("converted", message, "bounded"))
         if self._ood_score:
-            keys = {self.cost_models.keys[number]: count for number, count in Counter(found.keys).items()}
-            sigmas.append(self._ood_score.sigma(descriptor_of(keys, found.mean_writes, found.mean_work)))
+            keys = self.cost_models.keys
+            sigmas.append(self._ood_score.sigma_of(keys, times.numbers, times.mean_writes, times.mean_work))
             if sigmas[-1] >= _OOD_WARNING:
-                message = "the model is unlike the networks that the predictor was fitted to"
-                doubts.append(Doubt("unlike_training", message, "bounded"))
+                doubts.append(_UNLIKE)
         return math.hypot(*sigmas), doubts
 
-    def _prediction(self, table: KernelTable, found: Estimate, precision: str | None) -> Outcome:
-        if not 0 < found.total_ms < math.inf:
-            return EdgemeterError(
-                table.model, "its sizes give no finite time", "Check that it runs, and export it again"
-            )
-        sigma, widening = self._spread(table, found)
-        doubts = [*table.doubts, *self._untimed.doubts(found, table), *widening]
+    def _prediction(self, table: KernelTable, times: Times, precision: str | None, is_held: bool) -> Prediction:
+        total_ms = times.total_ms
+        sigma, widening = self._spread(table, times)
+        doubts = [*table.doubts, *self._untimed.doubts(times, table), *widening]
         if table.unsupported:
             doubts.append(unsupported(list(table.unsupported)))
-        low_ms, high_ms = found.interval(sigma)
+        low_ms, high_ms = times.interval(sigma)
+        warnings = [*self.stored.notes, *table.notes]
         if doubts:
-            low_ms = min(low_ms, found.total_ms - sum(doubt.fall_ms for doubt in doubts))
-            high_ms += sum(doubt.rise_ms for doubt in doubts)
-        stored, extra_ms = self.stored, sum(cost.latency_ms for cost in table.supplied)
-        warnings = [*stored.notes, *table.notes, *(each.message for each in worth_a_warning(doubts, found.total_ms))]
-        if table.unused:
-            warnings.append(f"no op matches the cost given for {some(list(table.unused))}")
-        memory_mb, memory_low_mb, memory_high_mb = table.memory_mb or (None, None, None)
+            low_ms = min(low_ms, total_ms - sum([doubt.fall_ms for doubt in doubts]))
+            high_ms += sum([doubt.rise_ms for doubt in doubts])
+            warnings += [doubt.message for doubt in worth_a_warning(doubts, total_ms)]
+        extra_ms = sum([cost.latency_ms for cost in table.supplied])
+        kernels = KernelsOnDemand(partial(_kernels, table, times))
+        memory_mb, memory_low_mb, memory_high_mb = table.memory or (None, None, None)
         return Prediction(
             model=table.model,
             predictor=self.name,
-            setup=stored.setup,
-            latency_ms=found.total_ms + extra_ms,
+            setup=self.stored.setup,
+            latency_ms=total_ms + extra_ms,
             low_ms=low_ms + extra_ms,
             high_ms=high_ms + extra_ms,
             lower_bound=bool(table.unsupported),
-            kernels=(*table.costs(found.kernel_ms), *table.supplied),
+            kernels=cast("tuple[KernelCost, ...]", kernels) if is_held else tuple(kernels),
             free=table.free,
             unsupported=tuple(table.unsupported),
             warnings=tuple(warnings),
             doubts=tuple(doubts),
             dims=dict(table.dims),
-            untimed_share=min(found.fallback_ms / ((found.total_ms + extra_ms) or 1), 1.0),
+            untimed_share=min(times.fallback_ms / (total_ms + extra_ms), 1.0),
             precision=precision,
             memory_mb=memory_mb,
             memory_low_mb=memory_low_mb,
@@ -138,34 +182,9 @@ class Engine:
         )
 
 
-def lower_for(
-    graph: Graph, rules: Rules, model_format: str, skip: frozenset[str] = frozenset(), precision: str | None = None
-) -> KernelGraph:
-    """The kernels of `graph`, on a runtime that has these rules and reads this format."""
-    like = "tflite" if model_format == ANY_FORMAT else FORMATS[model_format].ops_like
-    quantizer = QUANTIZERS.get((model_format, precision or "")) or QUANTIZERS.get((like or "", precision or ""))
-    is_native = graph.decoder or _runs_unconverted(graph.format, model_format)
-    converter = ANY_FORMAT if model_format == ANY_FORMAT else like
-    with _assigning_blame(graph):
-        return lower(graph, rules, skip, None if is_native else converter, quantizer)
+def _kernels(table: KernelTable, times: Times) -> list[KernelCost]:
+    return [*table.listing.costs(times.kernel_ms), *table.supplied]
 
 
-def _runs_unconverted(own_format: str, runtime_format: str) -> bool:
-    own = FORMATS.get(own_format)
-    return runtime_format in (own_format, own and own.packs)
-
-
-@contextmanager
-def _assigning_blame(graph: Graph) -> Iterator[None]:
-    """Only after a failure is the Graph verified, which saves sound models the time."""
-    try:
-        yield
-    except EdgemeterError:
-        raise
-    except Exception as error:
-        try:
-            verify(graph)
-        except DamagedModel as damage:
-            cause = f"its ops and shapes do not fit together: {brief(damage)}"
-            raise EdgemeterError(graph.name, cause, "Check that it runs, and export it again") from error
-        raise InternalError.of(graph.name, error) from error
+def _lower_block(rules: Rules, model_format: str, graph: Graph, cut: Cut) -> KernelGraph:
+    return lower_for(graph, rules, model_format, cut=cut)

@@ -1,9 +1,9 @@
-"""The totals of models' kernels, and how sure they are. Any number of models is estimated in one call."""
+"""The times of models' kernels, their totals, and how sure those are. Any number of models takes one call."""
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate, chain, count, pairwise
-from typing import NamedTuple
+from itertools import chain, count
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,74 +16,125 @@ from edgemeter.predictor.features import Array, Features, bytes_of
 from edgemeter.records.results.evaluation import Z90
 
 # Sigmas of a logarithm, for time that the cost models were not trained on.
-_OUTSIDE_SIGMA, _FALLBACK_SIGMA = 0.2, 0.5
+_OUTSIDE_SIGMA = 0.2
+_FALLBACK_SIGMA = 0.5
+# The columns of a priced kernel. The first four are times of one run.
+_MS, _ERROR_MS, _OUTSIDE_MS, _FALLBACK_MS, _WRITES, _WORK, _NUMBER = range(_COLUMNS := 7)
+_PRICE = np.dtype((np.void, 8 * _COLUMNS))
+_MOST_REMEMBERED = 1 << 16  # kernels, for each predictor
 
 
-class Estimate(NamedTuple):
+class Times(NamedTuple):
+    """Of one model."""
+
     total_ms: float
     sigma: float  # of the logarithm of the total, from the kernels alone
     outside_ms: float  # in kernels outside the trained range
     fallback_ms: float  # in kernels estimated by another key's cost model
     mean_writes: float
     mean_work: float
-    kernel_ms: list[float]
-    keys: list[int]  # each kernel's, by the numbers of the CostModels
-    outside: NDArray[np.bool_]
+    priced: Array  # a row for each kernel, with all of its runs
+
+    @property
+    def kernel_ms(self) -> list[float]:
+        return self.priced[:, _MS].tolist()  # type: ignore[no-any-return]
+
+    @property
+    def numbers(self) -> NDArray[np.intp]:
+        """Each kernel's key, as the CostModels number them."""
+        return self.priced[:, _NUMBER].astype(np.intp)
+
+    @property
+    def untimed_size_ms(self) -> Array:
+        """Each kernel's time, if it is far larger than any that its own cost model was trained on."""
+        return np.asarray(self.priced[:, _OUTSIDE_MS] * (self.priced[:, _FALLBACK_MS] == 0))
 
     def interval(self, sigma: float) -> tuple[float, float]:
         factor = math.exp(Z90 * math.hypot(sigma, self.sigma))
         return self.total_ms / factor, self.total_ms * factor
 
 
-def estimate_many(cost_models: CostModels, models: Sequence[tuple[list[bytes], list[int]]]) -> list[Estimate]:
-    """Each model is its kernels' rows, and how often each runs. Equal kernels are estimated once, and share one error.
+def estimate_many(cost_models: CostModels, models: Sequence[tuple[list[bytes], list[int] | None]]) -> list[Times]:
+    """Each model is its kernels' rows, and how often each runs, or None for once. Equal kernels share one error.
 
     Sums run in order, so that a model's figures are the same to the last bit in any batch.
     """
     distinct: list[bytes] = []
     places: list[int] = []
-    widths = []
+    starts = []
+    first_distinct = []
     for rows, _ in models:
+        starts.append(len(places))
+        first_distinct.append(len(distinct))
         slots = dict(zip(dict.fromkeys(rows), count(len(distinct))))
         places += map(slots.__getitem__, rows)
         distinct += slots
-        widths.append(len(slots))
-    table = np.frombuffer(b"".join(distinct)).reshape(len(distinct), -1)
-    which, owner = np.array(places), np.arange(len(models)).repeat(widths)
-    numbers, copies = table[:, 0].astype(np.intp), np.bincount(which)
-
-    def by_model(values: Array) -> Array:
-        return np.asarray(np.bincount(owner, values), np.float64)
-
-    sizes = table[:, 1:]
-    features = Features(sizes, [by_model(each * copies)[owner] for each in bytes_of(sizes)])
-    chosen = cost_models.rows[numbers]
-    distinct_ms = cost_models.estimate(chosen, features)
-    if cost_models.is_from_table and features["batch"].max() > 1:
-        _bound_dense_batches(cost_models, numbers, features, distinct_ms)
-    kernel_ms = distinct_ms[which]
-    if any(times.count(1) < len(times) for _, times in models):
-        kernel_ms *= list(chain.from_iterable(times for _, times in models))
-    own = np.asarray(np.bincount(which, kernel_ms), np.float64)
-    outside, counts = cost_models.outside(chosen, features), by_model(np.asarray(copies, np.float64))
-    sums = (
-        by_model(own),
-        by_model((own * cost_models.sigmas[chosen]) ** 2),
-        by_model(own * outside),
-        by_model(own * cost_models.falls_back[numbers]),
-        by_model(features["writes"] * copies) / counts,
-        by_model(features["macs"] * copies) / counts,
-    )
-    each_ms, keys, beyond = kernel_ms.tolist(), numbers[which].tolist(), outside[which]
-    bounds = pairwise(accumulate((len(rows) for rows, _ in models), initial=0))
+    which = np.array(places)
+    if cost_models.reads_whole_model:
+        owner = np.arange(len(models)).repeat(np.diff([*first_distinct, len(distinct)]))
+        priced = _price(cost_models, distinct, owner, np.bincount(which)).take(which, 0)
+    else:
+        priced = _price_or_recall(cost_models, distinct).take(which, 0)
+    if any(times for _, times in models):
+        runs = chain.from_iterable(times or [1] * len(rows) for rows, times in models)
+        priced[:, :_WRITES] *= np.array(list(runs))[:, None]
+    errors = np.bincount(which, priced[:, _ERROR_MS])
+    squares = np.add.reduceat(errors * errors, first_distinct).tolist()
+    sums = np.add.reduceat(priced, starts).tolist()
     found = []
-    for (total, squares, outside_ms, fallback_ms, *means), (start, end) in zip(
-        np.array(sums).T.tolist(), bounds, strict=True
-    ):
-        error_ms = math.hypot(math.sqrt(squares), outside_ms * _OUTSIDE_SIGMA, fallback_ms * _FALLBACK_SIGMA)
-        figures = total, error_ms / total if total else 0.0, outside_ms, fallback_ms, means[0], means[1]
-        found.append(Estimate(*figures, each_ms[start:end], keys[start:end], beyond[start:end]))
+    for start, end, square, own in zip(starts, [*starts[1:], len(places)], squares, sums, strict=True):
+        total_ms, _, outside_ms, fallback_ms, writes, work, _ = own
+        error_ms = math.hypot(math.sqrt(square), outside_ms * _OUTSIDE_SIGMA, fallback_ms * _FALLBACK_SIGMA)
+        sigma = error_ms / total_ms if total_ms else 0.0
+        kernels = end - start
+        found.append(
+            Times(total_ms, sigma, outside_ms, fallback_ms, writes / kernels, work / kernels, priced[start:end])
+        )
     return found
+
+
+def _price_or_recall(cost_models: CostModels, rows: list[bytes]) -> Array:
+    """For cost models that read nothing but the kernel itself."""
+    memo = cost_models.prices
+    try:
+        prices = list(map(memo.__getitem__, rows))
+    except KeyError:
+        if len(memo) > _MOST_REMEMBERED:
+            memo = cost_models.prices = {}
+        new = list({row: None for row in rows if row not in memo})
+        packed: list[Any] = _price(cost_models, new).view(_PRICE).ravel().tolist()
+        memo.update(zip(new, packed, strict=True))
+        prices = list(map(memo.__getitem__, rows))
+    return np.frombuffer(b"".join(prices)).reshape(-1, _COLUMNS)
+
+
+def _price(
+    cost_models: CostModels,
+    rows: list[bytes],
+    owner: NDArray[np.intp] | None = None,
+    copies: NDArray[np.intp] | None = None,
+) -> Array:
+    """`owner` is each kernel's model, and `copies` how many of it that model has."""
+    table = np.frombuffer(b"".join(rows)).reshape(len(rows), -1)
+    numbers = table[:, 0].astype(np.intp)
+    sizes = table[:, 1:]
+    wholes: list[Any] = []
+    if owner is not None and copies is not None:
+        wholes = [np.bincount(owner, own * copies)[owner] for own in bytes_of(sizes)]
+    features = Features(sizes, wholes)
+    chosen = cost_models.rows[numbers]
+    ms = cost_models.estimate(chosen, features)
+    if cost_models.is_from_table and features["batch"].max() > 1:
+        _bound_dense_batches(cost_models, numbers, features, ms)
+    priced = np.empty((len(rows), _COLUMNS))
+    priced[:, _MS] = ms
+    priced[:, _ERROR_MS] = ms * cost_models.sigmas[chosen]
+    priced[:, _OUTSIDE_MS] = ms * cost_models.outside(chosen, features)
+    priced[:, _FALLBACK_MS] = ms * cost_models.falls_back[numbers]
+    priced[:, _WRITES] = features["writes"]
+    priced[:, _WORK] = features["macs"]
+    priced[:, _NUMBER] = numbers
+    return priced
 
 
 def _bound_dense_batches(cost_models: CostModels, numbers: NDArray[np.intp], features: Features, ms: Array) -> None:
@@ -98,9 +149,12 @@ def _bound_dense_batches(cost_models: CostModels, numbers: NDArray[np.intp], fea
             ms[place] = min(max(ms[place], one_ms), one_ms * features["batch"][place])
 
 
-def estimate_known(cost_models: CostModels, kernels: Sequence[Row]) -> Estimate:
+def estimate_known(cost_models: CostModels, kernels: Sequence[Row]) -> Times:
     """Of the kernels that have a cost model."""
-    known = [(number, *kernel[1:]) for kernel in kernels if (number := cost_models.number(kernel[0])) is not None]
-    return estimate_many(
-        cost_models, [([ROW.pack(number, *size) for number, size, _ in known], [each[2] for each in known])]
-    )[0]
+    rows = []
+    runs = []
+    for key, size, times in kernels:
+        if (number := cost_models.number(key)) is not None:
+            rows.append(ROW.pack(number, *size))
+            runs.append(times)
+    return estimate_many(cost_models, [(rows, runs)])[0]

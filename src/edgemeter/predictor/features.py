@@ -25,10 +25,13 @@ def bytes_of(sizes: Array) -> tuple[Array, Array]:
 
 
 class Features(dict[str, Array]):
-    """Columns by name, each worked out on first use. `wholes` has `bytes_of`, summed over each kernel's model."""
+    """Columns by name, each worked out on first use.
+
+    `wholes` has `bytes_of`, summed over each kernel's model. It is empty where nothing reads those.
+    """
 
     def __init__(self, sizes: Array, wholes: Sequence[Array]) -> None:
-        super().__init__(zip((*SIZE_FIELDS, *_WHOLES), (*np.ascontiguousarray(sizes.T), *wholes), strict=True))
+        super().__init__(zip((*SIZE_FIELDS, *_WHOLES), (*np.ascontiguousarray(sizes.T), *wholes), strict=False))
 
     def __missing__(self, name: str) -> Array:
         self[name] = column = _DERIVED[name](self)
@@ -38,12 +41,12 @@ class Features(dict[str, Array]):
     def of_one_sample(self) -> "Features":
         """The same kernels at a batch of one."""
         sizes = [self[name] / self["batch"] if name in _GROW_WITH_BATCH else self[name] for name in SIZE_FIELDS]
-        return Features(np.transpose(sizes), [self[name] for name in _WHOLES])
+        return Features(np.transpose(sizes), [self[name] for name in _WHOLES if name in self])
 
     def at(self, place: int) -> "Features":
         """Of one kernel."""
         sizes = [[self[name][place] for name in SIZE_FIELDS]]
-        return Features(np.array(sizes), [self[name][[place]] for name in _WHOLES])
+        return Features(np.array(sizes), [self[name][[place]] for name in _WHOLES if name in self])
 
     def matrix(self, names: Sequence[str]) -> Array:
         """One row for each name."""
@@ -200,6 +203,16 @@ traffic_past_3mb traffic_past_32mb large_elements macs_large_traffic large_windo
 """
 _DERIVED |= {f"{name}_by_sample": partial(_by_sample, name) for name in _SPILLS.split()}
 KNOWN = frozenset((*SIZE_FIELDS, *_WHOLES, *_DERIVED))
+
+
+def reads_whole_model(names: Sequence[str]) -> bool:
+    """Whether any of these features depends on more than its own kernel."""
+    try:
+        Features(np.ones((1, len(SIZE_FIELDS))), []).matrix(names)
+    except KeyError:
+        return True
+    return False
+
 
 _TREE_FEATURES = """
 rows columns depth groups taps span stride dilation width valid edge operands reuses_input clamp curve residual

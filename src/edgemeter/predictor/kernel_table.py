@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from math import prod
 from operator import attrgetter
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from edgemeter.formats.input_shapes import dims_given
 from edgemeter.graph.model import Graph, Node
@@ -15,47 +15,65 @@ from edgemeter.predictor.cost_models import ROW, CostModels
 from edgemeter.predictor.prediction import KernelCost
 from edgemeter.records.doubts import Doubt
 from edgemeter.records.errors import EdgemeterError, some
+from edgemeter.records.quantities import Estimate
 
-_key, _name = attrgetter("key"), attrgetter("name")
+_key = attrgetter("key")
+_name = attrgetter("name")
+_times = attrgetter("times")
+
+
+class Listing(Protocol):
+    """What a model's kernels are called, which only its result needs."""
+
+    def label(self, index: int) -> tuple[str, str]:
+        """A kernel's name and op, as the model has them."""
+
+    def costs(self, kernel_ms: Sequence[float]) -> list[KernelCost]: ...
 
 
 class KernelTable(NamedTuple):
-    """The first three have an entry for each kernel."""
-
     rows: list[bytes]  # packed as ROW, so that equal kernels are equal bytes
-    kernels: list[KernelNode]
-    times: list[int]
+    times: list[int] | None  # how often each runs. None: once
+    listing: Listing
     model: str
     format: str
     free: dict[str, int]
+    memory: Estimate | None = None
+    doubts: Sequence[Doubt] = ()  # that need no estimate of its time
     notes: Sequence[str] = ()
     supplied: Sequence[KernelCost] = ()  # the costs that the user gave
     unsupported: Sequence[str] = ()
-    unused: Sequence[str] = ()  # the user's costs that match no op
-    memory_mb: tuple[float, float, float] | None = None  # the peak, and the ends of its interval
     dims: Mapping[str, int] = {}
-    doubts: Sequence[Doubt] = ()  # that need no estimate of its time
+
+
+class LoweredKernels(NamedTuple):
+    kernels: list[KernelNode]
+
+    def label(self, index: int) -> tuple[str, str]:
+        node = self.kernels[index].node
+        return node.name, node.source_op
 
     def costs(self, kernel_ms: Sequence[float]) -> list[KernelCost]:
-        found, module = [], ""
+        costs = []
+        module = ""
         for kernel, ms in zip(self.kernels, kernel_ms, strict=True):
-            node, merged, size = kernel.node, kernel.merged, kernel.size
-            macs = round(prod(size[:5])) * kernel.times if kernel.family in WEIGHTED_FAMILIES else 0
+            node = kernel.node
+            macs = round(prod(kernel.size[:5])) * kernel.times if kernel.family in WEIGHTED_FAMILIES else 0
             shape = results[0].shape if (results := kernel.outputs or node.outputs) else None
-            fused = tuple(map(_name, merged)) if merged else ()
+            fused = tuple(map(_name, kernel.merged)) if kernel.merged else ()
             window = kernel.attrs.kernel if kernel.family in ("conv", "pool") else None
-            is_added = (
-                node.source_op[:1] == "(" and kernel.family != "run"
-            )  # by the runtime, for the last kernel's result
+            # One that the runtime adds belongs with the kernel whose result it reads.
+            is_added = node.source_op[:1] == "(" and kernel.family != "run"
             module = node.module or (module if is_added else "")
-            found.append(KernelCost(node.name, node.source_op, ms, fused, module, shape, macs, kernel.key, window))
-        return found
+            costs.append(KernelCost(node.name, node.source_op, ms, fused, module, shape, macs, kernel.key, window))
+        return costs
 
 
 def kernel_table(
     cost_models: CostModels, graph: Graph, lowered: KernelGraph, given: Mapping[str, float]
 ) -> KernelTable:
-    kernels, unpriced = lowered.kernels, list(lowered.unpriced)
+    kernels = lowered.kernels
+    unpriced = list(lowered.unpriced)
     numbers = cost_models.numbers(list(map(_key, kernels)))
     if None in numbers:
         for kernel, number in zip(kernels, numbers, strict=True):
@@ -67,17 +85,20 @@ def kernel_table(
     if not kernels or (unsupported and not supplied and all(kernel.node.op == Op.RUN for kernel in kernels)):
         cause = f"nothing could be predicted: there is no estimate for {some(unsupported)}"
         raise EdgemeterError(graph.name, cause, "Measure the model, or give --op-cost OP=MS")
+    times = list(map(_times, kernels))
+    notes = [*graph.notes, *lowered.notes]
+    if unused:
+        notes.append(f"no op matches the cost given for {some(unused)}")
     return KernelTable(
-        [ROW.pack(number, *kernel.size) for number, kernel in zip(numbers, kernels, strict=True)],
-        kernels,
-        [kernel.times for kernel in kernels],
-        graph.name,
-        graph.format,
-        dict(Counter(node.source_op for node in lowered.free)),
-        [*graph.notes, *lowered.notes],
-        supplied,
-        unsupported,
-        unused,
+        rows=[ROW.pack(number, *kernel.size) for number, kernel in zip(numbers, kernels, strict=True)],
+        times=None if times.count(1) == len(times) else times,
+        listing=LoweredKernels(kernels),
+        model=graph.name,
+        format=graph.format,
+        free=dict(Counter(node.source_op for node in lowered.free)) if lowered.free else {},
+        notes=notes,
+        supplied=supplied,
+        unsupported=unsupported,
         dims=dims_given(graph.given) if graph.given else {},
     )
 

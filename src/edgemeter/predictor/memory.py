@@ -6,6 +6,7 @@ from typing import Annotated
 
 import msgspec
 
+from edgemeter.records.quantities import Estimate
 from edgemeter.records.results.evaluation import Z90
 
 SLACK_MB = 5.0  # a small model's peak is off by a few MB, and not by a share of itself
@@ -18,8 +19,7 @@ class MemoryModel(msgspec.Struct, frozen=True, kw_only=True):
     spread: Annotated[float, msgspec.Meta(ge=0, le=10)]  # of the logarithm of the peak plus SLACK_MB
     coefficients: dict[str, Annotated[float, msgspec.Meta(ge=0, le=1e30)]]
 
-    def estimate(self, amounts: Mapping[str, float]) -> tuple[float, float, float]:
-        """With the ends of its interval."""
+    def estimate(self, amounts: Mapping[str, float]) -> Estimate:
         total = sum(value * amounts[name] for name, value in self.coefficients.items())
         reach = math.exp(Z90 * self.spread)
-        return total, max((total + SLACK_MB) / reach - SLACK_MB, 0), (total + SLACK_MB) * reach - SLACK_MB
+        return Estimate(total, max((total + SLACK_MB) / reach - SLACK_MB, 0), (total + SLACK_MB) * reach - SLACK_MB)

@@ -11,6 +11,7 @@ from edgemeter.lowering.rows import SIZE_FIELDS, WEIGHT_BYTES
 from edgemeter.predictor.file import ANY_FORMAT, PredictorFile
 from edgemeter.records.doubts import Doubt
 from edgemeter.records.errors import some
+from edgemeter.records.quantities import Estimate
 from edgemeter.records.runtimes import facts_of, runtime_title
 
 _MB = 1 << 20
@@ -51,14 +52,14 @@ def unsupported(ops: list[str]) -> Doubt:
     return Doubt("unsupported_op", message, "unbounded")
 
 
-def about_ram(
-    graph: Graph, lowered: KernelGraph, stored: PredictorFile, memory_mb: tuple[float, float, float] | None
-) -> Iterator[Doubt]:
-    """`memory_mb` is the predicted peak with the ends of its interval, where the predictor has one."""
+def about_ram(graph: Graph, lowered: KernelGraph, stored: PredictorFile, memory: Estimate | None) -> Iterator[Doubt]:
+    """`memory` is the predicted peak, where the predictor has one."""
     if not stored.setup.ram_bytes:
         return
+    if not (memory or graph.decoder) and is_far_within_ram(rough_bytes(lowered), stored):
+        return
     ram_mb = stored.setup.ram_bytes / _MB
-    needed_mb, most_mb = (memory_mb[0], memory_mb[2]) if memory_mb else _held_mb(graph, lowered, ram_mb)
+    needed_mb, most_mb = (memory.value, memory.high) if memory else _held_mb(graph, lowered)
     device = f"{stored.setup.product or 'the device'} has {ram_mb:,.0f} MB of RAM"
     if needed_mb > ram_mb:
         message = f"it needs {needed_mb:,.0f} MB of memory, and {device}; use a smaller model or smaller weights"
@@ -68,11 +69,17 @@ def about_ram(
         yield Doubt("near_ram", message, "unbounded")
 
 
-def _held_mb(graph: Graph, lowered: KernelGraph, ram_mb: float) -> tuple[float, float]:
+def rough_bytes(lowered: KernelGraph) -> float:
+    """More than it can hold at once: its weights, and every result."""
+    return sum([kernel.size[WEIGHT_BYTES] + 8 * kernel.size[_WRITES] for kernel in lowered.kernels])
+
+
+def is_far_within_ram(held_bytes: float, stored: PredictorFile) -> bool:
+    return not stored.setup.ram_bytes or held_bytes < stored.setup.ram_bytes / 2
+
+
+def _held_mb(graph: Graph, lowered: KernelGraph) -> tuple[float, float]:
     """The least and the most of the weights and tensors alone. A runtime may keep floats in half their size."""
-    rough_bytes = sum(kernel.size[WEIGHT_BYTES] + 8 * kernel.size[_WRITES] for kernel in lowered.kernels)
-    if not graph.decoder and rough_bytes / _MB < ram_mb / 2:
-        return 0.0, 0.0
     amounts = footprint(lowered)
     total = sum(amounts[name] for name in _HELD)
     return total if graph.decoder else total / 2, total

@@ -1,15 +1,15 @@
 """What a predictor answers."""
 
-from typing import Literal, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, Literal
 
 import msgspec
 
-from edgemeter.records.budget import Verdict, judge_predicted_memory, judge_speed, judge_time, worst
+from edgemeter.records.budget import Budget, Verdict, judge_predicted, judge_speed, worst
 from edgemeter.records.doubts import Doubt
 from edgemeter.records.results.shown import Shown
 from edgemeter.records.setup import Setup
-
-T = TypeVar("T")
 
 
 class KernelCost(msgspec.Struct, frozen=True, gc=False):
@@ -24,6 +24,41 @@ class KernelCost(msgspec.Struct, frozen=True, gc=False):
     macs: int | None = None
     kind: str | None = None  # the cost model that it asks for, as op/precision/variant
     window: tuple[int, ...] | None = None  # of a convolution or a pool
+
+
+class KernelsOnDemand(Sequence[KernelCost]):
+    """Stands for a tuple of kernels, which a search seldom looks at."""
+
+    def __init__(self, make: Callable[[], Iterable[KernelCost]]) -> None:
+        self._make = make
+
+    @cached_property
+    def _all(self) -> tuple[KernelCost, ...]:
+        return tuple(self._make())
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._all[index]
+
+    def __iter__(self) -> Iterator[KernelCost]:
+        return iter(self._all)
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def __eq__(self, other: object) -> bool:
+        return self._all == (other._all if isinstance(other, KernelsOnDemand) else other)
+
+    def __hash__(self) -> int:
+        return hash(self._all)
+
+    def __add__(self, other: Iterable[KernelCost]) -> tuple[KernelCost, ...]:
+        return (*self, *other)
+
+    def __repr__(self) -> str:
+        return repr(self._all)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (self._all,)
 
 
 class Prediction(Shown, frozen=True, kw_only=True):
@@ -67,16 +102,9 @@ class Prediction(Shown, frozen=True, kw_only=True):
     verdict_reason: str | None = None
 
 
-def judged(found: T, max_ms: float | None, max_mb: float | None = None, min_per_s: float | None = None) -> T:
-    """A Prediction with its verdict against the budgets. An error in its place stays as it is."""
-    if (max_ms is None and max_mb is None and min_per_s is None) or not isinstance(found, Prediction):
-        return found
-    judgements = []
-    if max_ms is not None:
-        judgements.append(judge_time(max_ms, found.latency_ms, found.high_ms, found.doubts))
-    if max_mb is not None:
-        judgements.append(judge_predicted_memory(max_mb, found.memory_mb, found.memory_high_mb, found.doubts))
-    if min_per_s is not None:
+def judged(found: Prediction, budget: Budget) -> Prediction:
+    judgements = [judge_predicted(each, limit, each.of(found), found.doubts) for each, limit in budget.limits()]
+    if budget.min_tokens_per_s is not None:
         speeds = found.decode_tokens_per_s, found.decode_tokens_per_s_low
-        judgements.append(judge_speed(min_per_s, found.new_tokens, *speeds, found.doubts))
-    return msgspec.structs.replace(found, **worst(judgements)._asdict())
+        judgements.append(judge_speed(budget.min_tokens_per_s, found.new_tokens, *speeds, found.doubts))
+    return msgspec.structs.replace(found, **worst(judgements)._asdict()) if judgements else found

@@ -10,7 +10,7 @@ from edgemeter.graph.ops import Op, ops_named
 from edgemeter.lowering.rows import WEIGHTED_FAMILIES, KernelKey, parse_key
 from edgemeter.predictor.bounds import bounds, case_of, ratios
 from edgemeter.predictor.cost_models import CostModels
-from edgemeter.predictor.estimating import Estimate
+from edgemeter.predictor.estimating import Times
 from edgemeter.predictor.file import PredictorFile
 from edgemeter.predictor.kernel_table import KernelTable
 from edgemeter.records.doubts import Code, Doubt
@@ -48,9 +48,9 @@ class Untimed:
         self._cause = cache(self._cause_of)
         self._is_unlike = lru_cache(1024)(self._has_no_convolution)
 
-    def doubts(self, found: Estimate, table: KernelTable) -> Iterator[Doubt]:
+    def doubts(self, found: Times, table: KernelTable) -> Iterator[Doubt]:
         times = self._times_by_cause(found) if found.fallback_ms else {}
-        if self._knows_only_cnns and self._is_unlike(frozenset(found.keys)):
+        if self._knows_only_cnns and self._is_unlike(frozenset(found.numbers.tolist())):
             words = f"a model that is no CNN, and the predictor was fitted to {self._scope}"
             times[Cause("unlike_training", "", words, *ratios("product", self._setup))] = (
                 found.total_ms - found.fallback_ms
@@ -73,9 +73,9 @@ class Untimed:
     def _key(self, number: int) -> KernelKey:
         return parse_key(self._cost_models.keys[number])
 
-    def _times_by_cause(self, found: Estimate) -> dict[Cause, float]:
+    def _times_by_cause(self, found: Times) -> dict[Cause, float]:
         times: dict[Cause, float] = defaultdict(float)
-        for number, ms in zip(found.keys, found.kernel_ms, strict=True):
+        for number, ms in zip(found.numbers.tolist(), found.kernel_ms, strict=True):
             if cause := self._cause(number):
                 times[cause] += ms
         return times
@@ -111,11 +111,14 @@ class Untimed:
     def _has_no_convolution(self, numbers: frozenset[int]) -> bool:
         return not any(self._key(number).op.family == "conv" for number in numbers)
 
-    def _split(self, found: Estimate, table: KernelTable) -> Iterator[Doubt]:
+    def _split(self, found: Times, table: KernelTable) -> Iterator[Doubt]:
         """An op that an NPU lacks splits the model, however little work it does. Its own time has a doubt already."""
-        staying, split = self._ops | _STAY_ON_AN_NPU, bounds().split
-        kernels = zip(table.kernels, found.keys, found.kernel_ms, strict=True)
-        leaving = [(kernel.node.source_op, ms) for kernel, number, ms in kernels if self._key(number).op not in staying]
+        staying = self._ops | _STAY_ON_AN_NPU
+        split = bounds().split
+        kernels = enumerate(zip(found.numbers.tolist(), found.kernel_ms, strict=True))
+        leaving = [
+            (table.listing.label(i)[1], ms) for i, (number, ms) in kernels if self._key(number).op not in staying
+        ]
         if leaving:
             most_ms = split.added_ms * math.ceil(len(leaving) / split.ops) + split.slowdown * sum(
                 ms for _, ms in leaving
@@ -125,13 +128,13 @@ class Untimed:
             message += f", which could add {most_ms:.3g} ms; measure the model"
             yield Doubt("npu_fallback", message, "bounded", "", 0.0, 0.0, most_ms)
 
-    def _untimed_sizes(self, found: Estimate, table: KernelTable) -> Iterator[Doubt]:
+    def _untimed_sizes(self, found: Times, table: KernelTable) -> Iterator[Doubt]:
         """The estimate's own error already counts these."""
-        outside_ms = found.outside * ~self._cost_models.falls_back[found.keys] * found.kernel_ms
+        outside_ms = found.untimed_size_ms
         if (share := outside_ms.sum() / found.total_ms) >= _NOTABLE_SHARE:
-            worst = table.kernels[int(outside_ms.argmax())].node
+            name, op = table.listing.label(int(outside_ms.argmax()))
             message = f"{share:.0%} of the time is in layers of sizes that the predictor never timed"
-            yield Doubt("untimed_size", f"{message}, such as {worst.name} ({worst.source_op})", "bounded")
+            yield Doubt("untimed_size", f"{message}, such as {name} ({op})", "bounded")
 
 
 def _percent(share: float) -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from edgemeter.formats.hub import is_named
 from edgemeter.formats.input_shapes import InputShapes, SharedShapes, declared_dims, dims_of, resolve_inputs, with_dims
-from edgemeter.formats.network import runnable_bytes
+from edgemeter.formats.network.runnable import runnable_bytes
 from edgemeter.formats.nn_meter.reader import FORMAT
 from edgemeter.graph.model import Graph
 from edgemeter.prepare.checking import CONVERTED, MAX_CHECKED, Reference

@@ -11,7 +11,7 @@ from typing import Any
 from edgemeter.formats import archives
 from edgemeter.formats.hub import is_named
 from edgemeter.formats.input_shapes import InputShapes
-from edgemeter.formats.network import Network
+from edgemeter.formats.network.network import Network
 from edgemeter.formats.reading import kind_of_object, model_file
 from edgemeter.formats.recognising import HEAD_BYTES, check_size, recognise
 from edgemeter.formats.tensorflow.checkpoints import checkpoint_prefix

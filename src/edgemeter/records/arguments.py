@@ -38,10 +38,14 @@ _SHAPES = "input_shapes"  # which takes several forms, and has a check of its ow
 
 def checked(function: F) -> F:
     """An argument of the wrong type is a UsageError, and an error that names an option names the argument instead."""
+    record = _record_of(function)
 
     @wraps(function)
     def call(*positional: Any, **named: Any) -> Any:
         parameters = _parameters(function)
+        if record and not named.keys() <= parameters.keys():
+            unknown = next(name for name in named if name not in parameters)
+            raise TypeError(f"{function.__qualname__}() got an unexpected keyword argument {unknown!r}")
         check_arguments(function, dict(zip(parameters, positional, strict=False)) | named)
         if named.get(_SHAPES) is not None:
             named[_SHAPES] = _named_shapes(named[_SHAPES])
@@ -55,7 +59,16 @@ def checked(function: F) -> F:
             error.args = error.subject, error.cause, error.fix
             raise
 
+    if record:  # so that `help` shows each argument
+        parameters = list(_parameters(function).values())
+        call.__signature__ = inspect.signature(function).replace(parameters=parameters)  # type: ignore[attr-defined]
     return typing.cast(F, call)
+
+
+def _record_of(function: Callable[..., Any]) -> Any:
+    """The TypedDict in `**arguments: Unpack[...]`, if it has that."""
+    held = (each for annotation in function.__annotations__.values() for each in typing.get_args(annotation))
+    return next(filter(typing.is_typeddict, held), None)
 
 
 def _in_python(text: str, arguments: set[str]) -> str:
@@ -106,7 +119,14 @@ def _named_shapes(given: Any) -> Mapping[str, tuple[int, ...]]:
 
 @cache
 def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(function).parameters
+    """With those of a record in its place, each of which is None by default."""
+    parameters = inspect.signature(function).parameters
+    if not (record := _record_of(function)):
+        return parameters
+    unpacked = {name: each for name, each in parameters.items() if each.kind is not each.VAR_KEYWORD}
+    for name, annotation in record.__annotations__.items():
+        unpacked[name] = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+    return unpacked
 
 
 @cache

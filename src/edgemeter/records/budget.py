@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple, get_args
 
 from edgemeter.records.doubts import Doubt, of_kind
-from edgemeter.records.durations import ms
 from edgemeter.records.errors import UsageError
+from edgemeter.records.quantities import QUANTITIES, TIME, Estimate, Quantity
 
 Verdict = Literal["fits", "close", "unproven", "over"]  # from best to worst
 
@@ -20,15 +20,30 @@ class Judgement(NamedTuple):
     verdict_reason: str
 
 
-def check_budget(max_ms: float | None, percentile: float | None = None, max_mb: float | None = None) -> None:
-    if max_mb is not None and not 0 < max_mb < math.inf:
-        raise UsageError("--max-mb", f"{max_mb} is not a budget", "Give a positive number of megabytes")
-    if max_ms is not None and not 0 < max_ms < math.inf:
-        raise UsageError("--max-ms", f"{max_ms} is not a budget", "Give a positive number of milliseconds")
-    if percentile is not None and not 0 <= percentile <= 100:
-        raise UsageError("--percentile", f"{percentile} is out of range", "Use 0 to 100")
-    if percentile is not None and max_ms is None:
-        raise UsageError("--percentile", "there is no limit to compare it with", "Give --max-ms too")
+class Budget(NamedTuple):
+    """The limits that a result is judged against. `percentile` is of a measurement's runs."""
+
+    max_ms: float | None = None
+    max_mb: float | None = None
+    min_tokens_per_s: float | None = None
+    percentile: float | None = None
+
+    def limits(self) -> list[tuple[Quantity, float]]:
+        return [(each, limit) for each in QUANTITIES if (limit := getattr(self, each.limit)) is not None]
+
+    def checked(self) -> "Budget":
+        for quantity, limit in self.limits():
+            if not 0 < limit < math.inf:
+                flag = "--" + quantity.limit.replace("_", "-")
+                raise UsageError(flag, f"{limit} is not a budget", f"Give a positive number of {quantity.unit}")
+        if self.percentile is not None and not 0 <= self.percentile <= 100:
+            raise UsageError("--percentile", f"{self.percentile} is out of range", "Use 0 to 100")
+        if self.percentile is not None and self.max_ms is None:
+            raise UsageError("--percentile", "there is no limit to compare it with", "Give --max-ms too")
+        return self
+
+
+NO_BUDGET = Budget()
 
 
 class Wording(NamedTuple):
@@ -62,10 +77,27 @@ def judge(limit: float, value: float, high: float, doubts: Sequence[Doubt], word
     return Judgement("close", f"the budget of {wording.limit} lies inside the interval; measure to be sure")
 
 
-def judge_time(max_ms: float, latency_ms: float, high_ms: float, doubts: Sequence[Doubt]) -> Judgement:
-    limit = f"{max_ms:g} ms"
-    wording = Wording(limit, f"{ms(latency_ms)} is over {limit}", f"the whole interval is within {limit}")
-    return judge(max_ms, latency_ms, high_ms, doubts, wording)
+def judge_predicted(quantity: Quantity, most: float, estimate: Estimate | None, doubts: Sequence[Doubt]) -> Judgement:
+    limit = f"{most:g} {quantity.unit}"
+    if estimate is None:
+        fix = "make one that does with `edgemeter build`, or measure the model"
+        return _unknown(limit, f"the predictor has no data on {quantity.name}; {fix}", doubts)
+    if quantity is not TIME:  # a bound is of the time alone
+        doubts = [doubt for doubt in doubts if doubt.kind != "bounded"]
+    over = f"{quantity.shown(estimate.value)} is over {limit}"
+    wording = Wording(limit, over, f"the whole interval is within {limit}")
+    return judge(most, estimate.value, estimate.high, doubts, wording)
+
+
+def judge_measured(
+    quantity: Quantity, most: float, what: str, value: float | None, doubts: Sequence[Doubt]
+) -> Judgement:
+    """`what` names the figure, as "p99" or "the peak" does."""
+    limit = f"{most:g} {quantity.unit}"
+    if value is None:
+        return _unknown(limit, f"this device or tool does not report {what} of the {quantity.name}", doubts)
+    figure = f"{what} is {quantity.shown(value)}"
+    return judge(most, value, value, doubts, Wording(limit, f"{figure}, over {limit}", f"{figure}, within {limit}"))
 
 
 def judge_speed(
@@ -80,43 +112,6 @@ def judge_speed(
     )
     limit_ms, decode_ms, high_ms = (1000 * tokens / speed for speed in (min_per_s, per_s, low))
     return judge(limit_ms, decode_ms, high_ms, [doubt for doubt in doubts if doubt.phase != "prefill"], wording)
-
-
-def judge_predicted_memory(
-    max_mb: float, peak_mb: float | None, high_mb: float | None, doubts: Sequence[Doubt]
-) -> Judgement:
-    """A doubt with a bound is of the time alone."""
-    limit = f"{max_mb:g} MB"
-    if peak_mb is None or high_mb is None:
-        cause = "the predictor has no data on memory; make one that does with `edgemeter build`, or measure the model"
-        return _unknown(limit, cause, doubts)
-    wording = Wording(limit, f"{peak_mb:.1f} MB is over {limit}", f"the whole interval is within {limit}")
-    return judge(max_mb, peak_mb, high_mb, [doubt for doubt in doubts if doubt.kind != "bounded"], wording)
-
-
-def judge_measured_time(max_ms: float, percentile: float, time_ms: float | None, doubts: Sequence[Doubt]) -> Judgement:
-    """`time_ms` is that percentile of the runs, if it is known."""
-    limit = f"{max_ms:g} ms"
-    if time_ms is None:
-        return _unknown(limit, f"the tool gave neither p{percentile:g} nor a maximum", doubts)
-    figure = f"p{percentile:g} is {ms(time_ms)}"
-    wording = Wording(limit, f"{figure}, over {limit}", f"{figure}, within {limit}")
-    return judge(max_ms, time_ms, time_ms, doubts, wording)
-
-
-def judge_measured_latency(max_ms: float, latency_ms: float, doubts: Sequence[Doubt]) -> Judgement:
-    limit, figure = f"{max_ms:g} ms", f"it was measured at {ms(latency_ms)}"
-    wording = Wording(limit, f"{figure}, over {limit}", f"{figure}, within {limit}")
-    return judge(max_ms, latency_ms, latency_ms, doubts, wording)
-
-
-def judge_measured_memory(max_mb: float, peak_mb: float | None, doubts: Sequence[Doubt]) -> Judgement:
-    limit = f"{max_mb:g} MB"
-    if peak_mb is None:
-        return _unknown(limit, "this device or tool reports no peak memory", doubts)
-    figure = f"the peak is {peak_mb:.1f} MB"
-    wording = Wording(limit, f"{figure}, over {limit}", f"{figure}, within {limit}")
-    return judge(max_mb, peak_mb, peak_mb, doubts, wording)
 
 
 def judge_change(max_slower: float, ratio: float, worst_ratio: float, doubts: Sequence[Doubt]) -> Judgement:

@@ -22,10 +22,15 @@ def decode_json(text: str | bytes, shape: Any = Any) -> Any:
     return msgspec.convert(document, shape)
 
 
+def to_builtins(record: Any) -> Any:
+    """A sequence of another class, such as one that is made on demand, becomes a tuple."""
+    return msgspec.to_builtins(record, enc_hook=tuple)
+
+
 def encode_json(record: Any, *, compact: bool = True) -> str:
     """In ASCII, which every console takes, and with null for NaN and Infinity."""
     separators = (",", ":") if compact else None
-    text = json.dumps(msgspec.to_builtins(record), separators=separators)
+    text = json.dumps(to_builtins(record), separators=separators)
     return json.dumps(decode_json(text), separators=separators) if "NaN" in text or "Infinity" in text else text
 
 

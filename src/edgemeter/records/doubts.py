@@ -26,7 +26,6 @@ Code = Literal[
     "over_ram",
 ]
 Kind = Literal["bounded", "unbounded", "certain"]
-Phase = Literal["prefill", "decode"]
 
 _NOTABLE_SHARE, _NOTABLE_RISE = 0.02, 0.1  # of the latency: the time in doubt, and what it could add
 
@@ -41,10 +40,10 @@ class Doubt(msgspec.Struct, frozen=True):
     ms: float | None = None
     least_ms: float | None = None
     most_ms: float | None = None
-    phase: Phase | None = None  # of a language model's reply
+    phase: str | None = None  # the step that it is of, where there are several
 
     @property
-    def identity(self) -> tuple[Code, str, Phase | None]:
+    def identity(self) -> tuple[Code, str, str | None]:
         return self.code, self.subject, self.phase
 
     @property

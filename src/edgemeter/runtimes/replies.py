@@ -4,23 +4,17 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import Literal, NamedTuple
 
 from edgemeter.formats.input_shapes import PAST, TOKENS, InputShapes, dims_of, with_dims
 from edgemeter.formats.language.decoder import BATCH, CACHE_STEP
 from edgemeter.formats.language.sizes import quantized
 from edgemeter.graph.model import Graph
+from edgemeter.graph.workload import Step
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.tokens import Tokens
 from edgemeter.runtimes.loading import Model, load_graph
 
 _MOST_STEPS = 4  # of a phase. Its cost grows evenly with the cache, so a few Graphs stand for all
-
-
-class Step(NamedTuple):
-    phase: Literal["prefill", "decode"]
-    graph: Graph
-    times: int
 
 
 def load_for_tokens(model: Model, shapes: InputShapes | None, signature: str | None) -> Graph:
@@ -111,7 +105,7 @@ def _of_signatures(graph: Graph, tokens: Tokens) -> list[Step]:
     found = [Step("prefill", prefills[max(prefills)], full)]
     found.append(Step("prefill", prefills[min(count for count in prefills if count >= rest)], int(rest > 0)))
     found.append(Step("decode", load_graph(graph.path, None, names["decode"][0]), tokens.new))
-    return [step for step in found if step.times]
+    return [step for step in found if step.calls]
 
 
 def _tokens_in(graph: Graph) -> int:

@@ -8,7 +8,7 @@ import msgspec
 
 from edgemeter.graph.model import Graph
 from edgemeter.lowering.kernels import lower
-from edgemeter.predictor.engine import lower_for
+from edgemeter.predictor.lowering import lower_for
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.timing.bursts import Burst
 from edgemeter.training.anchoring import measure_anchors

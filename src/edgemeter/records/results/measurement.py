@@ -14,9 +14,9 @@ import numpy as np
 from edgemeter.records.arguments import checked
 from edgemeter.records.budget import (
     DEFAULT_PERCENTILE,
+    Budget,
     Verdict,
-    judge_measured_memory,
-    judge_measured_time,
+    judge_measured,
     judge_speed,
     worst,
 )
@@ -24,6 +24,7 @@ from edgemeter.records.documents import decode_stored, encode_json
 from edgemeter.records.doubts import Doubt
 from edgemeter.records.errors import EdgemeterError, notify, some
 from edgemeter.records.files import StrPath, read_text, without_comments, write_atomic
+from edgemeter.records.quantities import MEMORY, TIME, Quantity
 from edgemeter.records.results.shown import Shown
 from edgemeter.records.setup import Setup
 from edgemeter.records.tokens import MAX_TOKENS, Tokens
@@ -199,25 +200,17 @@ def of_reply(tokens: Tokens, parts: Sequence[tuple[str, int, Measurement]]) -> M
     )
 
 
-def with_budget(
-    found: Measurement,
-    max_ms: float | None,
-    percent: float | None,
-    max_mb: float | None,
-    min_per_s: float | None = None,
-) -> Measurement:
-    """With the verdict on that percentile of its runs, on its peak memory, and on its speed of decoding."""
-    judgements = []
-    if max_ms is not None:
-        percent, time_ms = DEFAULT_PERCENTILE if percent is None else percent, None
-        with suppress(EdgemeterError):
-            time_ms = found.percentile(percent)
-        judgements.append(judge_measured_time(max_ms, percent, time_ms, found.doubts))
-    if max_mb is not None:
-        judgements.append(judge_measured_memory(max_mb, found.peak_memory_mb, found.doubts))
-    if min_per_s is not None:
+def with_budget(found: Measurement, budget: Budget) -> Measurement:
+    """With the verdict on a percentile of its runs, on its peak memory, and on its speed of decoding."""
+    percent = DEFAULT_PERCENTILE if budget.percentile is None else budget.percentile
+    figures: dict[Quantity, tuple[str, float | None]] = {TIME: (f"p{percent:g}", None)}
+    figures[MEMORY] = "the peak", found.peak_memory_mb
+    with suppress(EdgemeterError):
+        figures[TIME] = f"p{percent:g}", found.percentile(percent)
+    judgements = [judge_measured(each, limit, *figures[each], found.doubts) for each, limit in budget.limits()]
+    if budget.min_tokens_per_s is not None:
         per_s = found.decode_tokens_per_s
-        judgements.append(judge_speed(min_per_s, found.new_tokens, per_s, per_s, found.doubts))
+        judgements.append(judge_speed(budget.min_tokens_per_s, found.new_tokens, per_s, per_s, found.doubts))
     return msgspec.structs.replace(found, **worst(judgements)._asdict()) if judgements else found
 
 

@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from edgemeter.records.documents import to_builtins
+
 T = TypeVar("T")
 
 
@@ -19,7 +21,7 @@ class Shown(msgspec.Struct, frozen=True):
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON object that the command prints with `--json`."""
-        return dict(msgspec.to_builtins(self))
+        return dict(to_builtins(self))
 
     def to_rows(self) -> list[dict[str, Any]]:
         """Its table, such as a prediction's kernels, as rows of plain values for `pandas.DataFrame`."""

@@ -1,0 +1,184 @@
+"""The public builder of networks."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+
+from edgemeter.formats.network import calls
+from edgemeter.formats.network.calls import Mistake, Pair
+from edgemeter.formats.network.layers import Block, Layers
+from edgemeter.graph.model import Shape
+from edgemeter.records.errors import UsageError
+
+
+class Value(msgspec.Struct, eq=False, gc=False):
+    """What a layer gives. `shape` is (batch, height, width, channels), or (batch, features)."""
+
+    shape: Shape
+    channels: int
+    index: int  # of the layer that made it
+    owner: object  # stands for its network
+
+    def __repr__(self) -> str:
+        return f"Value(layer={self.index}, shape={self.shape})"
+
+
+class Network:
+    """Each method adds a layer and returns its result. Results that no layer reads are the outputs.
+
+    A convolution has a bias, and stands for one with a batch norm too, since every runtime folds that in.
+    """
+
+    def __init__(self, name: str = "network") -> None:
+        self.name = name
+        self._layers: list[Any] = []
+        self._token = object()
+        self._ir: tuple[int, dict[str, Any]] = 0, {}
+
+    def __repr__(self) -> str:
+        return f"<Network {self.name!r}: {len(self._layers)} layers>"
+
+    @property
+    def ir(self) -> dict[str, Any]:
+        """The network as nn-Meter's IR."""
+        from edgemeter.formats.nn_meter.writer import write_ir
+
+        if self._ir[0] != len(self._layers):
+            self._ir = len(self._layers), write_ir(Layers(self.name, tuple(self._layers)).graph())[0]
+        return self._ir[1]
+
+    def input(self, height: int, width: int, channels: int = 3, *, batch: int = 1) -> Value:
+        return self._extend(self._made(calls.image, batch, height, width, channels))
+
+    def conv(
+        self,
+        x: Value,
+        channels: int,
+        kernel: Pair = 1,
+        stride: Pair = 1,
+        *,
+        activation: str | None = None,
+        groups: int = 1,
+        dilation: Pair = 1,
+        padding: str = "same",
+    ) -> Value:
+        """`padding` is "same" or "valid"."""
+        return self._add(calls.conv, x, "Conv2D", channels, groups, kernel, stride, dilation, padding, activation)
+
+    def depthwise(
+        self,
+        x: Value,
+        kernel: Pair = 3,
+        stride: Pair = 1,
+        *,
+        activation: str | None = None,
+        dilation: Pair = 1,
+        padding: str = "same",
+    ) -> Value:
+        kind, channels = "DepthwiseConv2dNative", x.channels
+        return self._add(calls.conv, x, kind, channels, channels, kernel, stride, dilation, padding, activation)
+
+    def dense(self, x: Value, units: int, *, activation: str | None = None) -> Value:
+        """An image is flattened first."""
+        return self._add(calls.dense, x, units, activation)
+
+    def max_pool(self, x: Value, kernel: Pair = 2, stride: Pair | None = None, *, padding: str = "valid") -> Value:
+        """The stride is the kernel's size, unless it is given."""
+        return self._add(calls.pool, x, "MaxPool", kernel, stride or kernel, padding)
+
+    def average_pool(self, x: Value, kernel: Pair = 2, stride: Pair | None = None, *, padding: str = "valid") -> Value:
+        return self._add(calls.pool, x, "AvgPool", kernel, stride or kernel, padding)
+
+    def global_pool(self, x: Value) -> Value:
+        """The mean of each channel, as an image of one pixel."""
+        return self._add(calls.global_pool, x)
+
+    def add(self, a: Value, b: Value, *, activation: str | None = None) -> Value:
+        return self._add(calls.binary, a, "Add", b.shape, self._back(b), activation)
+
+    def multiply(self, a: Value, b: Value) -> Value:
+        """As with `add`, one of the two may be an image of one pixel."""
+        return self._add(calls.binary, a, "Mul", b.shape, self._back(b), None)
+
+    def concat(self, parts: Sequence[Value]) -> Value:
+        """Along the channels."""
+        shapes = tuple(part.shape for part in parts)
+        return self._extend(self._made(calls.concat, shapes, tuple(map(self._back, parts))))
+
+    def softmax(self, x: Value) -> Value:
+        return self._add(calls.softmax, x)
+
+    def activation(self, x: Value, name: str | None) -> Value:
+        """relu, relu6, sigmoid, tanh, hard_swish, hard_sigmoid or silu. None adds nothing."""
+        return x if name is None else self._add(calls.activation, x, name)
+
+    def block(self, function: Callable[..., Value], x: Value, *arguments: Any) -> Value:
+        """The same as `function(self, x, *arguments)`, which is called only once for each shape and arguments.
+
+        The function must add the same layers whenever those are the same, and read no result but `x`.
+        """
+        try:
+            layers = _layers_of_block(function, x.shape, *arguments) if self._back(x) == 1 else ()
+        except TypeError:  # an argument can be no key of a cache
+            layers = ()
+        return self._extend(layers) if layers else function(self, x, *arguments)
+
+    def _back(self, x: Value) -> int:
+        if x.owner is not self._token:
+            raise UsageError(self.name, f"{x!r} is another network's", "Use results of this one")
+        return len(self._layers) - x.index
+
+    def _add(self, call: Callable[..., Block], x: Value, *arguments: Any) -> Value:
+        """`_made` and `_extend` in one, since a search spends much of its time here."""
+        layers = self._layers
+        back = len(layers) - x.index if x.owner is self._token else self._back(x)
+        try:
+            layers += call(x.shape, back, *arguments)
+        except (TypeError, Mistake):
+            layers += self._made(call, x.shape, back, *arguments)
+        shape = layers[-1].shape
+        return Value(shape, shape[-1], len(layers) - 1, self._token)
+
+    def _made(self, call: Callable[..., Block], *arguments: Any) -> Block:
+        try:
+            try:
+                return call(*arguments)
+            except TypeError:  # a list can be no key of a cache
+                return call(*map(_hashable, arguments))
+        except Mistake as mistake:
+            raise UsageError(self.name, *mistake.args) from None
+
+    def _extend(self, layers: Block) -> Value:
+        self._layers += layers
+        shape = layers[-1].shape
+        return Value(shape, shape[-1], len(self._layers) - 1, self._token)
+
+
+def _hashable(argument: Any) -> Any:
+    if isinstance(argument, Sequence) and not isinstance(argument, str):
+        return tuple(map(_hashable, argument))
+    if hasattr(argument, "tolist"):
+        return _hashable(argument.tolist())
+    return argument if isinstance(argument, Hashable) else repr(argument)
+
+
+@lru_cache(1 << 15, typed=True)
+def _layers_of_block(function: Callable[..., Value], shape: Shape, *arguments: Any) -> Block:
+    """Empty if they can't stand alone, or if the block's result is not the last of them."""
+    net = Network()
+    net._layers.append(None)  # stands for the input
+    try:
+        result = function(net, Value(shape, shape[-1], 0, net._token), *arguments)
+    except UsageError:
+        return ()
+    is_last = isinstance(result, Value) and result.owner is net._token and result.index == len(net._layers) - 1
+    return tuple(net._layers[1:]) if is_last else ()
+
+
+def layers_of(network: Network) -> Layers:
+    layers = tuple(network._layers)
+    if not any(layer.sources for layer in reversed(layers)):
+        raise UsageError(network.name, "it has no layers", "Add one")
+    return Layers(network.name, layers)

@@ -1,0 +1,73 @@
+"""The options of a prediction, as every function and the command take them."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple, TypedDict, Unpack
+
+from edgemeter.formats.input_shapes import InputShapes, with_dims
+from edgemeter.formats.language.sizes import recipe_named
+from edgemeter.lowering.quantizers import PRECISIONS
+from edgemeter.records.budget import NO_BUDGET, Budget
+from edgemeter.records.errors import UsageError
+from edgemeter.records.tokens import Tokens
+
+
+class PredictArguments(TypedDict, total=False):
+    """Each is None by default. `Predictor.predict` explains them."""
+
+    input_shapes: InputShapes | None
+    signature: str | None
+    op_costs: Mapping[str, float] | None
+    max_ms: float | None
+    max_mb: float | None
+    precision: str | None
+    prompt_tokens: int | None
+    new_tokens: int | None
+    context: int | None
+    weights: str | None
+    min_tokens_per_s: float | None
+
+
+class PredictOptions(NamedTuple):
+    """Checked arguments. The keys of `costs` are in lower case."""
+
+    shapes: InputShapes = {}
+    signature: str | None = None
+    costs: dict[str, float] = {}
+    precision: str | None = None
+    tokens: Tokens | None = None  # None: only a model that can be nothing else is taken for a language model
+    weights: str | None = None
+    budget: Budget = NO_BUDGET
+
+
+DEFAULTS = PredictOptions()
+
+
+def options_from(dims: Mapping[str, int] | None = None, **given: Unpack[PredictArguments]) -> PredictOptions:
+    if not (dims or given):
+        return DEFAULTS
+    budget = Budget(given.get("max_ms"), given.get("max_mb"), given.get("min_tokens_per_s")).checked()
+    counts = given.get("prompt_tokens"), given.get("new_tokens"), given.get("context")
+    precision = given.get("precision")
+    if precision is not None and precision not in PRECISIONS:
+        raise UsageError("--precision", f"{precision!r} is not a precision", f"Use one of {', '.join(PRECISIONS)}")
+    weights = given.get("weights")
+    return PredictOptions(
+        shapes=with_dims(given.get("input_shapes"), dims) or {},
+        signature=given.get("signature"),
+        costs=_costs(given.get("op_costs") or {}),
+        precision=precision,
+        tokens=Tokens.of(*counts, budget.min_tokens_per_s),
+        weights=weights and recipe_named(weights),
+        budget=budget,
+    )
+
+
+def _costs(given: Mapping[str, float]) -> dict[str, float]:
+    try:
+        costs = {name.lower(): float(ms) for name, ms in given.items()}
+    except (AttributeError, TypeError, ValueError) as error:
+        raise UsageError("op_costs", "it is not names with numbers", 'Write it as {"MyOp": 0.4}') from error
+    if not all(0 <= ms < math.inf for ms in costs.values()):
+        raise UsageError("--op-cost", "a cost is negative or not finite", "Give milliseconds")
+    return costs

@@ -1,0 +1,46 @@
+"""Lowering a model for a predictor's runtime, through a converter if the runtime reads another format."""
+
+from edgemeter.formats.catalog import FORMATS
+from edgemeter.graph.model import DamagedModel, Graph
+from edgemeter.graph.verify import verify
+from edgemeter.lowering.kernel_graph import KernelGraph, Rules
+from edgemeter.lowering.kernels import WHOLE_MODEL, Cut, lower
+from edgemeter.lowering.quantizers import QUANTIZERS
+from edgemeter.predictor.file import ANY_FORMAT
+from edgemeter.records.errors import EdgemeterError, InternalError, brief
+
+
+def lower_for(
+    graph: Graph,
+    rules: Rules,
+    model_format: str,
+    skip: frozenset[str] = frozenset(),
+    precision: str | None = None,
+    cut: Cut = WHOLE_MODEL,
+) -> KernelGraph:
+    """The kernels of `graph`, on a runtime that has these rules and reads this format."""
+    like = "tflite" if model_format == ANY_FORMAT else FORMATS[model_format].ops_like
+    quantizer = QUANTIZERS.get((model_format, precision or "")) or QUANTIZERS.get((like or "", precision or ""))
+    is_native = graph.decoder or runs_unconverted(graph.format, model_format)
+    converter = ANY_FORMAT if model_format == ANY_FORMAT else like
+    try:
+        return lower(graph, rules, skip, None if is_native else converter, quantizer, cut)
+    except EdgemeterError:
+        raise
+    except Exception as error:
+        raise blamed(graph, error) from error
+
+
+def runs_unconverted(own_format: str, runtime_format: str) -> bool:
+    own = FORMATS.get(own_format)
+    return runtime_format in (own_format, own and own.packs)
+
+
+def blamed(graph: Graph, error: Exception) -> EdgemeterError:
+    """On the model, or on us. Only after a failure is the Graph verified, which saves sound models the time."""
+    try:
+        verify(graph)
+    except DamagedModel as damage:
+        cause = f"its ops and shapes do not fit together: {brief(damage)}"
+        return EdgemeterError(graph.name, cause, "Check that it runs, and export it again")
+    return InternalError.of(graph.name, error)

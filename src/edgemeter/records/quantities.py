@@ -1,0 +1,45 @@
+"""What is estimated and measured of a workload. Each quantity is a row here, and all go the same way."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from edgemeter.records.durations import ms
+
+
+class Estimate(NamedTuple):
+    """With the ends of its 90% interval. A measured value is its own ends."""
+
+    value: float
+    low: float
+    high: float
+
+
+class Quantity(NamedTuple):
+    name: str
+    unit: str
+    limit: str  # the argument that sets a budget for it
+    keys: tuple[str, str, str]  # of its Estimate in a prediction
+    is_peak: bool  # a workload's is its largest step's. Otherwise it is the sum over all calls
+    shown: Callable[[float], str]
+
+    def of(self, prediction: object) -> Estimate | None:
+        """None if the predictor does not know it."""
+        estimate = Estimate(*(getattr(prediction, key) for key in self.keys))
+        return None if estimate.value is None else estimate
+
+    def fields(self, estimate: Estimate | None) -> dict[str, float | None]:
+        return dict(zip(self.keys, estimate or (None, None, None), strict=True))
+
+    def total(self, steps: Iterable[tuple[Estimate | None, int]]) -> Estimate | None:
+        """Of steps, each with its count of calls. Their errors are taken to move together."""
+        known = [(estimate, calls) for estimate, calls in steps if estimate]
+        if not known:
+            return None
+        if self.is_peak:
+            return max(estimate for estimate, _ in known)
+        return Estimate(*(float(sum(estimate[end] * calls for estimate, calls in known)) for end in range(3)))
+
+
+TIME = Quantity("time", "ms", "max_ms", ("latency_ms", "low_ms", "high_ms"), False, ms)
+MEMORY = Quantity("memory", "MB", "max_mb", ("memory_mb", "memory_low_mb", "memory_high_mb"), True, "{:.1f} MB".format)
+QUANTITIES = TIME, MEMORY

@@ -9,8 +9,8 @@ import msgspec
 
 import edgemeter
 from edgemeter.formats.nn_meter.json_lines import read_entries
+from edgemeter.lowering.dialects import ANY_FORMAT
 from edgemeter.measuring.references import graphs_in
-from edgemeter.predictor.file import ANY_FORMAT
 from edgemeter.predictor.lowering import lower_for
 from edgemeter.training.fit.dataset import Kernels
 from edgemeter.training.fit.holdout import Timed

@@ -15,7 +15,7 @@ from onnx import helper, numpy_helper
 import edgemeter
 from edgemeter.formats.reading import read_bytes
 from edgemeter.formats.writing import new_builder, write_model
-from edgemeter.predictor.file import ANY_FORMAT
+from edgemeter.lowering.dialects import ANY_FORMAT
 from edgemeter.predictor.lowering import lower_for
 from edgemeter.records.errors import InternalError
 from edgemeter.training.fit.table_fit import RULES

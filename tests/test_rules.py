@@ -16,11 +16,11 @@ import edgemeter
 from edgemeter.formats.onnx.ops import to_op
 from edgemeter.graph import blocks
 from edgemeter.graph.attrs import MatMul
+from edgemeter.lowering.dialects import ONNX, TFLITE
 from edgemeter.lowering.kernel_graph import KernelGraph
 from edgemeter.lowering.kernels import lower
 from edgemeter.lowering.matching import Const, Either, Pat, Var, find
 from edgemeter.lowering.rows import SIZE_FIELDS
-from edgemeter.lowering.rules.converters import CONVERTERS
 from edgemeter.lowering.rules.rule import Absorbed, Listed
 from edgemeter.lowering.rules.table import RULES, unknown_rules
 from edgemeter.predicting.predictor import stored_of
@@ -78,7 +78,7 @@ def test_a_sigmoid_times_a_constant_is_no_silu():
 
 
 def test_converters_follow_only_rules_of_the_table():
-    assert unknown_rules([*CONVERTERS["tflite"], *CONVERTERS["onnx"], "block:16", "conv+magic"]) == ["conv+magic"]
+    assert unknown_rules([*TFLITE.converter, *ONNX.converter, "block:16", "conv+magic"]) == ["conv+magic"]
 
 
 def test_an_unknown_rule_in_a_predictor_is_an_error(cli):

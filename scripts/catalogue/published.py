@@ -15,8 +15,8 @@ from edgemeter import Setup
 from edgemeter.formats.ncnn.param import Layer, param_text
 from edgemeter.formats.reading import read_bytes
 from edgemeter.formats.writing import new_builder
+from edgemeter.lowering.dialects import ANY_FORMAT
 from edgemeter.lowering.kernels import lower
-from edgemeter.predictor.file import ANY_FORMAT
 from edgemeter.predictor.lowering import lower_for
 from edgemeter.training.fit.dataset import Kernels
 from edgemeter.training.fit.table_fit import RULES

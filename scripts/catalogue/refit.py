@@ -17,9 +17,10 @@ import numpy as np
 import published
 from msgspec.structs import replace
 
+from edgemeter.lowering.dialects import ANY_FORMAT
 from edgemeter.lowering.rows import WEIGHTED_FAMILIES, parse_key
 from edgemeter.predictor.catalogue import SHIPPED, catalogue_paths
-from edgemeter.predictor.file import ANY_FORMAT, SUFFIX, CostModel, PredictorFile, write_predictor
+from edgemeter.predictor.file import SUFFIX, CostModel, PredictorFile, write_predictor
 from edgemeter.records.results.evaluation import Z90, Scored, score
 from edgemeter.training.fit.kinship import LEARNED
 from edgemeter.training.fit.table_fit import RULES

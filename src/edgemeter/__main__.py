@@ -3,6 +3,8 @@
 import os
 import sys
 
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # more than the imports make, none of which are garbage
+
 
 def main() -> None:
     try:
@@ -12,6 +14,9 @@ def main() -> None:
             signal.signal(signal.SIGINT, _leave)
     except KeyboardInterrupt:
         _leave(2, None)
+    import gc
+
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     from edgemeter import cli
 
     try:
@@ -19,6 +24,7 @@ def main() -> None:
     finally:  # only scratch folders are left to remove, which a signal should not prevent
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
+        gc.freeze()  # or Python would search all that is alive for cycles as it exits
 
 
 def _leave(number: int, _: object) -> None:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from edgemeter.advice.search import Search, Trial
 from edgemeter.api.predicting import as_predictor, local_predictor
+from edgemeter.formats.catalog import EXPORTED
 from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.graph.model import Graph
 from edgemeter.predicting.answers import load_for
@@ -93,9 +94,7 @@ def _runnable(model: Model, options: PredictOptions, predictor: Predictor | None
     from edgemeter.prepare.converting import runnable
 
     first = predictor and stored_of(predictor).model_format
-    graph = runnable(
-        model, options.shapes, options.signature, (first,) if first in ("onnx", "tflite") else ("tflite", "onnx")
-    )
+    graph = runnable(model, options.shapes, options.signature, (first,) if first and first in EXPORTED else EXPORTED)
     check_writable(graph)
     return graph
 

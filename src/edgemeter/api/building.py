@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from edgemeter.devices.device import DEFAULT_TIMEOUT_S, Device
 from edgemeter.farms.farm import device_list
+from edgemeter.formats.catalog import USUAL_FORMAT
 from edgemeter.formats.input_shapes import InputShapes, with_dims
 from edgemeter.measuring.references import as_list
 from edgemeter.measuring.request import Request
@@ -61,9 +62,9 @@ def build(
         raise UsageError("--threads", f"{threads} is out of range", "Use 1 to 1024")
     graphs = [load_graph(each, with_dims(input_shapes, dims), signature) for each in as_list(models)]
     chosen = runtime_named(runtime) if runtime else next(filter(None, (native_runtime(g.format) for g in graphs)), None)
-    if graphs and chosen and chosen.format == "gguf":
-        raise UsageError("--for", "a build for llama.cpp always times every kind of layer", "Leave out --for")
-    model_format, read = chosen.format if chosen else "tflite", [path for g in graphs for path in g.source_files()]
+    if graphs and chosen and chosen.times_replies:
+        raise UsageError("--for", f"a build for {chosen.name} always times every kind of layer", "Leave out --for")
+    model_format, read = chosen.format if chosen else USUAL_FORMAT, [path for g in graphs for path in g.source_files()]
     request = Request(
         runtime=runtime, delegate=delegate, threads=counts[0], cpus=cpus, binary=binary, frequency=frequency
     )

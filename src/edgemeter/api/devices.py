@@ -13,7 +13,7 @@ from edgemeter.devices.transport import NoSpace
 from edgemeter.records.errors import EdgemeterError, LinkError
 from edgemeter.records.results.device_report import DeviceReport
 from edgemeter.records.setup import Setup
-from edgemeter.runtimes.catalog import RUNTIMES
+from edgemeter.runtimes.catalog import RUNTIMES, USUAL_RUNTIME
 from edgemeter.runtimes.survey import how_to_install, installed_runtimes
 from edgemeter.runtimes.target import implied_runtime
 
@@ -53,7 +53,7 @@ def check_device(device: str = "local", *, binary: str | None = None) -> DeviceR
         setup = found.setup(None, state).updated(
             Setup(root=bool(found.root_prefix), runtimes=installed_runtimes(found).names())
         )
-        name = implied_runtime(found, binary, "tflite") or next(iter(installed_runtimes(found).programs), None)
+        name = implied_runtime(found, binary) or next(iter(installed_runtimes(found).programs), None)
         try:
             if name:
                 program = find_binary(found, RUNTIMES[name], binary, push=False)
@@ -64,7 +64,7 @@ def check_device(device: str = "local", *, binary: str | None = None) -> DeviceR
                 raise
             warnings.append(f"{error.cause}. {error.fix}")
         if not (setup.runtimes or name):
-            warnings.append(f"no runtime was found. {how_to_install(found, RUNTIMES['litert'])}")
+            warnings.append(f"no runtime was found. {how_to_install(found, USUAL_RUNTIME)}")
         if state.policies and not all(
             policy.fixed_khz or policy.governor == "performance" for policy in state.policies
         ):

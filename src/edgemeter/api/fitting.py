@@ -11,16 +11,17 @@ import msgspec
 
 from edgemeter.api.predicting import as_predictor
 from edgemeter.devices.device import DEFAULT_TIMEOUT_S
+from edgemeter.formats.catalog import is_for_language
 from edgemeter.formats.input_shapes import InputShapes, SharedShapes, with_dims
 from edgemeter.graph.model import Graph
 from edgemeter.graph.workload import WHOLE, Step
+from edgemeter.lowering.dialects import ANY_FORMAT
 from edgemeter.lowering.kernel_graph import KernelGraph
 from edgemeter.measuring.references import Reference, Source, Tables, as_list
 from edgemeter.measuring.request import Request, measure_request, request_like
 from edgemeter.predicting.predictor import Predictor, stored_of
 from edgemeter.predictor.catalogue import catalogue_paths, locate
 from edgemeter.predictor.file import (
-    ANY_FORMAT,
     SUFFIX,
     PredictorFile,
     check_predictor_output,
@@ -145,7 +146,7 @@ def calibrate(
     else:
         is_language = any(tokens_of(known) for _, known in rows.found)
         every = ((path.stem, read_predictor(path)) for path in catalogue_paths())
-        catalogue = {name: each for name, each in every if (each.model_format == "gguf") == is_language}
+        catalogue = {name: each for name, each in every if is_for_language(each.model_format) == is_language}
         stored = calibrate_from_kin(catalogue, timed, rows.setup(setup))
     return rows.finish(stored, yardstick_ms, started)
 

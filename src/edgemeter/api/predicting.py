@@ -17,7 +17,7 @@ from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import StrPath
 from edgemeter.records.results.shown import Results
-from edgemeter.runtimes.catalog import RUNTIMES, Runtime, native_runtime
+from edgemeter.runtimes.catalog import USUAL_RUNTIME, Runtime, native_runtime
 from edgemeter.runtimes.loading import Model
 
 FIRST_USE_BUDGET = "1m"
@@ -99,7 +99,7 @@ def _to_stderr(message: str) -> None:
 
 def local_runtime(graph: Graph | None) -> Runtime:
     """The one that reads the model's format. A model that none reads is priced as converted for LiteRT."""
-    return (graph and native_runtime(graph.format)) or RUNTIMES["litert"]
+    return (graph and native_runtime(graph.format)) or USUAL_RUNTIME
 
 
 def local_predictor(

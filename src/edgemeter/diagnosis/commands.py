@@ -5,15 +5,15 @@ from contextlib import suppress
 from shlex import quote
 
 from edgemeter.diagnosis.layers import Result
+from edgemeter.formats.catalog import EXPORTED
 from edgemeter.formats.recognising import is_model_file
 from edgemeter.predictor.catalogue import stored_paths
 from edgemeter.predictor.file import SUFFIX
 from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.results.measurement import Measurement
-from edgemeter.runtimes.catalog import RUNTIMES
-
-_OTHER_NAMES = {"tflite": "litert", "ort": "onnxruntime"}  # as VLab has them
+from edgemeter.records.runtimes import runtime_in_vlab
+from edgemeter.runtimes.catalog import FOR_PHONES, RUNTIMES, native_runtime
 
 
 def file_or(path: str, placeholder: str = "MODEL") -> str:
@@ -46,12 +46,12 @@ def again(result: Result, **changes: object) -> str | None:
     if "frequency" in changes and is_ours and not (setup.governor or setup.frequency_khz):
         return None
     name = str(changes.get("runtime") or setup.runtime)
-    runtime = RUNTIMES.get(_OTHER_NAMES.get(name, name))
+    runtime = RUNTIMES.get(runtime_in_vlab(name))
     if "binary" in changes and not (runtime and runtime.program):
-        runtime = RUNTIMES["benchmark_model"] if runtime is None or runtime.format == "tflite" else None
+        runtime = FOR_PHONES if runtime is None or runtime.format == FOR_PHONES.format else None
     model = model_of(result)
     ending = os.path.splitext(result.model)[1].lower()[1:]
-    takes_it = runtime and (ending in runtime.formats or ending not in ("tflite", "onnx"))
+    takes_it = runtime and (ending in runtime.formats or ending not in EXPORTED)
     if not takes_it and not changes.keys().isdisjoint(("binary", "delegate", "runtime")) and name != "NAME":
         return None
     options: dict[str, object] = {"device": setup.device if is_ours else "DEVICE", "threads": setup.threads}
@@ -62,7 +62,7 @@ def again(result: Result, **changes: object) -> str | None:
         except UsageError:
             return None
         is_default = delegate == runtime.default_delegate and "delegate" not in changes
-        is_implied = runtime.name in ("litert", "onnxruntime") and ending in runtime.formats
+        is_implied = runtime.format in EXPORTED and runtime is native_runtime(ending)
         changes |= {"delegate": None if is_default else delegate}
         changes["runtime"] = None if is_implied and is_default and "runtime" not in changes else runtime.name
     defaults = {"device": "local", "threads": 1}

@@ -6,6 +6,7 @@ from math import isqrt, prod
 import numpy as np
 
 from edgemeter.editing.axes import Axes, Tie
+from edgemeter.formats.catalog import FORMATS
 from edgemeter.graph.model import MAX_ELEMENTS, Graph, Node, Tensor
 from edgemeter.graph.ops import Op
 from edgemeter.graph.windows import same_pads
@@ -112,12 +113,13 @@ def _window(graph: Graph, tie: Tie, size: int, source: int, result: int) -> list
         return [result + (size - source) * stride]
     if (size - source) % stride == 0:
         return [result + (size - source) // stride]
+    pads_by_itself = FORMATS[graph.format].pads_by_itself
     ways = set()
     if pads == same_pads([source], [taps], [stride], [dilation]):
         ways.add(-(-size // stride))
-    if not (ways and any(pads) and graph.format == "tflite"):
+    if not (ways and any(pads) and pads_by_itself):
         room = sum(pads) - (taps - 1) * dilation - 1
-        for extra in (0, stride - 1) if tie.node.op.family == "pool" and graph.format != "tflite" else (0,):
+        for extra in (0, stride - 1) if tie.node.op.family == "pool" and not pads_by_itself else (0,):
             if (source + room + extra) // stride + 1 == result:
                 ways.add((size + room + extra) // stride + 1)
     return list(ways) if len(ways) == 1 else None

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from edgemeter.formats.catalog import FORMATS
 from edgemeter.graph.model import Graph, Node, Tensor
 from edgemeter.graph.modules import block_of
 from edgemeter.graph.ops import Op, ops_named
@@ -80,7 +81,7 @@ def without(graph: Graph, blocks: Collection[Block]) -> Graph:
             nodes.append(replace(node, inputs=tuple(map(same.get, node.inputs, node.inputs))))
             continue
         kept = same.get(shortcuts[node], shortcuts[node])
-        if graph.format == "tflite" and kept.quantization != node.outputs[0].quantization:
+        if FORMATS[graph.format].scales_on_tensors and kept.quantization != node.outputs[0].quantization:
             nodes.append(_as(node, Op.QUANTIZE, kept))  # its readers were quantized for the scale of the sum
         else:
             same[node.outputs[0]] = kept

@@ -29,10 +29,19 @@ class Format:
     precisions: tuple[tuple[str, float], ...] = (("float32", 1.0),)  # of its probes, with each one's share of a build
     packs: str | None = None  # the format whose ops it holds, so that no converter stands between them
     is_final: bool = False  # it is made for one runtime, so another takes it only if that runtime's facts say so
+    is_exported: bool = False  # real models are converted to it and rewritten in it, with their weights in the file
+    is_for_language: bool = False  # it holds only decoders, whose ops follow from their sizes
+    stores_shapes: bool = False  # every tensor's, for one size of its inputs
+    pads_by_itself: bool = False  # a window's padding is only `same` or `valid`, and a pool never rounds up
+    scales_on_tensors: bool = False  # a quantized tensor carries its scale, so a change of scale takes an op
 
     def __post_init__(self) -> None:
         if self.write and self.ops_like not in ("tflite", "onnx"):
             raise ValueError('a format that is written needs ops_like="tflite" or "onnx"')
+
+    @property
+    def channels_last(self) -> bool:
+        return self.ops_like == "tflite"
 
     def marks(self, head: bytes) -> bool:
         return self.magic is not None and head.startswith(self.magic[1], self.magic[0])
@@ -51,6 +60,10 @@ FORMATS = Registry(
             write="edgemeter.formats.tflite.writer:write_tflite",
             ops_like="tflite",
             precisions=(("float32", 1.0), ("int8", 0.6), ("uint8", 0.25), ("dynamic", 0.25), ("int4", 0.1)),
+            is_exported=True,
+            stores_shapes=True,
+            pads_by_itself=True,
+            scales_on_tensors=True,
             is_final=True,
         ),
         Format(
@@ -68,6 +81,7 @@ FORMATS = Registry(
                 ("int4", 0.06),
                 ("int4_float", 0.02),
             ),
+            is_exported=True,
         ),
         Format(
             name="ort",
@@ -98,6 +112,7 @@ FORMATS = Registry(
             title="GGUF",
             read="edgemeter.formats.language.reader:read_gguf",
             magic=(0, b"GGUF"),
+            is_for_language=True,
             ops_like="onnx",
             is_final=True,
         ),
@@ -106,6 +121,14 @@ FORMATS = Registry(
         Format(name="nn-meter-ir", title="IR", read="edgemeter.formats.nn_meter.reader:read_ir_file"),
     ),
 )
+
+
+EXPORTED = tuple(each.name for each in FORMATS.builtin.values() if each.is_exported)
+USUAL_FORMAT = EXPORTED[0]  # where no model or runtime says otherwise
+
+
+def is_for_language(model_format: str) -> bool:
+    return model_format in FORMATS.builtin and FORMATS[model_format].is_for_language
 
 
 def format_titled(title: str) -> Format | None:

@@ -2,13 +2,14 @@
 
 import numpy as np
 
+from edgemeter.formats.catalog import EXPORTED
 from edgemeter.graph.model import Graph, Tensor
 from edgemeter.records.files import open_input
 
 
 def denormal_weights(graph: Graph) -> list[str]:
     """The float32 weights in which at least 1% of a sample is denormal. CPUs can be many times slower on those."""
-    if graph.path is None or graph.format not in ("tflite", "onnx"):
+    if graph.path is None or graph.format not in EXPORTED:
         return []
     tensors = {tensor: None for node in graph.walk() for tensor in node.inputs if tensor.constant}
     with open_input(graph.path) as file:

@@ -80,7 +80,7 @@ def read_bytes(
     kind = recognise(name, data[:HEAD_BYTES])
     check_size(name, kind, len(data))
     if not (found := format_titled(kind)) or not found.read:
-        raise EdgemeterError(name, "an archive inside another", "Unpack it first")
+        raise EdgemeterError(name, "it is an archive, which is read only from a file of its own", "Unpack it first")
     read = resolve_name(found.read)
     with reading(name, kind, signature):
         try:
@@ -137,7 +137,9 @@ def named_ir(model: Any) -> tuple[str, Mapping[str, Any]] | None:
 
 
 def read_object(model: Any, input_shapes: InputShapes, signature: str | None) -> Graph:
-    """A Network, an IR dict, or a framework's own object."""
+    """A Network, a file's bytes, an IR dict, or a framework's own object."""
+    if isinstance(model, bytes):
+        return _without_file(read_bytes("(bytes)", model, input_shapes, signature))
     if isinstance(model, Network):
         graph = layers_of(model).graph()
         if input_shapes or signature is not None:  # its sizes are fixed, so these can only be refused

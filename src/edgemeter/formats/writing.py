@@ -8,7 +8,7 @@ from edgemeter.records.errors import EdgemeterError
 
 
 def new_builder(model_format: str, precision: str = "float32") -> GraphBuilder:
-    return GraphBuilder(model_format, channels_last=FORMATS[model_format].ops_like == "tflite", precision=precision)
+    return GraphBuilder(model_format, channels_last=FORMATS[model_format].channels_last, precision=precision)
 
 
 def write_model(net: GraphBuilder) -> bytes:

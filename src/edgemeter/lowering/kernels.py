@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from edgemeter.graph.model import Graph, Node
 from edgemeter.graph.ops import Op
+from edgemeter.lowering.dialects import Dialect
 from edgemeter.lowering.images import propagate_layout
 from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode, Rules
 from edgemeter.lowering.layout import Layouts
@@ -40,19 +41,19 @@ def lower(
     model: Graph,
     rules: Rules,
     skip: frozenset[str] = frozenset(),
-    convert_to: str | None = None,
+    convert_to: Dialect | None = None,
     quantizer: Quantizer | None = None,
     cut: Cut = WHOLE_MODEL,
 ) -> KernelGraph:
     """Its kernels are in running order, and the last one is the cost of the call to the runtime.
 
-    `convert_to` names the format that the model passes through on its way to the runtime.
+    `convert_to` is given if the model passes through a converter on its way to the runtime.
     """
     if model.hides_shapes:
         rules -= NEED_SHAPES
     if "float16:as_float32" in rules:
         model = widened(model)
-    graph = KernelGraph(model, with_converter(rules, convert_to), skip)
+    graph = KernelGraph(model, with_converter(rules, convert_to.converter) if convert_to else rules, skip)
     if cut.follows:
         graph.producer[model.inputs[0]] = _EARLIER[cut.layout]
     if quantizer and quantizer.when == "before fusion":
@@ -64,7 +65,7 @@ def lower(
     if convert_to:
         apply(graph, "convert", graph.kernels.copy())
         graph.sort()
-        propagate_layout(graph, to_last=convert_to != "onnx")
+        propagate_layout(graph, to_last=convert_to.channels_last)
     apply(graph, "simplify", graph.kernels)
     apply(graph, "prologue", graph.kernels)
     if layouts := Layouts.under(graph, model.format):

@@ -9,6 +9,7 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
+from edgemeter.formats.catalog import FORMATS
 from edgemeter.graph.attrs import Reorder, Window
 from edgemeter.graph.model import Node, Tensor
 from edgemeter.graph.ops import Op, ops_named
@@ -36,7 +37,8 @@ class Layouts:
         if not _block(graph.rules) and "layout:integer_last" not in graph.rules:
             return None
         windows = (kernel.attrs for kernel in graph.kernels if kernel.family == "conv")
-        return Layouts(graph, next((window.channels_last for window in windows), model_format == "tflite"))
+        own = FORMATS.builtin.get(model_format)
+        return Layouts(graph, next((window.channels_last for window in windows), bool(own and own.channels_last)))
 
     def placing(self, kernels: list[KernelNode], *, restores: bool) -> Iterator[KernelNode]:
         """Gives out each kernel to be fused, then places it: what an anchor can take depends on its layout.

@@ -169,17 +169,18 @@ class Quantizer(NamedTuple):
     when: Literal["before fusion", "after fusion"] = "after fusion"
 
 
-# By the runtime's format, or the one that its ops are like, and the precision. LiteRT widens float16 weights at load.
-QUANTIZERS = {
-    ("tflite", "int8"): Quantizer(partial(_narrow_all, _LITERT_INT8, "int8")),
-    ("tflite", "int16"): Quantizer(partial(_narrow_all, _LITERT_INT8, "int16")),  # for published tables
-    ("tflite", "dynamic"): Quantizer(partial(_narrow_weights, _WEIGHTED, "int8")),
-    ("tflite", "int4"): Quantizer(partial(_narrow_weights, ops_named("dense conv"), "int4")),
-    ("onnx", "fp16"): Quantizer(_onnx_fp16),
-    ("onnx", "int8"): Quantizer(_onnx_int8, "before fusion"),
-    ("onnx", "dynamic"): Quantizer(_onnx_dynamic),
-    ("onnx", "int4"): Quantizer(_onnx_int4),
-    # ncnn rounds the input inside each layer that has integer weights, and chooses float16 by itself.
-    **{("ncnn", name): Quantizer(partial(_narrow_weights, _WEIGHTED, "int8")) for name in ("int8", "dynamic")},
-    ("ncnn", "fp16"): Quantizer(lambda _: None),
+# By precision. LiteRT widens float16 weights at load.
+OF_LITERT = {
+    "int8": Quantizer(partial(_narrow_all, _LITERT_INT8, "int8")),
+    "int16": Quantizer(partial(_narrow_all, _LITERT_INT8, "int16")),  # for published tables
+    "dynamic": Quantizer(partial(_narrow_weights, _WEIGHTED, "int8")),
+    "int4": Quantizer(partial(_narrow_weights, ops_named("dense conv"), "int4")),
 }
+OF_ONNX_RUNTIME = {
+    "fp16": Quantizer(_onnx_fp16),
+    "int8": Quantizer(_onnx_int8, "before fusion"),
+    "dynamic": Quantizer(_onnx_dynamic),
+    "int4": Quantizer(_onnx_int4),
+}
+# ncnn rounds the input inside each layer that has integer weights, and chooses float16 by itself.
+OF_NCNN = {"int8": OF_LITERT["dynamic"], "dynamic": OF_LITERT["dynamic"], "fp16": Quantizer(lambda _: None)}

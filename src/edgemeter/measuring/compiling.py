@@ -51,7 +51,7 @@ def _compiled(job: Job, trials: int) -> tuple[list[Job], Compilation]:
         run.load()
         try:
             tolerance = EIGHT_BITS if is_quantized(graph) else CONVERTED
-            check = compare(reference, run, "tvm", tolerance, notes, parts_of(graph))
+            check = compare(reference, run, job.target.runtime.name, tolerance, notes, parts_of(graph))
         except EdgemeterError as error:
             cause = f"compiled by TVM, {error.cause}"
             raise EdgemeterError(graph.name, cause, "Use another runtime") from error

@@ -17,7 +17,7 @@ from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.files import StrPath
 from edgemeter.records.results.explanation import Explanation
 from edgemeter.records.results.measurement import Measurement
-from edgemeter.runtimes.catalog import RUNTIMES, runtime_for
+from edgemeter.runtimes.catalog import FOR_PHONES, RUNTIMES, runtime_for
 from edgemeter.runtimes.survey import installed_runtimes
 from edgemeter.timing.job import Job
 from edgemeter.timing.on_device import measure_on_device
@@ -36,13 +36,13 @@ def run_experiment(
         raise UsageError("--binary", "it is given more often than there are sides", "Give A's, then B's")
     graph, warnings = _model(sides, request, model), list(found.warnings)
     with Device(request.device).connected() as device:
-        has_program = bool(device.spec.binary) or "benchmark_model" in installed_runtimes(device).programs
+        has_program = bool(device.spec.binary) or FOR_PHONES.name in installed_runtimes(device).programs
     settings = []
     for side, binary in zip(sides, [*binaries, *binaries, None, None], strict=False):
         runtime = RUNTIMES.get(side.setup.runtime or "")
-        absent = runtime and runtime.name == "benchmark_model" and not (binary or has_program)
+        absent = runtime is FOR_PHONES and not (binary or has_program)
         if not runtime or absent or graph.format not in runtime.formats:
-            runtime = RUNTIMES["benchmark_model"] if binary else runtime_for(graph.name, graph.format)
+            runtime = FOR_PHONES if binary else runtime_for(graph.name, graph.format)
             warnings.append(
                 f"the experiment uses {runtime.name} in place of {side.setup.runtime or 'an unknown runtime'}"
             )

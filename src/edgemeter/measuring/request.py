@@ -8,6 +8,7 @@ from typing import Any
 
 from edgemeter.devices.device import DEFAULT_TIMEOUT_S, Device
 from edgemeter.devices.spec import name_of
+from edgemeter.formats.catalog import EXPORTED
 from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.formats.language.reader import NotUnderstood
 from edgemeter.formats.sweeps import Sizes, at_each, listed, points
@@ -74,9 +75,9 @@ class Request:
             raise UsageError("--pace-ms", f"{self.pace_ms} is out of range", "Use 0 to 60000")
         if self.seed < 0:
             raise UsageError("--seed", f"{self.seed} is negative", "Use 0 or more")
-        if self.tune_trials and (self.tune_trials < 0 or (self.runtime or "").lower() != "tvm"):
+        if self.tune_trials and (self.tune_trials < 0 or not (self.runtime and runtime_named(self.runtime).compiles)):
             raise UsageError("--tune-trials", "only TVM is tuned", "Give a positive number, with --runtime tvm")
-        formats = ("tflite", "onnx") if self.runtime is None else runtime_named(self.runtime).formats
+        formats = EXPORTED if self.runtime is None else runtime_named(self.runtime).formats
         try:
             graph = self._runnable(model, formats)
         except NotUnderstood as error:
@@ -188,7 +189,7 @@ def measure_request(
                     expected_yardstick_ms=expected_yardstick_ms,
                     on_progress=on_progress,
                 )
-                compiles = jobs[0].target.runtime.name == "tvm"
+                compiles = jobs[0].target.runtime.compiles
                 timed = iter(measure_compiled(jobs, request.tune_trials, time) if compiles else time(jobs))
                 found = [_whole(plan, [next(timed) for _ in plan], request.tokens) for plan in plans]
     except UsageError:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Unpack
 
 from edgemeter.graph.model import Graph
+from edgemeter.lowering.rows import parse_key
 from edgemeter.predicting.answers import Answer, answer, only
 from edgemeter.predicting.options import PredictArguments, PredictOptions, options_from
 from edgemeter.predictor.catalogue import locate
@@ -192,5 +193,5 @@ def op_shares(predictor: Predictor, graph: Graph) -> dict[str, float]:
         defaultdict[str, float](float),
     )
     for kernel, ms in zip(kernels, found.kernel_ms, strict=True):
-        shares[kernel.key.partition("/")[0]] += ms / found.total_ms
+        shares[parse_key(kernel.key).op.value] += ms / found.total_ms
     return dict(shares)

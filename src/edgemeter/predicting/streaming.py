@@ -19,7 +19,7 @@ _ALONE_S = 1.0  # a stream that ends sooner is not worth a worker's start
 
 def each_model(models: Any) -> Iterator[Any]:
     """With each JSON Lines file as its lines. A file that can't be read gives its error in its place."""
-    many: Iterable[Any] = [models] if isinstance(models, str | os.PathLike | Mapping) else models
+    many: Iterable[Any] = [models] if isinstance(models, str | bytes | os.PathLike | Mapping) else models
     for model in many:
         try:
             yield from lines_among(model, text_lines(model)) if holds_many(model) else [model]

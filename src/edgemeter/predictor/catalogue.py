@@ -8,6 +8,7 @@ from pathlib import Path
 from edgemeter.predictor.file import SUFFIX
 from edgemeter.records.errors import EdgemeterError, some
 from edgemeter.records.files import StrPath, home
+from edgemeter.records.runtimes import facts_named
 from edgemeter.records.setup import Setup
 
 SHIPPED = Path(__file__).with_name("shipped")
@@ -79,7 +80,7 @@ def _terms(text: str) -> list[str]:
 
 def matches(words: Sequence[str], name: str, setup: Setup) -> bool:
     """Whether each word is in the name or the setup. It may start a longer word, unless it is a small number."""
-    runtime = {"benchmark_model": "tflite litert"}.get(setup.runtime or "")
+    runtime = facts_named(setup.runtime).also_called
     known = name, setup.product, setup.device, setup.cpu, setup.system, setup.runtime, runtime, setup.delegate
     text = "|".join(f" {' '.join(_terms(each))} " for each in known if each)
 

@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from edgemeter.graph.dtypes import BLOCK_DTYPES
 from edgemeter.graph.ops import Op
-from edgemeter.lowering.rows import PACKED_PRECISIONS, SIZE_FIELDS
+from edgemeter.lowering.dialects import ANY_FORMAT
+from edgemeter.lowering.rows import PACKED_PRECISIONS, SIZE_FIELDS, parse_key
 from edgemeter.predictor import threads
 from edgemeter.predictor.features import Array, Features, reads_whole_model
-from edgemeter.predictor.file import ANY_FORMAT, TREE_NODE, PredictorFile
+from edgemeter.predictor.file import TREE_NODE, PredictorFile
 
 ROW = Struct(f"{1 + len(SIZE_FIELDS)}d")  # a kernel: the number of its key, then its size
 
@@ -78,8 +79,8 @@ class CostModels:
     def number(self, key: str) -> int | None:
         """None for a key that no cost model stands in for."""
         # A table's model is priced as a converter would leave it, and converters choose the sign of 8-bit data.
-        if key not in self._numbers and self.is_from_table and "/uint8/" in key:
-            self._numbers[key] = self.number(key.replace("/uint8/", "/int8/"))
+        if key not in self._numbers and self.is_from_table and parse_key(key).precision == "uint8":
+            self._numbers[key] = self.number(str(parse_key(key)._replace(precision="int8")))
         if key not in self._numbers:
             with _NUMBERING:
                 if match := self.match(key):
@@ -91,19 +92,19 @@ class CostModels:
     def match(self, key: str) -> Match | None:
         """The key's own cost model, or else the nearest one: another variant, a like op, another precision."""
         if key not in self._matches:
-            self._matches[key] = self._nearest(*key.split("/"))
+            self._matches[key] = self._nearest(*parse_key(key))
         return self._matches[key]
 
-    def _nearest(self, op: str, precision: str, variant: str) -> Match | None:
-        ops = [Op(op)]
+    def _nearest(self, op: Op, precision: str, variant: str) -> Match | None:
+        ops = [op]
         while fallback := ops[-1].fallback:
             ops.append(fallback)
         precisions = [precision]
         while precisions[-1] != "float32":
             precisions.append(_NEAREST_PRECISION.get(precisions[-1], "float32"))
-        for prefix in (f"{each}/{level}/" for level in precisions for each in ops):
-            if found := [key for key in self._trained if key.startswith(prefix)]:
-                best = max(found, key=lambda key: (_likeness(key.split("/")[2], variant), self._trained[key]))
+        for wanted in ((each, level) for level in precisions for each in ops):
+            if found := [key for key in self._trained if parse_key(key)[:2] == wanted]:
+                best = max(found, key=lambda key: (_likeness(parse_key(key).variant, variant), self._trained[key]))
                 return Match(list(self._trained).index(best), best)
         return None
 

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from edgemeter.lowering.rows import SIZE_FIELDS
+from edgemeter.lowering.rows import SIZE_FIELDS, parse_key
 from edgemeter.predictor.features import Array
 
 _WRITES = SIZE_FIELDS.index("writes")
@@ -40,7 +40,7 @@ def descriptor_of(keys: Mapping[str, int], mean_writes: float, mean_work: float)
         "(intensity)": 0.1 * math.log((mean_work + 1) / (mean_writes + 1)),
     }
     for key, count in keys.items():
-        op = key[: key.index("/")]
+        op = parse_key(key).op.value
         found[op] = found.get(op, 0.0) + 1.5 * count / total
     return found
 

@@ -7,8 +7,10 @@ from typing import NamedTuple, cast
 
 from msgspec.structs import replace
 
+from edgemeter.formats.catalog import is_for_language
 from edgemeter.formats.network.layers import Layers
 from edgemeter.graph.model import Graph
+from edgemeter.lowering.dialects import ANY_FORMAT
 from edgemeter.lowering.footprint import footprint
 from edgemeter.lowering.kernel_graph import KernelGraph, Rules
 from edgemeter.lowering.kernels import Cut
@@ -17,7 +19,7 @@ from edgemeter.predictor.block_memo import BlockMemo
 from edgemeter.predictor.cost_models import CostModels
 from edgemeter.predictor.domain import OodScore
 from edgemeter.predictor.estimating import Times, estimate_many
-from edgemeter.predictor.file import ANY_FORMAT, PredictorFile
+from edgemeter.predictor.file import PredictorFile
 from edgemeter.predictor.kernel_table import KernelTable, kernel_table
 from edgemeter.predictor.lowering import blamed, lower_for, runs_unconverted
 from edgemeter.predictor.obstacles import about_model, about_ram, unsupported
@@ -52,6 +54,7 @@ class Engine:
         self.stored = stored
         self.rules = frozenset(stored.rules)
         self.cost_models = CostModels(stored)
+        self._is_for_language = is_for_language(stored.model_format)
         self._untimed = Untimed(stored, self.cost_models)
         self._ood_score = stored.familiar and OodScore(stored.familiar)
 
@@ -85,10 +88,6 @@ class Engine:
             return [self._table(step.graph, pricing) for step in (*steps, *curve)]
         is_plain = not (pricing.costs or pricing.precision or self._is_for_language)
         return [(is_plain and self._blocks.table(steps)) or self._table(steps.graph(), pricing)]
-
-    @property
-    def _is_for_language(self) -> bool:
-        return self.stored.model_format == "gguf"
 
     def _table(self, graph: Graph, pricing: Pricing) -> KernelTable:
         stored = self.stored

@@ -49,6 +49,15 @@ class Times(NamedTuple):
         """Each kernel's time, if it is far larger than any that its own cost model was trained on."""
         return np.asarray(self.priced[:, _OUTSIDE_MS] * (self.priced[:, _FALLBACK_MS] == 0))
 
+    def fallback_ms_by_key(self) -> dict[int, float]:
+        """In the order in which the keys first run, so that it does not depend on how they were numbered."""
+        totals: dict[int, float] = {}
+        for ms, number in self.priced[
+            self.priced[:, _FALLBACK_MS] > 0, _FALLBACK_MS :: _NUMBER - _FALLBACK_MS
+        ].tolist():
+            totals[int(number)] = totals.get(int(number), 0.0) + ms
+        return totals
+
     def interval(self, sigma: float) -> tuple[float, float]:
         factor = math.exp(Z90 * math.hypot(sigma, self.sigma))
         return self.total_ms / factor, self.total_ms * factor

@@ -10,6 +10,7 @@ import numpy as np
 
 from edgemeter.formats.catalog import FORMATS
 from edgemeter.graph.ops import OPS
+from edgemeter.lowering.dialects import ANY_FORMAT
 from edgemeter.lowering.footprint import AMOUNTS
 from edgemeter.lowering.rules.table import unknown_rules
 from edgemeter.predictor.domain import TrainingDomain
@@ -24,7 +25,6 @@ from edgemeter.records.setup import Setup
 
 FORMAT_VERSION = 2
 SUFFIX = ".predictor"
-ANY_FORMAT = "any"  # every model is priced as TFLite's converter would leave it
 TREE_NODE = np.dtype([("feature", "<u2"), ("child", "<u4"), ("number", "<f4")])
 MAX_TREE_DEPTH = 16
 RULE = r"^(?!block:)|^block:[1-9][0-9]{0,2}$"

@@ -3,10 +3,9 @@
 from edgemeter.formats.catalog import FORMATS
 from edgemeter.graph.model import DamagedModel, Graph
 from edgemeter.graph.verify import verify
+from edgemeter.lowering.dialects import dialect_of
 from edgemeter.lowering.kernel_graph import KernelGraph, Rules
 from edgemeter.lowering.kernels import WHOLE_MODEL, Cut, lower
-from edgemeter.lowering.quantizers import QUANTIZERS
-from edgemeter.predictor.file import ANY_FORMAT
 from edgemeter.records.errors import EdgemeterError, InternalError, brief
 
 
@@ -19,12 +18,11 @@ def lower_for(
     cut: Cut = WHOLE_MODEL,
 ) -> KernelGraph:
     """The kernels of `graph`, on a runtime that has these rules and reads this format."""
-    like = "tflite" if model_format == ANY_FORMAT else FORMATS[model_format].ops_like
-    quantizer = QUANTIZERS.get((model_format, precision or "")) or QUANTIZERS.get((like or "", precision or ""))
+    dialect = dialect_of(model_format)
+    quantizer = dialect.quantizers.get(precision or "")
     is_native = graph.decoder or runs_unconverted(graph.format, model_format)
-    converter = ANY_FORMAT if model_format == ANY_FORMAT else like
     try:
-        return lower(graph, rules, skip, None if is_native else converter, quantizer, cut)
+        return lower(graph, rules, skip, None if is_native else dialect, quantizer, cut)
     except EdgemeterError:
         raise
     except Exception as error:

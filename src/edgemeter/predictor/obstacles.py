@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 
-from edgemeter.formats.catalog import FORMATS
+from edgemeter.formats.catalog import FORMATS, is_for_language
 from edgemeter.graph.dependence import sizing_warning
 from edgemeter.graph.model import Graph
+from edgemeter.lowering.dialects import ANY_FORMAT
 from edgemeter.lowering.footprint import footprint
 from edgemeter.lowering.kernel_graph import KernelGraph
 from edgemeter.lowering.rows import SIZE_FIELDS, WEIGHT_BYTES
-from edgemeter.predictor.file import ANY_FORMAT, PredictorFile
+from edgemeter.predictor.file import PredictorFile
 from edgemeter.records.doubts import Doubt
 from edgemeter.records.errors import some
 from edgemeter.records.quantities import Estimate
@@ -21,7 +22,7 @@ _HELD = ("weights", "reordered_weights", "other_constants", "tables", "state", "
 
 def about_model(graph: Graph, stored: PredictorFile) -> Iterator[Doubt]:
     runtime = runtime_title(stored.setup) or "this runtime"
-    if graph.decoder and stored.model_format != "gguf":
+    if graph.decoder and not is_for_language(stored.model_format):
         message = f"this predictor for {runtime} timed no language model; use one that did, as for llama.cpp"
         yield Doubt("not_for_language", message, "unbounded")
     elif not _can_reach(graph, stored):

@@ -23,7 +23,7 @@ _ITEM_BYTES = ITEM_BYTES | PACKED_PRECISIONS | {"dynamic": 1, "qdq": 1}
 def bandwidth(cost_models: CostModels) -> float:
     """Bytes for each ms: the fastest that the device reads weights of any type, when it multiplies one row by them."""
     rates = [0.0]
-    for key in (each for each in cost_models.keys if each.startswith("dense/") and each.endswith("/vector")):
+    for key in (each for each in cost_models.keys if parse_key(each)[::2] == (Op.DENSE, "vector")):
         size = _SIDE**2 * _ITEM_BYTES[parse_key(key).precision]
         fields = Loops(1, _SIDE, _SIDE)._asdict() | {"reads": _SIDE, "writes": _SIDE, "item_bytes": 4}
         fields |= {"batch": 1, "frames": 1}

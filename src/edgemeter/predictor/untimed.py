@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import cache, lru_cache
 from typing import NamedTuple
 
+from edgemeter.formats.catalog import is_for_language
 from edgemeter.graph.ops import Op, ops_named
 from edgemeter.lowering.rows import WEIGHTED_FAMILIES, KernelKey, parse_key
 from edgemeter.predictor.bounds import bounds, case_of, ratios
@@ -41,7 +42,7 @@ class Untimed:
         timed = [parse_key(key) for key, model in stored.kinds.items() if model.samples]
         self._ops = {key.op for key in timed}
         self._precisions = {key.precision for key in timed if key.op.family in WEIGHTED_FAMILIES}
-        self._is_for_language = stored.model_format == "gguf"
+        self._is_for_language = is_for_language(stored.model_format)
         self._may_split = stored.setup.delegate == "npu" and not self._is_for_language
         self._knows_only_cnns = bool(stored.scope) and Op.MATMUL not in self._ops
         self._scope = stored.scope
@@ -75,7 +76,7 @@ class Untimed:
 
     def _times_by_cause(self, found: Times) -> dict[Cause, float]:
         times: dict[Cause, float] = defaultdict(float)
-        for number, ms in zip(found.numbers.tolist(), found.kernel_ms, strict=True):
+        for number, ms in found.fallback_ms_by_key().items():
             if cause := self._cause(number):
                 times[cause] += ms
         return times

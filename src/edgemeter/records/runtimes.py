@@ -9,13 +9,17 @@ class RuntimeFacts(NamedTuple):
     title: str
     family: str  # of runtimes that share their kernels, as the catalogue groups its tables
     takes: tuple[str, ...] = ()  # of the formats that are made for one runtime, those that it reads or converts
+    in_vlab: str | None = None  # its name in VLab's reports
+    also_called: str = ""  # words that a search for predictors finds it by
+    is_past_catalogue: bool = False  # its kernels are newer than those of its family's published tables
+    is_for_language: bool = False
 
 
 _FACTS = {
-    "benchmark_model": RuntimeFacts("TFLite", "tflite", ("tflite",)),
-    "litert": RuntimeFacts("LiteRT", "tflite", ("tflite",)),
+    "litert": RuntimeFacts("LiteRT", "tflite", ("tflite",), "tflite", is_past_catalogue=True),
+    "benchmark_model": RuntimeFacts("TFLite", "tflite", ("tflite",), "tflite", also_called="tflite litert"),
     "armnn": RuntimeFacts("Arm NN", "armnn", ("tflite",)),
-    "onnxruntime": RuntimeFacts("ONNX Runtime", "onnxruntime", ("ort",)),
+    "onnxruntime": RuntimeFacts("ONNX Runtime", "onnxruntime", ("ort",), "ort"),
     "openvino": RuntimeFacts("OpenVINO", "openvino", ("tflite",)),
     "tvm": RuntimeFacts("TVM", "tvm", ("tflite",)),
     "ncnn": RuntimeFacts("ncnn", "ncnn", ("ncnn",)),
@@ -23,7 +27,7 @@ _FACTS = {
     "pytorch-mobile": RuntimeFacts("PyTorch Mobile", "pytorch"),
     "executorch": RuntimeFacts("ExecuTorch", "executorch"),
     "tensorrt": RuntimeFacts("TensorRT", "tensorrt"),
-    "llama.cpp": RuntimeFacts("llama.cpp", "llama.cpp", ("gguf",)),
+    "llama.cpp": RuntimeFacts("llama.cpp", "llama.cpp", ("gguf",), is_for_language=True),
     "rkllm": RuntimeFacts("RKLLM", "rkllm", ("gguf",)),
     "mlx": RuntimeFacts("MLX", "mlx"),
 }
@@ -32,6 +36,16 @@ _PROCESSORS = {"gpu": "gpu", "vulkan": "gpu", "npu": "npu", "nnapi": "npu"}
 
 def facts_of(setup: Setup) -> RuntimeFacts | None:
     return _FACTS.get(setup.runtime or "")
+
+
+def facts_named(runtime: str | None) -> RuntimeFacts:
+    """Of one that is not known, all that is known is its name."""
+    return _FACTS.get(runtime or "") or RuntimeFacts(runtime or "", runtime or "")
+
+
+def runtime_in_vlab(name: str) -> str:
+    """Our name for the runtime that VLab calls so. Any other name stays as it is."""
+    return next((ours for ours, facts in _FACTS.items() if facts.in_vlab == name), name)
 
 
 def runtime_title(setup: Setup) -> str | None:

@@ -7,12 +7,12 @@ from typing import Any
 
 from edgemeter.records.errors import printable
 from edgemeter.records.results.measurement import Measurement
+from edgemeter.records.runtimes import facts_named
 from edgemeter.reports import terminal
 from edgemeter.runtimes.logs.vlab import shifted
 
 FILES = ("report.json", "user.log", "error.log")
 
-_ENGINES = {"litert": "tflite", "benchmark_model": "tflite", "onnxruntime": "ort"}
 _UNKNOWN = "accuracy ambiant_temperature energy_efficiency load_accelerator load_cpu power_consumption target_id"
 
 
@@ -44,7 +44,7 @@ def vlab_report(found: Measurement) -> dict[str, Any]:
         "date": stamp[0] + ("." if not stamp[1] else "") if stamp else found.date,
         "flash_size": setup.storage_bytes,
         "flash_usage": _percent(found.model_bytes, setup.storage_bytes),
-        "inference_engine": _ENGINES.get(setup.runtime or "", setup.runtime),
+        "inference_engine": facts_named(setup.runtime).in_vlab or setup.runtime,
         "inference_latency": {
             **_times(mean_ms, found.min_ms, found.max_ms, found.std_ms),
             "troughput": carried.pop("troughput", None) or (mean_ms and 1000 / mean_ms),

@@ -7,6 +7,7 @@ from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.registry import Registry
 
 TUNED = "metaschedule"  # TVM's delegate when it uses tuning records
+_SMALL_ABIS = "arm32", "x86", "riscv32", "riscv64"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -30,6 +31,8 @@ class Runtime:
     rules: tuple[str, ...] | None = None  # of one that runs a file's ops as they are. None: a build finds them out
     runs_on_zeros: bool = False  # when the model has no file of weights beside it
     times_replies: bool = False  # it is given counts of tokens, and not a model's inputs
+    compiles: bool = False  # what it makes of a model is checked against the model, and can be tuned
+    lacks_builds: tuple[str, ...] = ()  # for these ABIs, and for "Intel Macs"
 
     program: str | None = None  # its file's name
     driver: str | None = None  # "module:Class", a `Program`
@@ -71,6 +74,7 @@ RUNTIMES = Registry(
             worker="edgemeter.runtimes.child.litert",
             package="ai-edge-litert",
             module="ai_edge_litert",
+            lacks_builds=(*_SMALL_ABIS, "Intel Macs"),
         ),
         Runtime(
             name="onnxruntime",
@@ -79,6 +83,7 @@ RUNTIMES = Registry(
             package="onnxruntime",
             module="onnxruntime",
             settling_runs=3,
+            lacks_builds=_SMALL_ABIS,
         ),
         Runtime(
             name="benchmark_model",
@@ -123,6 +128,7 @@ RUNTIMES = Registry(
             package="apache-tvm",
             module="tvm",
             extra="tvm",
+            compiles=True,
         ),
         Runtime(
             name="ncnn",
@@ -147,6 +153,9 @@ RUNTIMES = Registry(
         ),
     ),
 )
+
+USUAL_RUNTIME = RUNTIMES["litert"]  # for a model that no runtime reads, which is converted for it
+FOR_PHONES = RUNTIMES["benchmark_model"]  # which needs no Python
 
 
 def runtime_named(name: str) -> Runtime:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+from edgemeter.formats.catalog import FORMATS
 from edgemeter.formats.input_shapes import InputShapes, Known, dims_of, with_dims
 from edgemeter.formats.reading import leave_unsettled, read_model, read_object, rebind
 from edgemeter.graph.dependence import sizing_of
@@ -16,7 +17,7 @@ class Framework(Protocol):
     """A framework's own model: a PyTorch module or exported program, a Keras model, an ONNX or GraphDef message."""
 
 
-Model = StrPath | Graph | Mapping[str, Any] | Framework  # a Mapping is nn-Meter's IR
+Model = StrPath | bytes | Graph | Mapping[str, Any] | Framework  # a Mapping is nn-Meter's IR
 
 
 def load_graph(model: Model, input_shapes: InputShapes | None = None, signature: str | None = None) -> Graph:
@@ -47,7 +48,7 @@ def _settled(graph: Graph, input_shapes: InputShapes | None) -> Graph:
     try:
         known = _ask_runtime(graph)
     except EdgemeterError as error:
-        if graph.format == "tflite" and input_shapes:  # the stored shapes are for another size
+        if FORMATS[graph.format].stores_shapes and input_shapes:  # the stored shapes are for another size
             raise RunError(graph.name, error.cause, "Check --input-shape") from error
         leave_unsettled(graph, error.cause)
         return graph

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
+from edgemeter.formats.catalog import FORMATS
 from edgemeter.formats.input_shapes import PAST, TOKENS, InputShapes, dims_of, with_dims
 from edgemeter.formats.language.decoder import BATCH, CACHE_STEP
 from edgemeter.formats.language.sizes import quantized
@@ -55,7 +56,7 @@ def longest_context(graph: Graph, reply: Sequence[Step]) -> int | None:
 def steps(graph: Graph, tokens: Tokens) -> list[Step]:
     if graph.decoder:
         return _of_decoder(graph, tokens)
-    if graph.format == "tflite":
+    if FORMATS[graph.format].stores_shapes:
         return _of_signatures(graph, tokens)
     return _of_free_sizes(graph, tokens)
 

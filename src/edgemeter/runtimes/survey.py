@@ -54,10 +54,9 @@ def how_to_install(device: Device, runtime: Runtime) -> str:
     if device.is_android or device.spec.scheme.is_phone:
         return "A phone has no Python: convert the model to TFLite, and give a benchmark_model with --binary"
     facts = device.facts
-    if runtime.name == "litert" and (facts.system, facts.abi) == ("Darwin", "x86_64"):
-        return "It has no build for Intel Macs: give a benchmark_model with --binary"
-    if runtime.name in ("litert", "onnxruntime") and facts.abi in ("arm32", "x86", "riscv32", "riscv64"):
-        return f"It has no build for {facts.abi}: use a TFLite model, and give a benchmark_model with --binary"
+    machine = "Intel Macs" if (facts.system, facts.abi) == ("Darwin", "x86_64") else facts.abi
+    if machine in runtime.lacks_builds:
+        return f"It has no build for {machine}: use a TFLite model, and give a benchmark_model with --binary"
     if device.is_local and not device.spec.python:
         wanted = f'".[{runtime.extra}]"` in edgemeter\'s folder' if runtime.extra else f"{runtime.package}`"
         return f"Run `pip install {wanted}"

@@ -10,7 +10,7 @@ from edgemeter.devices.clock import parse_frequency
 from edgemeter.devices.device import DEFAULT_TIMEOUT_S, Device
 from edgemeter.records.errors import UsageError
 from edgemeter.records.setup import Setup
-from edgemeter.runtimes.catalog import Runtime
+from edgemeter.runtimes.catalog import FOR_PHONES, RUNTIMES, Runtime
 from edgemeter.runtimes.survey import installed_runtimes
 
 
@@ -51,11 +51,15 @@ class Target:
         )
 
 
-def implied_runtime(device: Device, binary: str | None, model_format: str) -> str | None:
+def implied_runtime(device: Device, binary: str | None, model_format: str = FOR_PHONES.format) -> str | None:
     """The runtime that a binary or a phone implies. None leaves it to the model's format."""
-    if model_format == "tflite" and (binary := binary or device.spec.binary):
-        return "armnn" if "executenetwork" in os.path.basename(binary).lower() else "benchmark_model"
-    return "benchmark_model" if model_format == "tflite" and device.spec.scheme.is_phone else None
+    if model_format not in FOR_PHONES.formats:
+        return None
+    if binary := binary or device.spec.binary:
+        file = os.path.basename(binary).lower()
+        readers = (each for each in RUNTIMES.builtin.values() if each.program and model_format in each.formats)
+        return next((each for each in readers if str(each.program).lower() in file), FOR_PHONES).name
+    return FOR_PHONES.name if device.spec.scheme.is_phone else None
 
 
 def choose_target(
@@ -76,7 +80,7 @@ def choose_target(
         raise UsageError("--timeout", f"{timeout_s} is out of range", "Give a positive time")
     if binary and not runtime.program:
         raise UsageError("--binary", f"{runtime.name} runs through Python", "Use --runtime benchmark_model or armnn")
-    if runtime.name == implied_runtime(device, None, "tflite"):
+    if runtime.name == implied_runtime(device, None):
         binary = binary or device.spec.binary
     return Target(
         runtime,

@@ -5,10 +5,10 @@ from functools import partial
 
 from edgemeter.devices.device import Device
 from edgemeter.devices.state import State
-from edgemeter.formats.catalog import FORMATS
+from edgemeter.formats.catalog import EXPORTED, FORMATS
 from edgemeter.records.errors import EdgemeterError, LinkError
 from edgemeter.records.results.device_report import Ability
-from edgemeter.runtimes.catalog import RUNTIMES
+from edgemeter.runtimes.catalog import RUNTIMES, runtime_for
 from edgemeter.runtimes.launching import missing_runtime
 from edgemeter.runtimes.survey import installed_runtimes
 from edgemeter.runtimes.target import Target, choose_target, implied_runtime
@@ -37,12 +37,14 @@ def examine(device: Device, state: State, binary: str | None, obstacle: Edgemete
 
     found = [attempt("copy files" if not device.is_local else "lock", copy)]
     if found[0].works:
-        for model_format, native in (("tflite", "litert"), ("onnx", "onnxruntime")):
-            name = implied_runtime(device, binary, model_format) or native
+        for model_format in EXPORTED:
+            name = implied_runtime(device, binary, model_format) or runtime_for(device.name, model_format).name
             target = choose_target(RUNTIMES[name], device, binary=binary if RUNTIMES[name].program else None)
             found.append(attempt(f"run {FORMATS[model_format].title}", partial(_run, target)))
-    found.append(attempt("run GGUF", partial(find_binary, device, RUNTIMES["llama.cpp"], None, push=False)))
-    found.append(attempt("pin cores", partial(_pin_cores, device, bool(implied_runtime(device, binary, "tflite")))))
+    for runtime in (each for each in RUNTIMES.builtin.values() if each.times_replies):
+        find = partial(find_binary, device, runtime, None, push=False)
+        found.append(attempt(f"run {FORMATS[runtime.format].title}", find))
+    found.append(attempt("pin cores", partial(_pin_cores, device, bool(implied_runtime(device, binary)))))
     found.append(attempt("pin the clock", partial(_pin_clock, device, state)))
     blind = "it shows no temperature, clocks or firmware flags", "Let it rest between measurements"
     return (

@@ -1,9 +1,9 @@
 """Finding out which rules a runtime follows, by trying each one's probe."""
 
-from edgemeter.formats.catalog import FORMATS
 from edgemeter.formats.writing import new_builder
 from edgemeter.graph.attrs import Axis
 from edgemeter.graph.builder import GraphBuilder
+from edgemeter.lowering.dialects import dialect_of
 from edgemeter.lowering.rules.rule import (
     ALONE,
     SIDE,
@@ -44,7 +44,7 @@ class Discovery:
         if (known := self.bench.target.runtime.rules) is not None:
             return list(known)
         block = self._block() if self.profiles else None
-        met = {FORMATS[self.format].ops_like, self.profiles and "profiler", block and "blocks"}
+        met = {dialect_of(self.format).name, self.profiles and "profiler", block and "blocks"}
         tried = (rule for rule in RULES.values() if met.issuperset(rule.needs.split()))
         found, failures = list[str](), dict[str, str]()
         for rule in tried:

@@ -223,10 +223,7 @@ _TO_TFLITE = (  # whose arithmetic ops and pools carry an activation of their ow
     *(f"qdq:{op}" for op in ("split", "relu", "relu6", "clip")),
     "convert:qdq",
 )
-_TO_ANY = frozenset((*_ALWAYS, *_TO_TFLITE, *(rule.name for rule in _OF_TFLITE)))
-# The names of the rules that each format's converter follows. "any" is for predictors that were fitted to a table.
-CONVERTERS = {
-    "any": _TO_ANY,
-    "tflite": _TO_ANY | {rule.name for rule in _SPELLING},
-    "onnx": frozenset((*_ALWAYS, "chain:silu", *(rule.name for rule in _OF_ONNX))),
-}
+# The names of the rules that each converter follows. The first is for predictors that were fitted to a table.
+TO_ANY = frozenset((*_ALWAYS, *_TO_TFLITE, *(rule.name for rule in _OF_TFLITE)))
+TO_TFLITE = TO_ANY | {rule.name for rule in _SPELLING}
+TO_ONNX = frozenset((*_ALWAYS, "chain:silu", *(rule.name for rule in _OF_ONNX)))

@@ -23,8 +23,9 @@ def unknown_rules(names: Iterable[str]) -> list[str]:
 
 
 @lru_cache(256)
-def with_converter(names: Rules, model_format: str | None) -> Rules:
-    return names | converters.CONVERTERS[model_format] if model_format else names
+def with_converter(names: Rules, converter: Rules) -> Rules:
+    """Cached, so that the result is one object and its hash is worked out once."""
+    return names | converter
 
 
 def apply(graph: KernelGraph, stage: Stage, roots: Iterable[KernelNode]) -> None:

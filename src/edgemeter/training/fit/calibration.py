@@ -7,11 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec.structs import replace
 
+from edgemeter.formats.catalog import is_for_language
+from edgemeter.lowering.dialects import ANY_FORMAT
 from edgemeter.lowering.rows import WEIGHTED_FAMILIES, KernelKey, parse_key
 from edgemeter.predictor.cost_models import CostModels
 from edgemeter.predictor.estimating import estimate_known
 from edgemeter.predictor.features import Array
-from edgemeter.predictor.file import ANY_FORMAT, Calibration, PredictorFile
+from edgemeter.predictor.file import Calibration, PredictorFile
 from edgemeter.records.results.evaluation import Scored, Scores, score
 from edgemeter.records.results.measurement import now
 from edgemeter.records.setup import Setup
@@ -52,7 +54,7 @@ def _as_source_sees(timed: Sequence[Timed], cost_models: CostModels) -> Dataset:
 def _priors(stored: PredictorFile, data: Dataset) -> list[Prior]:
     """One for each freedom: the source's coefficients, and a share of the usual terms besides."""
     costs: dict[Term, float] = {}
-    usual = "roofline" if stored.model_format == "gguf" else ""
+    usual = "roofline" if is_for_language(stored.model_format) else ""
     for key, model in stored.kinds.items():
         known = {
             term.feature: term

@@ -8,6 +8,9 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from edgemeter.formats.catalog import is_for_language
+from edgemeter.graph.ops import Op
+from edgemeter.lowering.rows import parse_key
 from edgemeter.predictor.cost_models import CostModels
 from edgemeter.predictor.features import Array
 from edgemeter.predictor.file import PredictorFile
@@ -58,11 +61,13 @@ def fit_journal(
     )
     stored, kernel_ms = cost_models_of(data, fit(data, _prior(data, base)), _boosting(data), base)
     warnings = [*stored.notes, *notes]
-    is_hasty = len(probes) < (_FEW_DECODERS if model_format == "gguf" else _FEW_PROBES)
+    is_hasty = len(probes) < (_FEW_DECODERS if is_for_language(model_format) else _FEW_PROBES)
     haste = f"its build timed only {len(probes)} test models, so predictions can be far off; build with --budget 10m"
     models = {key: replace(stored.kinds[key], spread=sigma) for key, sigma in _sigmas(data, kernel_ms).items()}
-    if model_format == "gguf":  # every real model is larger than the probes, and costs as much more as it is
-        models = {key: each if key.startswith("matmul/") else replace(each, limits={}) for key, each in models.items()}
+    if is_for_language(model_format):  # every real model is larger than the probes, and costs as much more as it is
+        models = {
+            key: each if parse_key(key).op is Op.MATMUL else replace(each, limits={}) for key, each in models.items()
+        }
     memory = fit_memory([each.memory for each in samples if each.memory], header.setup.runtime)
     stored = replace(stored, kinds=models, notes=(haste,) * is_hasty, memory=memory)
     cost_models = CostModels(stored)
@@ -72,7 +77,7 @@ def fit_journal(
 
 
 def _prior(data: Dataset, base: PredictorFile) -> Prior:
-    if base.model_format == "gguf":
+    if is_for_language(base.model_format):
         return load_prior("decoders", data.members)
     return load_prior("probes" if len(data.ms) >= _MANY_PROBES else "few_probes", data.members)
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from edgemeter.predictor.cost_models import CostModels
 from edgemeter.predictor.estimating import estimate_known
 from edgemeter.predictor.file import PredictorFile
-from edgemeter.records.runtimes import facts_of, processor_of
+from edgemeter.records.runtimes import facts_named, facts_of, processor_of
 from edgemeter.records.setup import Setup
 from edgemeter.training.fit.holdout import Timed
 from edgemeter.training.fit.prior import Prior, kin_prior, load_prior
@@ -36,7 +36,7 @@ def learned_prior(setup: Setup, keys: Iterable[str]) -> Prior | None:
     """None unless the catalogue has this runtime on this kind of processor. Its TFLite is older than LiteRT."""
     kind, groups = _kind(setup), msgspec.json.decode(LEARNED.read_bytes())
     name = f"{kind['runtime']} {kind['processor']}"
-    if name not in groups or setup.runtime == "litert" or setup.delegate == "xnnpack":
+    if name not in groups or facts_named(setup.runtime).is_past_catalogue or setup.delegate == "xnnpack":
         return None
     return kin_prior(load_prior(str(kind["processor"]), keys), groups[name])
 

@@ -11,6 +11,7 @@ import msgspec
 
 from edgemeter.graph.ops import Op
 from edgemeter.lowering.rows import parse_key
+from edgemeter.records.runtimes import facts_named
 
 
 class Term(NamedTuple):
@@ -116,8 +117,8 @@ def knows_memory(runtime: str | None) -> bool:
 
 def memory_prior(runtime: str | None, key: str) -> Prior:
     term, copies = next(iter(costs_of(key, False))), _FILE.memory.get(runtime or "", _FILE.memory["other"])
-    name = "decoder_memory" if runtime == "llama.cpp" else "memory" if knows_memory(runtime) else "unknown_memory"
-    prior = _FILE.priors[name]
+    usual = "memory" if knows_memory(runtime) else "unknown_memory"
+    prior = _FILE.priors["decoder_memory" if facts_named(runtime).is_for_language else usual]
     return msgspec.structs.replace(prior, costs={term._replace(feature=name): each for name, each in copies.items()})
 
 

@@ -6,8 +6,9 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from edgemeter.lowering.dialects import ANY_FORMAT
 from edgemeter.predictor.features import Array
-from edgemeter.predictor.file import ANY_FORMAT, PredictorFile
+from edgemeter.predictor.file import PredictorFile
 from edgemeter.records.results.measurement import now
 from edgemeter.records.setup import Setup
 from edgemeter.training.fit.correction import Boosting, cost_models_of

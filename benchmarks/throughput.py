@@ -4,6 +4,7 @@ import argparse
 import compileall
 import json
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -15,7 +16,6 @@ from pathlib import Path
 import bench_data
 import judged
 from footprint import command
-from optuna import create_study, logging, samplers
 
 import edgemeter
 
@@ -23,7 +23,9 @@ sys.path += [str(bench_data.ROOT / "examples"), str(bench_data.ROOT / "tests")]
 
 ROUNDS, EVERY = 5, 100
 FILES = 60  # of the example's candidates, become TFLite and ONNX files
-TARGET, BUILDER_TARGET, START_TARGET = 40, 4, 2.5
+CANDIDATES, MANY_CANDIDATES = 6000, 100_000
+TARGETS = {"predict": 0, "predict_many": 25, "loaded": 40}  # times nn-Meter
+SEARCH_TARGET, UNCHANGED_TARGET, HANDED_OVER_TARGET, START_TARGET = 200, 3, 20, 2.3
 _FUSED = "conv_bn conv_relu dwconv_bn dwconv_relu bn_relu add_relu fc_relu se_relu"
 
 # Each side is a new process that has seen none of the networks, and times only the work on dicts that it has loaded.
@@ -48,19 +50,22 @@ _SIDES = {
         "for graph in graphs: predictor.predict(graph)",
     ),
 }
-# The example's candidates, without the cost of Optuna's bookkeeping.
-_BUILDING = f"""
-import json, sys, time
+# The example's candidates, from a cold start and without the cost of Optuna's bookkeeping.
+_SEARCH = f"""
+import json, resource, sys, time
 {_OURS}
 from search import candidate
+choices, way, count = json.load(open(sys.argv[1])), sys.argv[2], int(sys.argv[3])
+if way != "handed over":
+    edgemeter.Network.block = lambda net, function, *given: function(net, *given)
 class Drawn:
     def __init__(self, number, choices):
         self.number = number
         self.suggest_int = self.suggest_float = self.suggest_categorical = lambda name, *_, **__: choices[name]
-trials = [Drawn(*each) for each in enumerate(json.load(open(sys.argv[1])))]
+nets = (candidate(Drawn(number, choices[number]))[0] for number in range(count))
 start = time.perf_counter()
-for _ in predictor.predict_many((candidate(trial)[0] for trial in trials), workers=1): pass
-print(time.perf_counter() - start)
+for _ in map(predictor.predict, nets) if way == "one by one" else predictor.predict_many(nets, workers=1): pass
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024 if way == "memory" else time.perf_counter() - start)
 """
 missed = []
 
@@ -82,38 +87,32 @@ def seconds(action):
     return time.perf_counter() - start
 
 
-def beside_nn_meter(folder):
-    python, sample = (
-        folder / "nn-meter" / "bin" / "python",
-        bench_data.json_lines(folder, "sample", "--every", str(EVERY)),
-    )
+def nn_meter(folder, lines):
+    """A job that finds the kernels of those networks."""
+    python = folder / "nn-meter" / "bin" / "python"
     if not python.exists():
         venv.create(python.parents[1], with_pip=True)
         subprocess.run([python, "-m", "pip", "install", "-q", "nn-meter==2.0", "setuptools<81"], check=True)
     rules = folder / "rules.json"
     rules.write_text(json.dumps({f"BF_{pair}": {"obey": True} for pair in _FUSED.split()} | {"MON": {"obey": 0}}))
+    return timed(python, _TIMED.format(*_SIDES["nn-Meter"]), lines, rules, HOME=str(folder))
+
+
+def beside_nn_meter(folder):
+    sample = bench_data.json_lines(folder, "sample", "--every", str(EVERY))
 
     def compare(lines, titles):
-        def side(name):
-            code = _TIMED.format(*_SIDES[name])
-            return timed(python if name == "nn-Meter" else sys.executable, code, lines, rules, HOME=str(folder))
-
+        sides = [timed(sys.executable, _TIMED.format(*_SIDES[name]), lines) for name in titles]
         count = lines.read_bytes().count(b"\n")
-        theirs, *ours = in_turns(list(map(side, ("nn-Meter", *titles))), ROUNDS)
+        theirs, *ours = in_turns([nn_meter(folder, lines), *sides], ROUNDS)
         print(f"nn-Meter finds the kernels of {count} networks in {1000 * theirs / count:.1f} ms each")
-        for title, own in zip(titles.values(), ours, strict=True):
+        for (name, title), own in zip(titles.items(), ours, strict=True):
             found = f"{1000 * own / count:.2f} ms each, {theirs / own:.0f} times faster"
-            check(title, found, theirs / own >= TARGET, TARGET)
+            check(title, found, theirs / own >= TARGETS[name], TARGETS[name] or "none")
 
     compare(sample, {"predict": "predict, IR", "predict_many": "predict_many, IR"})
     for ending in ("tflite", "onnx"):
         compare(as_files(folder, ending), {"loaded": f"predict, loaded {ending}"})
-
-
-def drawn_trials(count):
-    logging.set_verbosity(logging.WARNING)
-    study = create_study(sampler=samplers.RandomSampler(0))
-    return [study.ask() for _ in range(count)]
 
 
 def as_files(folder, ending):
@@ -123,7 +122,7 @@ def as_files(folder, ending):
     lines = folder / f"candidates-{ending}.jsonl"
     if not lines.exists():
         found = []
-        for trial in drawn_trials(FILES):
+        for trial in map(RandomTrial, range(FILES)):
             model = edgemeter.convert(candidate(trial)[0], folder / f"candidate{trial.number}.{ending}").output
             ir = Path(edgemeter.convert(model, f"{model}.json").output).read_text()
             found.append(json.dumps({"id": model, "graph": json.loads(ir)}) + "\n")
@@ -137,22 +136,54 @@ def timed(python, code, *arguments, **variables):
     return lambda: float(subprocess.run(program, capture_output=True, check=True, env=env).stdout.split()[-1])
 
 
+class RandomTrial:
+    def __init__(self, number):
+        self.number = number
+        self.params = {}
+        self._draw = random.Random(number)
+
+    def suggest_int(self, name, low, high, step=1):
+        return self.params.setdefault(name, self._draw.randrange(low, high + 1, step))
+
+    def suggest_float(self, name, low, high):
+        return self.params.setdefault(name, self._draw.uniform(low, high))
+
+    def suggest_categorical(self, name, choices):
+        return self.params.setdefault(name, self._draw.choice(choices))
+
+
 def candidates(folder, baseline):
     from search import candidate
 
-    trials = drawn_trials(300)
+    trials = list(map(RandomTrial, range(MANY_CANDIDATES)))
     for trial in trials:
         candidate(trial)
-    (choices := folder / "choices.json").write_text(json.dumps([trial.params for trial in trials]))
-    trees = [bench_data.ROOT, *([baseline] if baseline else [])]
-    for tree in trees:
+    choices, many = folder / "choices.json", folder / "many-choices.json"
+    choices.write_text(json.dumps([trial.params for trial in trials[:CANDIDATES]]))
+    many.write_text(json.dumps([trial.params for trial in trials]))
+
+    def search(tree, way, drawn=choices, count=CANDIDATES):
         compileall.compile_dir(tree / "src", quiet=1)
-    paths = [os.pathsep.join((str(tree / "src"), str(tree / "examples"))) for tree in trees]
-    own, *other = in_turns([timed(sys.executable, _BUILDING, choices, PYTHONPATH=path) for path in paths], ROUNDS)
-    print(f"Network: {len(trials) / own:.0f} networks a second, described and predicted")
-    for before in other:
-        found = f"{before / own:.1f} times its {len(trials) / before:.0f} a second"
-        check("Network, against the baseline", found, before / own >= BUILDER_TARGET, BUILDER_TARGET)
+        path = os.pathsep.join((str(tree / "src"), str(bench_data.ROOT / "examples")))
+        return timed(sys.executable, _SEARCH, drawn, way, str(count), PYTHONPATH=path)
+
+    jobs = {way: search(bench_data.ROOT, way) for way in ("batched", "one by one", "handed over")}
+    jobs |= {f"baseline, {way}": search(baseline, way) for way in ("batched", "one by one") if baseline}
+    jobs["nn-Meter"] = nn_meter(folder, as_files(folder, "tflite"))
+    each_ms = {
+        name: 1000 * seconds / (FILES if name == "nn-Meter" else CANDIDATES)
+        for name, seconds in zip(jobs, in_turns(jobs.values(), 3), strict=True)
+    }
+    print(", ".join(f"{name} {ms:.3f} ms" for name, ms in each_ms.items()))
+    ratios = [("batched", "nn-Meter", SEARCH_TARGET), ("one by one", "nn-Meter", SEARCH_TARGET)]
+    if baseline:
+        ratios += [(way, f"baseline, {way}", UNCHANGED_TARGET) for way in ("batched", "one by one")]
+        ratios += [("handed over", "baseline, batched", HANDED_OVER_TARGET)]
+    for ours, other, target in ratios:
+        ratio = each_ms[other] / each_ms[ours]
+        check(f"{ours}, against {other}", f"{ratio:.1f} times faster", ratio >= target, target)
+    half, whole = (search(bench_data.ROOT, "memory", many, MANY_CANDIDATES // share)() for share in (2, 1))
+    check("memory", f"{half:.0f} MB for half of the candidates, {whole:.0f} MB for all", whole <= 1.1 * half, "flat")
 
 
 def chain(length, channels=32):

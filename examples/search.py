@@ -36,17 +36,9 @@ def candidate(trial):
         kernel = trial.suggest_categorical(f"kernel{stage}", (3, 5))
         expansion, depth = trial.suggest_int(f"expansion{stage}", 3, 6), trial.suggest_int(f"depth{stage}", 1, 4)
         excite = trial.suggest_categorical(f"excite{stage}", (False, True))
+        activation = "hard_swish" if stage > 1 else "relu6"
         for index in range(depth):
-            x = block(
-                net,
-                x,
-                channels,
-                1 if index else stride,
-                kernel,
-                expansion,
-                "hard_swish" if stage > 1 else "relu6",
-                excite,
-            )
+            x = net.block(block, x, channels, 1 if index else stride, kernel, expansion, activation, excite)
         score += math.log(depth * expansion * channels * (2 * channels + kernel**2) * (1 + excite))
     net.dense(net.global_pool(net.conv(x, 960, activation="hard_swish")), 1000)
     return net, score

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import chain
+from itertools import filterfalse
 from typing import Any, Protocol
 
 from edgemeter.graph.attrs import Axis, Image, Reduce
@@ -24,22 +24,28 @@ class AnyNode(Protocol):
 
 def images(ops: Sequence[AnyNode], channels_last: bool) -> set[Tensor]:
     """The tensors that an op of this layout reads or writes, and those that keep their layout from there."""
-    laid_out = [each for each in ops if isinstance(each.attrs, Image) and each.attrs.channels_last is channels_last]
-    pending = [tensor for each in laid_out for tensor in (each.inputs[0], each.outputs[0])]
+    found: set[Tensor] = set()
+    followers = []
+    for each in ops:
+        if isinstance(each.attrs, Image):
+            if each.attrs.channels_last is channels_last:
+                found.update([tensor for tensor in (each.inputs[0], each.outputs[0]) if len(tensor.shape or ()) > 2])
+        elif each.op in FOLLOWS_LAYOUT:
+            followers.append(each.inputs + each.outputs)
+    # Most followers lie between two images, and have nothing to add.
     neighbours: dict[Tensor, list[tuple[Tensor, ...]]] = {}
-    for each in ops if pending else ():
-        if each.op in FOLLOWS_LAYOUT and not isinstance(each.attrs, Image):
-            for tensor in (group := each.inputs + each.outputs):
-                if not tensor.constant:
-                    neighbours.setdefault(tensor, []).append(group)
-    found = {tensor for tensor in pending if len(tensor.shape or ()) > 2}
-    pending = list(found)
+    for group in filterfalse(found.issuperset, followers) if found else ():
+        for tensor in group:
+            if not tensor.constant:
+                neighbours.setdefault(tensor, []).append(group)
+    pending = list(found.intersection(neighbours))
     for tensor in pending:
-        rank = len(tensor.dims)
-        for other in chain.from_iterable(neighbours.get(tensor, ())):
-            if other not in found and not other.constant and len(other.shape or ()) == rank:
-                found.add(other)
-                pending.append(other)
+        rank = len(tensor.shape or ())
+        for group in neighbours[tensor]:
+            for other in group:
+                if other not in found and not other.constant and len(other.shape or ()) == rank:
+                    found.add(other)
+                    pending.append(other)
     return found
 
 

@@ -4,7 +4,6 @@ from msgspec.structs import replace
 
 from edgemeter.graph.attrs import Image, Transpose
 from edgemeter.graph.images import FOLLOWS_LAYOUT, images, layout_permutation, permuted, permuted_attrs, permuted_perm
-from edgemeter.graph.model import Tensor
 from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode
 
 
@@ -30,11 +29,15 @@ def propagate_layout(graph: KernelGraph, *, to_last: bool) -> None:
 def as_converted(kernel: KernelNode) -> KernelNode:
     """A copy of `kernel` with the shapes and axes that it has in the converted model, to size it by."""
     order = kernel.order or ()
-
-    def permute(tensor: Tensor) -> Tensor:
-        shape = tensor.shape or ()
-        fits = len(shape) == len(order) or (kernel.family == "binary" and len(shape) < len(order))
-        return replace(tensor, shape=permuted(shape, order)) if fits else tensor
-
-    inputs, outputs = tuple(map(permute, kernel.inputs)), tuple(map(permute, kernel.outputs))
-    return replace(kernel, inputs=inputs, outputs=outputs, attrs=permuted_attrs(kernel.attrs, order))
+    least_rank = 0 if kernel.family == "binary" else len(order)  # since a smaller operand is broadcast
+    tensors = tuple(
+        [
+            replace(tensor, shape=permuted(tensor.shape or (), order))
+            if least_rank <= len(tensor.shape or ()) <= len(order)
+            else tensor
+            for tensor in kernel.inputs + kernel.outputs
+        ]
+    )
+    count = len(kernel.inputs)
+    attrs = kernel.attrs and permuted_attrs(kernel.attrs, order)
+    return replace(kernel, inputs=tensors[:count], outputs=tensors[count:], attrs=attrs)

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from edgemeter.formats.language.header import stored_bytes
 from edgemeter.formats.language.writer import write_gguf
+from edgemeter.formats.reading import read_model
 from edgemeter.graph.model import Graph
 from edgemeter.lowering.footprint import footprint
 from edgemeter.lowering.kernels import lower
@@ -42,6 +43,7 @@ class _Placed:
     """A probe whose file is on the device."""
 
     probe: Probe
+    graph: Graph  # as it reads back from that file
     seed: int
     path: str
     spent_s: float
@@ -92,7 +94,7 @@ class LanguageProber:
             file.writelines(write_gguf(probe.sizes, probe.decoder))
         if not device.is_local:
             stack.callback(device.discard, folder := device.put({path.name: path}, f"probe-{os.urandom(4).hex()}"))
-        return _Placed(probe, seed, f"{folder}/{path.name}", time.monotonic() - start)
+        return _Placed(probe, read_model(path), seed, f"{folder}/{path.name}", time.monotonic() - start)
 
     def _visit(self, placed: _Placed) -> None:
         start = time.monotonic()
@@ -126,10 +128,12 @@ def _most(a: dict[str, float], b: dict[str, float]) -> dict[str, float]:
 
 def _samples(placed: _Placed, scale: float, now_s: float) -> list[Sample]:
     """One for each test, and one for the process's memory, unless llama-bench kept a copy of a filled cache."""
-    probe, seed = placed.probe, placed.seed
-    graph, samples, amounts = probe.decoder.graph("a probe", 1), [], dict[str, float]()
+    probe = placed.probe
+    seed = placed.seed
+    samples = []
+    amounts: dict[str, float] = {}
     for visits in zip(*placed.visits, strict=True):
-        rows, own = reply_rows(graph, tokens_of(visits[0]) or Tokens())
+        rows, own = reply_rows(placed.graph, tokens_of(visits[0]) or Tokens())
         amounts = _most(amounts, own)
         sample = Sample(
             arm=f"{probe.kind}_network/{probe.sizes.architecture}",

@@ -67,6 +67,13 @@ def test_a_longer_prompt_is_not_faster(by_kind, seed):
             assert short.decode_tokens_per_s >= long.decode_tokens_per_s, predictor.name
 
 
+def test_nor_is_it_on_a_predictor_for_cnns(by_kind):
+    model = config(hidden_size=2048, intermediate_size=8192, num_hidden_layers=1)
+    for predictor in by_kind[False]:
+        one, two = (predictor.predict(model, weights="Q4_K_M", prompt_tokens=n, new_tokens=0) for n in (1, 2))
+        assert one.first_token_ms <= two.first_token_ms, predictor.name
+
+
 def test_a_name_says_which_processor_ran(by_kind):
     names = {each.name: processor_of(each.setup) for each in by_kind[False]}
     assert all((processor == "gpu") == ("gpu" in name) for name, processor in names.items() if "ncnn" in name)

@@ -29,6 +29,7 @@ _NEAREST_PRECISION |= {name: "int4_float" if name.endswith("float") else "int4" 
 _NEAREST_PRECISION |= {"int4_float": "int4", "int2": "int4", "uint16": "int16"}
 _NEAREST_PRECISION |= dict.fromkeys(BLOCK_DTYPES, "q4_k") | {"q4_k": "int4", "q8_0": "dynamic"}
 _NEAREST_PRECISION |= {"f16": "float32", "bf16": "f16"}
+_PRODUCTS = Op.DENSE, Op.MATMUL
 _NUMBERING = Lock()
 
 
@@ -66,6 +67,7 @@ class CostModels:
         for row, model in zip(self.roots, models, strict=True):
             row[: len(model.trees)] = model.trees
         self._corrected = np.array([bool(model.trees) for model in models])
+        self._for_one_row: dict[int, int] = {}
         self.prices: dict[bytes, bytes] = {}  # of kernels that were met, by their rows
 
     @cached_property
@@ -88,6 +90,16 @@ class CostModels:
                     self.keys.append(key)
                 self._numbers.setdefault(key, len(self.keys) - 1 if match else None)
         return self._numbers[key]
+
+    def for_one_row(self, number: int) -> int:
+        """Of a product of several rows: the number of the key for the same with one. -1 for any other kernel."""
+        if number not in self._for_one_row:
+            key = parse_key(self.keys[number])
+            single = (
+                self.number(str(key._replace(variant="vector"))) if key.op in _PRODUCTS and not key.variant else None
+            )
+            self._for_one_row[number] = -1 if single is None else single
+        return self._for_one_row[number]
 
     def match(self, key: str) -> Match | None:
         """The key's own cost model, or else the nearest one: another variant, a like op, another precision."""

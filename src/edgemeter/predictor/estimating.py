@@ -8,9 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from edgemeter.graph.ops import Op
 from edgemeter.lowering.kernel_graph import Row
-from edgemeter.lowering.rows import parse_key
 from edgemeter.predictor.cost_models import ROW, CostModels
 from edgemeter.predictor.features import Array, Features, bytes_of
 from edgemeter.records.results.evaluation import Z90
@@ -133,8 +131,8 @@ def _price(
     features = Features(sizes, wholes)
     chosen = cost_models.rows[numbers]
     ms = cost_models.estimate(chosen, features)
-    if cost_models.is_from_table and features["batch"].max() > 1:
-        _bound_dense_batches(cost_models, numbers, features, ms)
+    if cost_models.is_from_table:
+        _bound_by_one_row(cost_models, numbers, features, ms)
     priced = np.empty((len(rows), _COLUMNS))
     priced[:, _MS] = ms
     priced[:, _ERROR_MS] = ms * cost_models.sigmas[chosen]
@@ -146,16 +144,19 @@ def _price(
     return priced
 
 
-def _bound_dense_batches(cost_models: CostModels, numbers: NDArray[np.intp], features: Features, ms: Array) -> None:
-    """Tables hold no batches, so their fits leave a dense layer of N samples unrelated to that of one.
+def _bound_by_one_row(cost_models: CostModels, numbers: NDArray[np.intp], features: Features, ms: Array) -> None:
+    """Tables hold no product of a few rows, so their fits leave its cost unrelated to that of one row.
 
-    It reads the same weights, and at worst it takes the samples in turn.
+    More rows read the same weights, so they are no faster. A batch of single rows is at worst taken in turn.
+    A transformer's products, where the table timed those, stay as they were fitted.
     """
-    for place in np.flatnonzero((features["rows"] == features["batch"]) & (features["batch"] > 1)).tolist():
-        key = parse_key(cost_models.keys[numbers[place]])
-        if key.op is Op.DENSE and not key.variant and (number := cost_models.number(f"{key}vector")) is not None:
-            one_ms = cost_models.estimate(cost_models.rows[[number]], features.of_one_sample.at(place))[0]
-            ms[place] = min(max(ms[place], one_ms), one_ms * features["batch"][place])
+    is_batch = (features["rows"] == features["batch"]) & (features["batch"] > 1)
+    unfitted = np.flatnonzero(is_batch | cost_models.falls_back[numbers])
+    singles = np.array([cost_models.for_one_row(number) for number in numbers[unfitted].tolist()], np.intp)
+    if len(places := unfitted[singles >= 0]):
+        one_ms = cost_models.estimate(cost_models.rows[singles[singles >= 0]], features.of_one_row(places))
+        most_ms = np.where(is_batch[places], one_ms * features["rows"][places], np.inf)
+        ms[places] = np.clip(ms[places], one_ms, most_ms)
 
 
 def estimate_known(cost_models: CostModels, kernels: Sequence[Row]) -> Times:

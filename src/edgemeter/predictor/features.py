@@ -43,10 +43,12 @@ class Features(dict[str, Array]):
         sizes = [self[name] / self["batch"] if name in _GROW_WITH_BATCH else self[name] for name in SIZE_FIELDS]
         return Features(np.transpose(sizes), [self[name] for name in _WHOLES if name in self])
 
-    def at(self, place: int) -> "Features":
-        """Of one kernel."""
-        sizes = [[self[name][place] for name in SIZE_FIELDS]]
-        return Features(np.array(sizes), [self[name][[place]] for name in _WHOLES if name in self])
+    def of_one_row(self, places: NDArray[np.intp]) -> "Features":
+        """Those kernels, with one row each."""
+        sizes = {name: self[name][places] for name in SIZE_FIELDS}
+        sizes |= {name: sizes[name] / sizes["rows"] for name in _GROW_WITH_BATCH}
+        sizes["batch"] = np.ones(len(places))
+        return Features(np.transpose(list(sizes.values())), [self[name][places] for name in _WHOLES if name in self])
 
     def matrix(self, names: Sequence[str]) -> Array:
         """One row for each name."""

@@ -159,7 +159,7 @@ def _is_a(value: Any, kind: Any, arguments: tuple[Any, ...]) -> bool:
 
 
 def _is_collection(kind: type) -> bool:
-    return issubclass(kind, Iterable) and kind.__module__ in ("builtins", "collections.abc")
+    return issubclass(kind, Iterable) and kind is not bytes and kind.__module__ in ("builtins", "collections.abc")
 
 
 def _described(annotation: Any) -> str:

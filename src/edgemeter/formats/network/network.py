@@ -8,7 +8,7 @@ import msgspec
 
 from edgemeter.formats.network import calls
 from edgemeter.formats.network.calls import Mistake, Pair
-from edgemeter.formats.network.layers import Block, Layers
+from edgemeter.formats.network.layers import INPUT, Block, Layers
 from edgemeter.graph.model import Shape
 from edgemeter.records.errors import UsageError
 
@@ -19,10 +19,16 @@ class Value(msgspec.Struct, eq=False, gc=False):
     shape: Shape
     channels: int
     index: int  # of the layer that made it
+    kind: str  # of that layer
     owner: object  # stands for its network
 
+    @property
+    def name(self) -> str:
+        """As the layer is called in the IR, and among a prediction's kernels."""
+        return f"{self.kind}_{self.index}"
+
     def __repr__(self) -> str:
-        return f"Value(layer={self.index}, shape={self.shape})"
+        return f"Value(name={self.name!r}, shape={self.shape})"
 
 
 class Network:
@@ -127,7 +133,7 @@ class Network:
 
     def _back(self, x: Value) -> int:
         if x.owner is not self._token:
-            raise UsageError(self.name, f"{x!r} is another network's", "Use results of this one")
+            raise UsageError(self.name, f"{x.name} is another network's", "Use results of this one")
         return len(self._layers) - x.index
 
     def _add(self, call: Callable[..., Block], x: Value, *arguments: Any) -> Value:
@@ -138,8 +144,8 @@ class Network:
             layers += call(x.shape, back, *arguments)
         except (TypeError, Mistake):
             layers += self._made(call, x.shape, back, *arguments)
-        shape = layers[-1].shape
-        return Value(shape, shape[-1], len(layers) - 1, self._token)
+        last = layers[-1]
+        return Value(last.shape, last.shape[-1], len(layers) - 1, last.kind, self._token)
 
     def _made(self, call: Callable[..., Block], *arguments: Any) -> Block:
         try:
@@ -152,8 +158,8 @@ class Network:
 
     def _extend(self, layers: Block) -> Value:
         self._layers += layers
-        shape = layers[-1].shape
-        return Value(shape, shape[-1], len(self._layers) - 1, self._token)
+        last = layers[-1]
+        return Value(last.shape, last.shape[-1], len(self._layers) - 1, last.kind, self._token)
 
 
 def _hashable(argument: Any) -> Any:
@@ -170,7 +176,7 @@ def _layers_of_block(function: Callable[..., Value], shape: Shape, *arguments: A
     net = Network()
     net._layers.append(None)  # stands for the input
     try:
-        result = function(net, Value(shape, shape[-1], 0, net._token), *arguments)
+        result = function(net, Value(shape, shape[-1], 0, INPUT, net._token), *arguments)
     except UsageError:
         return ()
     is_last = isinstance(result, Value) and result.owner is net._token and result.index == len(net._layers) - 1

@@ -28,7 +28,7 @@ class Reference(NamedTuple):
 
 def as_list(sources: Any) -> list[Source]:
     """One model, or any number. A framework's container of layers is one model, though it can be iterated."""
-    many = isinstance(sources, Iterable) and not isinstance(sources, str | Mapping) and not callable(sources)
+    many = isinstance(sources, Iterable) and not isinstance(sources, str | bytes | Mapping) and not callable(sources)
     return list(sources) if many else [sources]
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import compileall
+import inspect
 import json
 import os
 import random
@@ -52,20 +53,28 @@ _SIDES = {
 }
 # The example's candidates, from a cold start and without the cost of Optuna's bookkeeping.
 _SEARCH = f"""
-import json, resource, sys, time
+import json, sys, time
 {_OURS}
 from search import candidate
-choices, way, count = json.load(open(sys.argv[1])), sys.argv[2], int(sys.argv[3])
+choices, way = json.load(open(sys.argv[1])), sys.argv[2]
 if way != "handed over":
     edgemeter.Network.block = lambda net, function, *given: function(net, *given)
 class Drawn:
     def __init__(self, number, choices):
         self.number = number
         self.suggest_int = self.suggest_float = self.suggest_categorical = lambda name, *_, **__: choices[name]
-nets = (candidate(Drawn(number, choices[number]))[0] for number in range(count))
+nets = (candidate(Drawn(*each))[0] for each in enumerate(choices))
 start = time.perf_counter()
 for _ in map(predictor.predict, nets) if way == "one by one" else predictor.predict_many(nets, workers=1): pass
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024 if way == "memory" else time.perf_counter() - start)
+print(time.perf_counter() - start)
+"""
+_MEMORY = f"""
+import random, re, sys
+{_OURS}
+from search import candidate
+exec(sys.argv[1])
+for _ in predictor.predict_many((candidate(RandomTrial(n))[0] for n in range(int(sys.argv[2]))), workers=1): pass
+print(int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024)
 """
 missed = []
 
@@ -155,17 +164,16 @@ class RandomTrial:
 def candidates(folder, baseline):
     from search import candidate
 
-    trials = list(map(RandomTrial, range(MANY_CANDIDATES)))
+    trials = list(map(RandomTrial, range(CANDIDATES)))
     for trial in trials:
         candidate(trial)
-    choices, many = folder / "choices.json", folder / "many-choices.json"
-    choices.write_text(json.dumps([trial.params for trial in trials[:CANDIDATES]]))
-    many.write_text(json.dumps([trial.params for trial in trials]))
+    choices = folder / "choices.json"
+    choices.write_text(json.dumps([trial.params for trial in trials]))
 
-    def search(tree, way, drawn=choices, count=CANDIDATES):
+    def search(tree, way):
         compileall.compile_dir(tree / "src", quiet=1)
         path = os.pathsep.join((str(tree / "src"), str(bench_data.ROOT / "examples")))
-        return timed(sys.executable, _SEARCH, drawn, way, str(count), PYTHONPATH=path)
+        return timed(sys.executable, _SEARCH, choices, way, PYTHONPATH=path)
 
     jobs = {way: search(bench_data.ROOT, way) for way in ("batched", "one by one", "handed over")}
     jobs |= {f"baseline, {way}": search(baseline, way) for way in ("batched", "one by one") if baseline}
@@ -182,7 +190,12 @@ def candidates(folder, baseline):
     for ours, other, target in ratios:
         ratio = each_ms[other] / each_ms[ours]
         check(f"{ours}, against {other}", f"{ratio:.1f} times faster", ratio >= target, target)
-    half, whole = (search(bench_data.ROOT, "memory", many, MANY_CANDIDATES // share)() for share in (2, 1))
+
+
+def memory_of_search():
+    program = sys.executable, _MEMORY, inspect.getsource(RandomTrial)
+    examples = str(bench_data.ROOT / "examples")
+    half, whole = (timed(*program, str(MANY_CANDIDATES // share), PYTHONPATH=examples)() for share in (2, 1))
     check("memory", f"{half:.0f} MB for half of the candidates, {whole:.0f} MB for all", whole <= 1.1 * half, "flat")
 
 
@@ -272,7 +285,7 @@ def whole_set(folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"))
-    parser.add_argument("--parts", nargs="+", default=["nn-meter", "builder", "scale", "set"])
+    parser.add_argument("--parts", nargs="+", default=["nn-meter", "builder", "memory", "scale", "set"])
     parser.add_argument("--baseline", type=Path, help="a checkout of another release, to compare `Network` with")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
@@ -286,6 +299,7 @@ def main():
     parts = {
         "nn-meter": lambda: beside_nn_meter(folder),
         "builder": lambda: candidates(folder, options.baseline),
+        "memory": memory_of_search,
         "scale": lambda: start_and_scale(folder, predictor),
         "set": lambda: whole_set(folder),
     }

@@ -125,3 +125,11 @@ def test_a_block_that_reads_another_result_or_errs_acts_as_the_plain_call():
     assert joined.channels == 12 and net.block(lambda _, x: x, joined) is joined
     with pytest.raises(edgemeter.EdgemeterError, match="mine: 0 won't do for channels"):
         net.block(residual, joined, 0)
+
+
+@pytest.mark.parametrize("name", [PHONE, "pi5-ncnn-4threads"])
+def test_a_kernels_price_does_not_depend_on_those_that_it_was_first_met_with(name):
+    engine = engine_of(edgemeter.Predictor.load(name))
+    rows = [row for seed in range(20) for row in engine._blocks.table(layers_of(random_candidate(seed))).rows]
+    alone = [estimating._price(engine.cost_models, [row])[0].tolist() for row in rows]
+    assert alone == estimating._price(engine.cost_models, rows).tolist()

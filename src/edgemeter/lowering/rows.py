@@ -71,10 +71,8 @@ def set_rows(graph: KernelGraph) -> None:
             _split_attention(graph, kernel, batch)
             continue
         variant, loops = SIZERS[family](graph, as_converted(kernel) if kernel.order else kernel)
-        if (least := min(loops[:9])) < 0:  # `verify` then names the damage
-            raise ValueError(f"{kernel.node.name} has a negative size")
-        if not least and 0 in loops[:5]:
-            loops = (*(max(count, 1) for count in loops[:9]), *loops[9:])
+        if min(loops[:9]) <= 0:
+            loops = _at_least_one(loops, kernel)
         reads = weight_bytes = operands = 0.0
         for tensor in inputs:
             if tensor.constant or tensor in static:
@@ -95,10 +93,16 @@ def set_rows(graph: KernelGraph) -> None:
             op, variant, data.dtype, weights, result.dtype, kernel.from_qdq, kernel.epilogue
         )
         reuses = 1 if data in producer and uses.get(data) == 1 else 0
-        is_volume = family == "conv" and len(result.dims) == 5
+        is_volume = family == "conv" and len(result.shape or ()) == 5
         frames = result.dims[1 if kernel.attrs.channels_last else 2] if is_volume else 1
         amounts = reads, writes, item_bytes, weight_bytes, operands, reuses, clamp, curve, residual, batch, frames
         kernel.size = loops + amounts
+
+
+def _at_least_one(loops: tuple[float, ...], kernel: KernelNode) -> tuple[float, ...]:
+    if min(loops[:9]) < 0:  # `verify` then names the damage
+        raise ValueError(f"{kernel.node.name} has a negative size")
+    return (*(max(count, 1) for count in loops[:9]), *loops[9:]) if 0 in loops[:5] else loops
 
 
 def _packed_precision(product: MatMul) -> str | None:

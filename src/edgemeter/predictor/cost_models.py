@@ -1,7 +1,8 @@
 """A predictor's cost models as arrays, so that any number of kernels is estimated in one call."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import compress
 from struct import Struct
 from threading import Lock
 from typing import NamedTuple
@@ -67,6 +68,7 @@ class CostModels:
         for row, model in zip(self.roots, models, strict=True):
             row[: len(model.trees)] = model.trees
         self._corrected = np.array([bool(model.trees) for model in models])
+        self._terms_of = lru_cache(256)(self._used_terms)
         self._for_one_row: dict[int, int] = {}
         self.prices: dict[bytes, bytes] = {}  # of kernels that were met, by their rows
 
@@ -122,9 +124,17 @@ class CostModels:
 
     def estimate(self, rows: NDArray[np.intp], features: Features) -> Array:
         """Milliseconds for kernels whose cost models are in `rows`."""
-        ms: Array = (features.matrix(self.terms) * self.coefficients[rows].T).sum(axis=0)
+        terms, coefficients = self._terms_of(frozenset(rows.tolist()))
+        products = features.matrix(terms) * coefficients.take(rows, 1)
+        ms: Array = products.cumsum(axis=0)[-1]  # in order, where `sum` would add a lone kernel's terms in pairs
         ms *= self.correction(rows, features)
         return ms if self._scaling is None else np.asarray((threads.terms(ms) * self._scaling[rows].T).sum(axis=0))
+
+    def _used_terms(self, rows: frozenset[int]) -> tuple[list[str], Array]:
+        """Those that any of these cost models has, with a row of coefficients for each."""
+        is_used = self.coefficients[list(rows)].any(axis=0)
+        is_used[0] = True
+        return list(compress(self.terms, is_used)), np.ascontiguousarray(self.coefficients[:, is_used].T)
 
     def correction(self, rows: NDArray[np.intp], features: Features) -> Array:
         """What the trees multiply each kernel's additive cost by."""

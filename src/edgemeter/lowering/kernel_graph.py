@@ -1,6 +1,5 @@
 """A Graph as a flat list of kernels, which the rules merge and drop. The Graph itself is never changed."""
 
-from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
 from itertools import chain
@@ -70,11 +69,18 @@ class KernelGraph:
         self._same: dict[Tensor, Tensor] = {}
         self._seen: dict[Any, Node] = {}
         self._flatten(graph.nodes, 1)
-        self.inputs, self.ops = graph.inputs, frozenset(map(_op, self.kernels))
-        self.outputs = set(self._resolve(graph.outputs))
-        self.outputs.update(t for node, _ in self.unpriced for t in self._resolve(node.inputs))
-        self.uses = dict(Counter(chain.from_iterable(map(inputs_of, self.kernels))))
-        self.uses.update(dict.fromkeys(self.outputs, _PINNED))
+        self.inputs = graph.inputs
+        self.ops = frozenset(map(_op, self.kernels))
+        self.outputs = set(self._resolve(graph.outputs) if self._same else graph.outputs)
+        for node, _ in self.unpriced:
+            self.outputs.update(self._resolve(node.inputs))
+        uses: dict[Tensor, int] = {}
+        for kernel in self.kernels:
+            for tensor in kernel.inputs:
+                uses[tensor] = uses.get(tensor, 0) + 1
+        for tensor in self.outputs:
+            uses[tensor] = _PINNED
+        self.uses = uses
 
     @cached_property
     def consumers(self) -> dict[Tensor, list[KernelNode]]:

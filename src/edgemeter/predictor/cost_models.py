@@ -46,6 +46,7 @@ class CostModels:
         self.ranged = sorted({name for model in models for name in model.limits})
         self.coefficients = np.array([[model.coefficients.get(t, 0.0) for t in self.terms] for model in models])
         self.limits = np.array([[model.limits.get(name, np.inf) for name in self.ranged] for model in models])
+        self._reach = (self.limits * _RANGE_SLACK + 4096 * (self.limits == 0)).T.copy()
         self.sigmas = np.array([model.spread for model in models])
         scaling = next((each for each in stored.scalings if each.threads == stored.setup.threads), None)
         self._scaling = np.array([scaling.kinds[key] for key in stored.kinds]) if scaling else None
@@ -132,7 +133,7 @@ class CostModels:
 
     def _used_terms(self, rows: frozenset[int]) -> tuple[list[str], Array]:
         """Those that any of these cost models has, with a row of coefficients for each."""
-        is_used = self.coefficients[list(rows)].any(axis=0)
+        is_used = np.count_nonzero(self.coefficients[list(rows)], axis=0) > 0
         is_used[0] = True
         return list(compress(self.terms, is_used)), np.ascontiguousarray(self.coefficients[:, is_used].T)
 
@@ -158,11 +159,7 @@ class CostModels:
         """Which kernels are well past what their cost model was trained on."""
         if not self.ranged:
             return np.zeros(len(rows), bool)
-        return np.asarray(
-            (self.limits[rows] * _RANGE_SLACK + 4096 * (self.limits[rows] == 0) < features.matrix(self.ranged).T).any(
-                axis=1
-            )
-        )
+        return np.asarray((self._reach.take(rows, 1) < features.matrix(self.ranged)).any(axis=0))
 
 
 def _likeness(a: str, b: str) -> tuple[bool, int]:

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Annotated
 
 import msgspec
@@ -40,9 +41,14 @@ def descriptor_of(keys: Mapping[str, int], mean_writes: float, mean_work: float)
         "(intensity)": 0.1 * math.log((mean_work + 1) / (mean_writes + 1)),
     }
     for key, count in keys.items():
-        op = parse_key(key).op.value
+        op = _op_of(key)
         found[op] = found.get(op, 0.0) + 1.5 * count / total
     return found
+
+
+@cache
+def _op_of(key: str) -> str:
+    return parse_key(key).op.value
 
 
 def descriptor_matrix(descriptors: Sequence[dict[str, float]]) -> tuple[list[str], Array]:
@@ -59,7 +65,7 @@ class OodScore:
         self._squares, self._doubled = (self.centres**2).sum(axis=1), 2 * self.centres
 
     def distance(self, found: dict[str, float]) -> float:
-        nearest = min((self._squares - self._doubled.dot([found.get(name, 0.0) for name in self.names])).tolist())
+        nearest = float((self._squares - self._doubled.dot([found.get(name, 0.0) for name in self.names])).min())
         return math.sqrt(max(nearest + math.hypot(*found.values()) ** 2, 0))
 
     def sigma(self, found: dict[str, float]) -> float:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from itertools import chain, count
+from itertools import chain, count, filterfalse
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -103,16 +103,12 @@ def estimate_many(cost_models: CostModels, models: Sequence[tuple[list[bytes], l
 def _price_or_recall(cost_models: CostModels, rows: list[bytes]) -> Array:
     """For cost models that read nothing but the kernel itself."""
     memo = cost_models.prices
-    try:
-        prices = list(map(memo.__getitem__, rows))
-    except KeyError:
-        if len(memo) > _MOST_REMEMBERED:
-            memo = cost_models.prices = {}
-        new = list({row: None for row in rows if row not in memo})
+    if len(memo) > _MOST_REMEMBERED:
+        memo = cost_models.prices = {}
+    if new := list(dict.fromkeys(filterfalse(memo.__contains__, rows))):
         packed: list[Any] = _price(cost_models, new).view(_PRICE).ravel().tolist()
         memo.update(zip(new, packed, strict=True))
-        prices = list(map(memo.__getitem__, rows))
-    return np.frombuffer(b"".join(prices)).reshape(-1, _COLUMNS)
+    return np.frombuffer(b"".join(map(memo.__getitem__, rows))).reshape(-1, _COLUMNS)
 
 
 def _price(
@@ -151,7 +147,8 @@ def _bound_by_one_row(cost_models: CostModels, numbers: NDArray[np.intp], featur
     A transformer's products, where the table timed those, stay as they were fitted.
     """
     is_batch = (features["rows"] == features["batch"]) & (features["batch"] > 1)
-    unfitted = np.flatnonzero(is_batch | cost_models.falls_back[numbers])
+    if not len(unfitted := (is_batch | cost_models.falls_back[numbers]).nonzero()[0]):
+        return
     singles = np.array([cost_models.for_one_row(number) for number in numbers[unfitted].tolist()], np.intp)
     if len(places := unfitted[singles >= 0]):
         one_ms = cost_models.estimate(cost_models.rows[singles[singles >= 0]], features.of_one_row(places))

@@ -6,13 +6,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from edgemeter.diagnosis.layers import Result
 from edgemeter.graph.model import Graph, Node, Shape
-from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.doubts import Code, Doubt, of_kind
 from edgemeter.records.errors import some
-from edgemeter.records.results.measurement import Measurement
-
-Result = Prediction | Measurement
 
 # Whether these hold for the base says nothing of the ratio, or can only make the new model look slower than it is.
 _HARMLESS_IN_BASE: tuple[Code, ...] = ("unsupported_op", "near_ram", "past_context")

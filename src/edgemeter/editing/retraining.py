@@ -1,8 +1,7 @@
 """Whether a model's weights still suit it at another input size."""
 
 from edgemeter.graph.model import Graph, Tensor
-
-_LEARNING = ("conv", "matmul", "recurrent", "attention")
+from edgemeter.graph.ops import HEAVY_FAMILIES
 
 
 def loses_weights(original: Graph, editable: Graph, resized: Graph, *, is_image: bool) -> bool:
@@ -33,6 +32,6 @@ def loses_weights(original: Graph, editable: Graph, resized: Graph, *, is_image:
 def _before_weights(graph: Graph) -> set[Tensor]:
     found: set[Tensor] = set()
     for node in reversed(graph.nodes):
-        if node.op.family in _LEARNING or not found.isdisjoint(node.outputs):
+        if node.op.family in HEAVY_FAMILIES or not found.isdisjoint(node.outputs):
             found.update(node.inputs)
     return found

@@ -4,7 +4,7 @@ from math import prod
 
 from edgemeter.graph.attrs import Attention, MatMul, Recurrent, Window
 from edgemeter.graph.model import Graph, Node, Tensor
-from edgemeter.graph.ops import Op
+from edgemeter.graph.ops import HEAVY_FAMILIES, Op
 
 GATES = {Op.LSTM: 4, Op.GRU: 3, Op.RNN: 1}
 
@@ -43,7 +43,7 @@ def _node(node: Node) -> int:
     attrs = node.attrs
     if node.macs is not None:
         return node.macs
-    if attrs is None and node.op.family in ("conv", "matmul", "recurrent", "attention"):
+    if attrs is None and node.op.family in HEAVY_FAMILIES:
         raise ValueError("an op with open shapes")
     if isinstance(attrs, Window) and node.op.family == "conv":
         walked, other = node.outputs[0], node.inputs[0]

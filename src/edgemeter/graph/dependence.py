@@ -3,12 +3,11 @@
 from typing import NamedTuple
 
 from edgemeter.graph.model import Graph, Node, Tensor
-from edgemeter.graph.ops import Op, ops_named
+from edgemeter.graph.ops import HEAVY_FAMILIES, Op, ops_named
 
 # Their result's shape is in their operands: all of them, or those after the data.
 _SIZED_BY_ALL = ops_named("range fill")
 _SIZED_BY_LATER = ops_named("reshape broadcast tile pad resize top_k split slice")
-_HEAVY = ("conv", "matmul", "recurrent", "attention")
 _KEEPS_VALUE = ops_named("reshape identity cast")
 # As ONNX and TFLite name the ops that keep only some of their input's elements.
 _FILTERS = frozenset(("NonZero", "Compress", "Unique", "NonMaxSuppression", "WHERE", "UNIQUE"))
@@ -30,7 +29,7 @@ def sizing_of(graph: Graph) -> Sizing:
         names |= own
         if (own and node.source_op in _FILTERS) or not filtered.isdisjoint(node.inputs):
             filtered.update(node.outputs)
-            decides_work |= node.op.family in _HEAVY
+            decides_work |= node.op.family in HEAVY_FAMILIES
         else:
             decides_work |= bool(own)
         if node.op is not Op.SHAPE:

@@ -10,6 +10,7 @@ Family = Literal[
     "conv", "pool", "matmul", "recurrent", "attention", "lrn", "binary", "unary", "rows", "reduce", "resize",
     "transpose", "rearrange", "reshape", "copy", "detection", "reorder", "run", "control", "opaque",
 ]  # fmt: skip
+HEAVY_FAMILIES: tuple[Family, ...] = ("conv", "matmul", "recurrent", "attention")  # those that do the multiply-adds
 
 
 class Schema(NamedTuple):

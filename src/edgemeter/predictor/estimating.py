@@ -50,10 +50,9 @@ class Times(NamedTuple):
     def fallback_ms_by_key(self) -> dict[int, float]:
         """In the order in which the keys first run, so that it does not depend on how they were numbered."""
         totals: dict[int, float] = {}
-        for ms, number in self.priced[
-            self.priced[:, _FALLBACK_MS] > 0, _FALLBACK_MS :: _NUMBER - _FALLBACK_MS
-        ].tolist():
-            totals[int(number)] = totals.get(int(number), 0.0) + ms
+        for row in self.priced[self.priced[:, _FALLBACK_MS] > 0].tolist():
+            number = int(row[_NUMBER])
+            totals[number] = totals.get(number, 0.0) + row[_FALLBACK_MS]
         return totals
 
     def interval(self, sigma: float) -> tuple[float, float]:

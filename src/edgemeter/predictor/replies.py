@@ -61,7 +61,8 @@ def reply_fields(
 ) -> dict[str, Any]:
     """With no `bytes_per_ms`, what limits each phase is unknown."""
     prefill, decode = ([each for each in steps if each.step.name == name] for name in ("prefill", "decode"))
-    likely, fastest, slowest = (tokens.speeds(summed(prefill)[key], summed(decode)[key]) for key in TIME.keys)
+    prefill_sums, decode_sums = summed(prefill), summed(decode)
+    likely, fastest, slowest = (tokens.speeds(prefill_sums[key], decode_sums[key]) for key in TIME.keys)
     fields: dict[str, Any] = dict(likely)
     for name in likely:
         low, high = (fastest, slowest) if name.endswith("_ms") else (slowest, fastest)

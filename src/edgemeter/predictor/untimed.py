@@ -77,13 +77,11 @@ class Untimed:
     def _times_by_cause(self, found: Times) -> dict[Cause, float]:
         times: dict[Cause, float] = defaultdict(float)
         for number, ms in found.fallback_ms_by_key().items():
-            if cause := self._cause(number):
-                times[cause] += ms
+            times[self._cause(number)] += ms
         return times
 
-    def _cause_of(self, number: int) -> Cause | None:
-        if not self._cost_models.falls_back[number]:
-            return None
+    def _cause_of(self, number: int) -> Cause:
+        """For a key whose cost model is another's."""
         key, never = self._key(number), "which the predictor never timed"
         precision = _USUAL_NAMES.get(key.precision, key.precision)
         if key.precision not in self._precisions | _NO_ARITHMETIC and not self._is_beside_blocks(key):

@@ -68,12 +68,11 @@ def judge(limit: float, value: float, high: float, doubts: Sequence[Doubt], word
     if least > limit:
         return Judgement("over", wording.over)
     if unbounded := of_kind("unbounded", doubts):
-        return Judgement("unproven", f"{wording.limit} is unproven: {unbounded[0].message}")
+        return _unproven(wording.limit, unbounded[0].message)
     if high <= limit:
         return Judgement("fits", wording.fits)
     if is_rough:
-        gravest = max(doubts, key=lambda doubt: doubt.rise_ms)
-        return Judgement("unproven", f"{wording.limit} is unproven: {gravest.message}")
+        return _unproven(wording.limit, _gravest(doubts).message)
     return Judgement("close", f"the budget of {wording.limit} lies inside the interval; measure to be sure")
 
 
@@ -121,15 +120,22 @@ def judge_change(max_slower: float, ratio: float, worst_ratio: float, doubts: Se
     grave = [doubt for doubt in doubts if doubt.kind != "bounded"]
     found = judge(1 + max_slower, ratio, ratio, grave, Wording(limit, over, f"it is within {limit}"))
     if found.verdict == "fits" and worst_ratio > 1 + max_slower:
-        gravest = max(doubts, key=lambda doubt: doubt.rise_ms)
-        return Judgement("unproven", f"{limit} is unproven: {gravest.message}")
+        return _unproven(limit, _gravest(doubts).message)
     return found
 
 
 def _unknown(limit: str, cause: str, doubts: Sequence[Doubt]) -> Judgement:
     if failures := of_kind("certain", doubts):
         return Judgement("over", failures[0].message)
+    return _unproven(limit, cause)
+
+
+def _unproven(limit: str, cause: str) -> Judgement:
     return Judgement("unproven", f"{limit} is unproven: {cause}")
+
+
+def _gravest(doubts: Sequence[Doubt]) -> Doubt:
+    return max(doubts, key=lambda doubt: doubt.rise_ms)
 
 
 def best(judgements: Sequence[Judgement]) -> Judgement:

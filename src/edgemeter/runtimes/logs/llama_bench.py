@@ -70,13 +70,14 @@ class _Row(msgspec.Struct):
 def read(name: str, text: str) -> list[Measurement | RunError]:
     """One result for each test of one start of the tool."""
     command, tests, damage = command_line(TOOL, text), list[tuple[Fields, Measurement]](), []
+    arguments = arguments_of(TOOL, command)
     try:
-        for fields in chain(_json(text), _csv(text), _markdown(text, arguments_of(TOOL, command))):
+        for fields in chain(_json(text), _csv(text), _markdown(text, arguments)):
             tests.append((fields, _measurement(name, fields, affinity(command))))
     except (ValueError, csv.Error, msgspec.ValidationError, RecursionError, OverflowError) as error:
         cause = f"test {len(tests) + 1} of {TOOL} is cut short or damaged ({brief(error, 100)})"
         damage = [RunError(name, cause, "Capture its output again")]
-    results = _with_files(_once_each(tests), _files(arguments_of(TOOL, command)))
+    results = _with_files(_once_each(tests), _files(arguments))
     has_failed = re.search(r"error: failed|failed to (load|create|run|decode)", text) or _is_unclosed(text)
     if not damage and (has_failed or not results):
         damage = [failure(name, TOOL, text, "its output ends early")]

@@ -15,7 +15,6 @@ from footprint import peak_memory
 from msgspec.structs import replace
 
 import edgemeter
-from edgemeter.graph.ops import OPS
 from edgemeter.lowering.kernels import lower
 from edgemeter.lowering.rows import SIZE_FIELDS
 from edgemeter.measuring.request import Request, measure_request
@@ -96,9 +95,11 @@ def baseline(measured):
 
 def layer_shapes(kernels):
     """Of convolutions, matrix products and pools, whatever their precision."""
-    fields = [SIZE_FIELDS.index(name) for name in ("rows", "columns", "depth", "groups", "taps", "stride", "width")]
-    ops = ((kind.split("/")[0], size) for kind, size, *_ in kernels)
-    return {(op, *(size[i] for i in fields)) for op, size in ops if OPS[op].family in ("conv", "matmul", "pool")}
+    fields = [
+        SIZE_FIELDS.index(name) for name in ("rows", "columns", "depth", "groups", "taps", "window_stride", "width")
+    ]
+    ops = ((key.op, size) for key, size, *_ in kernels)
+    return {(op, *(size[i] for i in fields)) for op, size in ops if op.family in ("conv", "matmul", "pool")}
 
 
 def without_judged_shapes(path, predictor, measured, name):

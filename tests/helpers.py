@@ -16,9 +16,11 @@ import edgemeter
 from edgemeter.formats.reading import read_bytes
 from edgemeter.formats.writing import new_builder, write_model
 from edgemeter.lowering.dialects import ANY_FORMAT
+from edgemeter.predictor.features import Features
 from edgemeter.predictor.lowering import lower_for
 from edgemeter.records.errors import InternalError
 from edgemeter.training.fit.table_fit import RULES
+from edgemeter.training.stored_sizes import STORED_FIELDS
 
 FIXTURES = Path(__file__).parent / "fixtures"
 LITERT, ONNXRUNTIME = FIXTURES / "litert_v1.predictor", FIXTURES / "onnxruntime_v1.predictor"
@@ -102,11 +104,16 @@ def loop_model(limit=None, stops=False, path="loop.onnx"):
 PHONE = "cortexA76cpu_tflite21"
 
 
+def loops_of(kernel):
+    """All of its size that no padding, type or neighbour changes."""
+    return tuple(Features(np.array([kernel.row()[1]], float), []).matrix(STORED_FIELDS[:8]).ravel().tolist())
+
+
 def kernels_of(model, **reading):
     """The kinds and loop sizes that a fitted predictor would price, in any order."""
     lowered = lower_for(edgemeter.load(model, **reading), frozenset(RULES), ANY_FORMAT)
     assert not lowered.unpriced
-    return sorted((kernel.key, kernel.size[:8], kernel.times) for kernel in lowered.kernels)
+    return sorted((kernel.key, loops_of(kernel), kernel.times) for kernel in lowered.kernels)
 
 
 def random_net(seed, model_format="tflite"):

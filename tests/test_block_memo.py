@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import math
 import pickle
 import random
 
@@ -12,8 +13,11 @@ from helpers import FIXTURES, PHONE, random_candidate
 
 import edgemeter
 from edgemeter.formats.network.network import layers_of
+from edgemeter.lowering import sizing
 from edgemeter.predicting.predictor import engine_of
-from edgemeter.predictor import block_memo, estimating
+from edgemeter.predictor import engine
+from edgemeter.predictor.lowering import lower_for
+from edgemeter.training.probes.specs import draw_net, specs_for
 
 BUILT = sorted(FIXTURES.glob("*.predictor"))
 
@@ -22,20 +26,25 @@ def tangled(seed):
     """Its layers read any earlier result, so that skips span blocks and some results are never read."""
     draw = random.Random(seed)
     net = edgemeter.Network(f"tangled {seed}")
-    values = [net.input(16, 16, draw.choice((3, 8, 16)), batch=draw.choice((1, 1, 3)))]
+    height, width = draw.choice(((16, 16), (16, 16), (9, 5), (1, 7), (1, 1)))
+    values = [net.input(height, width, draw.choice((1, 3, 8, 16)), batch=draw.choice((1, 1, 3)))]
     for _ in range(draw.randint(2, 12)):
         x = values[-1] if draw.random() < 0.9 else draw.choice(values)
         other = draw.choice([each for each in values if each.shape == x.shape])
-        activation = draw.choice((None, "relu", "relu6", "hard_swish", "silu", "tanh"))
+        activation = draw.choice((None, "relu", "relu6", "hard_swish", "silu", "tanh", "hard_sigmoid"))
         layers = (
-            lambda: net.conv(x, draw.choice((6, 8, 16, 30)), draw.choice((1, 3)), activation=activation),  # noqa: B023
+            lambda: net.conv(x, draw.choice((1, 6, 8, 16, 30, 32)), draw.choice((1, 3)), activation=activation),  # noqa: B023
             lambda: net.depthwise(x, activation=activation),  # noqa: B023
             lambda: net.add(other, net.conv(x, x.channels), activation=activation),  # noqa: B023
             lambda: net.multiply(x, other),  # noqa: B023
             lambda: net.concat([other, x]),  # noqa: B023
+            lambda: net.conv(x, draw.choice((1, 2)) * x.channels, groups=math.gcd(x.channels, draw.choice((2, 4, 8)))),  # noqa: B023
+            lambda: net.multiply(x, net.activation(net.global_pool(other), activation)),  # noqa: B023
             lambda: net.activation(net.max_pool(x, 3, 1, padding="same"), activation),  # noqa: B023
         )
-        values.append(draw.choices(layers, (4, 2, 3, 1, 1, 1))[0]())
+        values.append(draw.choices(layers, (4, 2, 3, 1, 1, 1, 1, 1))[0]())
+    if draw.random() < 0.3:
+        net.softmax(net.dense(values[-1], draw.choice((1, 10)), activation=activation))
     return net
 
 
@@ -63,12 +72,12 @@ def test_on_every_shipped_predictor():
 def test_the_memo_is_bounded_and_what_it_forgot_is_worked_out_again(monkeypatch):
     nets = [random_candidate(seed) for seed in range(40)]
     expected = [each.latency_ms for each in edgemeter.predict_many(nets, PHONE, workers=1)]
-    monkeypatch.setattr(block_memo, "MOST_BLOCKS", 8)
-    monkeypatch.setattr(estimating, "_MOST_REMEMBERED", 8)
+    monkeypatch.setattr(engine, "MOST_REMEMBERED", 8)
+    monkeypatch.setattr(sizing, "MOST_REMEMBERED", 8)
     predictor = edgemeter.Predictor.load(PHONE)
     assert [predictor.predict(net).latency_ms for net in nets * 2] == expected * 2
-    assert engine_of(predictor)._blocks._lowered.cache_info().currsize == 8
-    assert len(engine_of(predictor).cost_models.prices) < 50
+    assert len(engine_of(predictor)._blocks._lowered) < 30 and len(engine_of(predictor)._prices) < 80
+    assert len(sizing._sized) < 50
 
 
 def test_a_network_past_the_ram_is_still_over():
@@ -129,7 +138,42 @@ def test_a_block_that_reads_another_result_or_errs_acts_as_the_plain_call():
 
 @pytest.mark.parametrize("name", [PHONE, "pi5-ncnn-4threads"])
 def test_a_kernels_price_does_not_depend_on_those_that_it_was_first_met_with(name):
-    engine = engine_of(edgemeter.Predictor.load(name))
-    rows = [row for seed in range(20) for row in engine._blocks.table(layers_of(random_candidate(seed))).rows]
-    alone = [estimating._price(engine.cost_models, [row])[0].tolist() for row in rows]
-    assert alone == estimating._price(engine.cost_models, rows).tolist()
+    nets = [random_candidate(seed) for seed in range(20)]
+    together = edgemeter.Predictor.load(name).predict_many(nets, workers=1)
+    assert [edgemeter.predict(net, name) for net in nets] == list(together)
+
+
+@pytest.mark.parametrize("name", [*BUILT, PHONE], ids=lambda name: getattr(name, "stem", name))
+def test_blocks_of_one_structure_and_any_sizes_are_lowered_once_or_by_their_channels(name):
+    def mixed(seed):
+        draw = random.Random(seed)
+        net = edgemeter.Network()
+        x = net.input(draw.randint(1, 4), draw.randint(1, 4), draw.choice((1, 2, 4, 8, 12, 16, 24, 40, 48)))
+        for gate in ("hard_sigmoid", "silu"):
+            y = net.depthwise(net.conv(x, draw.choice((1, 2, 3)) * x.channels, activation="relu6"), draw.choice((1, 3)))
+            y = net.multiply(y, net.conv(net.global_pool(y), y.channels, activation=gate))
+            x = net.add(x, net.conv(y, x.channels, groups=math.gcd(x.channels, draw.choice((1, 2, 16)))))
+        return net
+
+    predictor = edgemeter.Predictor.load(name)
+    nets = list(map(mixed, range(400)))
+    assert_unchanged(predictor, nets)
+    memo = engine_of(predictor)._blocks
+    assert len(memo._fused) < 0.8 * len(memo._lowered)
+    assert sum(each.can_resize for each in memo._fused.values()) > len(memo._fused) / 3
+
+
+def test_remembered_sizes_change_no_kernel(monkeypatch):
+    def rows():
+        return [
+            [kernel.row() for kernel in lower_for(graph, frozenset(rules), target).kernels]
+            for graph in graphs
+            for rules, target in (((), "tflite"), (("block:8", "blocked_conv+relu", "blocked:max_pool"), "onnx"))
+        ]
+
+    specs = [(spec, each) for each in ("tflite", "onnx") for spec in specs_for(each)]
+    graphs = [draw_net(spec, each, 0, 0.05).graph() for spec, each in specs if spec.precision == "float32"]
+    graphs += [edgemeter.load(tangled(seed)) for seed in range(200)]
+    remembered = rows()
+    monkeypatch.setattr(sizing, "_SIZED_BY_SHAPES", ())
+    assert remembered == rows()

@@ -13,12 +13,13 @@ import msgspec
 import numpy as np
 import pytest
 from helpers import FIXTURES, built, conv
+from msgspec.structs import astuple, replace
 
 import edgemeter
 from edgemeter.formats.writing import new_builder
 from edgemeter.lowering.footprint import AMOUNTS
 from edgemeter.lowering.kernels import lower
-from edgemeter.lowering.rows import SIZE_FIELDS
+from edgemeter.lowering.rows import KernelKey, Size
 from edgemeter.predictor.cost_models import CostModels
 from edgemeter.predictor.estimating import estimate_known
 from edgemeter.runtimes.catalog import RUNTIMES
@@ -34,6 +35,7 @@ from edgemeter.training.focus import Focus
 from edgemeter.training.journal import Header, Journal, Peak, Sample
 from edgemeter.training.probes.specs import draw_net, runnable, specs_for
 from edgemeter.training.schedule import Schedule
+from edgemeter.training.stored_sizes import from_stored, to_stored
 
 
 def wait_for_probes(process, journal, count):
@@ -135,12 +137,22 @@ def trees(monkeypatch):
 
 @pytest.mark.parametrize(("stored", "read"), [(0, 1), (0.5, 0.5)])
 def test_an_older_journal_s_rescaled_concatenation_is_rescaled_whole(stored, read):
-    size = tuple(stored if name == "edge" else 1 for name in SIZE_FIELDS)
+    size = astuple(Size(rescaled=stored))
+    kernels = [(KernelKey(f"concat/uint8/{variant}"), size, 1) for variant in ("rescaled", "")]
     with Journal(Path("old.journal")) as journal:
         journal.begin(msgspec.structs.replace(HEADER, version=1))
-        journal.add([sample([("concat/uint8/rescaled", size, 1), ("concat/uint8/", size, 1)], [(1, 0.1)])])
+        journal.add([sample(kernels, [(1, 0.1)])])
     with Journal(Path("old.journal")) as journal:
-        assert [size[SIZE_FIELDS.index("edge")] for _, size, _ in journal.samples[0].kernels] == [read, stored]
+        assert [Size(*size).rescaled for _, size, _ in journal.samples[0].kernels] == [read, stored]
+
+
+@pytest.mark.parametrize("model_format", ["tflite", "onnx"])
+def test_a_journal_gives_back_every_field_of_every_probes_kernels(model_format):
+    for spec in specs_for(model_format):
+        graph, _ = runnable(draw_net(spec, model_format, 0, 0.05), spec.name)
+        rows = [kernel.row() for kernel in lower(graph, frozenset(("block:8", "transpose+matmul"))).kernels]
+        restored = [from_stored(key, size, 2) for key, size, _ in to_stored(rows)]
+        assert restored == [astuple(replace(Size(*size), batch=1, frames=1)) for _, size, _ in rows], spec.name
 
 
 def test_few_probes_grow_no_trees(lawful_samples):
@@ -193,7 +205,7 @@ def test_the_interval_is_as_wide_as_a_family_that_the_fit_has_not_seen_is_wrong(
         msgspec.structs.replace(
             s,
             bursts=steady((1.3 * s.bursts[0][0], 0.1)) * 2,
-            kernels=[(key.replace("window", "narrow"), *rest) for key, *rest in s.kernels],
+            kernels=[(KernelKey(key.replace("window", "narrow")), *rest) for key, *rest in s.kernels],
         )
         if s.family == "a_network"
         else s

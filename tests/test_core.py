@@ -23,7 +23,7 @@ MAY_NAME = (
     "runtimes/logs/",
     "runtimes/tools/",
     "records/runtimes.py",
-    "lowering/dialects.py",
+    "lowering/dialects/",
     "prepare/",
     "api/preparing.py",
     "advice/files.py",

@@ -9,7 +9,6 @@ from edgemeter.graph.model import DamagedModel
 from edgemeter.graph.verify import verify
 from edgemeter.lowering.buffers import buffers
 from edgemeter.lowering.kernels import lower
-from edgemeter.lowering.rows import WEIGHT_BYTES
 from edgemeter.predictor.file import read_predictor
 from edgemeter.training.probes.specs import draw_net, runnable, specs_for
 
@@ -24,7 +23,7 @@ def dense(depth, dtype, described=None):
 def test_block_weights_have_their_stored_size_and_their_own_key(dtype, row_bytes):
     verify(graph := dense(512, dtype, attrs.MatMul(512, True)))
     kernel = lower(graph, frozenset()).kernels[0]
-    assert (kernel.key, kernel.size[WEIGHT_BYTES]) == (f"dense/{dtype}/vector", 64 * row_bytes)
+    assert (kernel.key, kernel.size.weight_bytes) == (f"dense/{dtype}/vector", 64 * row_bytes)
     assert any(f"{dtype} layers" in warning for warning in edgemeter.predict(graph, ONNXRUNTIME).warnings)
 
 

@@ -17,7 +17,7 @@ from edgemeter.formats.reading import read_bytes, reading
 from edgemeter.formats.torch.reader import read_program
 from edgemeter.formats.writing import new_builder
 from edgemeter.graph.verify import verify
-from edgemeter.lowering import sizes
+from edgemeter.lowering import loops
 from edgemeter.lowering.rows import SIZE_FIELDS
 from edgemeter.predicting.predictor import engine_of
 from edgemeter.predictor.features import Features
@@ -82,7 +82,7 @@ def test_mutants_of_a_pytorch_export_are_read_or_refused():
 
 
 def test_a_fault_in_a_sizer_is_not_blamed_on_the_model(cli, monkeypatch):
-    monkeypatch.setitem(sizes.SIZERS, "conv", lambda *_: {}["planted"])
+    monkeypatch.setitem(loops.SIZERS, "conv", lambda *_: {}["planted"])
     assert "internal error (KeyError" in cli("predict", conv("tflite"), "--predictor", LITERT, is_our_fault=True).error
 
 
@@ -130,8 +130,8 @@ def test_an_op_whose_first_result_is_empty_and_second_is_not_is_damage():
 @pytest.mark.filterwarnings("error")
 def test_sizes_past_float32_raise_no_warning():
     models = engine_of(edgemeter.Predictor.load("cortexA76cpu_tflite21")).cost_models
-    huge = Features(np.full((len(models.keys), len(SIZE_FIELDS)), 1e15), [np.ones(len(models.keys))] * 2)
-    factors = models.correction(models.rows, huge)
+    huge = Features(np.full((len(models.own_keys), len(SIZE_FIELDS)), 1e15), [np.ones(len(models.own_keys))] * 2)
+    factors = models.correction(np.arange(len(models.own_keys)), huge)
     assert np.isfinite(factors).all() and (factors != 1).any()
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from contextlib import closing
 
+import msgspec
 import pytest
 from helpers import built, node, onnx_file
 from hypothesis import given, settings
@@ -12,7 +13,6 @@ import edgemeter
 from edgemeter.graph import blocks
 from edgemeter.graph.model import Quantization
 from edgemeter.lowering.kernels import lower
-from edgemeter.lowering.rows import SIZE_FIELDS
 from edgemeter.lowering.rules.rule import ALONE, Listed
 from edgemeter.lowering.rules.table import RULES
 from edgemeter.predicting.predictor import engine_of
@@ -117,7 +117,7 @@ def test_every_op_is_accounted_for_once_under_any_rules(predictors, data, model_
 
 def kinds(build, *rules, precision="float32", model_format="onnx"):
     graph = edgemeter.load(built(model_format, build, precision))
-    return [kernel.key.split("/")[0] for kernel in lower(graph, frozenset(rules)).kernels[:-1]]
+    return [kernel.key.op for kernel in lower(graph, frozenset(rules)).kernels[:-1]]
 
 
 def test_a_result_that_others_need_is_not_fused_away():
@@ -152,7 +152,7 @@ def test_the_size_of_a_convolution():
         net.conv(net.input((2, 10, 20, 12)), 30, (3, 5), groups=3)
 
     kernel = lower(edgemeter.load(built("tflite", build)), frozenset()).kernels[0]
-    size = dict(zip(SIZE_FIELDS, kernel.size, strict=True))
+    size = msgspec.structs.asdict(kernel.size)
     assert kernel.key == "conv/float32/grouped"
     assert [size[name] for name in ("rows", "columns", "depth", "groups", "taps", "width")] == [
         400,
@@ -172,7 +172,7 @@ def test_attention_reads_its_cache_once_for_each_kv_head(kv_heads):
     inputs = {"q": [1, 32, 1, 64], "k": fresh, "v": fresh, "past_k": past, "past_v": past}
     attention = node("Attention", ["q", "k", "v", "", "past_k", "past_v"], ["y", "all_k", "all_v"])
     graph = edgemeter.load(onnx_file([attention], inputs, ("y", "all_k", "all_v"), opset=23))
-    reads = [kernel.size[SIZE_FIELDS.index("reads")] for kernel in lower(graph, frozenset()).kernels[:4]]
+    reads = [kernel.size.reads for kernel in lower(graph, frozenset()).kernels[:4]]
     cache, scores = kv_heads * 2048 * 64, 32 * 2048
     assert reads == [2 * cache, 32 * 64 + cache, scores, scores + cache]  # it is first copied into the results
 
@@ -187,7 +187,7 @@ def test_a_concatenation_rescales_only_the_parts_that_have_another_scale(model_f
 
     kernels = lower(edgemeter.load(built(model_format, build, "uint8")), frozenset(("qdq:conv", "qdq:concat"))).kernels
     (joined,) = (kernel for kernel in kernels if kernel.op == "concat")
-    assert (joined.key, joined.size[SIZE_FIELDS.index("edge")]) == (f"concat/uint8/{variant}", share)
+    assert (joined.key, joined.size.rescaled) == (f"concat/uint8/{variant}", share)
 
 
 def test_a_reorder_that_stands_for_a_transposition_is_told_apart():
@@ -196,5 +196,5 @@ def test_a_reorder_that_stands_for_a_transposition_is_told_apart():
         net.conv(x, 16)
 
     kernels = lower(edgemeter.load(built("onnx", build)), frozenset(("block:8",))).kernels
-    found = [(each.key, each.size[SIZE_FIELDS.index("dilation")]) for each in kernels if each.op == "reorder"]
-    assert found == [("reorder/float32/to_blocked", 2), ("reorder/float32/from_blocked", 1)]
+    found = [(each.key, each.size.scattered) for each in kernels if each.op == "reorder"]
+    assert found == [("reorder/float32/to_blocked", 1), ("reorder/float32/from_blocked", 0)]

@@ -20,7 +20,6 @@ from edgemeter.lowering.dialects import ONNX, TFLITE
 from edgemeter.lowering.kernel_graph import KernelGraph
 from edgemeter.lowering.kernels import lower
 from edgemeter.lowering.matching import Const, Either, Pat, Var, find
-from edgemeter.lowering.rows import SIZE_FIELDS
 from edgemeter.lowering.rules.rule import Absorbed, Listed
 from edgemeter.lowering.rules.table import RULES, unknown_rules
 from edgemeter.predicting.predictor import stored_of
@@ -74,11 +73,11 @@ def test_a_sigmoid_times_a_constant_is_no_silu():
         net.op("mul", [net.op("sigmoid", [net.input((4, 4))]), net.constant((), value=2)])
 
     kernels = lower(edgemeter.load(built("onnx", build)), frozenset({"chain:silu"})).kernels
-    assert [kernel.key.partition("/")[0] for kernel in kernels] == ["sigmoid", "mul", "run"]
+    assert [kernel.key.op for kernel in kernels] == ["sigmoid", "mul", "run"]
 
 
 def test_converters_follow_only_rules_of_the_table():
-    assert unknown_rules([*TFLITE.converter, *ONNX.converter, "block:16", "conv+magic"]) == ["conv+magic"]
+    assert unknown_rules([*TFLITE.converter.rules, *ONNX.converter.rules, "block:16", "conv+magic"]) == ["conv+magic"]
 
 
 def test_an_unknown_rule_in_a_predictor_is_an_error(cli):
@@ -100,7 +99,7 @@ def test_a_sum_that_is_read_again_stays_out_of_the_layer_norm():
         return net.op("mul", [normed, total]) if again else normed
 
     (fused,) = lowered(block, {"residual+layer_norm"})
-    assert (fused.key, fused.size[SIZE_FIELDS.index("reads")]) == ("layer_norm/float32/skip", 2 * 16 * 64)
+    assert (fused.key, fused.size.reads) == ("layer_norm/float32/skip", 2 * 16 * 64)
     keys = [kernel.key for kernel in lowered(partial(block, again=True), {"residual+layer_norm"})]
     assert keys == ["add/float32/same", "layer_norm/float32/", "mul/float32/same"]
 
@@ -164,7 +163,7 @@ def test_slow_paths_of_common_ops_are_kernels_of_their_own():
 def test_four_bit_products_in_floats_and_in_integers_are_different_kernels():
     for precision in ("int4", "int4_float"):
         (kernel,) = lowered(lambda net, x: net.dense(x, 32), (), precision=precision)
-        assert (kernel.key, kernel.size[:3]) == (f"dense/{precision}/", (16, 32, 64))
+        assert (kernel.key, kernel.row()[1][:3]) == (f"dense/{precision}/", (16, 32, 64))
 
 
 def test_a_float16_convolution_is_lowered_as_float32_only_where_the_runtime_runs_it_so():

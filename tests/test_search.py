@@ -18,7 +18,6 @@ from servers import descendants
 import edgemeter
 from edgemeter import EdgemeterError, Network, Predictor
 from edgemeter.lowering.kernels import lower
-from edgemeter.lowering.rows import SIZE_FIELDS
 from edgemeter.predicting.predictor import engine_of
 from edgemeter.records.collecting import collector_paused
 
@@ -196,4 +195,4 @@ def test_a_blocked_convolution_holds_only_a_relu(activation, clamp):
     for ending, predictor, expected in (("onnx", ONNXRUNTIME, clamp), ("tflite", LITERT, min(clamp, 1))):
         graph = edgemeter.load(edgemeter.convert(net, f"net.{ending}").output)
         kernels = lower(graph, engine_of(Predictor.load(predictor)).rules).kernels
-        assert [each.size[SIZE_FIELDS.index("clamp")] for each in kernels if each.key.startswith("conv")] == [expected]
+        assert [each.size.clamp for each in kernels if each.key.startswith("conv")] == [expected]

@@ -4,17 +4,18 @@ import random
 
 import numpy as np
 import pytest
+from msgspec.structs import astuple
 
 from edgemeter.graph.ops import Op
 from edgemeter.lowering.kernels import lower
-from edgemeter.lowering.rows import SIZE_FIELDS
+from edgemeter.lowering.rows import KernelKey, Size
 from edgemeter.predictor.features import KNOWN
 from edgemeter.training.fit import solver
 from edgemeter.training.fit.dataset import Dataset, Kernels
 from edgemeter.training.fit.prior import costs_of, load_prior
 from edgemeter.training.probes.specs import draw_net, specs_for
 
-RATES = {"relu/float32/": 1e-7, "tanh/float32/": 9e-7, "sigmoid/int8/": 3e-8}
+RATES = {KernelKey("relu/float32/"): 1e-7, KernelKey("tanh/float32/"): 9e-7, KernelKey("sigmoid/int8/"): 3e-8}
 
 
 def timed(count):
@@ -22,14 +23,14 @@ def timed(count):
     draw, models, times = random.Random(0), [], []
     for _ in range(count):
         chosen = [(draw.choice(list(RATES)), int(10 ** draw.uniform(2, 6))) for _ in range(draw.randint(1, 3))]
-        sizes = [[n if name in ("columns", "reads", "writes") else 1 for name in SIZE_FIELDS] for _, n in chosen]
+        sizes = [astuple(Size(columns=n, reads=n, writes=n, item_bytes=1)) for _, n in chosen]
         models.append(Kernels.of([(key, size, 1) for (key, _), size in zip(chosen, sizes, strict=True)]))
         times.append(sum(1e-3 + RATES[key] * n for key, n in chosen))
     return Dataset(models, times)
 
 
 def test_every_op_has_terms_and_every_term_a_feature():
-    for key in (f"{op}/float32/{variant}" for op in Op for variant in ("", "pointwise", "vector")):
+    for key in (KernelKey.of(op, "float32", variant) for op in Op for variant in ("", "pointwise", "vector")):
         coarse, fine = ({term.feature for term in costs_of(key, each)} for each in (False, True))
         assert "calls" in coarse and coarse <= fine <= KNOWN, key
 
@@ -44,7 +45,7 @@ def test_a_law_is_found_in_one_block_or_in_many(monkeypatch, name, one_block):
 
 
 def test_models_with_no_weight_teach_nothing_and_an_unseen_key_follows_its_kin():
-    data, prior = timed(100), load_prior("networks", [*RATES, "abs/float32/"])
+    data, prior = timed(100), load_prior("networks", [*RATES, KernelKey("abs/float32/")])
     honest = solver.fit(data.only(np.arange(50)), prior).coefficients
     data.ms[50:] *= 10
     assert solver.fit(data.only(np.arange(50)), prior).coefficients == honest

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
-from helpers import LITERT, PHONE, built, kernels_of, weights
+from helpers import LITERT, PHONE, built, kernels_of, loops_of, weights
 from tf_models import graph_def, keras, tf, v1
 from torch import nn
 
@@ -38,7 +38,7 @@ def work(kernels):
 
 def on_litert(model):
     lowered = lower_for(edgemeter.load(model), frozenset(), "tflite")
-    return work((kernel.key, kernel.size[:8]) for kernel in lowered.kernels)
+    return work((kernel.key, loops_of(kernel)) for kernel in lowered.kernels)
 
 
 def test_a_module_has_the_kernels_of_the_files_that_its_converters_write():

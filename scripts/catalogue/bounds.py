@@ -6,7 +6,6 @@ import msgspec
 import published
 from msgspec.structs import replace
 
-from edgemeter.lowering.rows import parse_key
 from edgemeter.predictor.bounds import BOUNDS, Bounds, Split, case_of
 from edgemeter.predictor.catalogue import SHIPPED
 from edgemeter.predictor.cost_models import CostModels
@@ -41,7 +40,7 @@ def over_stand_ins(table, stored):
             replace(stored, kinds={other: kind for other, kind in stored.kinds.items() if other != key})
         )
         if stand_in := without.match(key):
-            case = case_of(parse_key(key), is_op_timed=parse_key(stand_in.key).op == parse_key(key).op)
+            case = case_of(key, is_op_timed=stand_in.key.op == key.op)
             yield case, estimate_known(whole, own).total_ms / estimate_known(without, own).total_ms
 
 

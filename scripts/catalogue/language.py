@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from edgemeter import Setup
 from edgemeter.formats.language.header import TYPE_NUMBERS
 from edgemeter.formats.language.sizes import Sizes
+from edgemeter.lowering.rows import KernelKey
 from edgemeter.predictor.file import CostModel, PredictorFile
 from edgemeter.records.results.evaluation import Z90, Scored, score
 from edgemeter.records.tokens import Tokens
@@ -114,7 +115,8 @@ def tables():
 def predictor(table):
     """Its validation leaves out one model at a time, with all its rows."""
     data = Dataset([priced(*row[:3])[0] for row in table.rows], [row.ms for row in table.rows])
-    keys = {*data.members, *_UNTYPED, *(each.format(dtype) for each in _TYPED for dtype in TYPE_NUMBERS)}
+    keys = {*data.members, *map(KernelKey, _UNTYPED)}
+    keys.update(KernelKey(each.format(dtype)) for each in _TYPED for dtype in TYPE_NUMBERS)
     models, left_out = np.array([row.model for row in table.rows]), np.zeros(len(table.rows))
     for model in set(models):
         found = fit(data.only(np.flatnonzero(models != model)), load_prior("roofline", data.members))

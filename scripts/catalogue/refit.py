@@ -18,7 +18,7 @@ import published
 from msgspec.structs import replace
 
 from edgemeter.lowering.dialects import ANY_FORMAT
-from edgemeter.lowering.rows import WEIGHTED_FAMILIES, parse_key
+from edgemeter.lowering.rows import WEIGHTED_FAMILIES, KernelKey
 from edgemeter.predictor.catalogue import SHIPPED, catalogue_paths
 from edgemeter.predictor.file import SUFFIX, CostModel, PredictorFile, write_predictor
 from edgemeter.records.results.evaluation import Z90, Scored, score
@@ -74,10 +74,14 @@ def cost_model(table, fitted, key):
 
 def predictor(table, fitted, sigma=0.1, validation=None):
     kinds = {key: cost_model(table, fitted, key) for key in fitted.coefficients}
-    if any("/dynamic/" in key for key in kinds):  # ncnn runs any int8 model so, and keeps its other layers in float
-        floats = [key for key in kinds if parse_key(key).op.family not in WEIGHTED_FAMILIES and kinds[key].samples]
-        for key in [key for key in kinds if "/dynamic/" in key or ("/float32/" in key and key in floats)]:
-            kinds[str(parse_key(key)._replace(precision="int8"))] = kinds[key]
+    if any(
+        key.precision == "dynamic" for key in kinds
+    ):  # ncnn runs any int8 model so, and keeps its other layers in float
+        floats = [key for key in kinds if key.op.family not in WEIGHTED_FAMILIES and kinds[key].samples]
+        for key in [
+            key for key in kinds if key.precision == "dynamic" or (key.precision == "float32" and key in floats)
+        ]:
+            kinds[KernelKey.of(key.op, "int8", key.variant)] = kinds[key]
     return PredictorFile(
         date=table.date,
         setup=table.setup,
@@ -99,7 +103,9 @@ def main():
     LEFT_OUT.parent.mkdir(parents=True, exist_ok=True)
     LEFT_OUT.write_bytes(msgspec.json.encode({name: ms.tolist() for name, ms in left_out.items()}))
     fits, groups = kin.fit_kin(tables)
-    learned = {name: {key: published.rounded(each) for key, each in group.items()} for name, group in groups.items()}
+    learned = {
+        name: {str(key): published.rounded(each) for key, each in group.items()} for name, group in groups.items()
+    }
     LEARNED.write_bytes(msgspec.json.encode(learned) + b"\n")
     released = {path.stem for path in catalogue_paths()}  # users' programs name these, so they stay
     for path in catalogue_paths():

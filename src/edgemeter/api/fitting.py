@@ -211,7 +211,7 @@ class _Rows:
             if unpriced := list({node.source_op: None for node, _ in lowered.unpriced}):
                 cause = f"the time of {some(unpriced)} is unknown, and would be counted as that of its other ops"
                 raise EdgemeterError(graph.name, cause, "Leave this model out")
-            rows += [(kernel.key, kernel.size, kernel.times * times) for kernel in lowered.kernels]
+            rows += [kernel.row(times) for kernel in lowered.kernels]
         return Kernels.of(rows)
 
     def timed(self) -> tuple[list[Timed], float | None]:

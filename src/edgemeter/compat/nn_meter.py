@@ -62,7 +62,7 @@ def list_latency_predictors() -> list[dict[str, Any]]:
             "name": each.name,
             "version": _VERSION,
             "category": _category(each),
-            "kernel_predictors": [kind for kind, model in stored_of(each).kinds.items() if model.samples],
+            "kernel_predictors": [str(kind) for kind, model in stored_of(each).kinds.items() if model.samples],
             "package_location": str(locate(each.name)),
         }
         for each in predictors()

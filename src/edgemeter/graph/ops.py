@@ -215,6 +215,7 @@ class Op(StrEnum):
 
     DETECTION_POSTPROCESS = "detection_postprocess", _DETECTION
     REORDER = "reorder", _REORDER, "transpose"  # in no file: runtimes add these between layouts
+    TRANSFER = "transfer", Schema("reorder"), "slice"  # in no file: a tensor's way from one unit to another
     RUN = "run", _RUN  # in no file: the cost of one call to the runtime
     IF = "if", _CONTROL
     LOOP = "loop", _LOOP

@@ -16,19 +16,13 @@ class Buffer(NamedTuple):
 
 def buffers(graph: KernelGraph) -> list[Buffer]:
     """Of the tensors that change from run to run. What an op hands to one that is merged with it has none."""
-
-    def stored(tensor: Tensor, layout: str | None) -> Tensor:
-        while (tensor, layout) not in graph.copies and tensor in graph.views:
-            tensor = graph.views[tensor]
-        return graph.copies.get((tensor, layout), tensor)
-
     first: dict[Tensor, int] = {}
     last = dict.fromkeys(graph.inputs, -1)
     for index, kernel in enumerate(graph.kernels):
-        last.update((stored(tensor, kernel.input_layout), index) for tensor in kernel.inputs)
-        last.update((stored(tensor, kernel.layout), index) for tensor in kernel.residuals)
+        last.update((graph.stored(tensor, kernel.input_layout), index) for tensor in kernel.inputs)
+        last.update((graph.stored(tensor, kernel.layout), index) for tensor in kernel.residuals)
         for tensor in kernel.outputs:
             first[tensor] = last[tensor] = index
-    last.update((stored(tensor, None), len(graph.kernels)) for tensor in graph.outputs)
+    last.update((graph.stored(tensor, None), len(graph.kernels)) for tensor in graph.outputs)
     changing = (tensor for tensor in last if not tensor.constant and tensor not in graph.static)
     return [Buffer(tensor, first.get(tensor, -1), last[tensor]) for tensor in changing]

@@ -9,7 +9,7 @@ from edgemeter.graph.model import Tensor
 from edgemeter.graph.ops import Op
 from edgemeter.lowering.buffers import buffers
 from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode
-from edgemeter.lowering.rows import BLAS_ROWS, SIZE_FIELDS, WEIGHTED_FAMILIES
+from edgemeter.lowering.rows import BLAS_ROWS, WEIGHTED_FAMILIES
 
 # Files store these by name, so a name's meaning never changes. The first four are counts, and the rest are MB.
 AMOUNTS = (
@@ -33,7 +33,6 @@ AMOUNTS = (
 )
 _SUMS = "kernels", "ops", "weights", "reordered_weights", "other_constants", "tables", "state", "four_bit_weights"
 _MB = 1 << 20
-_ROWS, _TAPS = map(SIZE_FIELDS.index, ("rows", "taps"))
 _REORDERED = ("q4_0", "q4_k", "iq4_nl", "mxfp4")
 _FIRST_WEIGHTS_MB, _FIRST_TENSORS_MB = 10, 2.5
 
@@ -68,7 +67,7 @@ def holdings(graph: KernelGraph) -> Holdings:
     for kernel in graph.kernels if sums["state"] else ():
         if kernel.op is Op.DENSE and (weights := kernel.inputs[1]).dtype in BLOCK_DTYPES:
             sums["four_bit_weights"] += weights.nbytes / _MB * (weights.dtype in _REORDERED)
-            if kernel.size[_ROWS] >= BLAS_ROWS and not kernel.attrs.experts:
+            if kernel.size.rows >= BLAS_ROWS and not kernel.attrs.experts:
                 widened = max(widened, 4 * weights.size / _MB)
     changes = [0.0] * (len(graph.kernels) + 3)
     for size, first, last in _allocations(graph):
@@ -106,8 +105,8 @@ def _use(kernel: KernelNode) -> str:
 
 def _pointers(kernel: KernelNode) -> float:
     """In bytes."""
-    rows, taps = kernel.size[_ROWS], kernel.size[_TAPS]
-    return 8 * rows * taps if kernel.family == "conv" and taps > 1 else 0
+    size = kernel.size
+    return 8 * size.rows * size.taps if kernel.family == "conv" and size.taps > 1 else 0
 
 
 def _allocations(graph: KernelGraph) -> list[tuple[float, int, int]]:

@@ -4,16 +4,17 @@ from collections.abc import Iterable
 from functools import cached_property
 from itertools import chain
 from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
 import msgspec
+from msgspec.structs import astuple
 
 from edgemeter.graph.counts import multiply_adds
 from edgemeter.graph.model import Graph, Node, Shape, Tensor, inputs_of, outputs_of
 from edgemeter.graph.ops import Family, Op, ops_named
+from edgemeter.lowering.rows import KernelKey, Row, Size
 
 Rules = frozenset[str]  # what a runtime was found to do; `docs/how-it-works.md` lists the names
-Row = tuple[str, tuple[float, ...], int]  # a kernel's key, its size, and how often it runs
 
 _NEVER_FOLDED = ops_named("custom unknown variable initialize if loop call")
 _MAY_CHANGE_NOTHING = ops_named("identity cast mul")
@@ -43,11 +44,12 @@ class KernelNode(msgspec.Struct, eq=False, gc=False):
     input_layout: str | None = None
     order: Shape | None = None  # how a converter transposes its tensors
     from_qdq: bool = False  # the runtime made it of a float op between dequantize and quantize nodes
-    key: str = ""  # op/precision/variant, which names its cost model
-    size: tuple[float, ...] = ()  # see SIZE_FIELDS
+    unit: str | None = None  # that runs it, if that is not the one that the Setup names
+    key: KernelKey = KernelKey.of(Op.UNKNOWN, "")  # these two are set once it is fused
+    size: Size = cast(Size, None)
 
-    def row(self) -> Row:
-        return self.key, self.size, self.times
+    def row(self, calls: int = 1) -> Row:
+        return self.key, astuple(self.size), self.times * calls
 
 
 class KernelGraph:
@@ -69,6 +71,7 @@ class KernelGraph:
         self._same: dict[Tensor, Tensor] = {}
         self._seen: dict[Any, Node] = {}
         self._flatten(graph.nodes, 1)
+        self.format = graph.format
         self.inputs = graph.inputs
         self.ops = frozenset(map(_op, self.kernels))
         self.outputs = set(self._resolve(graph.outputs) if self._same else graph.outputs)
@@ -91,8 +94,20 @@ class KernelGraph:
                 found.setdefault(tensor, []).append(kernel)
         return found
 
+    def batch(self) -> int:
+        for tensor in self.inputs:
+            if len(tensor.shape or ()) > 1:
+                return max(tensor.dims[0], 1)
+        return 1
+
     def is_static(self, tensor: Tensor) -> bool:
         return (tensor.constant and (not tensor.overridable or "fold:defaults" in self.rules)) or tensor in self.static
+
+    def stored(self, tensor: Tensor, layout: str | None) -> Tensor:
+        """The tensor whose memory a kernel reads, when it reads this one in this layout."""
+        while (tensor, layout) not in self.copies and tensor in self.views:
+            tensor = self.views[tensor]
+        return self.copies.get((tensor, layout), tensor)
 
     def add(self, node: Node, place: float, times: int = 1) -> KernelNode:
         """A kernel for an op that the model does not have. It is last in the list until the next `sort`."""

@@ -6,6 +6,7 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
+from math import lcm
 
 from msgspec.structs import replace
 
@@ -26,18 +27,25 @@ def _block(rules: Rules) -> int:
     return next((int(rule.removeprefix("block:")) for rule in rules if rule.startswith("block:")), 0)
 
 
+def channel_period(rules: Rules) -> int:
+    """From this count up, counts of channels that differ by a multiple of it take one layout. 0: all counts do."""
+    return lcm(_block(rules), _ALIGNMENT)
+
+
 class Layouts:
     def __init__(self, graph: KernelGraph, channels_last: bool) -> None:
-        self.graph, self.axis, self.block = graph, -1 if channels_last else 1, _block(graph.rules)
+        self.graph = graph
+        self.axis = -1 if channels_last else 1
+        self.block = _block(graph.rules)
         self._asked: set[tuple[Tensor, str | None]] = set()
 
     @staticmethod
-    def under(graph: KernelGraph, model_format: str) -> "Layouts | None":
+    def under(graph: KernelGraph) -> "Layouts | None":
         """None where the runtime changes no layout."""
         if not _block(graph.rules) and "layout:integer_last" not in graph.rules:
             return None
         windows = (kernel.attrs for kernel in graph.kernels if kernel.family == "conv")
-        own = FORMATS.builtin.get(model_format)
+        own = FORMATS.builtin.get(graph.format)
         return Layouts(graph, next((window.channels_last for window in windows), bool(own and own.channels_last)))
 
     def placing(self, kernels: list[KernelNode], *, restores: bool) -> Iterator[KernelNode]:

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Unpack
 
 from edgemeter.graph.model import Graph
-from edgemeter.lowering.rows import parse_key
 from edgemeter.predicting.answers import Answer, answer, only
 from edgemeter.predicting.options import PredictArguments, PredictOptions, options_from
 from edgemeter.predictor.catalogue import locate
@@ -188,10 +187,8 @@ def op_shares(predictor: Predictor, graph: Graph) -> dict[str, float]:
     engine = predictor._engine
     kernels = lower_for(graph, engine.rules, engine.stored.model_format).kernels
     kernels = [kernel for kernel in kernels if engine.cost_models.match(kernel.key)]
-    found, shares = (
-        estimate_known(engine.cost_models, [kernel.row() for kernel in kernels]),
-        defaultdict[str, float](float),
-    )
+    found = estimate_known(engine.cost_models, [kernel.row() for kernel in kernels])
+    shares = defaultdict[str, float](float)
     for kernel, ms in zip(kernels, found.kernel_ms, strict=True):
-        shares[parse_key(kernel.key).op.value] += ms / found.total_ms
+        shares[kernel.key.op.value] += ms / found.total_ms
     return dict(shares)

@@ -22,6 +22,7 @@ from edgemeter.predictor.file import PredictorFile
 from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.budget import Budget
 from edgemeter.records.collecting import collector_paused
+from edgemeter.records.documents import as_plain, from_text
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.tokens import Tokens
 
@@ -129,12 +130,13 @@ def pack_config(engines: Sequence[Engine], options: PredictOptions) -> bytes:
             dict(dims_of(options.shapes)),
             isinstance(options.shapes, SharedShapes),
             *options._replace(budget=Budget(*(limit and float(limit) for limit in options.budget)))[1:],
-        )
+        ),
+        enc_hook=as_plain,
     )
 
 
 def unpack_config(data: bytes) -> tuple[list[Engine], PredictOptions]:
-    config = msgspec.msgpack.decode(data, type=_WorkerConfig)
+    config = msgspec.msgpack.decode(data, type=_WorkerConfig, dec_hook=from_text)
     shapes = (SharedShapes if config.shared else Shapes)(config.shapes, config.dims)
     options = PredictOptions(shapes, *msgspec.structs.astuple(config)[4:])
     return [Engine(*each) for each in config.predictors], options

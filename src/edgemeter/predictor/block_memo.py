@@ -1,109 +1,165 @@
 """Remembering how each block of a described network was lowered, since a search meets the same blocks again."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Sequence
 
-from edgemeter.formats.network.layers import FORMAT, Block, Layers
-from edgemeter.graph.model import Graph
+import msgspec
+
+from edgemeter.formats.network.layers import FORMAT, Block, Layer, Layers
+from edgemeter.graph.model import Graph, Tensor
 from edgemeter.lowering.footprint import OF_THE_CALL, Holdings, amounts_of, holdings
-from edgemeter.lowering.kernel_graph import KernelGraph
-from edgemeter.lowering.kernels import CALL, CALL_KEY, WHOLE_MODEL, Cut, call_size
-from edgemeter.predictor.cost_models import ROW, CostModels
+from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode
+from edgemeter.lowering.kernels import CALL, CALL_KEY, call_size
+from edgemeter.lowering.layout import channel_period
+from edgemeter.lowering.passes import Cut
+from edgemeter.lowering.sizing import size_kernels
 from edgemeter.predictor.file import PredictorFile
 from edgemeter.predictor.kernel_table import KernelTable, LoweredKernels
 from edgemeter.predictor.obstacles import is_far_within_ram, rough_bytes
 from edgemeter.predictor.prediction import KernelCost
+from edgemeter.predictor.prices import ID_BYTES, Prices
 
-MOST_BLOCKS = 1 << 15  # for each predictor. The one that was used longest ago is forgotten first
-
-Lower = Callable[[Graph, Cut], KernelGraph]
+Lower = Callable[[Graph, Cut | None], KernelGraph]
 
 
-class _Lowered(NamedTuple):
+class _Fused:
+    """A block's kernels, which serve every block that differs from it only in its sizes."""
+
+    def __init__(self, graph: Graph, lowered: KernelGraph, block: Block) -> None:
+        self.lowered = lowered
+        self.layout = lowered.producer[graph.outputs[0]].layout  # of its result
+        self.free = tuple(node.source_op for node in lowered.free)
+        self.labels = [(kernel.node.name, kernel.node.source_op) for kernel in lowered.kernels]
+        self._input = graph.inputs[0]
+        self._nodes = graph.nodes
+        places = {node: place for place, node in enumerate(graph.nodes, len(block) - len(graph.nodes))}
+        # Each kernel that has attributes, with the place of the layer that they come from.
+        self._described = [(x, places[x.node]) for x in lowered.kernels if x.attrs and x.node in places]
+        # A pass names a tensor that it makes after the one that it copies, or that it is a step towards.
+        results = {tensor.name: tensor for tensor in (self._input, *(node.outputs[0] for node in graph.nodes))}
+        own = {tensor for node in graph.nodes for tensor in node.inputs + node.outputs}
+        made = {tensor for kernel in lowered.kernels for tensor in kernel.inputs + kernel.outputs} - own
+        self._twins = [(tensor, results[tensor.name.partition("/")[0]]) for tensor in made if tensor.shape]
+        keeps_attrs = all(kernel.attrs == kernel.node.attrs for kernel in lowered.kernels)
+        self.can_resize = keeps_attrs and all(tensor.shape == twin.shape for tensor, twin in self._twins)
+
+    def resize(self, block: Block) -> None:
+        self._input.shape = block[0].entering or block[0].shape
+        for node, layer in zip(reversed(self._nodes), reversed(block), strict=False):
+            node.outputs[0].shape = layer.shape
+            if layer.weights:
+                node.inputs[1].shape = layer.weights
+        for tensor, twin in self._twins:
+            tensor.shape = twin.shape
+        for kernel, place in self._described:
+            kernel.attrs = block[place].attrs
+        size_kernels(self.lowered)
+
+
+class _Lowered(msgspec.Struct, frozen=True, gc=False):
     """All that a prediction needs of a block."""
 
-    rows: tuple[bytes, ...]
+    ids: bytes
     layout: str | None  # of its result
-    rough_bytes: float
     free: tuple[str, ...]  # the types of its ops that take no time
-    labels: tuple[tuple[str, str], ...]  # of its kernels, whose names count from the block's first layer
+    rough_bytes: float
     holdings: Holdings | None  # for a predictor that knows memory
+    labels: list[tuple[str, str]]  # of its kernels, whose names count from the block's first layer
 
 
 class BlockMemo:
-    """A block that was never met is lowered as any model is, so the memo changes no answer."""
+    """The first block of each structure is lowered as any model is. Others take its kernels, and are sized."""
 
-    def __init__(self, stored: PredictorFile, cost_models: CostModels, lower: Lower) -> None:
+    def __init__(self, stored: PredictorFile, prices: Prices, lower: Lower) -> None:
         self._stored = stored
-        self._cost_models = cost_models
+        self._prices = prices
         self._lower = lower
-        self._lowered = lru_cache(MOST_BLOCKS)(self._lower_block)
-        self._call_row = lru_cache(1 << 10)(self._row_of_call)
+        self._period = channel_period(frozenset(stored.rules))
+        self._fused: dict[Hashable, _Fused | None] = {}
+        self._lowered: dict[tuple[Block, str | None, bool], _Lowered | None] = {}
+        self._calls: dict[int, bytes] = {}  # the id of the call to the runtime, by the count of kernels
+
+    def __len__(self) -> int:
+        return len(self._lowered) + 16 * len(self._fused)
 
     def table(self, network: Layers) -> KernelTable | None:
         """None for a network that must be lowered whole: one with several ends, or one that may not fit in RAM."""
-        blocks = network.blocks()
-        recall = self._lowered
+        recall = self._lowered.get
         parts = []
-        rows: list[bytes] = []
         free: list[str] = []
-        held_bytes = 0.0
         layout = None
-        for index, block in enumerate(blocks, 1 - len(blocks)):  # the last one's is 0
-            if (part := recall(block, layout, index < 0)) is None:
+        for to_come, block in enumerate(network.blocks, 1 - len(network.blocks)):
+            part = recall((block, layout, to_come < 0)) or self._learn(block, layout, to_come < 0)
+            if part is None:
                 return None
             parts.append(part)
-            own_rows, layout, own_bytes, own_free, _, _ = part
-            rows += own_rows
-            free += own_free
-            held_bytes += own_bytes
+            layout = part.layout
+            free += part.free
+        stored = self._stored
         memory = None
-        if self._stored.memory:
-            memory = self._stored.memory.estimate(amounts_of([*(x.holdings for x in parts if x.holdings), OF_THE_CALL]))
-            held_bytes = memory.high * (1 << 20)
-        if not is_far_within_ram(held_bytes, self._stored) or (call := self._call_row(len(rows))) is None:
+        if stored.memory:
+            memory = stored.memory.estimate(amounts_of([*(x.holdings for x in parts if x.holdings), OF_THE_CALL]))
+        if stored.setup.ram_bytes:
+            held_bytes = memory.high * (1 << 20) if memory else sum([part.rough_bytes for part in parts])
+            if not is_far_within_ram(held_bytes, stored):
+                return None
+        ids = b"".join([part.ids for part in parts])
+        if not (call := self._call(len(ids) // ID_BYTES)):
             return None
-        rows.append(call)
-        listing = _Listing(network, blocks, parts, self._lower)
-        return KernelTable(rows, None, listing, network.name, FORMAT, dict(Counter(free)) if free else {}, memory)
+        listing = _Listing(network, parts, self._lower)
+        counts = {op: free.count(op) for op in dict.fromkeys(free)}
+        return KernelTable(ids + call, None, listing, network.name, FORMAT, counts, memory)
 
-    def _row_of_call(self, kernels: int) -> bytes | None:
-        number = self._cost_models.number(CALL_KEY)
-        return None if number is None else ROW.pack(number, *call_size(kernels, 1, 1))
+    def _call(self, kernels: int) -> bytes:
+        if kernels not in self._calls:
+            call = KernelNode(CALL, CALL.op, "run", (), (), None, 0, key=CALL_KEY, size=call_size(kernels, 1, 1))
+            self._calls[kernels] = self._prices.ids([call]) or b""
+        return self._calls[kernels]
 
-    def _lower_block(self, block: Block, layout: str | None, continues: bool) -> _Lowered | None:
-        graph = Layers("block", block).graph()
-        follows = block[0].entering is not None
-        has_conv = follows or any(node.op.family == "conv" for node in graph.nodes)  # which shows a rule the layout
+    def _learn(self, block: Block, layout: str | None, continues: bool) -> _Lowered | None:
+        structure: Hashable = layout, continues, *[layer.structure for layer in block]
+        if self._period:
+            structure = structure, *map(self._alignment, block)
+        if (fused := self._fused.get(structure)) and fused.can_resize:
+            fused.resize(block)
+        elif fused or structure not in self._fused:
+            fused = self._fused[structure] = self._fuse(block, Cut(block[0].entering is not None, layout, continues))
+        if not fused or (ids := self._prices.ids(fused.lowered.kernels)) is None:
+            return None
+        held = holdings(fused.lowered) if self._stored.memory else None
+        rough = rough_bytes(fused.lowered) if self._stored.setup.ram_bytes else 0
+        found = self._lowered[block, layout, continues] = _Lowered(
+            ids, fused.layout, fused.free, rough, held, fused.labels
+        )
+        return found
+
+    def _alignment(self, layer: Layer) -> tuple[int, ...]:
+        """All that the choice of a layout reads of the layer's channels."""
+        counts = [layer.shape[-1]]
+        if layer.weights and len(layer.shape) == 4:
+            groups = layer.attrs.groups  # type: ignore[union-attr]
+            counts += groups, layer.weights[-2], layer.shape[-1] // groups
+        return tuple([min(count, self._period + count % self._period) for count in counts])
+
+    def _fuse(self, block: Block, cut: Cut) -> _Fused | None:
+        graph = Layers("block", (block,)).graph()
+        has_conv = any(node.op.family == "conv" for node in graph.nodes)  # which shows a rule the layout
         if len(graph.inputs) > 1 or len(graph.outputs) != 1 or not has_conv:
             return None
-        lowered = self._lower(graph, Cut(follows, layout, continues))
-        rows = []
-        labels = []
-        for kernel in lowered.kernels:
-            if (number := self._cost_models.number(kernel.key)) is None:
-                return None
-            rows.append(ROW.pack(number, *kernel.size))
-            labels.append((kernel.node.name, kernel.node.source_op))
+        lowered = self._lower(graph, cut)
         last = lowered.producer.get(graph.outputs[0])
         if lowered.unpriced or lowered.notes or last is None or last.dead:
             return None
-        free = tuple([node.source_op for node in lowered.free])
-        held = holdings(lowered) if self._stored.memory else None
-        return _Lowered(tuple(rows), last.layout, rough_bytes(lowered), free, tuple(labels), held)
+        return _Fused(graph, lowered, block)
 
 
-class _Listing(NamedTuple):
+class _Listing(msgspec.Struct, frozen=True, gc=False):
     network: Layers
-    blocks: list[Block]
     parts: list[_Lowered]
     lower: Lower
 
     def label(self, index: int) -> tuple[str, str]:
         start = 0
-        for block, part in zip(self.blocks, self.parts, strict=True):
+        for block, part in zip(self.network.blocks, self.parts, strict=True):
             if index < len(part.labels):
                 name, op = part.labels[index]
                 kind, _, place = name.rpartition("_")
@@ -112,5 +168,5 @@ class _Listing(NamedTuple):
             start += len(block)
         return CALL.name, CALL.source_op
 
-    def costs(self, kernel_ms: Sequence[float]) -> list[KernelCost]:
-        return LoweredKernels(self.lower(self.network.graph(), WHOLE_MODEL).kernels).costs(kernel_ms)
+    def costs(self, kernel_ms: Sequence[float], unit: str | None) -> list[KernelCost]:
+        return LoweredKernels(self.lower(self.network.graph(), None).kernels).costs(kernel_ms, unit)

@@ -1,10 +1,8 @@
 """A predictor's cost models as arrays, so that any number of kernels is estimated in one call."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import cached_property, lru_cache
-from itertools import compress
-from struct import Struct
-from threading import Lock
+from itertools import compress, product
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +11,11 @@ from numpy.typing import NDArray
 from edgemeter.graph.dtypes import BLOCK_DTYPES
 from edgemeter.graph.ops import Op
 from edgemeter.lowering.dialects import ANY_FORMAT
-from edgemeter.lowering.rows import PACKED_PRECISIONS, SIZE_FIELDS, parse_key
+from edgemeter.lowering.rows import PACKED_PRECISIONS, KernelKey
 from edgemeter.predictor import threads
+from edgemeter.predictor.domain import OP_PLACES
 from edgemeter.predictor.features import Array, Features, reads_whole_model
 from edgemeter.predictor.file import TREE_NODE, PredictorFile
-
-ROW = Struct(f"{1 + len(SIZE_FIELDS)}d")  # a kernel: the number of its key, then its size
 
 _RANGE_SLACK = 2.0  # the additive part carries this far past the largest probe
 _MAX_CORRECTION = 3.0
@@ -31,12 +28,20 @@ _NEAREST_PRECISION |= {"int4_float": "int4", "int2": "int4", "uint16": "int16"}
 _NEAREST_PRECISION |= dict.fromkeys(BLOCK_DTYPES, "q4_k") | {"q4_k": "int4", "q8_0": "dynamic"}
 _NEAREST_PRECISION |= {"f16": "float32", "bf16": "f16"}
 _PRODUCTS = Op.DENSE, Op.MATMUL
-_NUMBERING = Lock()
 
 
 class Match(NamedTuple):
     row: int
-    key: str
+    key: KernelKey
+
+
+class _OnDemand(dict[KernelKey, int | None]):
+    def __init__(self, find: Callable[[KernelKey], int | None]) -> None:
+        self._find = find
+
+    def __missing__(self, key: KernelKey) -> int | None:
+        self[key] = found = self._find(key)
+        return found
 
 
 class CostModels:
@@ -50,13 +55,15 @@ class CostModels:
         self.sigmas = np.array([model.spread for model in models])
         scaling = next((each for each in stored.scalings if each.threads == stored.setup.threads), None)
         self._scaling = np.array([scaling.kinds[key] for key in stored.kinds]) if scaling else None
-        self._matches: dict[str, Match | None] = {key: Match(row, key) for row, key in enumerate(stored.kinds)}
+        self._matches: dict[KernelKey, Match | None] = {key: Match(row, key) for row, key in enumerate(stored.kinds)}
         self._trained = {key: model.samples for key, model in stored.kinds.items()}
+        self.own_keys = list(stored.kinds)
         self.is_from_table = stored.model_format == ANY_FORMAT
-        # Every key that has been met has a number, the predictor's own first, and by it a cost model's row.
-        self.keys, self.rows = list(stored.kinds), np.arange(len(models))
-        self.falls_back = np.array([not model.samples for model in models])
-        self._numbers: dict[str, int | None] = {key: number for number, key in enumerate(self.keys)}
+        # Every key that has been met has a number, and by it a cost model's row. None: no cost model stands in for it.
+        self.numbers = _OnDemand(self._number)
+        self.keys: list[KernelKey] = []
+        self.rows = self.ops = np.zeros(0, np.intp)
+        self.falls_back = self.convolves = np.zeros(0, bool)
 
         nodes = np.frombuffer(stored.tree_nodes, TREE_NODE)
         nodes = np.append(nodes, np.array([(0, nodes.size, 0)], TREE_NODE))  # a leaf worth 0 pads short forests
@@ -70,65 +77,61 @@ class CostModels:
             row[: len(model.trees)] = model.trees
         self._corrected = np.array([bool(model.trees) for model in models])
         self._terms_of = lru_cache(256)(self._used_terms)
-        self._for_one_row: dict[int, int] = {}
-        self.prices: dict[bytes, bytes] = {}  # of kernels that were met, by their rows
 
     @cached_property
     def reads_whole_model(self) -> bool:
         return reads_whole_model([*self.terms, *self.ranged, *self.tree_features])
 
-    def numbers(self, keys: Sequence[str]) -> list[int | None]:
-        found = list(map(self._numbers.get, keys))
-        return list(map(self.number, keys)) if None in found else found
+    @cached_property
+    def trees_read_whole_model(self) -> bool:
+        return reads_whole_model(self.tree_features)
 
-    def number(self, key: str) -> int | None:
-        """None for a key that no cost model stands in for."""
+    def _number(self, key: KernelKey) -> int | None:
         # A table's model is priced as a converter would leave it, and converters choose the sign of 8-bit data.
-        if key not in self._numbers and self.is_from_table and parse_key(key).precision == "uint8":
-            self._numbers[key] = self.number(str(parse_key(key)._replace(precision="int8")))
-        if key not in self._numbers:
-            with _NUMBERING:
-                if match := self.match(key):
-                    self.rows, self.falls_back = np.append(self.rows, match.row), np.append(self.falls_back, True)
-                    self.keys.append(key)
-                self._numbers.setdefault(key, len(self.keys) - 1 if match else None)
-        return self._numbers[key]
+        if self.is_from_table and key.precision == "uint8" and key not in self._trained:
+            return self.numbers[KernelKey.of(key.op, "int8", key.variant)]
+        if not (match := self.match(key)):
+            return None
+        self.rows = np.append(self.rows, match.row)
+        self.ops = np.append(self.ops, OP_PLACES[key.op])
+        self.falls_back = np.append(self.falls_back, not self._trained.get(key))
+        self.convolves = np.append(self.convolves, key.op.family == "conv")
+        self.keys.append(key)
+        return len(self.keys) - 1
 
     def for_one_row(self, number: int) -> int:
         """Of a product of several rows: the number of the key for the same with one. -1 for any other kernel."""
-        if number not in self._for_one_row:
-            key = parse_key(self.keys[number])
-            single = (
-                self.number(str(key._replace(variant="vector"))) if key.op in _PRODUCTS and not key.variant else None
-            )
-            self._for_one_row[number] = -1 if single is None else single
-        return self._for_one_row[number]
+        key = self.keys[number]
+        if key.op not in _PRODUCTS or key.variant:
+            return -1
+        single = self.numbers[KernelKey.of(key.op, key.precision, "vector")]
+        return -1 if single is None else single
 
-    def match(self, key: str) -> Match | None:
+    def match(self, key: KernelKey) -> Match | None:
         """The key's own cost model, or else the nearest one: another variant, a like op, another precision."""
         if key not in self._matches:
-            self._matches[key] = self._nearest(*parse_key(key))
+            self._matches[key] = self._nearest(key)
         return self._matches[key]
 
-    def _nearest(self, op: Op, precision: str, variant: str) -> Match | None:
-        ops = [op]
+    def _nearest(self, wanted: KernelKey) -> Match | None:
+        ops = [wanted.op]
         while fallback := ops[-1].fallback:
             ops.append(fallback)
-        precisions = [precision]
+        precisions = [wanted.precision]
         while precisions[-1] != "float32":
             precisions.append(_NEAREST_PRECISION.get(precisions[-1], "float32"))
-        for wanted in ((each, level) for level in precisions for each in ops):
-            if found := [key for key in self._trained if parse_key(key)[:2] == wanted]:
-                best = max(found, key=lambda key: (_likeness(parse_key(key).variant, variant), self._trained[key]))
-                return Match(list(self._trained).index(best), best)
+        for precision, op in product(precisions, ops):
+            if found := [key for key in self._trained if key.op is op and key.precision == precision]:
+                best = max(found, key=lambda key: (_likeness(key.variant, wanted.variant), self._trained[key]))
+                return self._matches[best]
         return None
 
-    def estimate(self, rows: NDArray[np.intp], features: Features) -> Array:
-        """Milliseconds for kernels whose cost models are in `rows`."""
+    def estimate(self, rows: NDArray[np.intp], features: Features, factors: Array | None = None) -> Array:
+        """Milliseconds for kernels whose cost models are in `rows`. `factors` are their corrections, if known."""
         terms, coefficients = self._terms_of(frozenset(rows.tolist()))
         products = features.matrix(terms) * coefficients.take(rows, 1)
         ms: Array = products.cumsum(axis=0)[-1]  # in order, where `sum` would add a lone kernel's terms in pairs
-        ms *= self.correction(rows, features)
+        ms *= self.correction(rows, features) if factors is None else factors
         return ms if self._scaling is None else np.asarray((threads.terms(ms) * self._scaling[rows].T).sum(axis=0))
 
     def _used_terms(self, rows: frozenset[int]) -> tuple[list[str], Array]:
@@ -140,7 +143,7 @@ class CostModels:
     def correction(self, rows: NDArray[np.intp], features: Features) -> Array:
         """What the trees multiply each kernel's additive cost by."""
         factors = np.ones(len(rows))
-        if self.tree_features and len(corrected := np.flatnonzero(self._corrected[rows])):
+        if self.tree_features and len(corrected := self._corrected[rows].nonzero()[0]):
             with np.errstate(over="ignore"):  # infinity is past every threshold too
                 tree_features = features.matrix(self.tree_features).T.astype(np.float32, order="C")
             for start in range(0, len(corrected), _CHUNK):

@@ -1,20 +1,19 @@
 """How unlike its training networks a model is. This only ever widens an interval; it never moves a prediction."""
 
 import math
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from functools import cache
-from typing import Annotated
+from collections.abc import Sequence
+from typing import Annotated, cast
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from edgemeter.lowering.rows import SIZE_FIELDS, parse_key
+from edgemeter.graph.ops import Op
 from edgemeter.predictor.features import Array
 
-_WRITES = SIZE_FIELDS.index("writes")
-_LOOPS = [SIZE_FIELDS.index(name) for name in ("rows", "columns", "depth", "groups", "taps")]
+OP_PLACES = {op: place for place, op in enumerate(Op)}
+DESCRIPTORS = (*map(str, Op), "(count)", "(size)", "(intensity)")
+Totals = tuple[int, float, float]  # of a model: its kernels, and all that they write and multiply
 
 _Figure = Annotated[float, msgspec.Meta(ge=-100, le=100)]
 _Reach = Annotated[float, msgspec.Meta(ge=0, le=10)]
@@ -28,32 +27,21 @@ class TrainingDomain(msgspec.Struct, frozen=True, kw_only=True):
     slope: _Reach
 
 
-def descriptor(keys: Sequence[str], sizes: Array) -> dict[str, float]:
-    """The share of each op among the kernels, and the logarithms of their count, size and arithmetic."""
-    return descriptor_of(Counter(keys), sizes[:, _WRITES].mean(), sizes[:, _LOOPS].prod(axis=1).mean())
+def descriptors(owners: NDArray[np.intp], ops: NDArray[np.intp], totals: Sequence[Totals]) -> Array:
+    """A row for each model: each op's share of its kernels, and the logarithms of their count, size and arithmetic.
+
+    `owners` and `ops` have each kernel's model and its op's place in OP_PLACES.
+    """
+    width = len(DESCRIPTORS)
+    shares = np.array([1.5 / count for count, _, _ in totals]).take(owners)
+    found = np.bincount(owners * width + ops, shares, len(totals) * width).reshape(-1, width)
+    found[:, -3:] = [_logarithms(*each) for each in totals]
+    return cast(Array, found)
 
 
-def descriptor_of(keys: Mapping[str, int], mean_writes: float, mean_work: float) -> dict[str, float]:
-    total = sum(keys.values())
-    found = {
-        "(count)": 0.25 * math.log(total),
-        "(size)": 0.15 * math.log(mean_writes + 1),
-        "(intensity)": 0.1 * math.log((mean_work + 1) / (mean_writes + 1)),
-    }
-    for key, count in keys.items():
-        op = _op_of(key)
-        found[op] = found.get(op, 0.0) + 1.5 * count / total
-    return found
-
-
-@cache
-def _op_of(key: str) -> str:
-    return parse_key(key).op.value
-
-
-def descriptor_matrix(descriptors: Sequence[dict[str, float]]) -> tuple[list[str], Array]:
-    names = sorted({name for each in descriptors for name in each})
-    return names, np.array([[each.get(name, 0.0) for name in names] for each in descriptors])
+def _logarithms(count: int, writes: float, work: float) -> tuple[float, float, float]:
+    size = writes / count + 1
+    return 0.25 * math.log(count), 0.15 * math.log(size), 0.1 * math.log((work / count + 1) / size)
 
 
 class OodScore:
@@ -61,18 +49,18 @@ class OodScore:
 
     def __init__(self, domain: TrainingDomain) -> None:
         self.domain = domain
-        self.names, self.centres = descriptor_matrix(domain.centres)
-        self._squares, self._doubled = (self.centres**2).sum(axis=1), 2 * self.centres
+        names = {name for centre in domain.centres for name in centre}
+        self._used = np.array([place for place, name in enumerate(DESCRIPTORS) if name in names], np.intp)
+        self._doubled = 2 * np.array(
+            [[centre.get(DESCRIPTORS[i], 0.0) for i in self._used.tolist()] for centre in domain.centres]
+        )
+        self._squares = np.array([math.hypot(*centre.values()) ** 2 for centre in domain.centres])
 
-    def distance(self, found: dict[str, float]) -> float:
-        nearest = float((self._squares - self._doubled.dot([found.get(name, 0.0) for name in self.names])).min())
-        return math.sqrt(max(nearest + math.hypot(*found.values()) ** 2, 0))
-
-    def sigma(self, found: dict[str, float]) -> float:
-        """Of the logarithm of the model's time."""
-        return self.domain.slope * math.sqrt(max(self.distance(found) - self.domain.radius, 0))
-
-    def sigma_of(self, keys: Sequence[str], numbers: NDArray[np.intp], mean_writes: float, mean_work: float) -> float:
-        """`numbers` has each kernel's place in `keys`."""
-        counts = {keys[number]: count for number, count in enumerate(np.bincount(numbers).tolist()) if count}
-        return self.sigma(descriptor_of(counts, mean_writes, mean_work))
+    def sigmas(self, owners: NDArray[np.intp], ops: NDArray[np.intp], totals: Sequence[Totals]) -> list[float]:
+        """Of the logarithm of each model's time."""
+        found = descriptors(owners, ops, totals)
+        # A matrix product would round a model's figure differently in each size of batch.
+        products = np.einsum("md,cd->mc", found.take(self._used, 1), self._doubled)
+        squares = np.minimum.reduce(self._squares - products, 1) + np.add.reduce(found * found, 1)
+        slope, radius = self.domain.slope, self.domain.radius
+        return [slope * math.sqrt(max(math.sqrt(max(square, 0)) - radius, 0)) for square in squares.tolist()]

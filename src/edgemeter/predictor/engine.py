@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
+from threading import Lock
 from typing import NamedTuple, cast
 
 from msgspec.structs import replace
@@ -13,7 +14,8 @@ from edgemeter.graph.model import Graph
 from edgemeter.lowering.dialects import ANY_FORMAT
 from edgemeter.lowering.footprint import footprint
 from edgemeter.lowering.kernel_graph import KernelGraph, Rules
-from edgemeter.lowering.kernels import Cut
+from edgemeter.lowering.partitions import splits_models
+from edgemeter.lowering.passes import Cut
 from edgemeter.lowering.quantizers import is_quantized
 from edgemeter.predictor.block_memo import BlockMemo
 from edgemeter.predictor.cost_models import CostModels
@@ -24,14 +26,17 @@ from edgemeter.predictor.kernel_table import KernelTable, kernel_table
 from edgemeter.predictor.lowering import blamed, lower_for, runs_unconverted
 from edgemeter.predictor.obstacles import about_model, about_ram, unsupported
 from edgemeter.predictor.prediction import KernelCost, KernelsOnDemand, Prediction
+from edgemeter.predictor.prices import Prices
 from edgemeter.predictor.replies import bandwidth, past_context, reply_fields
 from edgemeter.predictor.untimed import Untimed
 from edgemeter.predictor.workloads import Priced, Workload, combined
 from edgemeter.records.doubts import Doubt, worth_a_warning
 from edgemeter.records.errors import EdgemeterError
+from edgemeter.records.runtimes import processor_of
 
 Outcome = Prediction | EdgemeterError
 
+MOST_REMEMBERED = 1 << 15  # kernels, and blocks, for each predictor. Past that it starts afresh
 _CONVERSION_SIGMA = 0.2
 _OOD_WARNING = 0.06  # the added sigma that is worth a warning
 _UNLIKE = Doubt("unlike_training", "the model is unlike the networks that the predictor was fitted to", "bounded")
@@ -56,29 +61,37 @@ class Engine:
         self.cost_models = CostModels(stored)
         self._is_for_language = is_for_language(stored.model_format)
         self._untimed = Untimed(stored, self.cost_models)
-        self._ood_score = stored.familiar and OodScore(stored.familiar)
+        self._ood_score = OodScore(stored.familiar) if stored.familiar else None
+        self._unit = processor_of(stored.setup)
+        self._takes_blocks = not (self._is_for_language or splits_models(self.rules))
+        self._lock = Lock()
+        self._forget()
 
-    @cached_property
-    def _blocks(self) -> BlockMemo:
-        return BlockMemo(self.stored, self.cost_models, partial(_lower_block, self.rules, self.stored.model_format))
+    def _forget(self) -> None:
+        """Ids mean nothing without their prices, so both go together."""
+        self._prices = Prices(self.cost_models)
+        self._blocks = BlockMemo(self.stored, self._prices, partial(_lower_block, self.rules, self.stored.model_format))
 
     def predict(self, workloads: Sequence[Workload | EdgemeterError], pricing: Pricing) -> list[Outcome]:
         """One that can't be predicted gives its error in its place."""
         tables: list[list[KernelTable] | EdgemeterError] = []
-        rows = []
-        for workload in workloads:
-            try:
-                if isinstance(workload, EdgemeterError):
-                    raise workload
-                tables.append(own := self._tables(workload, pricing))
-                rows += [(table.rows, table.times) for table in own]
-            except EdgemeterError as error:
-                tables.append(error)
-        times = iter(estimate_many(self.cost_models, rows) if rows else ())
-        return [
-            own if isinstance(own, EdgemeterError) else self._outcome(cast(Workload, workload), own, times, pricing)
-            for workload, own in zip(workloads, tables, strict=True)
-        ]
+        models = []
+        with self._lock:
+            if max(len(self._prices), len(self._blocks)) > MOST_REMEMBERED:
+                self._forget()
+            for workload in workloads:
+                try:
+                    if isinstance(workload, EdgemeterError):
+                        raise workload
+                    tables.append(own := self._tables(workload, pricing))
+                    models += [(table.ids, table.times) for table in own]
+                except EdgemeterError as error:
+                    tables.append(error)
+            times = iter(estimate_many(self._prices, models, self._ood_score) if models else ())
+            return [
+                own if isinstance(own, EdgemeterError) else self._outcome(cast(Workload, workload), own, times, pricing)
+                for workload, own in zip(workloads, tables, strict=True)
+            ]
 
     def _tables(self, workload: Workload, pricing: Pricing) -> list[KernelTable]:
         """One for each step, and then for each point of a reply's curve."""
@@ -86,7 +99,7 @@ class Engine:
         if not isinstance(steps, Layers):
             curve = workload.reply.curve if workload.reply else ()
             return [self._table(step.graph, pricing) for step in (*steps, *curve)]
-        is_plain = not (pricing.costs or pricing.precision or self._is_for_language)
+        is_plain = self._takes_blocks and not (pricing.costs or pricing.precision)
         return [(is_plain and self._blocks.table(steps)) or self._table(steps.graph(), pricing)]
 
     def _table(self, graph: Graph, pricing: Pricing) -> KernelTable:
@@ -99,14 +112,14 @@ class Engine:
             raise EdgemeterError(graph.name, "it is quantized already", fix)
         lowered = pricing.lower(graph, self.rules, stored.model_format, frozenset(pricing.costs), pricing.precision)
         try:
-            table = kernel_table(self.cost_models, graph, lowered, pricing.costs)
-            memory = stored.memory.estimate(footprint(lowered)) if stored.memory else None
-            doubts = *about_ram(graph, lowered, stored, memory), *about_model(graph, stored)
+            table = kernel_table(self._prices, graph, lowered, pricing.costs)
+            table.memory = stored.memory.estimate(footprint(lowered)) if stored.memory else None
+            table.doubts = *about_ram(graph, lowered, stored, table.memory), *about_model(graph, stored)
         except EdgemeterError:
             raise
         except Exception as error:
             raise blamed(graph, error) from error
-        return table._replace(memory=memory, doubts=doubts) if memory or doubts else table
+        return table
 
     def _outcome(
         self, workload: Workload, tables: list[KernelTable], every: Iterator[Times], pricing: Pricing
@@ -131,18 +144,15 @@ class Engine:
     def _spread(self, table: KernelTable, times: Times) -> tuple[float, list[Doubt]]:
         """The sigma of the logarithm of a whole model's time, and the doubts that have widened it."""
         model_format = self.stored.model_format
-        sigmas = [self.stored.spread]
+        sigma = math.hypot(self.stored.spread, times.ood_sigma)
         doubts = []
         if model_format != ANY_FORMAT and not runs_unconverted(table.format, model_format):
-            sigmas.append(_CONVERSION_SIGMA)
+            sigma = math.hypot(sigma, _CONVERSION_SIGMA)
             message = f"the predictor is for {model_format} models, so this is an estimate for the converted model"
             doubts.append(Doubt("converted", message, "bounded"))
-        if self._ood_score:
-            keys = self.cost_models.keys
-            sigmas.append(self._ood_score.sigma_of(keys, times.numbers, times.mean_writes, times.mean_work))
-            if sigmas[-1] >= _OOD_WARNING:
-                doubts.append(_UNLIKE)
-        return math.hypot(*sigmas), doubts
+        if times.ood_sigma >= _OOD_WARNING:
+            doubts.append(_UNLIKE)
+        return sigma, doubts
 
     def _prediction(self, table: KernelTable, times: Times, precision: str | None, is_held: bool) -> Prediction:
         total_ms = times.total_ms
@@ -157,7 +167,7 @@ class Engine:
             high_ms += sum([doubt.rise_ms for doubt in doubts])
             warnings += [doubt.message for doubt in worth_a_warning(doubts, total_ms)]
         extra_ms = sum([cost.latency_ms for cost in table.supplied])
-        kernels = KernelsOnDemand(partial(_kernels, table, times))
+        kernels = KernelsOnDemand(_kernels, table, times, self._unit)
         memory_mb, memory_low_mb, memory_high_mb = table.memory or (None, None, None)
         return Prediction(
             model=table.model,
@@ -172,7 +182,7 @@ class Engine:
             unsupported=tuple(table.unsupported),
             warnings=tuple(warnings),
             doubts=tuple(doubts),
-            dims=dict(table.dims),
+            dims=dict(table.dims or ()),
             untimed_share=min(times.fallback_ms / (total_ms + extra_ms), 1.0),
             precision=precision,
             memory_mb=memory_mb,
@@ -181,9 +191,9 @@ class Engine:
         )
 
 
-def _kernels(table: KernelTable, times: Times) -> list[KernelCost]:
-    return [*table.listing.costs(times.kernel_ms), *table.supplied]
+def _kernels(table: KernelTable, times: Times, unit: str | None) -> list[KernelCost]:
+    return [*table.listing.costs(times.kernel_ms, unit), *table.supplied]
 
 
-def _lower_block(rules: Rules, model_format: str, graph: Graph, cut: Cut) -> KernelGraph:
+def _lower_block(rules: Rules, model_format: str, graph: Graph, cut: Cut | None) -> KernelGraph:
     return lower_for(graph, rules, model_format, cut=cut)

@@ -9,19 +9,22 @@ from functools import cached_property, partial
 import numpy as np
 from numpy.typing import NDArray
 
-from edgemeter.lowering.rows import BLAS_ROWS, SIZE_FIELDS, WEIGHT_BYTES
+from edgemeter.lowering.rows import BLAS_ROWS, SIZE_FIELDS
 
 Array = NDArray[np.float64]
 
 _MB = float(1 << 20)
 _WHOLES = ("footprint", "model_traffic")
 _GROW_WITH_BATCH = ("rows", "reads", "writes")
-_READS, _WRITES, _ITEM_BYTES = map(SIZE_FIELDS.index, ("reads", "writes", "item_bytes"))
+_PLACES = {name: place for place, name in enumerate(SIZE_FIELDS)}
 
 
 def bytes_of(sizes: Array) -> tuple[Array, Array]:
     """Each kernel's weights, and the tensors that it reads and writes."""
-    return sizes[:, WEIGHT_BYTES], (sizes[:, _READS] + sizes[:, _WRITES]) * sizes[:, _ITEM_BYTES]
+    weights, reads, writes, item = (
+        sizes[:, _PLACES[name]] for name in ("weight_bytes", "reads", "writes", "item_bytes")
+    )
+    return weights, (reads + writes) * item
 
 
 class Features(dict[str, Array]):
@@ -31,10 +34,11 @@ class Features(dict[str, Array]):
     """
 
     def __init__(self, sizes: Array, wholes: Sequence[Array]) -> None:
-        super().__init__(zip((*SIZE_FIELDS, *_WHOLES), (*np.ascontiguousarray(sizes.T), *wholes), strict=False))
+        super().__init__(zip(_WHOLES, wholes, strict=False))
+        self._fields = np.ascontiguousarray(sizes.T)
 
     def __missing__(self, name: str) -> Array:
-        self[name] = column = _DERIVED[name](self)
+        self[name] = column = self._fields[_PLACES[name]] if name in _PLACES else _DERIVED[name](self)
         return column
 
     @cached_property
@@ -76,6 +80,11 @@ def _alignment(values: Array) -> Array:
 
 
 _DERIVED: dict[str, Callable[[Features], Array]] = {
+    # Each of these four joins fields of which a kernel has only one, so that trees and journals need few columns.
+    "span": lambda f: f["window_span"] * f["hidden"] * f["reduced"] * f["inner_length"] * (1 + f["repeats"]),
+    "stride": lambda f: f["window_stride"] * f["axis_step"] * f["zoom"] * f["moved_blocks"] * (1 + f["transposed"]),
+    "dilation": lambda f: f["window_dilation"] + f["scattered"],
+    "edge": lambda f: f["padded"] + f["uneven"] + f["rescaled"],
     "calls": lambda f: np.ones_like(f["rows"]),
     "runs": lambda f: f["rows"] * f["groups"],
     "window_reads": lambda f: f["runs"] * f["taps"] * f["depth"],

@@ -9,9 +9,9 @@ import msgspec
 import numpy as np
 
 from edgemeter.formats.catalog import FORMATS
-from edgemeter.graph.ops import OPS
 from edgemeter.lowering.dialects import ANY_FORMAT
 from edgemeter.lowering.footprint import AMOUNTS
+from edgemeter.lowering.rows import KernelKey
 from edgemeter.lowering.rules.table import unknown_rules
 from edgemeter.predictor.domain import TrainingDomain
 from edgemeter.predictor.features import KNOWN
@@ -73,7 +73,7 @@ class PredictorFile(msgspec.Struct, frozen=True, kw_only=True):
     familiar: TrainingDomain | None = None
     memory: MemoryModel | None = None
     scalings: tuple[Scaling, ...] = ()  # to more threads. One with the threads of `setup` applies to every kernel
-    kinds: dict[str, CostModel]
+    kinds: dict[KernelKey, CostModel]
     tree_features: tuple[str, ...] = ()
     tree_depth: Annotated[int, msgspec.Meta(ge=0, le=MAX_TREE_DEPTH)] = 0
     # A split goes to `child` when its feature is at most `number`, else to `child + 1`.
@@ -131,9 +131,7 @@ def write_predictor(path: StrPath, stored: PredictorFile) -> None:
 
 
 def _trees_hold(stored: PredictorFile) -> bool:
-    if len(stored.tree_nodes) % TREE_NODE.itemsize or any(
-        k.count("/") != 2 or k.split("/")[0] not in OPS for k in stored.kinds
-    ):
+    if len(stored.tree_nodes) % TREE_NODE.itemsize:
         return False
     nodes = np.frombuffer(stored.tree_nodes, TREE_NODE)
     child, leaf = nodes["child"].astype(np.int64), nodes["child"] == np.arange(nodes.size)

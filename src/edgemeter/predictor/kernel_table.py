@@ -2,22 +2,22 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from math import prod
 from operator import attrgetter
-from typing import NamedTuple, Protocol
+from typing import Protocol
+
+import msgspec
 
 from edgemeter.formats.input_shapes import dims_given
 from edgemeter.graph.model import Graph, Node
 from edgemeter.graph.ops import Op
 from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode
 from edgemeter.lowering.rows import WEIGHTED_FAMILIES
-from edgemeter.predictor.cost_models import ROW, CostModels
 from edgemeter.predictor.prediction import KernelCost
+from edgemeter.predictor.prices import Prices
 from edgemeter.records.doubts import Doubt
 from edgemeter.records.errors import EdgemeterError, some
 from edgemeter.records.quantities import Estimate
 
-_key = attrgetter("key")
 _name = attrgetter("name")
 _times = attrgetter("times")
 
@@ -28,11 +28,12 @@ class Listing(Protocol):
     def label(self, index: int) -> tuple[str, str]:
         """A kernel's name and op, as the model has them."""
 
-    def costs(self, kernel_ms: Sequence[float]) -> list[KernelCost]: ...
+    def costs(self, kernel_ms: Sequence[float], unit: str | None) -> list[KernelCost]:
+        """`unit` is the one that the Setup names."""
 
 
-class KernelTable(NamedTuple):
-    rows: list[bytes]  # packed as ROW, so that equal kernels are equal bytes
+class KernelTable(msgspec.Struct, gc=False):
+    ids: bytes  # as Prices gives them
     times: list[int] | None  # how often each runs. None: once
     listing: Listing
     model: str
@@ -43,44 +44,45 @@ class KernelTable(NamedTuple):
     notes: Sequence[str] = ()
     supplied: Sequence[KernelCost] = ()  # the costs that the user gave
     unsupported: Sequence[str] = ()
-    dims: Mapping[str, int] = {}
+    dims: Mapping[str, int] | None = None
 
 
-class LoweredKernels(NamedTuple):
+class LoweredKernels(msgspec.Struct, gc=False):
     kernels: list[KernelNode]
 
     def label(self, index: int) -> tuple[str, str]:
         node = self.kernels[index].node
         return node.name, node.source_op
 
-    def costs(self, kernel_ms: Sequence[float]) -> list[KernelCost]:
+    def costs(self, kernel_ms: Sequence[float], unit: str | None) -> list[KernelCost]:
         costs = []
         module = ""
         for kernel, ms in zip(self.kernels, kernel_ms, strict=True):
             node = kernel.node
-            macs = round(prod(kernel.size[:5])) * kernel.times if kernel.family in WEIGHTED_FAMILIES else 0
+            macs = round(kernel.size.macs) * kernel.times if kernel.family in WEIGHTED_FAMILIES else 0
             shape = results[0].shape if (results := kernel.outputs or node.outputs) else None
             fused = tuple(map(_name, kernel.merged)) if kernel.merged else ()
             window = kernel.attrs.kernel if kernel.family in ("conv", "pool") else None
             # One that the runtime adds belongs with the kernel whose result it reads.
             is_added = node.source_op[:1] == "(" and kernel.family != "run"
             module = node.module or (module if is_added else "")
-            costs.append(KernelCost(node.name, node.source_op, ms, fused, module, shape, macs, kernel.key, window))
+            kind = str(kernel.key)
+            costs.append(
+                KernelCost(node.name, node.source_op, ms, fused, module, shape, macs, kind, window, kernel.unit or unit)
+            )
         return costs
 
 
-def kernel_table(
-    cost_models: CostModels, graph: Graph, lowered: KernelGraph, given: Mapping[str, float]
-) -> KernelTable:
+def kernel_table(prices: Prices, graph: Graph, lowered: KernelGraph, given: Mapping[str, float]) -> KernelTable:
     kernels = lowered.kernels
     unpriced = list(lowered.unpriced)
-    numbers = cost_models.numbers(list(map(_key, kernels)))
-    if None in numbers:
-        for kernel, number in zip(kernels, numbers, strict=True):
-            if number is None and not kernel.node.source_op.startswith("("):
+    if (ids := prices.ids(kernels)) is None:
+        numbers = prices.cost_models.numbers
+        for kernel in kernels:
+            if numbers[kernel.key] is None and not kernel.node.source_op.startswith("("):
                 unpriced += ((node, kernel.times) for node in (kernel.node, *kernel.merged))
-        kernels = [kernel for kernel, number in zip(kernels, numbers, strict=True) if number is not None]
-        numbers = [number for number in numbers if number is not None]
+        kernels = [kernel for kernel in kernels if numbers[kernel.key] is not None]
+        ids = prices.ids(kernels) or b""
     supplied, unsupported, unused = _supply(unpriced, given)
     if not kernels or (unsupported and not supplied and all(kernel.node.op == Op.RUN for kernel in kernels)):
         cause = f"nothing could be predicted: there is no estimate for {some(unsupported)}"
@@ -90,7 +92,7 @@ def kernel_table(
     if unused:
         notes.append(f"no op matches the cost given for {some(unused)}")
     return KernelTable(
-        rows=[ROW.pack(number, *kernel.size) for number, kernel in zip(numbers, kernels, strict=True)],
+        ids=ids,
         times=None if times.count(1) == len(times) else times,
         listing=LoweredKernels(kernels),
         model=graph.name,

@@ -5,7 +5,8 @@ from edgemeter.graph.model import DamagedModel, Graph
 from edgemeter.graph.verify import verify
 from edgemeter.lowering.dialects import dialect_of
 from edgemeter.lowering.kernel_graph import KernelGraph, Rules
-from edgemeter.lowering.kernels import WHOLE_MODEL, Cut, lower
+from edgemeter.lowering.kernels import lower
+from edgemeter.lowering.passes import Cut, LowerOptions
 from edgemeter.records.errors import EdgemeterError, InternalError, brief
 
 
@@ -15,14 +16,14 @@ def lower_for(
     model_format: str,
     skip: frozenset[str] = frozenset(),
     precision: str | None = None,
-    cut: Cut = WHOLE_MODEL,
+    cut: Cut | None = None,
 ) -> KernelGraph:
     """The kernels of `graph`, on a runtime that has these rules and reads this format."""
     dialect = dialect_of(model_format)
-    quantizer = dialect.quantizers.get(precision or "")
     is_native = graph.decoder or runs_unconverted(graph.format, model_format)
+    options = LowerOptions(skip, None if is_native else dialect.converter, precision, cut)
     try:
-        return lower(graph, rules, skip, None if is_native else dialect, quantizer, cut)
+        return lower(graph, rules, dialect.passes, options)
     except EdgemeterError:
         raise
     except Exception as error:

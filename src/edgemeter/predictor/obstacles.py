@@ -8,7 +8,6 @@ from edgemeter.graph.model import Graph
 from edgemeter.lowering.dialects import ANY_FORMAT
 from edgemeter.lowering.footprint import footprint
 from edgemeter.lowering.kernel_graph import KernelGraph
-from edgemeter.lowering.rows import SIZE_FIELDS, WEIGHT_BYTES
 from edgemeter.predictor.file import PredictorFile
 from edgemeter.records.doubts import Doubt
 from edgemeter.records.errors import some
@@ -16,7 +15,6 @@ from edgemeter.records.quantities import Estimate
 from edgemeter.records.runtimes import facts_of, runtime_title
 
 _MB = 1 << 20
-_WRITES = SIZE_FIELDS.index("writes")
 _HELD = ("weights", "reordered_weights", "other_constants", "tables", "state", "live_tensors")
 
 
@@ -72,7 +70,7 @@ def about_ram(graph: Graph, lowered: KernelGraph, stored: PredictorFile, memory:
 
 def rough_bytes(lowered: KernelGraph) -> float:
     """More than it can hold at once: its weights, and every result."""
-    return sum([kernel.size[WEIGHT_BYTES] + 8 * kernel.size[_WRITES] for kernel in lowered.kernels])
+    return sum([kernel.size.weight_bytes + 8 * kernel.size.writes for kernel in lowered.kernels])
 
 
 def is_far_within_ram(held_bytes: float, stored: PredictorFile) -> bool:

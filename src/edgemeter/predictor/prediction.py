@@ -24,17 +24,19 @@ class KernelCost(msgspec.Struct, frozen=True, gc=False):
     macs: int | None = None
     kind: str | None = None  # the cost model that it asks for, as op/precision/variant
     window: tuple[int, ...] | None = None  # of a convolution or a pool
+    unit: str | None = None  # that runs it: `cpu`, `gpu` or `npu`
 
 
 class KernelsOnDemand(Sequence[KernelCost]):
     """Stands for a tuple of kernels, which a search seldom looks at."""
 
-    def __init__(self, make: Callable[[], Iterable[KernelCost]]) -> None:
+    def __init__(self, make: Callable[..., Iterable[KernelCost]], *arguments: Any) -> None:
         self._make = make
+        self._arguments = arguments
 
     @cached_property
     def _all(self) -> tuple[KernelCost, ...]:
-        return tuple(self._make())
+        return tuple(self._make(*self._arguments))
 
     def __getitem__(self, index: Any) -> Any:
         return self._all[index]

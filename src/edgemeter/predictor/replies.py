@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
+from msgspec.structs import astuple
+
 from edgemeter.graph.dtypes import ITEM_BYTES
 from edgemeter.graph.model import Graph
 from edgemeter.graph.ops import Op
-from edgemeter.lowering.rows import PACKED_PRECISIONS, SIZE_FIELDS, parse_key
-from edgemeter.lowering.sizes import Loops
+from edgemeter.lowering.rows import PACKED_PRECISIONS, Size
 from edgemeter.predictor.cost_models import CostModels
 from edgemeter.predictor.estimating import estimate_known
 from edgemeter.predictor.workloads import Priced, Reply, summed
@@ -23,12 +24,12 @@ _ITEM_BYTES = ITEM_BYTES | PACKED_PRECISIONS | {"dynamic": 1, "qdq": 1}
 def bandwidth(cost_models: CostModels) -> float:
     """Bytes for each ms: the fastest that the device reads weights of any type, when it multiplies one row by them."""
     rates = [0.0]
-    for key in (each for each in cost_models.keys if parse_key(each)[::2] == (Op.DENSE, "vector")):
-        size = _SIDE**2 * _ITEM_BYTES[parse_key(key).precision]
-        fields = Loops(1, _SIDE, _SIDE)._asdict() | {"reads": _SIDE, "writes": _SIDE, "item_bytes": 4}
-        fields |= {"batch": 1, "frames": 1}
-        row = tuple((fields | {"weight_bytes": size}).get(name, 0) for name in SIZE_FIELDS)
-        rates.append(size * _MATRICES / estimate_known(cost_models, [(key, row, 1)] * _MATRICES).total_ms)
+    for key in cost_models.own_keys:
+        if key.op is Op.DENSE and key.variant == "vector":
+            size = Size(1, _SIDE, _SIDE, reads=_SIDE, writes=_SIDE, item_bytes=4)
+            size.weight_bytes = _SIDE**2 * _ITEM_BYTES[key.precision]
+            total_ms = estimate_known(cost_models, [(key, astuple(size), 1)] * _MATRICES).total_ms
+            rates.append(size.weight_bytes * _MATRICES / total_ms)
     return max(rates)
 
 

@@ -5,6 +5,7 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
+from edgemeter.lowering.rows import KernelKey
 from edgemeter.predictor.features import Array
 from edgemeter.records.results.evaluation import Evaluation
 
@@ -20,7 +21,7 @@ class Scaling(msgspec.Struct, frozen=True, kw_only=True):
     yardstick_ms: Annotated[float, msgspec.Meta(gt=0, le=1e9)]
     spread: Annotated[float, msgspec.Meta(ge=0, le=10)]
     validation: Evaluation | None
-    kinds: dict[str, tuple[_Coefficient, _Coefficient, _Coefficient, _Coefficient]]  # by kernel key, one for each term
+    kinds: dict[KernelKey, tuple[_Coefficient, _Coefficient, _Coefficient, _Coefficient]]  # one for each term
 
 
 def terms(ms: Array) -> Array:

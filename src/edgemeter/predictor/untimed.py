@@ -3,12 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cache, lru_cache
+from functools import cache
 from typing import NamedTuple
 
 from edgemeter.formats.catalog import is_for_language
 from edgemeter.graph.ops import Op, ops_named
-from edgemeter.lowering.rows import WEIGHTED_FAMILIES, KernelKey, parse_key
+from edgemeter.lowering.rows import WEIGHTED_FAMILIES, KernelKey
 from edgemeter.predictor.bounds import bounds, case_of, ratios
 from edgemeter.predictor.cost_models import CostModels
 from edgemeter.predictor.estimating import Times
@@ -22,7 +22,7 @@ _EIGHT_BITS = frozenset(("int8", "uint8", "qdq"))
 _NO_ARITHMETIC = frozenset(("int32", "int64", "bool", "string", "any"))  # types of indices and masks
 _USUAL_NAMES = {"qdq": "int8", "int4_float": "int4", "dynamic": "dynamically quantized", "float32": "float"}
 # Every quantized model has the first two at its ends, and the others move no data.
-_STAY_ON_AN_NPU = ops_named("quantize dequantize reshape identity shape run")
+_STAY_ON_AN_NPU = ops_named("quantize dequantize reshape identity shape run transfer")
 _LOST_IN_NOISE, _NOTABLE_SHARE, _MAIN_SHARE = 0.005, 0.02, 0.25  # of the time
 
 
@@ -38,8 +38,9 @@ class Cause(NamedTuple):
 
 class Untimed:
     def __init__(self, stored: PredictorFile, cost_models: CostModels) -> None:
-        self._setup, self._cost_models = stored.setup, cost_models
-        timed = [parse_key(key) for key, model in stored.kinds.items() if model.samples]
+        self._setup = stored.setup
+        self._cost_models = cost_models
+        timed = [key for key, model in stored.kinds.items() if model.samples]
         self._ops = {key.op for key in timed}
         self._precisions = {key.precision for key in timed if key.op.family in WEIGHTED_FAMILIES}
         self._is_for_language = is_for_language(stored.model_format)
@@ -47,15 +48,13 @@ class Untimed:
         self._knows_only_cnns = bool(stored.scope) and Op.MATMUL not in self._ops
         self._scope = stored.scope
         self._cause = cache(self._cause_of)
-        self._is_unlike = lru_cache(1024)(self._has_no_convolution)
 
     def doubts(self, found: Times, table: KernelTable) -> Iterator[Doubt]:
         times = self._times_by_cause(found) if found.fallback_ms else {}
-        if self._knows_only_cnns and self._is_unlike(frozenset(found.numbers.tolist())):
+        if self._knows_only_cnns and not found.has_convolution:
             words = f"a model that is no CNN, and the predictor was fitted to {self._scope}"
-            times[Cause("unlike_training", "", words, *ratios("product", self._setup))] = (
-                found.total_ms - found.fallback_ms
-            )
+            cause = Cause("unlike_training", "", words, *ratios("product", self._setup))
+            times[cause] = found.total_ms - found.fallback_ms
         for cause, ms in times.items():
             if ms * cause.most < _LOST_IN_NOISE * found.total_ms:
                 continue
@@ -72,17 +71,18 @@ class Untimed:
             yield from self._untimed_sizes(found, table)
 
     def _key(self, number: int) -> KernelKey:
-        return parse_key(self._cost_models.keys[number])
+        return self._cost_models.keys[number]
 
     def _times_by_cause(self, found: Times) -> dict[Cause, float]:
         times: dict[Cause, float] = defaultdict(float)
-        for number, ms in found.fallback_ms_by_key().items():
+        for number, ms in found.fallback_ms_by_key.items():
             times[self._cause(number)] += ms
         return times
 
     def _cause_of(self, number: int) -> Cause:
         """For a key whose cost model is another's."""
-        key, never = self._key(number), "which the predictor never timed"
+        key = self._key(number)
+        never = "which the predictor never timed"
         precision = _USUAL_NAMES.get(key.precision, key.precision)
         if key.precision not in self._precisions | _NO_ARITHMETIC and not self._is_beside_blocks(key):
             return Cause("untimed_precision", precision, f"{precision} layers, {never}", *self._precision_ratios(key))
@@ -106,9 +106,6 @@ class Untimed:
             least, most = ratios("int8", self._setup)
             return 1 / most, 1 / least
         return ratios("int8", Setup())
-
-    def _has_no_convolution(self, numbers: frozenset[int]) -> bool:
-        return not any(self._key(number).op.family == "conv" for number in numbers)
 
     def _split(self, found: Times, table: KernelTable) -> Iterator[Doubt]:
         """An op that an NPU lacks splits the model, however little work it does. Its own time has a doubt already."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from edgemeter.formats.network.layers import Layers
@@ -24,7 +25,7 @@ class Reply(NamedTuple):
     longest_context: int | None  # that the model was made for
 
 
-class Workload(NamedTuple):
+class Workload(msgspec.Struct, frozen=True, gc=False):
     name: str
     steps: Sequence[Step] | Layers  # a described network is one step, whose Graph is made only if it is needed
     reply: Reply | None = None

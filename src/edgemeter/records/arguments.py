@@ -138,12 +138,18 @@ def _choices(annotation: Any) -> tuple[tuple[Any, tuple[Any, ...]], ...]:
 
 
 def _fits(value: Any, annotation: Any) -> bool:
-    return any(_is_a(value, *choice) for choice in _choices(annotation))
+    return _takes_anything(annotation) or any(_is_a(value, *choice) for choice in _choices(annotation))
+
+
+@cache
+def _takes_anything(annotation: Any) -> bool:
+    return any(
+        kind in (Any, inspect.Parameter.empty) or not isinstance(kind, type) or getattr(kind, "_is_protocol", False)
+        for kind, _ in _choices(annotation)
+    )
 
 
 def _is_a(value: Any, kind: Any, arguments: tuple[Any, ...]) -> bool:
-    if kind in (Any, inspect.Parameter.empty) or not isinstance(kind, type) or getattr(kind, "_is_protocol", False):
-        return True
     if kind is bool:
         return bool(isinstance(value, numbers.Integral) or type(value).__name__ in ("bool", "bool_"))
     if kind is Mapping and isinstance(value, Mapping):

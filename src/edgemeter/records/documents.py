@@ -22,9 +22,18 @@ def decode_json(text: str | bytes, shape: Any = Any) -> Any:
     return msgspec.convert(document, shape)
 
 
+def from_text(kind: type[T], text: Any) -> T:
+    """For msgspec, which makes no subclass of `str` by itself."""
+    return kind(text)  # type: ignore[call-arg]
+
+
+def as_plain(value: Any) -> Any:
+    """For msgspec: a subclass of `str` becomes text, and a sequence that is made on demand a tuple."""
+    return str(value) if isinstance(value, str) else tuple(value)
+
+
 def to_builtins(record: Any) -> Any:
-    """A sequence of another class, such as one that is made on demand, becomes a tuple."""
-    return msgspec.to_builtins(record, enc_hook=tuple)
+    return msgspec.to_builtins(record, enc_hook=as_plain)
 
 
 def encode_json(record: Any, *, compact: bool = True) -> str:
@@ -55,6 +64,6 @@ def decode_stored(path: StrPath, text: str | bytes, kind: str, version: int, sha
         cause = f"{kind} format {stamp.version} is newer than this release reads ({version})"
         raise EdgemeterError(path, cause, "Upgrade edgemeter")
     try:
-        return msgspec.convert(document, shape)
+        return msgspec.convert(document, shape, dec_hook=from_text)
     except (msgspec.DecodeError, ValueError) as error:
         raise EdgemeterError(path, f"the {kind} is damaged ({brief(error)})", fix) from error

@@ -13,7 +13,7 @@ import msgspec
 from edgemeter.formats.reading import read_model
 from edgemeter.formats.writing import write_model
 from edgemeter.lowering.footprint import footprint
-from edgemeter.lowering.kernels import lower
+from edgemeter.predictor.lowering import lower_for
 from edgemeter.records.results.measurement import Measurement
 from edgemeter.records.scratch import ScratchFolder
 from edgemeter.runtimes.target import Target
@@ -54,7 +54,7 @@ def measure_anchors(
             path = Path(folder, str(index))
             net = draw_net(specs[sample.arm], model_format, sample.seed, sample.scale, sample.pick)
             path.write_bytes(write_model(net))
-            lowered = lower(graph := read_model(path), rules)
+            lowered = lower_for(graph := read_model(path), rules, model_format)
             # A journal from another release may hold a seed that now draws another network.
             if sorted(kernel.row() for kernel in lowered.kernels) == sorted(sample.kernels):
                 chosen.append((sample, Job(graph, target), footprint(lowered)))

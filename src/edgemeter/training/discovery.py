@@ -3,7 +3,7 @@
 from edgemeter.formats.writing import new_builder
 from edgemeter.graph.attrs import Axis
 from edgemeter.graph.builder import GraphBuilder
-from edgemeter.lowering.dialects import dialect_of
+from edgemeter.lowering.dialects import dialect_of, is_probed
 from edgemeter.lowering.rules.rule import (
     ALONE,
     SIDE,
@@ -22,6 +22,8 @@ from edgemeter.records.errors import RunError, notify, some
 from edgemeter.training.bench import AnyBench
 from edgemeter.training.probes.specs import runnable
 
+_TOKENS = 1, 16, 64
+
 
 def probe_model(model_format: str, shape: Input, piece: Piece, precision: str = "float32") -> GraphBuilder:
     net = new_builder(model_format, precision)
@@ -33,19 +35,21 @@ class Discovery:
     """Where the runtime has a profiler, its list of kernels is the evidence. Where not, time is."""
 
     def __init__(self, bench: AnyBench) -> None:
-        self.bench, self.format = bench, bench.target.runtime.format
+        self.bench = bench
+        self.format = bench.target.runtime.format
+        self.dialect = dialect_of(self.format)
         self._failure: str | None = None
         self._listed: dict[bytes, list[str] | None] = {}
         # A profile that shows a whole model as one kernel would make every op look fused.
         one, three = (self._kernels(probe_model(self.format, 30, then(*[depthwise] * count))) for count in (1, 3))
-        self.profiles = one is not None and three is not None and _work(three) > _work(one)
+        self.profiles = one is not None and three is not None and self._work(three) > self._work(one)
 
     def rules(self) -> list[str]:
         if (known := self.bench.target.runtime.rules) is not None:
             return list(known)
         block = self._block() if self.profiles else None
-        met = {dialect_of(self.format).name, self.profiles and "profiler", block and "blocks"}
-        tried = (rule for rule in RULES.values() if met.issuperset(rule.needs.split()))
+        is_met = {"": True, "profiler": self.profiles, "blocks": block}
+        tried = (rule for rule in RULES.values() if is_met[rule.needs] and is_probed(rule.name, self.dialect))
         found, failures = list[str](), dict[str, str]()
         for rule in tried:
             self._failure = None
@@ -68,16 +72,16 @@ class Discovery:
             return self._is_folded(probe)
         if isinstance(probe, Listed):
             kernels = self._kernels(probe_model(self.format, probe.input, probe.piece, probe.precision))
-            if not kernels or kernels.count(probe.kernel) not in probe.counts:
+            name = self.dialect.kernel_names.get(probe.kernel, "")
+            if not kernels or kernels.count(name) not in probe.counts:
                 return False
-            return probe.kernel in kernels or self._has_kernel_named(probe.kernel)
+            return name in kernels or name in (
+                self._kernels(probe_model(self.format, _TOKENS, ALONE[probe.kernel])) or ()
+            )
         # The pool keeps the op from fusing into the convolution before it.
         between = then(depthwise, lambda net, x: net.pool(x, "max_pool", 1, 1), probe.piece, depthwise)
         net = probe_model(self.format, 32, between)
         return self._reorders(net) == len(net.inputs) + 1
-
-    def _has_kernel_named(self, name: str) -> bool:
-        return name in (self._kernels(probe_model(self.format, (1, 16, 64), ALONE[name])) or ())
 
     def _is_absorbed(self, probe: Absorbed) -> bool:
         base, both = (
@@ -85,7 +89,7 @@ class Discovery:
         )
         if self.profiles:
             before, after = (self._kernels(net) for net in (base, both))
-            return before is not None and after is not None and _work(after) <= _work(before)
+            return before is not None and after is not None and self._work(after) <= self._work(before)
         alone = probe_model(self.format, base.nodes[0].outputs[0].dims, probe.extra, probe.precision)
         return self._time(both) - self._time(base) < 0.3 * self._time(alone)
 
@@ -111,7 +115,13 @@ class Discovery:
         return self._listed[data]
 
     def _reorders(self, net: GraphBuilder) -> int:
-        return sum(name.startswith("Reorder") for name in self._kernels(net) or ())
+        kernels = self._kernels(net) or []
+        return len(kernels) - self._work(kernels)
+
+    def _work(self, kernels: list[str]) -> int:
+        """The count of those that do more than change a layout."""
+        reorder = self.dialect.kernel_names.get("reorder")
+        return sum(not (reorder and name.startswith(reorder)) for name in kernels)
 
     def _time(self, net: GraphBuilder) -> float:
         try:
@@ -119,7 +129,3 @@ class Discovery:
         except RunError as error:
             self._failure = error.cause
             return float("nan")  # every comparison with it is false
-
-
-def _work(kernels: list[str]) -> int:
-    return sum(not name.startswith("Reorder") for name in kernels)

@@ -6,9 +6,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from edgemeter.graph.model import Graph
-from edgemeter.lowering.kernel_graph import Row
 from edgemeter.lowering.kernels import lower
-from edgemeter.lowering.rows import parse_key
+from edgemeter.lowering.rows import KernelKey, Row
 from edgemeter.predictor.features import Array
 from edgemeter.training.fit.dataset import Dataset, Kernels
 from edgemeter.training.fit.prior import costs_of
@@ -19,7 +18,7 @@ _ENOUGH_TO_KNOW = 30
 _KEPT_FOR_THE_REST = 0.1  # of the budget, so that other models can still be priced
 
 
-def _outline(rows: Sequence[Row]) -> list[tuple[str, Array, Array]]:
+def _outline(rows: Sequence[Row]) -> list[tuple[KernelKey, Array, Array]]:
     """For each key: its kernels' shares of the time that the prior expects, and the logarithms of their sizes."""
     data, found = Dataset([Kernels.of(rows)], [1]), []
     for key, members in data.members.items():
@@ -36,7 +35,7 @@ class Focus:
         by_op: defaultdict[str, list[tuple[Array, Array]]] = defaultdict(list)
         for key, shares, sizes in (each for rows in models for each in _outline(rows)):
             self.wanted[key] += shares.sum()
-            by_op[parse_key(key).op.family].append((shares, sizes))
+            by_op[key.op.family].append((shares, sizes))
         self.kernels = {op: tuple(map(np.concatenate, zip(*parts, strict=True))) for op, parts in by_op.items()}
         self._supplied: defaultdict[str, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
         self._counts: defaultdict[str, int] = defaultdict(int)
@@ -49,7 +48,7 @@ class Focus:
         """How near a probe's costly kernels are to the wanted ones in size."""
         found = 0.0
         for key, shares, sizes in _outline(rows):
-            if wanted := self.kernels.get(parse_key(key).op.family):
+            if wanted := self.kernels.get(key.op.family):
                 distances = ((sizes[:, None] - wanted[1]) ** 2).sum(axis=2)
                 found += shares @ (1 + distances) ** -2 @ wanted[0]
         return found

@@ -3,28 +3,23 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 import msgspec
 
-from edgemeter.graph.ops import OPS
-from edgemeter.lowering.rows import SIZE_FIELDS
+from edgemeter.lowering.rows import Row
 from edgemeter.lowering.rules.table import unknown_rules
-from edgemeter.records.documents import decode_stored
+from edgemeter.records.documents import as_plain, decode_stored, from_text
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import write_error
 from edgemeter.records.setup import Setup
+from edgemeter.training.stored_sizes import STORED_FIELDS, from_stored, to_stored
 
 FORMAT_VERSION = 2
 NO_YARDSTICK = 0.001  # the reading of every burst of a runtime that runs no yardstick
 _SYNC_EVERY_S = 5.0
 _LARGEST = 1e13  # of a kernel's sizes
-
-# No term of a build reads the batch or the frames, so a journal leaves them out.
-_STORED_FIELDS = SIZE_FIELDS[: SIZE_FIELDS.index("batch")]
-_LEFT_OUT = (1.0,) * (len(SIZE_FIELDS) - len(_STORED_FIELDS))
 
 _Positive = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
 # "interval" is trained on too. An "anchor" whose timing was too noisy to use is a "memory".
@@ -36,7 +31,7 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     version: int = FORMAT_VERSION
     setup: Setup
     rules: tuple[str, ...]
-    size_fields: tuple[str, ...] = _STORED_FIELDS
+    size_fields: tuple[str, ...] = STORED_FIELDS
 
 
 class Peak(msgspec.Struct, frozen=True):
@@ -55,7 +50,7 @@ class Sample(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     use: Use
     # Each burst's median, and the yardstick's readings before and after it, in ms.
     bursts: Annotated[list[tuple[_Positive, _Positive, _Positive]], msgspec.Meta(min_length=1)]
-    kernels: list[tuple[str, tuple[float, ...], int]]
+    kernels: list[Row]
     cost_s: float  # of making, loading and timing it
     elapsed_s: float  # of the whole build, when it was done
     pick: int = 0  # which of the seed's candidates it is
@@ -135,10 +130,10 @@ class Journal:
             self.header = decode_stored(self.path, lines[0], "journal", FORMAT_VERSION, Header, fix)
             if unknown_rules(self.header.rules):
                 raise EdgemeterError(self.path, "line 1 is damaged, or names a rule of a later release", fix)
-            decoder = msgspec.json.Decoder(Sample)
+            decoder = msgspec.json.Decoder(Sample, dec_hook=from_text)
             for number, line in enumerate(lines[1:], 2):
                 try:
-                    self.samples += [_checked(decoder.decode(line), self.header)] if line.strip() else []
+                    self.samples += [_unpacked(decoder.decode(line), self.header)] if line.strip() else []
                 except (msgspec.DecodeError, ValueError) as error:
                     raise EdgemeterError(
                         self.path, f"line {number} is damaged", "Delete that line or the file"
@@ -151,10 +146,10 @@ class Journal:
 
     def add(self, samples: list[Sample]) -> None:
         self.samples += samples
-        self._write([_with_sizes(sample, lambda size: size[: len(_STORED_FIELDS)]) for sample in samples])
+        self._write(list(map(_packed, samples)))
 
     def _write(self, records: list[Header] | list[Sample]) -> None:
-        data = memoryview(b"".join(msgspec.json.encode(record) + b"\n" for record in records))
+        data = memoryview(b"".join(msgspec.json.encode(record, enc_hook=as_plain) + b"\n" for record in records))
         try:
             while data:
                 data = data[self._file.write(data) :]
@@ -165,26 +160,15 @@ class Journal:
             raise write_error(self.path, error) from error
 
 
-def _checked(sample: Sample, header: Header) -> Sample:
-    for kind, size, times in sample.kernels or [("", (), 0)]:
-        is_kind = kind.count("/") == 2 and kind.split("/")[0] in OPS and 0 <= times <= _LARGEST
-        is_size = len(size) == len(_STORED_FIELDS) and min(size) >= 0 and 0 < max(size) <= _LARGEST
-        if header.size_fields != _STORED_FIELDS or not (is_kind and is_size):
+def _unpacked(sample: Sample, header: Header) -> Sample:
+    if header.size_fields != STORED_FIELDS or not sample.kernels:
+        raise ValueError("no kernels")
+    for _, size, times in sample.kernels:
+        if not (min(size) >= 0 and 0 < max(size) <= _LARGEST and 0 <= times <= _LARGEST):
             raise ValueError("not a kernel")
-    sample = _with_sizes(sample, lambda size: size + _LEFT_OUT)
-    return _from_version_1(sample) if header.version == 1 else sample
-
-
-def _with_sizes(sample: Sample, resized: Callable[[tuple[float, ...]], tuple[float, ...]]) -> Sample:
-    kernels = [(kind, resized(size), times) for kind, size, times in sample.kernels]
+    kernels = [(key, from_stored(key, size, header.version), times) for key, size, times in sample.kernels]
     return msgspec.structs.replace(sample, kernels=kernels)
 
 
-def _from_version_1(sample: Sample) -> Sample:
-    """It does not say what share of a concatenation changes its scale. All of it is assumed to."""
-    edge, kernels = SIZE_FIELDS.index("edge"), []
-    for kind, size, times in sample.kernels:
-        if kind.startswith("concat/") and kind.endswith("/rescaled") and not size[edge]:
-            size = (*size[:edge], 1.0, *size[edge + 1 :])
-        kernels.append((kind, size, times))
-    return msgspec.structs.replace(sample, kernels=kernels)
+def _packed(sample: Sample) -> Sample:
+    return msgspec.structs.replace(sample, kernels=to_stored(sample.kernels))

@@ -117,7 +117,7 @@ def reply_rows(graph: Graph, tokens: Tokens) -> tuple[list[Any], dict[str, float
     rows, amounts = [], dict[str, float]()
     for step in steps(graph, tokens):
         lowered = lower(step.graph, frozenset())
-        rows += [(kernel.key, kernel.size, step.calls) for kernel in lowered.kernels]
+        rows += [kernel.row(step.calls) for kernel in lowered.kernels]
         amounts = _most(amounts, footprint(lowered))
     return rows, amounts
 

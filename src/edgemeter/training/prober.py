@@ -7,7 +7,6 @@ from typing import NamedTuple
 import msgspec
 
 from edgemeter.graph.model import Graph
-from edgemeter.lowering.kernels import lower
 from edgemeter.predictor.lowering import lower_for
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.timing.bursts import Burst
@@ -126,7 +125,7 @@ class Prober:
         nets = [draw_net(spec, self.format, seed, scale, pick) for pick in range(count)]
         pick = self.focus.nearest([net.graph() for net in nets]) if self.focus else 0
         graph, data = runnable(nets[pick], spec.name)
-        kernels = [kernel.row() for kernel in lower(graph, self.rules).kernels]
+        kernels = [kernel.row() for kernel in lower_for(graph, self.rules, self.format).kernels]
         made_s = time.monotonic() - start
         # Its true cost is known once its batch is back. A guess now keeps one spec from filling the batch.
         charged_s = max(self.schedule.typical_s(spec), made_s)

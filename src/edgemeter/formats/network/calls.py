@@ -6,7 +6,10 @@
 from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
+from numbers import Real
 from typing import Any
+
+import msgspec
 
 from edgemeter.formats.network.layers import ACTIVATIONS, INPUT, OPS, Block, Layer
 from edgemeter.graph.attrs import Attrs, Axis, MatMul, Reduce, Window
@@ -19,16 +22,32 @@ Pair = int | Sequence[int]
 _KINDS = {op.value: kind for kind, op in OPS.items()}
 _INSIDE_LAYERS: dict[str | None, Op | None] = {None: None, "relu": Op.RELU, "relu6": Op.RELU6}
 _OVER_PIXELS = Reduce((1, 2))
-_cached = lru_cache(1 << 15, typed=True)
+_cached = lru_cache(1 << 15)
 
 
 class Mistake(Exception):
     """A cause and a fix, from code that does not know the network's name."""
 
 
+class Addition(msgspec.Struct, frozen=True, gc=False):
+    """The layers of one call."""
+
+    joining: Block  # those that become part of the network's last block
+    blocks: tuple[Block, ...]  # those after them, which start blocks of their own
+    reach: int  # how many layers before the first of them the earliest input was made
+    count: int
+    last: Layer
+
+
+def _adding(layers: Block, back: int) -> Addition:
+    if layers[0].entering:
+        return Addition((), (layers,), back, len(layers), layers[-1])
+    return Addition(layers, (), back, len(layers), layers[-1])
+
+
 @_cached
-def image(batch: int, height: int, width: int, channels: int) -> Block:
-    return (Layer(INPUT, tuple(_count(size, "a size") for size in (batch, height, width, channels))),)
+def image(batch: int, height: int, width: int, channels: int) -> Addition:
+    return _adding(_layer(INPUT, tuple(_count(size, "a size") for size in (batch, height, width, channels))), 0)
 
 
 @_cached
@@ -43,62 +62,70 @@ def conv(
     dilation: Pair,
     padding: str,
     name: str | None,
-) -> Block:
+) -> Addition:
     """`name` is the activation's."""
-    batch, _, _, depth = _image(shape)
+    batch, height, width, depth = _image(shape)
     channels = _count(channels, "channels")
     groups = _count(groups, "groups")
     if channels % groups or depth % groups:
         raise Mistake(f"{groups} groups don't divide {depth} and {channels} channels", "Use a common divisor")
-    window, sizes = _window(shape[1:3], groups, kernel, stride, dilation, padding)
+    window, height, width = _window(height, width, groups, kernel, stride, dilation, padding)
     weights = (*window.kernel, depth // groups, channels)
-    return _weighted(kind, (batch, *sizes, channels), back, window, weights, name, shape if back == 1 else None)
+    return _adding(_weighted(kind, shape, back, (batch, height, width, channels), window, weights, name), back)
 
 
 @_cached
-def dense(shape: Shape, back: int, units: int, name: str | None) -> Block:
+def dense(shape: Shape, back: int, units: int, name: str | None) -> Addition:
     units = _count(units, "units")
-    batch, depth = shape[0], prod(shape[1:])
+    batch = shape[0]
+    depth = prod(shape[1:])
     flatten = _layer("Reshape", (batch, depth), back) if len(shape) > 2 else ()
-    return flatten + _weighted("MatMul", (batch, units), 1 if flatten else back, MatMul(depth), (depth, units), name)
+    source = 1 if flatten else back
+    product = _weighted("MatMul", (batch, depth), source, (batch, units), MatMul(depth), (depth, units), name)
+    return _adding(flatten + product, back)
 
 
 @_cached
-def pool(shape: Shape, back: int, kind: str, kernel: Pair, stride: Pair, padding: str) -> Block:
+def pool(shape: Shape, back: int, kind: str, kernel: Pair, stride: Pair, padding: str) -> Addition:
+    batch, height, width, channels = _image(shape)
+    window, height, width = _window(height, width, 1, kernel, stride, 1, padding)
+    return _adding(_layer(kind, (batch, height, width, channels), back, attrs=window), back)
+
+
+@_cached
+def global_pool(shape: Shape, back: int) -> Addition:
     batch, _, _, channels = _image(shape)
-    window, sizes = _window(shape[1:3], 1, kernel, stride, 1, padding)
-    return _layer(kind, (batch, *sizes, channels), back, attrs=window)
+    return _adding(_layer("Mean", (batch, 1, 1, channels), back, attrs=_OVER_PIXELS), back)
 
 
 @_cached
-def global_pool(shape: Shape, back: int) -> Block:
-    batch, _, _, channels = _image(shape)
-    return _layer("Mean", (batch, 1, 1, channels), back, attrs=_OVER_PIXELS)
-
-
-@_cached
-def binary(shape: Shape, back: int, kind: str, other: Shape, other_back: int, name: str | None) -> Block:
+def binary(shape: Shape, back: int, kind: str, other: Shape, other_back: int, name: str | None) -> Addition:
     small, large = sorted((shape, other))
     if small != large and (len(large) != 4 or small != (large[0], 1, 1, large[3])):
         raise Mistake(f"shapes {shape} and {other} don't match", "Give equal ones, or one of a single pixel")
-    return _layer(kind, large, back, other_back) + activation(large, 1, name)
+    return _adding(_layer(kind, large, back, other_back) + _activation(large, 1, name), max(back, other_back))
 
 
 @_cached
-def concat(shapes: tuple[Shape, ...], backs: tuple[int, ...]) -> Block:
+def concat(shapes: tuple[Shape, ...], backs: tuple[int, ...]) -> Addition:
     if len(shapes) < 2 or len({shape[:-1] for shape in shapes}) > 1:
         raise Mistake(f"shapes {list(shapes)} can't be joined", "Give two or more of one size")
     joined = (*shapes[0][:-1], sum(shape[-1] for shape in shapes))
-    return _layer("ConcatV2", joined, *backs, attrs=Axis(len(joined) - 1))
+    return _adding(_layer("ConcatV2", joined, *backs, attrs=Axis(len(joined) - 1)), max(backs))
 
 
 @_cached
-def softmax(shape: Shape, back: int) -> Block:
-    return _layer("Softmax", shape, back)
+def softmax(shape: Shape, back: int) -> Addition:
+    return _adding(_layer("Softmax", shape, back), back)
 
 
 @_cached
-def activation(shape: Shape, back: int, name: str | None) -> Block:
+def activation(shape: Shape, back: int, name: str) -> Addition:
+    return _adding(_activation(shape, back, name), back)
+
+
+@_cached
+def _activation(shape: Shape, back: int, name: str | None) -> Block:
     if name is None:
         return ()
     if name not in ACTIVATIONS:
@@ -108,22 +135,31 @@ def activation(shape: Shape, back: int, name: str | None) -> Block:
     return _layer(_KINDS[name], shape, back)
 
 
+@_cached
+def _ones(shape: Shape) -> bytes:
+    return bytes([size == 1 for size in shape])
+
+
 def _layer(kind: str, shape: Shape, *sources: int, attrs: Attrs | None = None) -> Block:
-    return (Layer(kind, shape, sources, max(sources), attrs),)
+    return (Layer(kind, shape, sources, (kind, sources, _ones(shape)), attrs),)
 
 
 def _weighted(
-    kind: str, shape: Shape, back: int, attrs: Attrs, weights: Shape, name: str | None, entering: Shape | None = None
+    kind: str, source: Shape, back: int, shape: Shape, attrs: Attrs, weights: Shape, name: str | None
 ) -> Block:
-    layer = Layer(kind, shape, (back,), back, attrs, weights, _INSIDE_LAYERS.get(name), entering)
-    return (layer,) if name in _INSIDE_LAYERS else (layer, *activation(shape, 1, name))
+    inside = _INSIDE_LAYERS.get(name)
+    structure = kind, back, name, _ones(source), _ones(shape)
+    entering = source if back == 1 and len(source) == 4 else None
+    layer = Layer(kind, shape, (back,), structure, attrs, weights, inside, entering)
+    return (layer,) if name in _INSIDE_LAYERS else (layer, *_activation(shape, 1, name))
 
 
 @_cached
 def _window(
-    sizes: Shape, groups: int, kernel: Pair, stride: Pair, dilation: Pair, padding: str
-) -> tuple[Window, Shape]:
+    height: int, width: int, groups: int, kernel: Pair, stride: Pair, dilation: Pair, padding: str
+) -> tuple[Window, int, int]:
     """With the result's height and width."""
+    sizes = height, width
     taps = _pair(kernel, "a kernel")
     steps = _pair(stride, "a stride")
     gaps = _pair(dilation, "a dilation")
@@ -134,7 +170,7 @@ def _window(
     if min(room) < 1:
         raise Mistake(f"a window of {list(taps)} is larger than its image, {sizes}", 'Use padding="same"')
     window = Window(True, taps, steps, gaps, pads, groups, padding == "same")
-    return window, (-(-room[0] // steps[0]), -(-room[1] // steps[1]))
+    return window, -(-room[0] // steps[0]), -(-room[1] // steps[1])
 
 
 def _image(shape: Shape) -> Shape:
@@ -150,6 +186,7 @@ def _pair(given: Pair, what: str) -> Shape:
 
 
 def _count(given: Any, what: str) -> int:
-    if not hasattr(given, "__index__") or given < 1:
+    """8.0 counts as 8, as it does in a cache's key."""
+    if not (hasattr(given, "__index__") or (isinstance(given, Real) and given % 1 == 0)) or given < 1:
         raise Mistake(f"{given!r} won't do for {what}", "Give a whole number, 1 or more")
     return int(given)

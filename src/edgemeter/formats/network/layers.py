@@ -1,6 +1,7 @@
 """A described network as a list of layers, its cuts into blocks, and the Graph of any run of them."""
 
-from typing import NamedTuple
+from collections.abc import Hashable
+from itertools import chain
 
 import msgspec
 
@@ -29,46 +30,31 @@ class Layer(msgspec.Struct, frozen=True, eq=False, gc=False):
 
     kind: str
     shape: Shape  # of its result
-    sources: tuple[int, ...] = ()  # for each input, how many layers earlier it was made
-    reach: int = 0  # the most of those
+    sources: tuple[int, ...]  # for each input, how many layers earlier it was made
+    structure: Hashable  # all but its sizes, of which this says only whether each is 1
     attrs: Attrs | None = None
     weights: Shape | None = None
     activation: Op | None = None
     entering: Shape | None = None  # for a convolution of the layer just before it: that one's shape
 
 
+# Networks are cut into blocks wherever one tensor is alive and a convolution reads it. No runtime fuses across that.
 Block = tuple[Layer, ...]
 
 
-class Layers(NamedTuple):
+class Layers(msgspec.Struct, frozen=True, gc=False):
     """A network, as it was when it was handed over."""
 
     name: str
-    layers: Block
-
-    def blocks(self) -> list[Block]:
-        """Cut wherever one tensor is alive and a convolution reads it. No runtime fuses ops across such a place."""
-        layers = self.layers
-        blocks = []
-        end = len(layers)
-        reach = 0  # how far back this layer and the later ones read
-        for index in range(end - 1, 1, -1):
-            layer = layers[index]
-            reach = layer.reach if layer.reach >= reach else reach - 1
-            if reach == 1 and layer.entering:
-                blocks.append(layers[index:end])
-                end = index
-        blocks.append(layers[:end])
-        blocks.reverse()
-        return blocks
+    blocks: tuple[Block, ...]
 
     def graph(self) -> Graph:
         """Of a block that has no input layer, the input is the tensor that its first convolution reads."""
-        entering = self.layers[0].entering
+        entering = self.blocks[0][0].entering
         inputs = [Tensor(INPUT, entering, "float32")] if entering else []
         tensors = inputs.copy()
         nodes = []
-        for index, layer in enumerate(self.layers):
+        for index, layer in enumerate(chain.from_iterable(self.blocks)):
             name = f"{layer.kind}_{index}"
             result = Tensor(name, layer.shape, "float32")
             operands = [tensors[-back] for back in layer.sources]

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from edgemeter.formats.network import calls
-from edgemeter.formats.network.calls import Mistake, Pair
+from edgemeter.formats.network.calls import Addition, Mistake, Pair
 from edgemeter.formats.network.layers import INPUT, Block, Layers
 from edgemeter.graph.model import Shape
 from edgemeter.records.errors import UsageError
@@ -39,24 +39,25 @@ class Network:
 
     def __init__(self, name: str = "network") -> None:
         self.name = name
-        self._layers: list[Any] = []
+        self._blocks: list[Block] = [()]
+        self._count = 0  # of layers
         self._token = object()
         self._ir: tuple[int, dict[str, Any]] = 0, {}
 
     def __repr__(self) -> str:
-        return f"<Network {self.name!r}: {len(self._layers)} layers>"
+        return f"<Network {self.name!r}: {self._count} layers>"
 
     @property
     def ir(self) -> dict[str, Any]:
         """The network as nn-Meter's IR."""
         from edgemeter.formats.nn_meter.writer import write_ir
 
-        if self._ir[0] != len(self._layers):
-            self._ir = len(self._layers), write_ir(Layers(self.name, tuple(self._layers)).graph())[0]
+        if self._ir[0] != self._count:
+            self._ir = self._count, write_ir(Layers(self.name, tuple(self._blocks)).graph())[0]
         return self._ir[1]
 
     def input(self, height: int, width: int, channels: int = 3, *, batch: int = 1) -> Value:
-        return self._extend(self._made(calls.image, batch, height, width, channels))
+        return self._add(calls.image, (batch, height, width, channels))
 
     def conv(
         self,
@@ -71,7 +72,8 @@ class Network:
         padding: str = "same",
     ) -> Value:
         """`padding` is "same" or "valid"."""
-        return self._add(calls.conv, x, "Conv2D", channels, groups, kernel, stride, dilation, padding, activation)
+        given = x.shape, self._back(x), "Conv2D", channels, groups, kernel, stride, dilation, padding, activation
+        return self._add(calls.conv, given)
 
     def depthwise(
         self,
@@ -83,42 +85,43 @@ class Network:
         dilation: Pair = 1,
         padding: str = "same",
     ) -> Value:
-        kind, channels = "DepthwiseConv2dNative", x.channels
-        return self._add(calls.conv, x, kind, channels, channels, kernel, stride, dilation, padding, activation)
+        kind = "DepthwiseConv2dNative"
+        given = x.shape, self._back(x), kind, x.channels, x.channels, kernel, stride, dilation, padding, activation
+        return self._add(calls.conv, given)
 
     def dense(self, x: Value, units: int, *, activation: str | None = None) -> Value:
         """An image is flattened first."""
-        return self._add(calls.dense, x, units, activation)
+        return self._add(calls.dense, (x.shape, self._back(x), units, activation))
 
     def max_pool(self, x: Value, kernel: Pair = 2, stride: Pair | None = None, *, padding: str = "valid") -> Value:
         """The stride is the kernel's size, unless it is given."""
-        return self._add(calls.pool, x, "MaxPool", kernel, stride or kernel, padding)
+        return self._add(calls.pool, (x.shape, self._back(x), "MaxPool", kernel, stride or kernel, padding))
 
     def average_pool(self, x: Value, kernel: Pair = 2, stride: Pair | None = None, *, padding: str = "valid") -> Value:
-        return self._add(calls.pool, x, "AvgPool", kernel, stride or kernel, padding)
+        return self._add(calls.pool, (x.shape, self._back(x), "AvgPool", kernel, stride or kernel, padding))
 
     def global_pool(self, x: Value) -> Value:
         """The mean of each channel, as an image of one pixel."""
-        return self._add(calls.global_pool, x)
+        return self._add(calls.global_pool, (x.shape, self._back(x)))
 
     def add(self, a: Value, b: Value, *, activation: str | None = None) -> Value:
-        return self._add(calls.binary, a, "Add", b.shape, self._back(b), activation)
+        return self._add(calls.binary, (a.shape, self._back(a), "Add", b.shape, self._back(b), activation))
 
     def multiply(self, a: Value, b: Value) -> Value:
         """As with `add`, one of the two may be an image of one pixel."""
-        return self._add(calls.binary, a, "Mul", b.shape, self._back(b), None)
+        return self._add(calls.binary, (a.shape, self._back(a), "Mul", b.shape, self._back(b), None))
 
     def concat(self, parts: Sequence[Value]) -> Value:
         """Along the channels."""
         shapes = tuple(part.shape for part in parts)
-        return self._extend(self._made(calls.concat, shapes, tuple(map(self._back, parts))))
+        return self._add(calls.concat, (shapes, tuple(map(self._back, parts))))
 
     def softmax(self, x: Value) -> Value:
-        return self._add(calls.softmax, x)
+        return self._add(calls.softmax, (x.shape, self._back(x)))
 
     def activation(self, x: Value, name: str | None) -> Value:
         """relu, relu6, sigmoid, tanh, hard_swish, hard_sigmoid or silu. None adds nothing."""
-        return x if name is None else self._add(calls.activation, x, name)
+        return x if name is None else self._add(calls.activation, (x.shape, self._back(x), name))
 
     def block(self, function: Callable[..., Value], x: Value, *arguments: Any) -> Value:
         """The same as `function(self, x, *arguments)`, which is called only once for each shape and arguments.
@@ -126,40 +129,35 @@ class Network:
         The function must add the same layers whenever those are the same, and read no result but `x`.
         """
         try:
-            layers = _layers_of_block(function, x.shape, *arguments) if self._back(x) == 1 else ()
+            added = _calls_of_block(function, x.shape, *arguments) if self._back(x) == 1 else None
         except TypeError:  # an argument can be no key of a cache
-            layers = ()
-        return self._extend(layers) if layers else function(self, x, *arguments)
+            added = None
+        return self._extend(added) if added else function(self, x, *arguments)
 
     def _back(self, x: Value) -> int:
         if x.owner is not self._token:
             raise UsageError(self.name, f"{x.name} is another network's", "Use results of this one")
-        return len(self._layers) - x.index
+        return self._count - x.index
 
-    def _add(self, call: Callable[..., Block], x: Value, *arguments: Any) -> Value:
-        """`_made` and `_extend` in one, since a search spends much of its time here."""
-        layers = self._layers
-        back = len(layers) - x.index if x.owner is self._token else self._back(x)
-        try:
-            layers += call(x.shape, back, *arguments)
-        except (TypeError, Mistake):
-            layers += self._made(call, x.shape, back, *arguments)
-        last = layers[-1]
-        return Value(last.shape, last.shape[-1], len(layers) - 1, last.kind, self._token)
-
-    def _made(self, call: Callable[..., Block], *arguments: Any) -> Block:
+    def _add(self, call: Callable[..., Addition], arguments: tuple[Any, ...]) -> Value:
         try:
             try:
-                return call(*arguments)
+                return self._extend(call(*arguments))
             except TypeError:  # a list can be no key of a cache
-                return call(*map(_hashable, arguments))
+                return self._extend(call(*map(_hashable, arguments)))
         except Mistake as mistake:
             raise UsageError(self.name, *mistake.args) from None
 
-    def _extend(self, layers: Block) -> Value:
-        self._layers += layers
-        last = layers[-1]
-        return Value(last.shape, last.shape[-1], len(self._layers) - 1, last.kind, self._token)
+    def _extend(self, added: Addition) -> Value:
+        blocks = self._blocks
+        if added.joining:
+            while len(blocks[-1]) + 1 < added.reach:  # its input was alive where the last block was cut off
+                blocks[-2:] = [blocks[-2] + blocks[-1]]
+            blocks[-1] += added.joining
+        blocks += added.blocks
+        self._count = count = self._count + added.count
+        last = added.last
+        return Value(last.shape, last.shape[-1], count - 1, last.kind, self._token)
 
 
 def _hashable(argument: Any) -> Any:
@@ -170,21 +168,24 @@ def _hashable(argument: Any) -> Any:
     return argument if isinstance(argument, Hashable) else repr(argument)
 
 
-@lru_cache(1 << 15, typed=True)
-def _layers_of_block(function: Callable[..., Value], shape: Shape, *arguments: Any) -> Block:
-    """Empty if they can't stand alone, or if the block's result is not the last of them."""
+@lru_cache(1 << 15)
+def _calls_of_block(function: Callable[..., Value], shape: Shape, *arguments: Any) -> Addition | None:
+    """None if its layers can't stand alone, or if its result is not the last of them."""
     net = Network()
-    net._layers.append(None)  # stands for the input
+    net._count = 1  # for the input
     try:
         result = function(net, Value(shape, shape[-1], 0, INPUT, net._token), *arguments)
     except UsageError:
-        return ()
-    is_last = isinstance(result, Value) and result.owner is net._token and result.index == len(net._layers) - 1
-    return tuple(net._layers[1:]) if is_last else ()
+        return None
+    if not (isinstance(result, Value) and result.owner is net._token and 0 < result.index == net._count - 1):
+        return None
+    return Addition(net._blocks[0], tuple(net._blocks[1:]), 1, result.index, net._blocks[-1][-1])
 
 
 def layers_of(network: Network) -> Layers:
-    layers = tuple(network._layers)
-    if not any(layer.sources for layer in reversed(layers)):
+    first, *rest = network._blocks
+    if not rest and not any(layer.sources for layer in first):
         raise UsageError(network.name, "it has no layers", "Add one")
-    return Layers(network.name, layers)
+    if len(first) == 1:  # the input is no block of its own
+        first += rest.pop(0)
+    return Layers(network.name, (first, *rest))

@@ -114,7 +114,7 @@ def _hard_swishes() -> tuple[Pat, ...]:
 
 def _chain(op: str, patterns: tuple[Pat, ...], spelled: Piece, native: Piece) -> Rule:
     probe = Absorbed((1, 16, 64), native, spelled, spelled)
-    return Rule(f"chain:{op}", probe, "onnx profiler", "chain", patterns, partial(_fuse, Op(op)), _is_float_activation)
+    return Rule(f"chain:{op}", probe, "profiler", "chain", patterns, partial(_fuse, Op(op)), _is_float_activation)
 
 
 _CENTRED = Pat("sub", _X, Pat("mean", _X, name="first", where=_keeps_last_axis))

@@ -143,8 +143,8 @@ def _epilogue(anchor: str, what: str) -> Rule:
 def _rescaling() -> Rule:
     product, rewrite = _anchor("integer_matmul", "dense matmul"), partial(_as_epilogue, ())
     pattern = Pat("cast mul add", product, ..., where=lambda g, each: each.op is not _ADD or role(g, each) == "bias")
-    probe = Listed((8, 64), lambda net, x: net.dense(x, 64), "dynamic", "Cast", range(1))
-    return Rule("integer_matmul+rescale", probe, "onnx profiler", "epilogue", (pattern,), rewrite, _keeps_size)
+    probe = Listed((8, 64), lambda net, x: net.dense(x, 64), "dynamic", "cast", range(1))
+    return Rule("integer_matmul+rescale", probe, "profiler", "epilogue", (pattern,), rewrite, _keeps_size)
 
 
 def read_in_place(match: Match) -> None:

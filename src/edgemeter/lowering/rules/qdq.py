@@ -100,9 +100,9 @@ def _quantizer(graph: KernelGraph, tensor: Tensor) -> list[KernelNode]:
 def _rule(op: str) -> Rule:
     probe = None
     if op in _PROBES:  # between two quantized ops, one that stays in float needs a dequantize of its own
-        probe = Listed(32, then(_PROBES["conv"], _PROBES[op], unary("sigmoid")), "qdq", "DequantizeLinear", range(1, 2))
+        probe = Listed(32, then(_PROBES["conv"], _PROBES[op], unary("sigmoid")), "qdq", "dequantize", range(1, 2))
     patterns = () if op in _SWITCHES else (Pat("conv depthwise_conv" if op == Op.CONV else op, ...),)
-    return Rule(f"qdq:{op}", probe, "onnx profiler", "qdq", patterns, _as_integer_op)
+    return Rule(f"qdq:{op}", probe, "profiler", "qdq", patterns, _as_integer_op)
 
 
 RULES = (

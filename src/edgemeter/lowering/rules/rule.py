@@ -34,7 +34,7 @@ class Listed(NamedTuple):
     input: Input
     piece: Piece
     precision: str
-    kernel: str
+    kernel: str  # a key of the Dialect's `kernel_names`
     counts: range
 
 
@@ -56,7 +56,7 @@ class Rule(NamedTuple):
 
     name: str  # as predictors store it
     probe: Absorbed | Listed | Folded | KeepsBlocks | None  # None: only converters follow it
-    needs: str = ""  # for the probe to be tried: some of "tflite", "onnx", "profiler" and "blocks"
+    needs: str = ""  # for the probe to be tried: "profiler", or "blocks" of channels
     stage: Stage | None = None
     patterns: tuple[Pat, ...] = ()
     rewrite: Callable[[Match], object] | None = None
@@ -89,12 +89,12 @@ def second_operand(net: GraphBuilder, x: Tensor) -> Tensor:
     return net.pool(net.input(x.dims), "max_pool", 3, 1, same=True) if len(x.dims) == 4 else net.input(x.dims)
 
 
-# By a kernel's name in a profile, an op that needs that kernel. Each takes a tensor of rank 3.
+# For some kernels, an op that needs that kernel. Each takes a tensor of rank 3.
 ALONE: dict[str, Piece] = {
-    "Add": lambda net, x: net.op("add", [x, net.input(x.dims)]),
-    "Mul": lambda net, x: net.op("mul", [x, net.input(x.dims)]),
-    "Cast": lambda net, x: net.op("cast", [net.op("neg", [x])], dtype="int32"),
-    "Reshape": lambda net, x: net.reshape(x, (x.size,)),
-    "Slice": lambda net, x: net.op("slice", [x], (1, 2, 3), attrs=Slice((1, 1, 1), (0, 0, 0), (1, 2, 3))),
-    "Transpose": lambda net, x: net.transpose(x, (0, 2, 1)),
+    "add": lambda net, x: net.op("add", [x, net.input(x.dims)]),
+    "mul": lambda net, x: net.op("mul", [x, net.input(x.dims)]),
+    "cast": lambda net, x: net.op("cast", [net.op("neg", [x])], dtype="int32"),
+    "reshape": lambda net, x: net.reshape(x, (x.size,)),
+    "slice": lambda net, x: net.op("slice", [x], (1, 2, 3), attrs=Slice((1, 1, 1), (0, 0, 0), (1, 2, 3))),
+    "transpose": lambda net, x: net.transpose(x, (0, 2, 1)),
 }

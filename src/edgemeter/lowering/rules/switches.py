@@ -51,15 +51,15 @@ def _half_conv(net: GraphBuilder, x: Tensor) -> Tensor:
 
 RULES = (
     Rule("fold:constants", Folded("sin", "float32")),
-    Rule("fold:weights", Folded("dequantize", "float16"), "tflite"),
-    Rule("fold:dequantize", Folded("dequantize", "int8"), "onnx"),
+    Rule("fold:weights", Folded("dequantize", "float16")),
+    Rule("fold:dequantize", Folded("dequantize", "int8")),
     Rule("fold:defaults", None),
-    Rule("drop:identity", Absorbed(30, _curve, then(unary("identity"), _curve), _curve), "onnx profiler"),
-    Rule("drop:duplicates", Absorbed(30, _once, _twice, _curve), "onnx profiler"),
+    Rule("drop:identity", Absorbed(30, _curve, then(unary("identity"), _curve), _curve), "profiler"),
+    Rule("drop:duplicates", Absorbed(30, _once, _twice, _curve), "profiler"),
     Rule("drop:neutral", None),
-    Rule("layout:integer_last", Listed(32, depthwise, "uint8", "Transpose", range(1, 100)), "profiler"),
-    Rule("layout:mean_last", Listed(32, _gate, "uint8", "Transpose", range(1, 3)), "onnx profiler"),
+    Rule("layout:integer_last", Listed(32, depthwise, "uint8", "transpose", range(1, 100)), "profiler"),
+    Rule("layout:mean_last", Listed(32, _gate, "uint8", "transpose", range(1, 3)), "profiler"),
     # Only float32 convolutions take the blocked layout.
-    Rule("float16:as_float32", Listed(32, _half_conv, "float32", "ReorderOutput", range(1, 2)), "onnx blocks"),
+    Rule("float16:as_float32", Listed(32, _half_conv, "float32", "from_blocked", range(1, 2)), "blocks"),
     *(Rule(f"blocked:{what}", KeepsBlocks(piece), "blocks") for what, piece in KEEPERS.items()),
 )

@@ -13,13 +13,15 @@ from edgemeter.lowering.rules.rule import Rule, Stage
 _MODULES = (qdq, chains, converters, pairs, transformers, switches)
 RULES = {rule.name: rule for module in _MODULES for rule in module.RULES}
 
+_OPEN_NAMES = rf"block:[1-9][0-9]{{0,2}}|host:({'|'.join(Op)})/\w+"
+
 # By the op that a pattern ends in, then by an op that must feed it, or by None.
 Index = dict[Op, dict[Op | None, list[tuple[Rule, Pat]]]]
 
 
 def unknown_rules(names: Iterable[str]) -> list[str]:
-    """`block:N` is the one rule with a number in its name."""
-    return [name for name in names if name not in RULES and not re.fullmatch("block:[1-9][0-9]{0,2}", name)]
+    """Two kinds are no rows of the table: `block:N`, and `host:OP/PRECISION`."""
+    return [name for name in names if name not in RULES and not re.fullmatch(_OPEN_NAMES, name)]
 
 
 @lru_cache(256)

@@ -148,57 +148,56 @@ def _lacks(shape: tuple[int, ...], piece: Piece, kernel: str, but: int = 0) -> L
 
 
 NEED_SHAPES = frozenset(("residual+layer_norm", "linear+bias"))  # a runtime must know the shapes as it loads
-_NEEDS = "onnx profiler"
 _SCALED = Pat("mul div", Var("x"), Const(), name="scale", where=_is_scaling)
 _ANY_TRANSPOSE = Pat("transpose", ..., where=_states_perm)
 
 RULES = (
     Rule(
         "reshape+transpose+reshape",
-        _lacks(_HEADS, blocks.flattened_swap, "Reshape", but=1),
-        _NEEDS,
+        _lacks(_HEADS, blocks.flattened_swap, "reshape", but=1),
+        "profiler",
         "simplify",
         (Pat("reshape", Pat("transpose", Pat("reshape", ...), ..., where=swaps_last), ...),),
         _swap_last,
         _keeps_matrices,
     ),
-    Rule("slices:split", _lacks(_TOKENS, _halves, "Slice"), _NEEDS, "simplify", (Pat("slice", ...),), _join_slices),
+    Rule("slices:split", _lacks(_TOKENS, _halves, "slice"), "profiler", "simplify", (Pat("slice", ...),), _join_slices),
     Rule(
         "scale+matmul",
-        _lacks(_HEADS, _scaled_product, "Mul"),
-        _NEEDS,
+        _lacks(_HEADS, _scaled_product, "mul"),
+        "profiler",
         "simplify",
         (Pat("matmul", _SCALED, ...), Pat("matmul", Var("left"), _SCALED, ...)),
         _take_scale,
     ),
     Rule(
         "transpose+transpose",
-        _lacks(_HEADS, then(_split_heads, lambda net, x: net.transpose(x, (0, 1, 3, 2))), "Transpose", but=1),
-        _NEEDS,
+        _lacks(_HEADS, then(_split_heads, lambda net, x: net.transpose(x, (0, 1, 3, 2))), "transpose", but=1),
+        "profiler",
         "prologue",
         (Pat("transpose", _ANY_TRANSPOSE, ..., where=_states_perm),),
         _compose,
     ),
     Rule(
         "transpose+split",
-        Listed((1, 16, 2, 4, 8), _unbind_heads, "float32", "Transpose", range(2, 3)),
-        _NEEDS,
+        Listed((1, 16, 2, 4, 8), _unbind_heads, "float32", "transpose", range(2, 3)),
+        "profiler",
         "prologue",
         (Pat("split", _ANY_TRANSPOSE, ..., where=_unbinds),),
         _split_first,
     ),
     Rule(
         "residual+layer_norm",
-        _lacks(_TOKENS, _skip_norm, "Add"),
-        _NEEDS,
+        _lacks(_TOKENS, _skip_norm, "add"),
+        "profiler",
         "prologue",
         (Pat("layer_norm", Pat("add", ..., where=_is_skip), ...),),
         _take_skip,
     ),
     Rule(
         "linear+bias",
-        _lacks(_TOKENS, _linear, "Add"),
-        _NEEDS,
+        _lacks(_TOKENS, _linear, "add"),
+        "profiler",
         "epilogue",
         (
             Pat(

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from edgemeter.formats.catalog import is_for_language
 from edgemeter.lowering.dialects import ANY_FORMAT
-from edgemeter.lowering.rows import WEIGHTED_FAMILIES, KernelKey, parse_key
+from edgemeter.lowering.rows import WEIGHTED_FAMILIES, KernelKey
 from edgemeter.predictor.cost_models import CostModels
 from edgemeter.predictor.estimating import estimate_known
 from edgemeter.predictor.features import Array
@@ -117,23 +117,23 @@ def calibrate_stored(source: str, stored: PredictorFile, timed: Sequence[Timed],
     )
 
 
-def _samples(stored: PredictorFile, timed: Sequence[Timed]) -> dict[str, int]:
+def _samples(stored: PredictorFile, timed: Sequence[Timed]) -> dict[KernelKey, int]:
     """How often each kind has been timed. How one precision compares with another is the device's own.
 
     So the source's timings count only for a precision that the new ones have too.
     """
     counts = Counter(key for each in timed for key in each.kernels.keys)
-    known = {parse_key(key).precision for key in stored.kinds if parse_key(key).op.family in WEIGHTED_FAMILIES}
-    seen = {key.precision for key in map(parse_key, counts) if key.op.family in WEIGHTED_FAMILIES}
+    known = {key.precision for key in stored.kinds if key.op.family in WEIGHTED_FAMILIES}
+    seen = {key.precision for key in counts if key.op.family in WEIGHTED_FAMILIES}
     if stored.model_format == ANY_FORMAT and "uint8" in seen:
         seen.add("int8")
-    between = {parse_key(key).precision for key in counts}  # with only its weights quantized, a model has float layers
+    between = {key.precision for key in counts}  # with only its weights quantized, a model has float layers
 
     def carries_over(key: KernelKey) -> bool:
         is_seen = key.precision in seen or (key.op.family not in WEIGHTED_FAMILIES and key.precision in between)
         return is_seen or key.precision not in known
 
-    return {key: model.samples * carries_over(parse_key(key)) + counts[key] for key, model in stored.kinds.items()}
+    return {key: model.samples * carries_over(key) + counts[key] for key, model in stored.kinds.items()}
 
 
 def calibrate_from_kin(catalogue: dict[str, PredictorFile], timed: Sequence[Timed], setup: Setup) -> PredictorFile:

@@ -1,12 +1,13 @@
 """The learned part of the cost models: boosted trees on what the additive part misses."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from edgemeter.lowering.rows import KernelKey
 from edgemeter.predictor.features import RANGED, TREE_FEATURES, Array
 from edgemeter.predictor.file import TREE_NODE, CostModel, PredictorFile
 from edgemeter.records.errors import brief
@@ -50,7 +51,7 @@ class Forest:
         self.roots: dict[str, list[int]] = {}
         self.warnings: list[str] = []
 
-    def add(self, keys: list[str], tree: dict[str, Any]) -> None:
+    def add(self, keys: Sequence[str], tree: dict[str, Any]) -> None:
         for key in keys:
             self.roots.setdefault(key, []).append(len(self.nodes))
         pending = [(len(self.nodes), tree)]
@@ -88,9 +89,9 @@ def cost_models_of(data: Dataset, found: Fit, boosting: Boosting, base: Predicto
 def _correct(data: Dataset, kernel_ms: Array, boosting: Boosting) -> tuple[Forest, Array]:
     """The trees, and each kernel's corrected time. Models with no weight are corrected, but teach nothing."""
     forest, kernel_ms = Forest(), kernel_ms.copy()
-    groups: dict[str, list[str]] = {}
+    groups: dict[str, list[KernelKey]] = {}
     for key in data.members:
-        groups.setdefault(key.rpartition("/")[0] if boosting.shared_by_op else key, []).append(key)
+        groups.setdefault(f"{key.op}/{key.precision}" if boosting.shared_by_op else key, []).append(key)
     members = {name: np.concatenate([data.members[key] for key in keys]) for name, keys in groups.items()}
     shares = kernel_ms / data.totals(kernel_ms)[data.probe]
     evidence = {

@@ -1,6 +1,5 @@
 """Timed models as arrays."""
 
-import sys
 from collections.abc import Sequence
 from copy import copy
 from itertools import groupby
@@ -11,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
-from edgemeter.lowering.kernel_graph import Row
+from edgemeter.lowering.rows import KernelKey, Row
 from edgemeter.predictor.features import Array, Features, bytes_of
 from edgemeter.training.fit.prior import Term
 
@@ -19,14 +18,14 @@ from edgemeter.training.fit.prior import Term
 class Kernels(NamedTuple):
     """One model's kernels, packed so that tens of thousands of models fit in memory."""
 
-    keys: tuple[str, ...]
+    keys: tuple[KernelKey, ...]
     sizes: Array
     times: tuple[int, ...]
 
     @staticmethod
     def of(rows: Sequence[Row]) -> "Kernels":
         keys, sizes, times = zip(*rows, strict=True)
-        return Kernels(tuple(map(sys.intern, keys)), np.array(sizes, np.float64), times)
+        return Kernels(keys, np.array(sizes, np.float64), times)
 
     def rows(self) -> list[Row]:
         return list(zip(self.keys, map(tuple, self.sizes.tolist()), self.times, strict=True))
@@ -44,7 +43,7 @@ class Dataset:
         self._wholes = [np.bincount(self.probe, each).astype(np.float64) for each in bytes_of(self._sizes)]
         codes = {key: i for i, key in enumerate(sorted({key for model in models for key in model.keys}))}
         coded = np.array([codes[key] for model in models for key in model.keys])
-        self.members: dict[str, NDArray[np.intp]] = {key: np.flatnonzero(coded == i) for key, i in codes.items()}
+        self.members: dict[KernelKey, NDArray[np.intp]] = {key: np.flatnonzero(coded == i) for key, i in codes.items()}
         self.columns: dict[str, Array] = {}  # features that don't follow from a kernel's size
         self._designs: dict[tuple[Term, ...], Any] = {}
 

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.cluster.vq import kmeans2
 
-from edgemeter.predictor.domain import TrainingDomain, descriptor, descriptor_matrix
-from edgemeter.predictor.features import Array
+from edgemeter.predictor.domain import DESCRIPTORS, OP_PLACES, TrainingDomain, descriptors
+from edgemeter.predictor.features import Array, Features
 from edgemeter.records.results.evaluation import Z90
 from edgemeter.training.fit.dataset import Kernels
 
@@ -22,7 +22,7 @@ Refit = Callable[[NDArray[np.intp]], Array]  # trains on some rows, and predicts
 
 def learn_domain(models: Sequence[Kernels], ms: Array, sigma: float, refit: Refit) -> TrainingDomain:
     rows = np.random.default_rng(0).permutation(len(models))[:_MAX_ROWS]
-    names, points = descriptor_matrix([descriptor(models[row].keys, models[row].sizes) for row in rows])
+    names, points = _described([models[row] for row in rows])
     centres = _centres(points, min(_CENTRES, max(len(points) // 4, 1)))
     radius = max(float(np.percentile(_distances(points, centres).min(axis=1), 90)), _MIN_RADIUS)
     cluster = _distances(points, _centres(points, min(_CLUSTERS, max(len(points) // 4, 1)))).argmin(axis=1)
@@ -39,6 +39,17 @@ def learn_domain(models: Sequence[Kernels], ms: Array, sigma: float, refit: Refi
         radius=round(min(radius, 10), 4),
         slope=round(min(slope, _MAX_SLOPE), 4),
     )
+
+
+def _described(models: Sequence[Kernels]) -> tuple[list[str], Array]:
+    """The descriptors that any of them has, with a row for each model."""
+    owners = np.arange(len(models)).repeat([len(model.keys) for model in models])
+    ops = np.array([OP_PLACES[key.op] for model in models for key in model.keys])
+    features = Features(np.concatenate([model.sizes for model in models]), [])
+    sums = (np.bincount(owners, weights).tolist() for weights in (None, features["writes"], features["macs"]))
+    found = descriptors(owners, ops, list(zip(*sums, strict=True)))
+    used = sorted(np.flatnonzero(found.any(axis=0)), key=DESCRIPTORS.__getitem__)
+    return [DESCRIPTORS[place] for place in used], found[:, used]
 
 
 def _distances(points: Array, centres: Array) -> Array:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from edgemeter.formats.catalog import is_for_language
 from edgemeter.graph.ops import Op
-from edgemeter.lowering.rows import parse_key
+from edgemeter.lowering.rows import KernelKey
 from edgemeter.predictor.cost_models import CostModels
 from edgemeter.predictor.features import Array
 from edgemeter.predictor.file import PredictorFile
@@ -65,9 +65,7 @@ def fit_journal(
     haste = f"its build timed only {len(probes)} test models, so predictions can be far off; build with --budget 10m"
     models = {key: replace(stored.kinds[key], spread=sigma) for key, sigma in _sigmas(data, kernel_ms).items()}
     if is_for_language(model_format):  # every real model is larger than the probes, and costs as much more as it is
-        models = {
-            key: each if parse_key(key).op is Op.MATMUL else replace(each, limits={}) for key, each in models.items()
-        }
+        models = {key: each if key.op is Op.MATMUL else replace(each, limits={}) for key, each in models.items()}
     memory = fit_memory([each.memory for each in samples if each.memory], header.setup.runtime)
     stored = replace(stored, kinds=models, notes=(haste,) * is_hasty, memory=memory)
     cost_models = CostModels(stored)
@@ -100,7 +98,7 @@ def _quick_fit(probes: Sequence[Sample], data: Dataset, base: PredictorFile, row
     return data.totals(cost_models_of(part, found, _boosting(data, _QUICK_ROUNDS), base)[1])
 
 
-def _sigmas(data: Dataset, kernel_ms: Array) -> dict[str, float]:
+def _sigmas(data: Dataset, kernel_ms: Array) -> dict[KernelKey, float]:
     """Each kernel key's typical error, from the probes that it dominates. It is larger where those are few."""
     totals = data.totals(kernel_ms)
     squared = np.minimum(np.log(totals / data.ms) ** 2, 0.5)

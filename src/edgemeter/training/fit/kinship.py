@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from edgemeter.lowering.rows import KernelKey
 from edgemeter.predictor.cost_models import CostModels
 from edgemeter.predictor.estimating import estimate_known
 from edgemeter.predictor.file import PredictorFile
@@ -32,7 +33,7 @@ def _kind(setup: Setup) -> dict[str, object]:
     }
 
 
-def learned_prior(setup: Setup, keys: Iterable[str]) -> Prior | None:
+def learned_prior(setup: Setup, keys: Iterable[KernelKey]) -> Prior | None:
     """None unless the catalogue has this runtime on this kind of processor. Its TFLite is older than LiteRT."""
     kind, groups = _kind(setup), msgspec.json.decode(LEARNED.read_bytes())
     name = f"{kind['runtime']} {kind['processor']}"

@@ -10,14 +10,14 @@ from typing import NamedTuple
 import msgspec
 
 from edgemeter.graph.ops import Op
-from edgemeter.lowering.rows import parse_key
+from edgemeter.lowering.rows import KernelKey
 from edgemeter.records.runtimes import facts_named
 
 
 class Term(NamedTuple):
     """One coefficient. Effects group terms by these fields."""
 
-    key: str
+    key: KernelKey
     op: str
     precision: str
     is_float: bool
@@ -74,7 +74,7 @@ _KIN = msgspec.toml.decode(Path(__file__).with_name("kin.toml").read_bytes(), ty
 Coefficients = Mapping[str, Mapping[str, float]]  # by kernel key and feature
 
 
-def load_prior(name: str, keys: Iterable[str]) -> Prior:
+def load_prior(name: str, keys: Iterable[KernelKey]) -> Prior:
     """With the terms of these kernel keys."""
     prior = (_FILE.priors | _KIN.priors)[name]
     costs = {}
@@ -101,7 +101,7 @@ def kin_prior(widest: Prior, learned: Coefficients) -> Prior:
     return msgspec.structs.replace(prior, costs=costs, noise=max(widest.noise, prior.noise))
 
 
-def thread_prior(keys: Iterable[str], share: float) -> Prior:
+def thread_prior(keys: Iterable[KernelKey], share: float) -> Prior:
     """`share` is what is left of the time of work that is split perfectly."""
     costs = {
         next(iter(costs_of(key, False)))._replace(feature=name, resource=name): serial + share * parallel
@@ -115,7 +115,7 @@ def knows_memory(runtime: str | None) -> bool:
     return runtime in _FILE.memory
 
 
-def memory_prior(runtime: str | None, key: str) -> Prior:
+def memory_prior(runtime: str | None, key: KernelKey) -> Prior:
     term, copies = next(iter(costs_of(key, False))), _FILE.memory.get(runtime or "", _FILE.memory["other"])
     usual = "memory" if knows_memory(runtime) else "unknown_memory"
     prior = _FILE.priors["decoder_memory" if facts_named(runtime).is_for_language else usual]
@@ -123,8 +123,8 @@ def memory_prior(runtime: str | None, key: str) -> Prior:
 
 
 @cache
-def costs_of(key: str, fine: bool, term_set: str = "") -> dict[Term, float]:
-    op, precision, variant = parse_key(key)
+def costs_of(key: KernelKey, fine: bool, term_set: str = "") -> dict[Term, float]:
+    op, precision, variant = key.op, key.precision, key.variant
     work = name = str(op.family)
     if work == "recurrent" or (work == "matmul" and variant == "vector"):
         work = name = "vector"

@@ -13,6 +13,7 @@ import numpy as np
 from scipy import linalg, sparse
 from scipy.sparse.linalg import LinearOperator, cg
 
+from edgemeter.lowering.rows import KernelKey
 from edgemeter.predictor.features import Array
 from edgemeter.training.fit.dataset import Dataset
 from edgemeter.training.fit.prior import Effect, Prior
@@ -24,7 +25,7 @@ _ONE_BLOCK = 600  # coefficients. Past that, each kernel key is a block, and con
 
 
 class Fit(NamedTuple):
-    coefficients: dict[str, dict[str, float]]  # by kernel key and feature
+    coefficients: dict[KernelKey, dict[str, float]]  # by kernel key and feature
     ms: Array  # what they give each model of the data, those with no weight too
 
 
@@ -35,7 +36,7 @@ def fit(data: Dataset, prior: Prior, steps: int = 80) -> Fit:
     weight = data.sample_weight[rows] * min(1, prior.max_evidence / len(rows)) / prior.noise**2
     scaled = design[rows] @ sparse.diags_array(costs)
     values = costs * np.mean([_solve(scaled, data.ms[rows], weight, prior, each, steps) for each in prior.effects], 0)
-    coefficients: dict[str, dict[str, float]] = {}
+    coefficients: dict[KernelKey, dict[str, float]] = {}
     for term, value in zip(prior.costs, values.tolist(), strict=True):
         own = coefficients.setdefault(term.key, {})
         if value:

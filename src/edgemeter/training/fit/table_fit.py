@@ -7,6 +7,8 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from edgemeter.lowering.dialects import ANY_FORMAT
+from edgemeter.lowering.kernels import CALL_KEY
+from edgemeter.lowering.rows import KernelKey
 from edgemeter.predictor.features import Array
 from edgemeter.predictor.file import PredictorFile
 from edgemeter.records.results.measurement import now
@@ -34,7 +36,7 @@ conv/pointwise conv/window conv/narrow conv/grouped depthwise_conv/taps9 dense/v
 lrn/ add/same add/row add/scalar mul/same mul/row mul/scalar div/same pow/scalar relu/ hard_swish/ sigmoid/ sqrt/
 softmax/ layer_norm/ top_k/ fft/ mean/outer resize/linear transpose/swap reshape/ slice/ concat/ detection_postprocess/
 """
-ALWAYS = (*(key.replace("/", "/float32/") for key in _FLOAT_KEYS.split()), "run/any/")
+ALWAYS = (*(KernelKey(key.replace("/", "/float32/")) for key in _FLOAT_KEYS.split()), CALL_KEY)
 _THIN = 200  # networks: with fewer, a table borrows from the catalogue
 _PLENTY = 3000  # networks: with this many, the tenth that validates is not worth a second fit
 _ENOUGH_HELD_OUT = 300

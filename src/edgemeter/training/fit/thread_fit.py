@@ -21,7 +21,8 @@ def fit_scaling(stored: PredictorFile, threads: int, samples: Sequence[Sample], 
     data = probe_dataset(probes, corrector)
     alone_ms = np.zeros(len(data.probe))
     for key, members in data.members.items():
-        alone_ms[members] = cost_models.estimate(np.full(len(members), cost_models.number(key)), data.features(members))
+        rows = np.full(len(members), cost_models.own_keys.index(key))
+        alone_ms[members] = cost_models.estimate(rows, data.features(members))
     data.columns = dict(zip(TERMS, terms(alone_ms), strict=True))
     prior = thread_prior(stored.kinds, (stored.setup.threads or 1) / threads)
     found = fit(data, prior)

@@ -160,8 +160,8 @@ GENERATORS = (
     ProbeGenerator("dense", dense, 4, EVERY, macs=1e8),
     ProbeGenerator("large_dense", large_dense, 2, ("float32", "int8", "dynamic"), macs=4e8, weight_mb=60),
     ProbeGenerator("matmul", matmul, 2.5, ("float32", "int8")),
-    ProbeGenerator("matmul_unsigned", matmul, 0.3, ("uint8",), ("onnx",)),
+    ProbeGenerator("matmul_unsigned", matmul, 0.3, ("uint8",)),
     ProbeGenerator("lstm", lstm, 0.8),
-    ProbeGenerator("lstm_dynamic", lstm, 0.8, ("dynamic",), ("tflite",)),
+    ProbeGenerator("lstm_dynamic", lstm, 0.8, ("dynamic",)),
     ProbeGenerator("pool", pool, 2.5, STATIC, macs=3e7),
 )

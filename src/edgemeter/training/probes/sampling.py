@@ -69,7 +69,6 @@ class ProbeGenerator:
     build: Callable[[GraphBuilder, Sampler], object]
     share: float
     precisions: tuple[str, ...] = FLOAT
-    formats: tuple[str, ...] = ("tflite", "onnx")
     macs: float = 6e7
     weight_mb: float = 8
     whole: bool = False  # a whole network

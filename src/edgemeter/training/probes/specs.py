@@ -7,6 +7,7 @@ from edgemeter.formats.reading import read_bytes
 from edgemeter.formats.writing import new_builder, write_model
 from edgemeter.graph.builder import GraphBuilder
 from edgemeter.graph.model import Graph
+from edgemeter.lowering.dialects import dialect_of, is_probed
 from edgemeter.training.probes import hybrids as hybrid_probes
 from edgemeter.training.probes import layers as layer_probes
 from edgemeter.training.probes import networks as network_probes
@@ -36,10 +37,12 @@ class ProbeSpec:
 
 
 def specs_for(model_format: str) -> list[ProbeSpec]:
-    found, specs = FORMATS[model_format], []
-    shares = dict(found.precisions)
+    shares = dict(FORMATS[model_format].precisions)
+    specs = []
     for generator in _GENERATORS:
-        precisions = [p for p in generator.precisions if p in shares and found.ops_like in generator.formats]
+        if not is_probed(generator.name, dialect_of(model_format)):
+            continue
+        precisions = [precision for precision in generator.precisions if precision in shares]
         total = sum(shares[precision] for precision in precisions)
         specs += [
             ProbeSpec(generator, precision, generator.share * shares[precision] / total) for precision in precisions

@@ -10,8 +10,6 @@ from edgemeter.graph.builder import GraphBuilder
 from edgemeter.graph.model import Quantization, Tensor
 from edgemeter.training.probes.sampling import FLOAT, STATIC, ProbeGenerator, Sampler
 
-_TFLITE, _ONNX = ("tflite",), ("onnx",)
-_BOTH = _TFLITE + _ONNX
 _BYTES = ("float32", "int8")
 
 
@@ -279,14 +277,10 @@ def tiny_chain(net: GraphBuilder, draw: Sampler) -> None:
 
 
 def _each(
-    build: Callable[[str, GraphBuilder, Sampler], object],
-    ops: str,
-    share: float,
-    precisions: tuple[str, ...] = FLOAT,
-    formats: tuple[str, ...] = _BOTH,
+    build: Callable[[str, GraphBuilder, Sampler], object], ops: str, share: float, precisions: tuple[str, ...] = FLOAT
 ) -> list[ProbeGenerator]:
     suffix = "" if precisions[0] == "float32" else "_integer"
-    return [ProbeGenerator(op + suffix, partial(build, op), share, precisions, formats, 1e7) for op in ops.split()]
+    return [ProbeGenerator(op + suffix, partial(build, op), share, precisions, macs=1e7) for op in ops.split()]
 
 
 GENERATORS = (
@@ -294,42 +288,42 @@ GENERATORS = (
     *_each(unary, "relu6 hard_swish tanh", 0.2),
     *_each(unary, "gelu", 0.5),
     *_each(unary, "leaky_relu exp log sqrt neg abs floor sin elu", 0.06),
-    *_each(unary, "rsqrt square", 0.06, FLOAT, _TFLITE),
-    *_each(unary, "hard_swish", 0.4, ("int8", "uint8"), _TFLITE),
-    *_each(unary, "relu6 tanh leaky_relu gelu rsqrt", 0.08, ("int8",), _TFLITE),
-    *_each(unary, "silu hard_sigmoid erf softplus reciprocal", 0.08, FLOAT, _ONNX),
+    *_each(unary, "rsqrt square", 0.06),
+    *_each(unary, "hard_swish", 0.4, ("int8", "uint8")),
+    *_each(unary, "relu6 tanh leaky_relu gelu rsqrt", 0.08, ("int8",)),
+    *_each(unary, "silu hard_sigmoid erf softplus reciprocal", 0.08),
     *_each(binary, "add mul", 1.2, STATIC),
     *_each(binary, "sub", 0.6, _BYTES),
     *_each(binary, "div maximum minimum prelu pow greater equal", 0.12),
-    *_each(binary, "squared_difference", 0.25, _BYTES, _TFLITE),
+    *_each(binary, "squared_difference", 0.25, _BYTES),
     *_each(rows, "softmax", 0.7, STATIC),
     *_each(rows, "log_softmax cumsum top_k l2_norm", 0.06),
     *_each(rows, "layer_norm", 0.4),
     *_each(normalize, "batch_norm", 0.8),
     *_each(normalize, "lrn", 0.6),
-    *_each(normalize, "instance_norm", 0.15, FLOAT, _ONNX),
+    *_each(normalize, "instance_norm", 0.15),
     *_each(reduce, "mean sum", 0.3, _BYTES),
-    *_each(reduce, "reduce_norm", 0.15, FLOAT, _ONNX),
+    *_each(reduce, "reduce_norm", 0.15),
     *_each(reduce, "reduce_max arg_max", 0.15, _BYTES),
     *_each(move, "concat", 0.8, STATIC),
     *_each(move, "pad slice split", 0.4, ("float32", "int8", "uint8")),
     *_each(move, "tile broadcast", 0.15),
-    *_each(move, "pack unpack", 0.1, _BYTES, _TFLITE),
-    *_each(move, "reverse", 0.04, FLOAT, _TFLITE),
+    *_each(move, "pack unpack", 0.1, _BYTES),
+    *_each(move, "reverse", 0.04),
     *_each(gather, "gather gather_nd", 0.15, _BYTES),
     *_each(rearrange, "depth_to_space space_to_depth", 0.08),
-    *_each(rearrange, "space_to_batch batch_to_space", 0.06, _BYTES, _TFLITE),
-    *(ProbeGenerator(f"{op}_rescaled", partial(rescaled, op), 0.2, ("int8",), _TFLITE) for op in ("add", "sub", "mul")),
+    *_each(rearrange, "space_to_batch batch_to_space", 0.06, _BYTES),
+    *(ProbeGenerator(f"{op}_rescaled", partial(rescaled, op), 0.2, ("int8",)) for op in ("add", "sub", "mul")),
     ProbeGenerator("sorting", sorting, 0.06),
     ProbeGenerator("select", select, 0.15),
-    ProbeGenerator("floor_div", integer_division, 0.03, FLOAT, _TFLITE),
+    ProbeGenerator("floor_div", integer_division, 0.03),
     ProbeGenerator("convert", convert, 0.8, ("int8", "uint8")),
     ProbeGenerator("cast", cast, 0.2),
-    ProbeGenerator("fft", fft, 0.2, FLOAT, _TFLITE),
+    ProbeGenerator("fft", fft, 0.2),
     ProbeGenerator("global_pool", global_pool, 0.6, STATIC, macs=2e7),
     ProbeGenerator("resize", resize, 1.0, STATIC, macs=1e7),
     ProbeGenerator("transpose", transpose, 1.9, (*_BYTES, "uint8"), macs=1e7),
     ProbeGenerator("reshape", reshape, 0.6, ("float32", "int8", "uint8"), macs=2e7),
-    ProbeGenerator("detection", detection, 0.3, ("float32", "uint8"), _TFLITE),
+    ProbeGenerator("detection", detection, 0.3, ("float32", "uint8")),
     ProbeGenerator("tiny_chain", tiny_chain, 0.2),
 )

@@ -6,7 +6,6 @@ from edgemeter.graph.builder import GraphBuilder
 from edgemeter.graph.model import Tensor
 from edgemeter.training.probes.sampling import EVERY, FLOAT, ProbeGenerator, Sampler
 
-_ONNX = ("onnx",)
 _FOUR_BITS = ("int4", "int4_float")
 
 
@@ -151,12 +150,12 @@ _EVERY_WEIGHT = ("float32", "dynamic", *_FOUR_BITS)
 GENERATORS = (
     ProbeGenerator("linear", linear, 4, FLOAT, macs=4e8, weight_mb=48),
     ProbeGenerator("linear_quantized", linear, 4, _EVERY_WEIGHT[1:], macs=3e8, weight_mb=32),
-    ProbeGenerator("dot", dot, 0.1, FLOAT, _ONNX),
+    ProbeGenerator("dot", dot, 0.1),
     ProbeGenerator("patches", patches, 1.2, EVERY),
-    ProbeGenerator("grouped_sequence", grouped_sequence, 0.6, FLOAT, _ONNX, macs=4e8, weight_mb=20),
-    ProbeGenerator("skip_norm", skip_norm, 0.3, FLOAT, _ONNX),
-    ProbeGenerator("flat_batch_norm", flat_batch_norm, 0.1, FLOAT, _ONNX),
-    ProbeGenerator("masked_scores", masked_scores, 0.15, FLOAT, _ONNX),
+    ProbeGenerator("grouped_sequence", grouped_sequence, 0.6, macs=4e8, weight_mb=20),
+    ProbeGenerator("skip_norm", skip_norm, 0.3),
+    ProbeGenerator("flat_batch_norm", flat_batch_norm, 0.1),
+    ProbeGenerator("masked_scores", masked_scores, 0.15),
     ProbeGenerator("encoder_network", encoder, 10, ("float32", "dynamic"), macs=8e8, weight_mb=40, whole=True),
     ProbeGenerator("decoder_network", decoder, 5, _EVERY_WEIGHT, macs=6e8, weight_mb=40, whole=True),
 )

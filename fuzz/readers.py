@@ -23,7 +23,7 @@ with atheris.instrument_imports(include=["edgemeter"]):
     from edgemeter.formats.writing import new_builder, write_model
     from edgemeter.predicting.predictor import Predictor
     from edgemeter.records.errors import InternalError
-    from edgemeter.runtimes.logs.reading import read_log
+    from edgemeter.runtimes.log_files import read_log
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 LOGS = Path(__file__).resolve().parents[1] / "tests" / "fixtures" / "logs"

@@ -13,12 +13,15 @@ from flatbuffers import Builder
 from onnx import helper, numpy_helper
 
 import edgemeter
+from edgemeter.extend import Driver, Layer
 from edgemeter.formats.reading import read_bytes
 from edgemeter.formats.writing import new_builder, write_model
 from edgemeter.lowering.dialects import ANY_FORMAT
 from edgemeter.predictor.features import Features
 from edgemeter.predictor.lowering import lower_for
 from edgemeter.records.errors import InternalError
+from edgemeter.runtimes.catalog import RUNTIMES
+from edgemeter.runtimes.target import choose_target
 from edgemeter.training.fit.table_fit import RULES
 from edgemeter.training.stored_sizes import STORED_FIELDS
 
@@ -195,3 +198,22 @@ def users_folder(folder):
 
     before = contents()
     return lambda: contents() == before
+
+
+class StandIn(Driver):
+    """Takes a runtime's place, with functions that give a Graph's milliseconds and the types of its kernels."""
+
+    def __init__(self, runtime, time, kernels=None):
+        super().__init__(choose_target(RUNTIMES[runtime]))
+        self._time, self._kernels = time, kernels
+
+    def load(self, model):
+        return model.graph
+
+    def time(self, model, runs):
+        return self.measurement([self._time(model)])
+
+    def profile(self, model, runs):
+        if not self._kernels:
+            return super().profile(model, runs)
+        return self.measurement([1], layers=tuple(Layer(op, op, 1) for op in self._kernels(model)))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 import pytest
-from helpers import FIXTURES, LITERT, built, conv, need_part
+from helpers import FIXTURES, LITERT, StandIn, built, conv, need_part
 from packaging.requirements import Requirement
 from replays import ARMNN, RUN, benchmark_model, execute_network, program, sysfs
 
@@ -21,12 +21,12 @@ from edgemeter.formats.writing import new_builder
 from edgemeter.graph.attrs import Axis
 from edgemeter.records.errors import RunError
 from edgemeter.runtimes.catalog import RUNTIMES
-from edgemeter.runtimes.logs.reading import read_log
+from edgemeter.runtimes.log_files import read_log
 from edgemeter.runtimes.survey import how_to_install, installed_runtimes
 from edgemeter.runtimes.target import choose_target
+from edgemeter.timing.drivers import open_driver
 from edgemeter.training.discovery import Discovery
 from edgemeter.training.journal import Journal
-from edgemeter.training.program_bench import ProgramBench
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="device state needs Linux")
 
@@ -122,36 +122,28 @@ def test_a_gpu_partition_is_not_taken_for_one_fused_kernel():
         device.lock(0)
         tool = litert_2(profile=PROFILE.format("LITERT_CL"))
         assert not Discovery(
-            ProgramBench(choose_target(RUNTIMES["benchmark_model"], device, "gpu", binary=tool))
+            open_driver(choose_target(RUNTIMES["benchmark_model"], device, "gpu", binary=tool))
         ).profiles
-
-
-class Refusing:
-    """A program that fills indices with 0 to 99, and fails where a table is shorter."""
-
-    def __init__(self, refuses_all):
-        self.target, self.refuses_all, self.tables = choose_target(RUNTIMES["litert"]), refuses_all, []
-
-    def kernels(self, graph, data):
-        raise RunError("probe", "no profile", "")
-
-    def fastest(self, graph, data):
-        self.tables += [node.inputs[0].dims[0] for node in graph.nodes if node.op == "gather"]
-        if self.refuses_all:
-            raise RunError("probe", "gather index out of bounds", "")
-        return 1.0
 
 
 def test_probes_take_a_programs_own_indices_and_a_failed_trial_is_said(capsys):
     from edgemeter.training.probes.sampling import Sampler
     from edgemeter.training.probes.streams import gather
 
-    Discovery(bench := Refusing(False)).rules()
+    def note_tables(graph):
+        tables.extend(node.inputs[0].dims[0] for node in graph.nodes if node.op == "gather")
+        return 1.0
+
+    def refuse(graph):
+        raise RunError("probe", "gather index out of bounds", "")
+
+    tables = []
+    Discovery(StandIn("litert", note_tables)).rules()
     for seed in range(60):
         gather("gather", net := new_builder("tflite"), Sampler(seed))
-        bench.tables.append(net.nodes[-1].inputs[0].dims[0])
-    assert len(bench.tables) > 60 and min(bench.tables) >= 100 and not capsys.readouterr().err
-    assert "fold:weights" not in Discovery(Refusing(True)).rules()
+        note_tables(net)
+    assert len(tables) > 60 and min(tables) >= 100 and not capsys.readouterr().err
+    assert "fold:weights" not in Discovery(StandIn("litert", refuse)).rules()
     assert "did not run" in capsys.readouterr().err
 
 

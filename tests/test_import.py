@@ -12,7 +12,7 @@ from helpers import SHARED, conv, needs_shared
 from replays import ARMNN, PROFILE, RUN
 
 import edgemeter
-from edgemeter.runtimes.logs.reading import read_log
+from edgemeter.runtimes.log_files import read_log
 
 LOGS, CASES = SHARED.parent / "logs", SHARED.parent / "cases"
 

@@ -1,32 +1,31 @@
 """From ops to kernels, checked against the kernels that the runtimes really run."""
 
 from collections import Counter
-from contextlib import closing
 
 import msgspec
 import pytest
-from helpers import built, node, onnx_file
+from helpers import StandIn, built, node, onnx_file
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import edgemeter
+from edgemeter.extend import ModelFile, Runs
 from edgemeter.graph import blocks
 from edgemeter.graph.model import Quantization
 from edgemeter.lowering.kernels import lower
 from edgemeter.lowering.rules.rule import ALONE, Listed
 from edgemeter.lowering.rules.table import RULES
 from edgemeter.predicting.predictor import engine_of
-from edgemeter.records.errors import RunError
 from edgemeter.runtimes.catalog import RUNTIMES
 from edgemeter.runtimes.target import choose_target
-from edgemeter.training.bench import Bench
+from edgemeter.timing.drivers import open_driver
 from edgemeter.training.discovery import Discovery
 from edgemeter.training.probes.specs import draw_net, runnable, specs_for
 
 
 @pytest.fixture(scope="module", params=["litert", "onnxruntime"])
 def bench(request):
-    with closing(Bench(choose_target(RUNTIMES[request.param]))) as opened:
+    with open_driver(choose_target(RUNTIMES[request.param])) as opened:
         opened.rules = frozenset(Discovery(opened).rules())
         yield opened
 
@@ -38,38 +37,26 @@ def test_discovery_finds_what_is_and_is_not_fused(bench):
 
 
 def test_without_xnnpack_nothing_fuses():
-    with closing(Bench(choose_target(RUNTIMES["litert"], delegate="none"))) as plain:
+    with open_driver(choose_target(RUNTIMES["litert"], delegate="none")) as plain:
         assert not [rule for rule in Discovery(plain).rules() if "+" in rule]
 
 
 def test_discovery_falls_back_to_timing():
-    class NoProfiler:
+    def time(graph):
         """Charges each op by its size, except a relu after a convolution."""
+        convolved = {node.outputs[0] for node in graph.nodes if node.op == "depthwise_conv"}
+        return sum(n.outputs[0].size for n in graph.nodes if not (n.op == "relu" and n.inputs[0] in convolved))
 
-        target = choose_target(RUNTIMES["litert"])
-
-        def kernels(self, graph, data):
-            raise RunError("probe", "no profiler", "")
-
-        def fastest(self, graph, data):
-            convolved = {node.outputs[0] for node in graph.nodes if node.op == "depthwise_conv"}
-            return sum(n.outputs[0].size for n in graph.nodes if not (n.op == "relu" and n.inputs[0] in convolved))
-
-    assert Discovery(NoProfiler()).rules() == ["conv+relu"]
+    assert Discovery(StandIn("litert", time)).rules() == ["conv+relu"]
 
 
 @pytest.mark.parametrize("profile", ["a kernel for each op", "one kernel for all"])
 def test_a_runtime_with_other_names_that_fuses_nothing_is_credited_with_nothing(profile):
-    class Plain:
-        target = choose_target(RUNTIMES["onnxruntime"])
+    def kernels(graph):
+        return [f"plain_{node.op}" for node in graph.nodes] if "each" in profile else ["partition"]
 
-        def kernels(self, graph, data):
-            return [f"plain_{node.op}" for node in graph.nodes] if "each" in profile else ["partition"]
-
-        def fastest(self, graph, data):
-            return sum(node.outputs[0].size for node in graph.nodes)
-
-    assert Discovery(Plain()).rules() == []
+    plain = StandIn("onnxruntime", lambda graph: sum(node.outputs[0].size for node in graph.nodes), kernels)
+    assert Discovery(plain).rules() == []
 
 
 def test_every_kernel_whose_absence_is_evidence_can_be_shown_alone():
@@ -83,7 +70,7 @@ def test_every_recipe_runs_and_is_fully_lowered(bench):
         graph, data = runnable(draw_net(arm, model_format, 0, 0.05), arm.name)
         assert graph.settled, arm.name
         assert not lower(graph, bench.rules).unpriced, arm.name
-        assert bench.fastest(graph, data) > 0
+        assert bench.time_each([(ModelFile(graph, data), Runs())])[0].latency_ms > 0
 
 
 @pytest.mark.parametrize("bench", ["onnxruntime"], indirect=True)
@@ -93,7 +80,7 @@ def test_kernels_and_reorders_are_the_ones_that_run(bench, generator):
     for seed in range(4):
         graph, data = runnable(draw_net(arm, "onnx", seed, 0.1), arm.name)
         real, ours = (
-            bench.kernels(graph, data),
+            [layer.op for layer in bench.profile(bench.load(ModelFile(graph, data)), Runs()).layers],
             [kernel.key for kernel in lower(graph, bench.rules).kernels[:-1]],
         )
         assert sum(kind.endswith("to_blocked") for kind in ours) == real.count("ReorderInput")
@@ -163,7 +150,7 @@ def test_the_size_of_a_convolution():
         20,
     ]
     assert size["valid"] == pytest.approx(28 / 30 * 94 / 100)
-    assert (size["edge"], size["weight_bytes"]) == (4 / 20, 4 * (30 * 4 * 15 + 30))
+    assert (size["padded"], size["weight_bytes"]) == (4 / 20, 4 * (30 * 4 * 15 + 30))
 
 
 @pytest.mark.parametrize("kv_heads", [4, 32])

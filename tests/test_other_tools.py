@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import edgemeter
 from edgemeter.formats.reading import read_bytes
 from edgemeter.records.errors import InternalError
-from edgemeter.runtimes.logs.reading import read_log
+from edgemeter.runtimes.log_files import read_log
 
 LOGS = {path.name: path.read_text() for path in sorted((FIXTURES / "logs").iterdir())}
 NCNN, TRT, EXECUTORCH = (LOGS[f"{name}.log"] for name in ("benchncnn", "trtexec", "executor_runner"))

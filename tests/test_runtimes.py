@@ -125,6 +125,6 @@ def test_openvino(examples, model_format):
 
 
 def test_openvinos_telemetry_is_never_imported():
-    script = "import sys, edgemeter.runtimes.child.openvino\n"
+    script = "import sys, edgemeter.runtimes.openvino.worker\n"
     script += "print([name for name, module in sys.modules.items() if module and 'telemetry' in name])"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"

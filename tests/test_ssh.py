@@ -37,7 +37,7 @@ def test_models_are_measured_over_one_connection_and_nothing_is_left(cli, sshd, 
         "litert",
     )
     assert first["latency_ms"] > 0 and first["layers"] and result.records[2]["setup"]["runtime"] == "onnxruntime"
-    assert sorted(pushed) == ["model.onnx", "model.tflite", "worker.zip"]
+    assert sorted(pushed) == ["model.onnx", "model.tflite", "worker.zip", "worker.zip"]
     assert (sshd.logins, os.listdir(sshd.work)) == (1, [])
     assert not [path for folder in (Path(), sshd.folder) for path in folder.rglob("x")]
 

@@ -10,7 +10,7 @@ from decoders import gguf_file, llama_tool
 from test_import import read
 
 import edgemeter
-from edgemeter.runtimes.logs import benchncnn
+from edgemeter.runtimes.ncnn import log as benchncnn
 
 NCNN_ROW = "          squeezenet  min =    9.00  max =   11.00  avg = {:7.2f}\n".format
 

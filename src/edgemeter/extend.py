@@ -1,4 +1,4 @@
-"""What a plug-in imports to add a format, a runtime or a transport."""
+"""What a plug-in imports to add a format, a runtime, a transport or a log parser."""
 
 from edgemeter.devices.schemes import Scheme
 from edgemeter.devices.transport import Transport
@@ -7,15 +7,29 @@ from edgemeter.formats.input_shapes import resolve_inputs
 from edgemeter.graph import attrs
 from edgemeter.graph.model import DamagedModel, Graph, Node, Tensor
 from edgemeter.graph.ops import Op
-from edgemeter.runtimes.catalog import Runtime
+from edgemeter.records.errors import RunError
+from edgemeter.records.results.measurement import Delegation, Layer
+from edgemeter.runtimes.driver import Driver, ModelFile, Runs
+from edgemeter.runtimes.logs.text import LogParser
+from edgemeter.runtimes.program import Call, Program
+from edgemeter.runtimes.runtime import Runtime
 
 __all__ = [
+    "Call",
     "DamagedModel",
+    "Delegation",
+    "Driver",
     "Format",
     "Graph",
+    "Layer",
+    "LogParser",
+    "ModelFile",
     "Node",
     "Op",
+    "Program",
     "ReadOptions",
+    "RunError",
+    "Runs",
     "Runtime",
     "Scheme",
     "Tensor",

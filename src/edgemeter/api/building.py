@@ -89,7 +89,7 @@ def build(
             except OSError as error:
                 raise write_error(output.parent, error) from error
         check_predictor_output(output, read)
-        if counts[1:] and not (target.uses_program or target.runtime.worker_sets_threads):
+        if counts[1:] and target.uses_worker and not target.runtime.worker_sets_threads:
             raise UsageError("--threads", f"{target.runtime.name} chooses its own threads", "Leave out --threads")
         stored = build_predictor(target, budget_s, Path(output), report, keep_journal, counts[1:], graphs)
     return Predictor(Path(output).name.removesuffix(SUFFIX), stored)

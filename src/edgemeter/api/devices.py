@@ -40,7 +40,7 @@ def check_device(device: str = "local", *, binary: str | None = None) -> DeviceR
 
     What a lost run left there, such as a pinned clock, is undone.
     """
-    from edgemeter.runtimes.tools.binaries import find_binary
+    from edgemeter.runtimes.binaries import find_binary
     from edgemeter.timing.doctor import examine
 
     with Device(device).connected() as found:

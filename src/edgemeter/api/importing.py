@@ -13,7 +13,7 @@ from edgemeter.records.results.measurement import (
     parse_measurements,
     save_measurements,
 )
-from edgemeter.runtimes.logs.reading import read_log
+from edgemeter.runtimes.log_files import read_log
 
 STDIN = "-"
 

@@ -17,8 +17,9 @@ from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import StrPath
 from edgemeter.records.results.shown import Results
-from edgemeter.runtimes.catalog import USUAL_RUNTIME, Runtime, native_runtime
+from edgemeter.runtimes.catalog import USUAL_RUNTIME, native_runtime
 from edgemeter.runtimes.loading import Model
+from edgemeter.runtimes.runtime import Runtime
 
 FIRST_USE_BUDGET = "1m"
 

@@ -32,28 +32,29 @@ def partition(graph: KernelGraph) -> None:
     writers: dict[Tensor, KernelNode] = {}
     copies: dict[Tensor, Tensor] = {}  # each on the other unit than its original
 
-    def within_reach(tensor: Tensor, reader: KernelNode) -> Tensor:
-        stored = graph.stored(tensor, reader.input_layout)
+    def within_reach(tensor: Tensor, layout: str | None, reader: KernelNode) -> Tensor:
+        stored = graph.stored(tensor, layout)
         writer = writers.get(stored)
         if writer is None or writer.unit == reader.unit:
             return tensor
         if stored not in copies:
-            copies[stored] = _transfer(graph, stored, reader)
+            copies[stored] = _transfer(graph, stored, writer, reader)
         return copies[stored]
 
     for kernel in graph.kernels.copy():
         kernel.unit = HOST if host_rule(kernel.key) in graph.rules else None
-        kernel.inputs = tuple(within_reach(tensor, kernel) for tensor in kernel.inputs)
-        kernel.residuals = tuple(within_reach(tensor, kernel) for tensor in kernel.residuals)
+        kernel.inputs = tuple(within_reach(tensor, kernel.input_layout, kernel) for tensor in kernel.inputs)
+        kernel.residuals = tuple(within_reach(tensor, kernel.layout, kernel) for tensor in kernel.residuals)
         writers.update(dict.fromkeys(kernel.outputs, kernel))
     graph.sort()
 
 
-def _transfer(graph: KernelGraph, tensor: Tensor, reader: KernelNode) -> Tensor:
+def _transfer(graph: KernelGraph, tensor: Tensor, writer: KernelNode, reader: KernelNode) -> Tensor:
     copy = replace(tensor)
     node = Node(reader.node.name, Op.TRANSFER, "(transfer)", (tensor,), (copy,))
     kernel = graph.add(node, reader.place - 1e-3, reader.times)
     kernel.unit = reader.unit
+    kernel.input_layout = writer.layout
     kernel.key = KernelKey.of(Op.TRANSFER, tensor.dtype, "to_host" if reader.unit else "from_host")
     kernel.size = Size(columns=tensor.size, reads=tensor.size, writes=tensor.size, operands=1, batch=graph.batch())
     kernel.size.item_bytes = ITEM_BYTES[tensor.dtype]

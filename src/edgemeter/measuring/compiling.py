@@ -12,7 +12,6 @@ from edgemeter.prepare.running import Runner, reference_of, slots_of
 from edgemeter.prepare.samples import Feeding, gather
 from edgemeter.records.errors import EdgemeterError, notify
 from edgemeter.records.results.measurement import Compilation, Measurement
-from edgemeter.runtimes.catalog import TUNED
 from edgemeter.runtimes.session import Session
 from edgemeter.timing.job import Job
 from edgemeter.timing.on_device import Result
@@ -36,9 +35,11 @@ def measure_compiled(jobs: Sequence[Job], trials: int, time: Callable[[list[Job]
 
 def _compiled(job: Job, trials: int) -> tuple[list[Job], Compilation]:
     """The job to time, then its untuned twin if it is tuned. Raises if TVM's outputs are not the model's."""
-    graph, tuning = job.graph, {}
-    if trials or job.target.delegate == TUNED:
-        job = replace(job, target=replace(job.target, delegate=TUNED))
+    graph = job.graph
+    tuned = job.target.runtime.tuned_delegate
+    tuning = {}
+    if trials or job.target.delegate == tuned:
+        job = replace(job, target=replace(job.target, delegate=tuned))
         if trials:
             notify(f"tuning {graph.name} to {trials} trials; each new one takes some seconds")
         with Session(job.target) as session:

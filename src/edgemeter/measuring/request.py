@@ -75,7 +75,9 @@ class Request:
             raise UsageError("--pace-ms", f"{self.pace_ms} is out of range", "Use 0 to 60000")
         if self.seed < 0:
             raise UsageError("--seed", f"{self.seed} is negative", "Use 0 or more")
-        if self.tune_trials and (self.tune_trials < 0 or not (self.runtime and runtime_named(self.runtime).compiles)):
+        if self.tune_trials and (
+            self.tune_trials < 0 or not (self.runtime and runtime_named(self.runtime).tuned_delegate)
+        ):
             raise UsageError("--tune-trials", "only TVM is tuned", "Give a positive number, with --runtime tvm")
         formats = EXPORTED if self.runtime is None else runtime_named(self.runtime).formats
         try:
@@ -189,7 +191,7 @@ def measure_request(
                     expected_yardstick_ms=expected_yardstick_ms,
                     on_progress=on_progress,
                 )
-                compiles = jobs[0].target.runtime.compiles
+                compiles = jobs[0].target.runtime.tuned_delegate
                 timed = iter(measure_compiled(jobs, request.tune_trials, time) if compiles else time(jobs))
                 found = [_whole(plan, [next(timed) for _ in plan], request.tokens) for plan in plans]
     except UsageError:

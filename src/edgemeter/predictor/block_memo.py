@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 import msgspec
 
 from edgemeter.formats.network.layers import FORMAT, Block, Layer, Layers
-from edgemeter.graph.model import Graph, Tensor
+from edgemeter.graph.model import Graph
 from edgemeter.lowering.footprint import OF_THE_CALL, Holdings, amounts_of, holdings
 from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode
 from edgemeter.lowering.kernels import CALL, CALL_KEY, call_size

@@ -1,8 +1,9 @@
-"""Formats, runtimes and transports by name: edgemeter's own, and those that installed packages add."""
+"""Formats, runtimes, transports and log parsers by name: edgemeter's own, and those that installed packages add."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 import msgspec
@@ -22,7 +23,7 @@ T = TypeVar("T", bound=Named)
 
 
 class Plugin(msgspec.Struct, frozen=True):
-    """A format, a runtime or a transport, and the package that provides it."""
+    """A format, a runtime, a transport or a log parser, and the package that provides it."""
 
     kind: str
     name: str
@@ -94,6 +95,11 @@ class Registry(Generic[T]):
         if not isinstance(found, self._record) or found.name != point.name:
             raise EdgemeterError(subject, f"{point.value} is not a {self._record.__name__} of that name", fix)
         return found
+
+
+def records_in(place: str, modules: str) -> Iterator[Any]:
+    """Our own records, named as an entry point names a plug-in's: `place` with each of `modules` in it."""
+    return (resolve_name(place.format(module)) for module in modules.split())
 
 
 def _package(point: "EntryPoint") -> str | None:

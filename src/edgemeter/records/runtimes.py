@@ -12,7 +12,6 @@ class RuntimeFacts(NamedTuple):
     in_vlab: str | None = None  # its name in VLab's reports
     also_called: str = ""  # words that a search for predictors finds it by
     is_past_catalogue: bool = False  # its kernels are newer than those of its family's published tables
-    is_for_language: bool = False
 
 
 _FACTS = {
@@ -27,7 +26,7 @@ _FACTS = {
     "pytorch-mobile": RuntimeFacts("PyTorch Mobile", "pytorch"),
     "executorch": RuntimeFacts("ExecuTorch", "executorch"),
     "tensorrt": RuntimeFacts("TensorRT", "tensorrt"),
-    "llama.cpp": RuntimeFacts("llama.cpp", "llama.cpp", ("gguf",), is_for_language=True),
+    "llama.cpp": RuntimeFacts("llama.cpp", "llama.cpp", ("gguf",)),
     "rkllm": RuntimeFacts("RKLLM", "rkllm", ("gguf",)),
     "mlx": RuntimeFacts("MLX", "mlx"),
 }

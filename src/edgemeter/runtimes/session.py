@@ -24,7 +24,6 @@ from edgemeter.records.errors import EdgemeterError, RunError, brief
 from edgemeter.records.files import home, is_utf8, sha256
 from edgemeter.records.scratch import ScratchFolder
 from edgemeter.records.setup import Setup
-from edgemeter.runtimes.catalog import TUNED
 from edgemeter.runtimes.child.worker import REPLY
 from edgemeter.runtimes.inputs import InputFiles, describe_inputs
 from edgemeter.runtimes.launching import start_worker
@@ -128,7 +127,7 @@ class Session:
 
     def _records(self, graph: Graph) -> str | None:
         """The folder on the device for a model's tuning records, at these shapes and threads."""
-        if self.delegate != TUNED:
+        if not self.delegate or self.delegate != self.target.runtime.tuned_delegate:
             return None
         sizes = zlib.crc32(repr([graph.format, graph.signature, *(tensor.shape for tensor in graph.inputs)]).encode())
         root = home().resolve() if self.target.device.is_local else "~/.local/share/edgemeter"

@@ -10,7 +10,8 @@ from weakref import WeakKeyDictionary
 from edgemeter.devices import local
 from edgemeter.devices.device import Device
 from edgemeter.records.errors import EdgemeterError, RunError, brief
-from edgemeter.runtimes.catalog import RUNTIMES, Runtime
+from edgemeter.runtimes.catalog import RUNTIMES
+from edgemeter.runtimes.runtime import Runtime
 
 _LEAST_S = 5.0  # for Python to start, however short the time-out is
 # Nothing is imported, so this is quick and starts no runtime's telemetry.

@@ -10,7 +10,8 @@ from edgemeter.devices.clock import parse_frequency
 from edgemeter.devices.device import DEFAULT_TIMEOUT_S, Device
 from edgemeter.records.errors import UsageError
 from edgemeter.records.setup import Setup
-from edgemeter.runtimes.catalog import FOR_PHONES, RUNTIMES, Runtime
+from edgemeter.runtimes.catalog import FOR_PHONES, RUNTIMES
+from edgemeter.runtimes.runtime import Runtime
 from edgemeter.runtimes.survey import installed_runtimes
 
 
@@ -26,12 +27,12 @@ class Target:
     frequency: int | str | None = None
 
     @property
-    def uses_program(self) -> bool:
-        """Whether the runtime's own benchmark program does the timing, and not our worker."""
-        if not (self.runtime.program and self.runtime.package) or self.binary:
-            return bool(self.runtime.program)
+    def uses_worker(self) -> bool:
+        """Whether our worker does the timing, and not the runtime's own driver."""
+        if not (self.runtime.driver and self.runtime.worker) or self.binary:
+            return not self.runtime.driver
         found = installed_runtimes(self.device)
-        return self.runtime.name in found.programs or self.runtime.name not in found.packages
+        return self.runtime.name in found.packages and self.runtime.name not in found.programs
 
     def occupy(self) -> None:
         """Lock the device and pin its clock, until it is disconnected."""

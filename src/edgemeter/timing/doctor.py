@@ -8,13 +8,14 @@ from edgemeter.devices.state import State
 from edgemeter.formats.catalog import EXPORTED, FORMATS
 from edgemeter.records.errors import EdgemeterError, LinkError
 from edgemeter.records.results.device_report import Ability
+from edgemeter.runtimes.binaries import find_binary
 from edgemeter.runtimes.catalog import RUNTIMES, runtime_for
+from edgemeter.runtimes.driver import Runs
 from edgemeter.runtimes.launching import missing_runtime
 from edgemeter.runtimes.survey import installed_runtimes
 from edgemeter.runtimes.target import Target, choose_target, implied_runtime
-from edgemeter.runtimes.tools.binaries import find_binary
-from edgemeter.runtimes.tools.program import Call, open_program
-from edgemeter.timing.yardstick import open_session, yardstick_model
+from edgemeter.timing.drivers import open_driver
+from edgemeter.timing.yardstick import yardstick_model
 
 
 def examine(device: Device, state: State, binary: str | None, obstacle: EdgemeterError | None) -> tuple[Ability, ...]:
@@ -55,14 +56,10 @@ def examine(device: Device, state: State, binary: str | None, obstacle: Edgemete
 
 def _run(target: Target) -> None:
     """A small model, as a measurement would start it."""
-    if target.uses_program:
-        graph, data = yardstick_model(target.runtime.format)
-        program = open_program(target)
-        program.run(Call(graph.name, target.device.put({"model.tflite": data}, "yardstick") + "/model.tflite", 2, 0))
-    elif target.runtime.name not in installed_runtimes(target.device).packages:
+    if target.uses_worker and target.runtime.name not in installed_runtimes(target.device).packages:
         raise missing_runtime(target.device, target.runtime)
-    else:
-        open_session(target).close()
+    with open_driver(target) as driver:
+        driver.time(driver.load(yardstick_model(target.runtime.format)), Runs(2))
 
 
 def _pin_cores(device: Device, by_program: bool) -> None:

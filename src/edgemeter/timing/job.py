@@ -12,6 +12,7 @@ from edgemeter.records.doubts import Doubt
 from edgemeter.records.files import sha256
 from edgemeter.records.results.measurement import now
 from edgemeter.records.tokens import Tokens
+from edgemeter.runtimes.driver import ModelFile
 from edgemeter.runtimes.inputs import InputFiles
 from edgemeter.runtimes.target import Target
 
@@ -27,6 +28,10 @@ class Job:
     pace_ms: float = 0.0
     profile: bool = False
     tokens: Tokens | None = None  # for a runtime that runs a language model's whole reply
+
+    @property
+    def model(self) -> ModelFile:
+        return ModelFile(self.graph, inputs=self.files, seed=self.seed)
 
     def described(self) -> dict[str, Any]:
         """Fields of a Measurement."""

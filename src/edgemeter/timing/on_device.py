@@ -13,8 +13,11 @@ from edgemeter.devices.facts import abi_warning
 from edgemeter.devices.transport import NoSpace
 from edgemeter.records.errors import EdgemeterError, LinkError, UsageError
 from edgemeter.records.results.measurement import Interrupted, Measurement
+from edgemeter.timing.by_driver import measure_by_driver
+from edgemeter.timing.drivers import open_driver
 from edgemeter.timing.job import Job
 from edgemeter.timing.protocol import AT_ONCE_REMOTELY, measure_jobs
+from edgemeter.timing.replies import measure_reply
 
 Result = Measurement | EdgemeterError
 
@@ -39,9 +42,9 @@ def measure_on_device(
             device.discard_files(_files(jobs) - _files(later[:AT_ONCE_REMOTELY]))
         return found
 
-    for by_program, alike in groupby(jobs, lambda job: job.target.uses_program):
+    for take_turns, alike in groupby(jobs, lambda job: job.target.uses_worker):
         waiting = list(alike)
-        size = 1 if by_program else len(waiting) if device.is_local else AT_ONCE_REMOTELY
+        size = 1 if not take_turns else len(waiting) if device.is_local else AT_ONCE_REMOTELY
         for start in range(0, len(waiting), size):
             group = waiting[start : start + size]
             try:
@@ -69,9 +72,7 @@ def _group(
     target = jobs[0].target
     before, too_hot = cool_down(target.device)
     report(0)
-    results = (
-        _by_program(jobs[0], seconds) if target.uses_program else measure_jobs(jobs, seconds, yardstick_ms, report)
-    )
+    results = measure_jobs(jobs, seconds, yardstick_ms, report) if target.uses_worker else _by_driver(jobs[0], seconds)
     target.device.check_link()  # a clock pinned by a link that has since dropped is not pinned
     after = target.device.state()
     slowed = after.throttling(before, target.cpus)
@@ -101,15 +102,11 @@ def _group(
     return [annotated(each) if isinstance(each, Measurement) else each for each in results]
 
 
-def _by_program(job: Job, seconds: float) -> list[Result]:
-    from edgemeter.runtimes.tools.program import open_program
-    from edgemeter.timing.by_llama_bench import measure_reply
-    from edgemeter.timing.by_program import measure_by_program
-
+def _by_driver(job: Job, seconds: float) -> list[Result]:
+    measure = measure_reply if job.target.runtime.times_replies else measure_by_driver
     try:
-        if job.target.runtime.times_replies:
-            return [measure_reply(job, seconds)]
-        return [measure_by_program(open_program(job.target), job, seconds)]
+        with open_driver(job.target) as driver:
+            return [measure(driver, job, seconds)]
     except LinkError:
         raise
     except EdgemeterError as error:

@@ -3,17 +3,15 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import Any
-
-import numpy as np
 
 from edgemeter.records.errors import EdgemeterError, LinkError, RunError
-from edgemeter.records.results.measurement import STEADY, Delegation, Interrupted, Layer, Measurement, summary
+from edgemeter.records.results.measurement import STEADY, Interrupted, Layer, Measurement, summary
+from edgemeter.runtimes.driver import Runs
 from edgemeter.runtimes.session import Session
 from edgemeter.timing.bursts import Burst, NoiseGate, Plan
+from edgemeter.timing.drivers import WorkerDriver
 from edgemeter.timing.job import Job
 from edgemeter.timing.steady import PATIENCE, noise_verdict, steady_state
-from edgemeter.timing.yardstick import open_session
 
 _BURST_MS = 12.0
 _MIN_BURSTS = 5
@@ -72,9 +70,13 @@ class _Subject:
     session: Session
 
     def __init__(self, job: Job, gate: NoiseGate, seconds: float) -> None:
-        self.job, self.gate, self.seconds, self.name = job, gate, seconds, job.graph.name
+        self.job = job
+        self.gate = gate
+        self.seconds = seconds
+        self.name = job.graph.name
         self.bursts: list[Burst] = []
-        self.spent_s, self.tries = 0.0, 0
+        self.spent_s = 0.0
+        self.tries = 0
         self.error: EdgemeterError | None = None
 
     def attempt(self, step: Callable[..., None], *arguments: object) -> None:
@@ -87,12 +89,14 @@ class _Subject:
 
     def start(self, stack: ExitStack) -> None:
         job = self.job
-        self.session = session = stack.enter_context(open_session(job.target))
+        self.driver = stack.enter_context(WorkerDriver(job.target))
+        self.session = session = self.driver.session
         self.memory_before = session.call(self.name, "memory")
-        self.load_ms = session.load(0, job.graph, files=job.files, seed=job.seed)
-        self.warmup_ms: list[float] = session.call(self.name, "time", key=0, runs=1)
+        self.model = self.driver.load(job.model)
+        self.warmup_ms: list[float] = session.call(self.name, "time", key=self.model.key, runs=1)
         if self.warmup_ms[0] < 1000:
-            self.warmup_ms += session.call(self.name, "time", key=0, runs=1, ms=min(50, 100 * self.seconds))
+            warmup_ms = min(50, 100 * self.seconds)
+            self.warmup_ms += session.call(self.name, "time", key=self.model.key, runs=1, ms=warmup_ms)
         if job.target.threads > 1:
             session.call(self.name, "settle")
 
@@ -109,7 +113,7 @@ class _Subject:
     def burst(self, shared: bool, force: bool) -> None:
         job, start = self.job, time.perf_counter()
         threaded = job.target.threads > 1
-        plan = Plan(0, min(self.warmup_ms), _BURST_MS * (3 if threaded else 1), job.pace_ms, force)
+        plan = Plan(self.model.key, min(self.warmup_ms), _BURST_MS * (3 if threaded else 1), job.pace_ms, force)
         bursts = self.gate.run(self.session, self.name, [plan], 0 if job.pace_ms else 1 if force else 20)
         self.bursts += bursts
         if bursts and threaded and shared:
@@ -131,11 +135,6 @@ class _Subject:
         medians, quiet = [burst.median_ms for burst in self.bursts], self.gate.quiet(self.bursts)
         latency_ms = steady_state(medians, quiet)
         memory = None if cut_short else session.call(self.name, "memory")
-        coverage = None if cut_short else session.call(self.name, "delegation", key=0)
-        delegation = None
-        if coverage:
-            totals: dict[str, Any] = {f"{key}_ops": sum(coverage[key].values()) for key in ("delegated", "fallback")}
-            delegation = Delegation(**coverage, **totals)
         noise = noise_verdict(medians, quiet, latency_ms, self._waiting_share())
         warnings = [*job.warnings(), *self._warnings(latency_ms, noise)]
         if session.threads not in (None, job.target.threads):
@@ -145,21 +144,22 @@ class _Subject:
             warnings.append(f"it was interrupted after {len(self.bursts)} rounds of timing")
         elif job.profile:
             try:
-                layers = self._layers(latency_ms)
+                count = int(min(max(1000 * self.seconds / latency_ms, 3), 30))
+                layers = self.driver.profile(self.model, Runs(count)).layers
             except RunError as error:
                 warnings.append(f"no time per op: {error.cause}")
         return Measurement(
             setup=session.setup,
             latency_ms=latency_ms,
             statistic=STEADY,
-            load_ms=self.load_ms,
+            load_ms=self.model.load_ms,
             first_run_ms=self.warmup_ms[0],
             peak_memory_mb=memory[1] - self.memory_before[0] if memory else None,
             yardstick_ms=self.gate.level_ms(),
             seed=job.seed,
             waiting_share=self._waiting_share(),
             leading_warmups=len(self.warmup_ms),
-            delegation=delegation,
+            delegation=None if cut_short else self.driver.delegation(self.model),
             layers=layers,
             noisy=noise is not None,
             warnings=tuple(warnings),
@@ -183,18 +183,3 @@ class _Subject:
         if latency_ms < _NEAR_OVERHEAD_MS:
             found.append("a run is so short that the call from Python is a large part of it")
         return found
-
-    def _layers(self, latency_ms: float) -> tuple[Layer, ...]:
-        count = int(min(max(1000 * self.seconds / latency_ms, 3), 30))
-        runs = self.session.profile(self.name, 0, count)
-        totals: dict[tuple[str, str], list[float]] = {}  # an op in a loop runs several times
-        for position, run in enumerate(runs):
-            for name, op, ms in run:
-                totals.setdefault((name, op), [0.0] * len(runs))[position] += ms
-        nodes = {(f"#{i}", node.source_op): node.name for i, node in enumerate(self.job.graph.nodes)}
-        return tuple(_layer(nodes.get(key, key[0]), key[1], times) for key, times in totals.items())
-
-
-def _layer(name: str, op: str, times: list[float]) -> Layer:
-    spread = (min(times), max(times), float(np.std(times)), float(np.mean(times))) if len(times) > 1 else ()
-    return Layer(name, op, float(np.percentile(times, 25)), *spread)

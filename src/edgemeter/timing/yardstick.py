@@ -9,9 +9,9 @@ from functools import cache
 
 from edgemeter.formats.reading import read_bytes
 from edgemeter.formats.writing import new_builder, write_model
-from edgemeter.graph.model import Graph
 from edgemeter.records.errors import RunError
 from edgemeter.runtimes.child.worker import YARDSTICK
+from edgemeter.runtimes.driver import ModelFile
 from edgemeter.runtimes.session import Session
 from edgemeter.runtimes.target import Target
 
@@ -19,27 +19,27 @@ QUIET_MARGIN = 1.15  # a reading this close to the best ones means an undisturbe
 
 
 @cache
-def yardstick_model(model_format: str) -> tuple[Graph, bytes]:
+def yardstick_model(model_format: str) -> ModelFile:
     net = new_builder(model_format)
     x = net.activation(net.conv(net.input(net.image(16, (18, 18))), 32, 3), "relu")
     x = net.activation(net.depthwise(net.conv(x, 64)), "relu")
     net.conv(x, 32)
     data = write_model(net)
-    return read_bytes("the yardstick model", data), data
+    return ModelFile(read_bytes("the yardstick model", data), data)
 
 
 def open_session(target: Target) -> Session:
     """A session with the yardstick loaded and warm. It runs on one thread, so that it leaves none spinning."""
     session = Session(target)
     try:
-        graph, data = yardstick_model(target.runtime.format)
+        model = yardstick_model(target.runtime.format)
         if target.threads > 1:  # a runtime may take fewer than it is given
-            session.load(YARDSTICK, graph, data)
+            session.load(YARDSTICK, model.graph, model.data)
             session.read_back(YARDSTICK)
-        session.load(YARDSTICK, graph, data, threads=1)
+        session.load(YARDSTICK, model.graph, model.data, threads=1)
         if target.threads == 1:
             session.read_back(YARDSTICK)
-        session.call(graph.name, "time", key=YARDSTICK, runs=20, timeout_s=60)
+        session.call(model.graph.name, "time", key=YARDSTICK, runs=20, timeout_s=60)
     except BaseException as error:
         session.close()
         if isinstance(error, RunError):

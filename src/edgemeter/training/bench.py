@@ -8,11 +8,11 @@ from typing import Protocol
 from edgemeter.graph.model import Graph
 from edgemeter.records.errors import RunError
 from edgemeter.records.setup import Setup
+from edgemeter.runtimes.session import Session
 from edgemeter.runtimes.target import Target
 from edgemeter.timing.bursts import Burst, NoiseGate, Plan
-from edgemeter.timing.yardstick import open_session
+from edgemeter.timing.drivers import WorkerDriver
 
-_SCRATCH_KEY = 0
 _BURST_MS = 0.6
 # A network gets faster for several runs, as its weights, its code and its branches come back into the caches.
 _NETWORK_OPS, _NETWORK_RUNS, _NETWORK_BURST_MS = 16, 10, 12.0
@@ -50,13 +50,6 @@ class AnyBench(Protocol):
     batch_s: float  # how long to make probes for, and how many at most, before they go to the device
     batch_size: int
 
-    def close(self) -> None: ...
-
-    def kernels(self, graph: Graph, data: bytes) -> list[str]:
-        """The types of the kernels that the runtime runs."""
-
-    def fastest(self, graph: Graph, data: bytes) -> float: ...
-
     def add(self, probes: Sequence[tuple[Graph, bytes]], now_s: float) -> list[tuple[Timed | None, float]]:
         """For each probe, None if the runtime refuses it, and the device's seconds that it will cost."""
 
@@ -71,47 +64,29 @@ class Bench:
     slows each kind of probe, which rescues the ones that never see a quiet spell.
     """
 
-    def __init__(self, target: Target) -> None:
-        self.target, self.gate = target, NoiseGate()
-        self.session = open_session(target)
+    def __init__(self, driver: WorkerDriver) -> None:
+        self.driver = driver
+        self.target = target = driver.target
+        self.gate = NoiseGate()
         self.waiting: list[Timed] = []
-        self._keys = _SCRATCH_KEY
         self._room_bytes = min((target.device.facts.ram_bytes or 2 << 30) // 8, _MAX_HELD_BYTES)
-        try:
-            self.setup, start = self.session.setup, time.monotonic()
-            self.session.call("the link", "unload", keys=[])
-        except BaseException:
-            self.close()
-            raise
+        self.setup = self.session.setup
+        start = time.monotonic()
+        self.session.call("the link", "unload", keys=[])
         # With several threads, each loaded model keeps threads that spin after it runs, so none may wait.
         batched = target.threads == 1 and not target.device.is_local
         self.batch_s = min(max(_TRIPS_PER_BATCH * (time.monotonic() - start), 0.05), 2) * batched
         self.batch_size = _MAX_WAITING // 3
 
-    def close(self) -> None:
-        self.session.close()
-
-    def kernels(self, graph: Graph, data: bytes) -> list[str]:
-        self._load(_SCRATCH_KEY, graph, data)
-        return [op for _, op, _ in self.session.profile(graph.name, _SCRATCH_KEY, 1)[0]]
-
-    def fastest(self, graph: Graph, data: bytes) -> float:
-        self._load(_SCRATCH_KEY, graph, data)
-        return float(min(self.session.call(graph.name, "time", key=_SCRATCH_KEY, runs=5, ms=5)))
-
-    def _load(self, key: int, graph: Graph, data: bytes) -> None:
-        self._revive()
-        self.session.load(key, graph, data)
-
-    def _revive(self) -> None:
-        if not self.session.alive:  # the probes that it held are lost, and others take their place
-            self.session.close()
-            self.session, self.waiting = open_session(self.target), []
+    @property
+    def session(self) -> Session:
+        return self.driver.session
 
     def add(self, probes: Sequence[tuple[Graph, bytes]], now_s: float) -> list[tuple[Timed | None, float]]:
-        self._revive()
-        keyed = [(self._keys + index, *probe) for index, probe in enumerate(probes, 1)]
-        self._keys, start = self._keys + len(probes), time.monotonic()
+        if self.driver.revive():  # the probes that it held are lost, and others take their place
+            self.waiting = []
+        keyed = [(next(self.driver.keys), *probe) for probe in probes]
+        start = time.monotonic()
         try:
             results = self.session.try_out(keyed)
         except RunError:  # one of them crashed the runtime, and alone it will again

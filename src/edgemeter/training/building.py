@@ -1,10 +1,11 @@
 """Building a predictor within a budget of time."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -12,9 +13,12 @@ from edgemeter.graph.model import Graph
 from edgemeter.predictor.file import PredictorFile, write_predictor
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.setup import Setup
+from edgemeter.runtimes.driver import Driver
 from edgemeter.runtimes.target import Target
+from edgemeter.timing.drivers import WorkerDriver, open_driver
 from edgemeter.training.bench import AnyBench, Bench
 from edgemeter.training.discovery import Discovery
+from edgemeter.training.driver_bench import DriverBench
 from edgemeter.training.fit.journal_fit import fit_journal
 from edgemeter.training.fit.thread_fit import fit_scaling
 from edgemeter.training.journal import Header, Journal
@@ -113,18 +117,14 @@ def probe_into(
 
     def probe() -> Header:
         thermal.check()
-        if target.runtime.times_replies:
-            prober = LanguageProber(target)
-            header = _header(journal, prober.setup, tuple)
+        with _opened(target) as (driver, bench):
+            header = _header(journal, bench.setup, lambda: _rules(driver) if rules is None else rules)
             if journal.header is None:
                 journal.begin(header)
-            prober.probe(journal.samples, journal.add, budget_s, tick, first_seed)
-            return header
-        with closing(_bench(target)) as bench:
-            header = _header(journal, bench.setup, lambda: Discovery(bench).rules() if rules is None else rules)
-            if journal.header is None:
-                journal.begin(header)
-            Prober(bench, journal, header, budget_s, report, thermal, first_seed, models, is_scaling).run()
+            if isinstance(bench, LanguageProber):
+                bench.probe(journal.samples, journal.add, budget_s, tick, first_seed)
+            else:
+                Prober(bench, journal, header, budget_s, report, thermal, first_seed, models, is_scaling).run()
         return header
 
     header = target.device.retrying(probe, lambda: len(journal.samples))
@@ -135,18 +135,24 @@ def probe_into(
 def find_header(target: Target, path: Path) -> Header:
     """What the journal at `path` has, or would begin with."""
     target.occupy()
-    with Journal(path) as journal:
-        if target.runtime.times_replies:
-            return _header(journal, LanguageProber(target).setup, tuple)
-        with closing(_bench(target)) as bench:
-            return _header(journal, bench.setup, lambda: Discovery(bench).rules())
+    with Journal(path) as journal, _opened(target) as (driver, bench):
+        return _header(journal, bench.setup, lambda: _rules(driver))
 
 
-def _bench(target: Target) -> AnyBench:
-    from edgemeter.training.program_bench import ProgramBench
+@contextmanager
+def _opened(target: Target) -> Iterator[tuple[Driver[Any], AnyBench | LanguageProber]]:
+    is_for_language = target.runtime.times_replies
+    timeout_s = target.timeout_s if is_for_language else min(target.timeout_s, _PROBE_TIMEOUT_S)
+    with open_driver(replace(target, timeout_s=timeout_s)) as driver:
+        if is_for_language:
+            yield driver, LanguageProber(driver)
+        else:
+            yield driver, Bench(driver) if isinstance(driver, WorkerDriver) else DriverBench(driver)
 
-    target = replace(target, timeout_s=min(target.timeout_s, _PROBE_TIMEOUT_S))
-    return ProgramBench(target) if target.uses_program else Bench(target)
+
+def _rules(driver: Driver[Any]) -> Iterable[str]:
+    known = driver.target.runtime.rules
+    return Discovery(driver).rules() if known is None else known
 
 
 def _header(journal: Journal, setup: Setup, rules: Callable[[], Iterable[str]]) -> Header:

@@ -1,5 +1,8 @@
 """Finding out which rules a runtime follows, by trying each one's probe."""
 
+from contextlib import ExitStack, suppress
+from typing import Any
+
 from edgemeter.formats.writing import new_builder
 from edgemeter.graph.attrs import Axis
 from edgemeter.graph.builder import GraphBuilder
@@ -19,7 +22,11 @@ from edgemeter.lowering.rules.rule import (
 from edgemeter.lowering.rules.switches import KEEPERS
 from edgemeter.lowering.rules.table import RULES
 from edgemeter.records.errors import RunError, notify, some
-from edgemeter.training.bench import AnyBench
+from edgemeter.records.results.measurement import Measurement
+from edgemeter.runtimes.benchmark_model.op_profile import is_partition
+from edgemeter.runtimes.driver import Driver, ModelFile, Runs
+from edgemeter.training.driver_bench import PROBE_RUNS, least_ms
+from edgemeter.training.placement import host_rules
 from edgemeter.training.probes.specs import runnable
 
 _TOKENS = 1, 16, 64
@@ -34,9 +41,9 @@ def probe_model(model_format: str, shape: Input, piece: Piece, precision: str = 
 class Discovery:
     """Where the runtime has a profiler, its list of kernels is the evidence. Where not, time is."""
 
-    def __init__(self, bench: AnyBench) -> None:
-        self.bench = bench
-        self.format = bench.target.runtime.format
+    def __init__(self, driver: Driver[Any]) -> None:
+        self.driver = driver
+        self.format = driver.target.runtime.format
         self.dialect = dialect_of(self.format)
         self._failure: str | None = None
         self._listed: dict[bytes, list[str] | None] = {}
@@ -45,12 +52,11 @@ class Discovery:
         self.profiles = one is not None and three is not None and self._work(three) > self._work(one)
 
     def rules(self) -> list[str]:
-        if (known := self.bench.target.runtime.rules) is not None:
-            return list(known)
         block = self._block() if self.profiles else None
         is_met = {"": True, "profiler": self.profiles, "blocks": block}
         tried = (rule for rule in RULES.values() if is_met[rule.needs] and is_probed(rule.name, self.dialect))
-        found, failures = list[str](), dict[str, str]()
+        found: list[str] = []
+        failures: dict[str, str] = {}
         for rule in tried:
             self._failure = None
             found += [rule.name] if rule.probe and self._holds(rule.probe) else []
@@ -58,7 +64,8 @@ class Discovery:
         if failures:
             cause = next(iter(failures.values()))
             notify(f"the tests for {some(list(failures))} did not run, so those are taken as not optimized: {cause}")
-        return sorted([*found, f"block:{block}"] if block else found)
+        found += [f"block:{block}"] if block else []
+        return sorted(found + host_rules(self.driver, frozenset(found)))
 
     def _block(self) -> int | None:
         """The channels in a block. A pool takes the blocked layout only with whole blocks."""
@@ -106,13 +113,15 @@ class Discovery:
 
     def _kernels(self, net: GraphBuilder) -> list[str] | None:
         """None when the runtime can't run or profile the net."""
-        graph, data = runnable(net, "fusion")
-        if data not in self._listed:
-            try:
-                self._listed[data] = self.bench.kernels(graph, data)
-            except RunError:
-                self._listed[data] = None
-        return self._listed[data]
+        probe = ModelFile(*runnable(net, "fusion"))
+        if probe.data not in self._listed:
+            self._listed[probe.data] = None
+            with suppress(RunError), ExitStack() as loaded:
+                loaded.callback(self.driver.unload, model := self.driver.load(probe))
+                layers = self.driver.profile(model, Runs()).layers
+                if layers and not any(map(is_partition, layers)):  # which would hide a delegate's kernels
+                    self._listed[probe.data] = [(layer.op or "").removeprefix("Delegate/") for layer in layers]
+        return self._listed[probe.data]
 
     def _reorders(self, net: GraphBuilder) -> int:
         kernels = self._kernels(net) or []
@@ -124,8 +133,9 @@ class Discovery:
         return sum(not (reorder and name.startswith(reorder)) for name in kernels)
 
     def _time(self, net: GraphBuilder) -> float:
-        try:
-            return self.bench.fastest(*runnable(net, "fusion"))
-        except RunError as error:
-            self._failure = error.cause
-            return float("nan")  # every comparison with it is false
+        runs = Runs(5, 0.005) if self.driver.target.uses_worker else PROBE_RUNS
+        (found,) = self.driver.time_each([(ModelFile(*runnable(net, "fusion")), runs)])
+        if isinstance(found, Measurement):
+            return least_ms(found)
+        self._failure = found.cause
+        return float("nan")  # every comparison with it is false

@@ -3,7 +3,6 @@
 It runs no yardstick. So a batch of probes is visited several times, seconds apart, and a test's fastest runs count.
 """
 
-import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -24,10 +23,8 @@ from edgemeter.records.results.measurement import Measurement, tokens_of
 from edgemeter.records.scratch import ScratchFolder
 from edgemeter.records.setup import Setup
 from edgemeter.records.tokens import Tokens
+from edgemeter.runtimes.driver import Driver, ModelFile, Runs
 from edgemeter.runtimes.replies import steps
-from edgemeter.runtimes.target import Target
-from edgemeter.runtimes.tools.llama_bench import LlamaBench
-from edgemeter.runtimes.tools.program import Call
 from edgemeter.training.journal import NO_YARDSTICK, Peak, Sample
 from edgemeter.training.probes.decoders import TYPES, Probe, draw_probe
 
@@ -45,14 +42,15 @@ class _Placed:
     probe: Probe
     graph: Graph  # as it reads back from that file
     seed: int
-    path: str
+    loaded: Any  # as the driver knows it
     spent_s: float
     visits: list[list[Measurement]] = field(default_factory=list)
 
 
 class LanguageProber:
-    def __init__(self, target: Target) -> None:
-        self.target, self.program, self._refused = target, LlamaBench(target), 0
+    def __init__(self, driver: Driver[Any]) -> None:
+        self.driver = driver
+        self._refused = 0
         with ExitStack() as stack:
             first = self._place(draw_probe(0, _MIN_SCALE)._replace(prompts=[], new=1), 0, stack)
             self.setup: Setup = self._run(first)[0].setup
@@ -88,13 +86,15 @@ class LanguageProber:
         return batch
 
     def _place(self, probe: Probe, seed: int, stack: ExitStack) -> _Placed:
-        device, start = self.target.device, time.monotonic()
+        start = time.monotonic()
         folder = stack.enter_context(ScratchFolder())
         with open(path := Path(folder, "probe.gguf"), "wb") as file:
             file.writelines(write_gguf(probe.sizes, probe.decoder))
-        if not device.is_local:
-            stack.callback(device.discard, folder := device.put({path.name: path}, f"probe-{os.urandom(4).hex()}"))
-        return _Placed(probe, read_model(path), seed, f"{folder}/{path.name}", time.monotonic() - start)
+        graph = read_model(path)
+        graph.name = "a probe"
+        loaded = self.driver.load(ModelFile(graph))
+        stack.callback(self.driver.unload, loaded)
+        return _Placed(probe, graph, seed, loaded, time.monotonic() - start)
 
     def _visit(self, placed: _Placed) -> None:
         start = time.monotonic()
@@ -108,8 +108,9 @@ class LanguageProber:
         placed.spent_s += time.monotonic() - start
 
     def _run(self, placed: _Placed) -> list[Measurement]:
-        tests = placed.probe.prompts, placed.probe.new, placed.probe.cached
-        return self.program.tests(Call("a probe", placed.path, _RUNS, 0, tests=tests))
+        probe = placed.probe
+        runs = Runs(_RUNS, prompts=probe.prompts, new_tokens=probe.new, cached=probe.cached)
+        return self.driver.time_tokens(placed.loaded, runs)
 
 
 def reply_rows(graph: Graph, tokens: Tokens) -> tuple[list[Any], dict[str, float]]:

@@ -91,7 +91,7 @@ class Prober:
         samples = self.journal.samples
         each_s, most = _ANCHORS if self.bench.target.threads == 1 else _THREADED_ANCHORS
         wanted = int(share * min(self.budget_s / each_s, most))
-        if (missing := wanted - sum(not each.is_probe for each in samples)) > 0 and not self.bench.target.uses_program:
+        if (missing := wanted - sum(not each.is_probe for each in samples)) > 0 and self.bench.target.uses_worker:
             self._keep(self.bench.sweep(now_s, last=True), now_s)
             self.journal.add(measure_anchors(self.bench.target, samples, self.rules, missing, now_s))
 

@@ -1,1 +1,1 @@
-"""Other tools' output to Measurements. Live runs and imported logs share these parsers."""
+"""What the parsers of all tools' output share."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from edgemeter.devices.cpus import parse_cpus
-from edgemeter.records.errors import RunError, brief
+from edgemeter.records.errors import EdgemeterError, RunError, brief
 from edgemeter.records.results.measurement import Measurement
 
 NUMBER = r"[0-9]{1,15}(?:\.[0-9]*)?(?:e[+-]?[0-9]{1,2})?(?![0-9]|[.,][0-9])"
@@ -27,20 +27,30 @@ _SYSTEM = re.compile(
 )
 
 
+_NEVER = "(?!)"
+
+
 class LogParser(NamedTuple):
     """How one tool's output is recognised and read."""
 
-    command: str  # a pattern for the program's name
-    # Patterns for the lines that one run prints, in their order. One that is out of turn starts another run.
-    stages: Sequence[str]
-    evidence: str  # a pattern for other lines that only this tool prints
+    name: str  # the program's
     # From the log's name and one run's text. A run that tried several shapes or options gives several results.
-    read: Callable[[str, str], Sequence[Measurement | RunError]]
-    result: str  # a pattern for the line that states the latency
+    read: Callable[[str, str], Sequence[Measurement | RunError]] = lambda name, text: []
+    command: str = _NEVER  # a pattern for the program's name on a command line
+    # Patterns for the lines that one run prints, in their order. One that is out of turn starts another run.
+    stages: Sequence[str] = ()
+    evidence: str = _NEVER  # a pattern for other lines that only this tool prints
+    result: str = ""  # a pattern for the line that states the latency
     is_list: bool = False  # whether a stage that repeats goes on with the same run
     has_rows: bool = False  # whether its evidence is its results, which then belong to no later command
     positional: str | None = None  # a pattern for a line that starts it, where its arguments have no dashes
     max_line: int = 20_000  # characters; the rest of a longer line is output data
+    # From a file's name, text and bytes: its results, if it is a whole file that the tool wrote, such as JSON.
+    read_export: Callable[[str, str, bytes], Sequence[Measurement | EdgemeterError] | None] | None = None
+    # Whether a line that looks like another tool's is of this run, which has reached this stage.
+    is_own_line: Callable[[int, str], bool] = lambda stage, line: False
+    # Of a summary: adds one of its rows to the earlier result that it repeats, and says whether there is one.
+    merge: Callable[[list[Measurement | EdgemeterError], Measurement], bool] | None = None
 
 
 class Contradiction(RunError):

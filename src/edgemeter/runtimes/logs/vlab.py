@@ -5,9 +5,13 @@ from typing import Annotated, Any
 
 import msgspec
 
+from edgemeter.records.documents import decode_json
 from edgemeter.records.errors import EdgemeterError, brief
+from edgemeter.records.files import without_comments
 from edgemeter.records.results.measurement import Layer, Measurement
 from edgemeter.records.setup import Setup
+from edgemeter.runtimes.logs.checking import inconsistency
+from edgemeter.runtimes.logs.text import LogParser
 
 TOOL = "vlab"
 
@@ -102,3 +106,18 @@ def read(name: str, document: dict[str, Any]) -> Measurement:
         layers=tuple(layers),
         vlab=rest,
     )
+
+
+def _read_if_report(name: str, text: str, data: bytes) -> list[Measurement] | None:
+    if "inference_latency" not in text or not (report := without_comments(text)).lstrip().startswith("{"):
+        return None
+    try:
+        found = read(name, decode_json(report))
+    except msgspec.DecodeError as error:
+        raise EdgemeterError(name, f"the VLab report is not whole JSON ({brief(error)})", "Save it again") from error
+    if cause := inconsistency(found):
+        raise EdgemeterError(name, f"in `inference_latency`, {cause}", "Download the report again")
+    return [found]
+
+
+PARSER = LogParser(TOOL, read_export=_read_if_report)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from edgemeter.formats.catalog import is_for_language
 from edgemeter.graph.ops import Op
 from edgemeter.lowering.rows import KernelKey
 from edgemeter.records.runtimes import facts_named
@@ -118,7 +119,7 @@ def knows_memory(runtime: str | None) -> bool:
 def memory_prior(runtime: str | None, key: KernelKey) -> Prior:
     term, copies = next(iter(costs_of(key, False))), _FILE.memory.get(runtime or "", _FILE.memory["other"])
     usual = "memory" if knows_memory(runtime) else "unknown_memory"
-    prior = _FILE.priors["decoder_memory" if facts_named(runtime).is_for_language else usual]
+    prior = _FILE.priors["decoder_memory" if any(map(is_for_language, facts_named(runtime).takes)) else usual]
     return msgspec.structs.replace(prior, costs={term._replace(feature=name): each for name, each in copies.items()})
 
 

@@ -1,0 +1,57 @@
+"""ncnn on the CPU, with its default options. A model with no `.bin` runs on zeros, as in ncnn's own benchmark."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import ncnn
+
+
+class Model:
+    def __init__(self, source: str | bytes, options: dict[str, Any]) -> None:
+        self.options, self.net = options, ncnn.Net()
+        self.net.opt.num_threads, self.net.opt.use_vulkan_compute = options["threads"], False
+        text = source if isinstance(source, bytes) else Path(source).read_bytes()
+        if self.net.load_param_mem(text.decode("utf-8-sig")):
+            raise ValueError("it refused a layer of the .param file")
+        weights = [os.path.join(os.path.dirname(source), name) for name in options["external_files"]]
+        if self.net.load_model(weights[0] if weights else ncnn.DataReaderFromEmpty()):
+            raise ValueError("the .bin file does not fit the .param file")
+        self.outputs, self.threads_in_use = list(self.net.output_names()), self.net.opt.num_threads
+
+    def feed(self) -> None:
+        self.inputs = {}
+        for spec in self.options["inputs"]:
+            # A Mat does not keep its array alive, so the array needs a name until it is cloned into aligned channels.
+            array = self.options["make_input"](spec)[0].copy()
+            self.inputs[spec["name"]] = ncnn.Mat(array).clone()
+
+    def _extractor(self) -> Any:
+        extractor = self.net.create_extractor()
+        for name, mat in self.inputs.items():
+            extractor.input(name, mat)
+        return extractor
+
+    def run(self) -> None:
+        extractor = self._extractor()
+        for name in self.outputs:
+            if status := extractor.extract(name)[0]:
+                raise ValueError(f"computing {name} failed with status {status}")
+
+    def delegation(self) -> None:
+        return None
+
+    def profile(self, runs: int) -> Any:
+        raise ValueError("its Python package has no profiler")
+
+    def shapes(self, names: list[str]) -> dict[str, tuple[list[int], str]]:
+        blobs, extractor = {blob.name for blob in self.net.blobs()}, self._extractor()
+        extractor.set_light_mode(False)
+        found = {name: extractor.extract(name) for name in names if name in blobs}
+        return {
+            name: ([1, *mat.numpy().shape], "float32")
+            for name, (status, mat) in found.items()
+            if not (status or mat.empty())
+        }

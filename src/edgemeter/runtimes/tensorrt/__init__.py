@@ -1,0 +1,1 @@
+"""TensorRT. It is not driven, but the logs of `trtexec` are read."""

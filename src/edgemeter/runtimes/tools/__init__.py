@@ -1,1 +1,0 @@
-"""Runtimes that are driven through their own benchmark program."""

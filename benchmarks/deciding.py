@@ -16,8 +16,8 @@ import numpy as np
 import edgemeter
 from edgemeter.diagnosis.tree import stages
 from edgemeter.editing.editor import Edit, Editor
-from edgemeter.prepare.edited_onnx import edited_onnx
-from edgemeter.prepare.edited_tflite import edited_tflite
+from edgemeter.prepare.onnx.edited import edited_onnx
+from edgemeter.prepare.tflite.edited import edited_tflite
 
 PAIRS, SELF_COMPARISONS, ADVISED, LOSE = 30, 20, 10, 0.3
 missed = []

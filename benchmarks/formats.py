@@ -11,8 +11,8 @@ from pathlib import Path
 import bench_data as data
 
 import edgemeter
-from edgemeter.api.exporting import save_ir
 from edgemeter.formats.extras import need, quietly
+from edgemeter.formats.nn_meter.exporting import save_ir
 
 TARGET = 0.03
 # Sizes that the files leave open.

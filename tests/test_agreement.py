@@ -69,8 +69,8 @@ def test_the_search_finds_a_planted_layer_and_leaves_the_rest_in_8_bits(cli, mod
 
 
 def test_no_sample_that_calibrates_also_checks(monkeypatch):
+    from edgemeter.prepare.onnx.quantizer import OnnxQuantizer
     from edgemeter.prepare.quantization import quantizing
-    from edgemeter.prepare.quantization.onnx_quantizer import OnnxQuantizer
 
     seen, checked, ranges, check = set(), [], OnnxQuantizer._runs, quantizing.check_file
     monkeypatch.setattr(

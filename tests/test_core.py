@@ -14,20 +14,21 @@ from edgemeter.formats.catalog import FORMATS
 from edgemeter.runtimes.catalog import RUNTIMES
 
 SOURCE = Path(edgemeter.__file__).parent
-NAMES = {*FORMATS.builtin, *(each.title for each in FORMATS.builtin.values()), *RUNTIMES.builtin}
-# The records, and the code whose job is one format or one runtime, or telling them apart.
-MAY_NAME = (
-    "formats/",
-    "runtimes/catalog.py",
-    "runtimes/child/",
-    "runtimes/logs/",
-    "runtimes/tools/",
-    "records/runtimes.py",
-    "lowering/dialects/",
-    "prepare/",
-    "api/preparing.py",
-    "advice/files.py",
-)
+# Tables of facts that the core needs, the lists of records, and the code whose job is to tell formats apart.
+MAY_NAME_ALL = ("records/runtimes.py", "lowering/dialects/", "runtimes/catalog.py", "formats/recognising.py")
+# Besides its own folders: a converter knows its targets, and a runtime the formats that it reads.
+MAY_NAME = {
+    "tflite": ("prepare/tf/converting.py", "prepare/torch/converting.py", "runtimes/armnn/"),
+    "onnx": ("runtimes/tvm/", "cli/nn_meter.py"),  # nn-Meter's flags are named for formats
+    "ort": ("formats/onnx/", "runtimes/onnxruntime/"),
+    "tensorflow": ("prepare/tf/", "cli/nn_meter.py"),
+    "keras": ("formats/tensorflow/", "prepare/tf/"),
+    "onnxruntime": ("formats/extras.py",),  # the package
+}
+# Each way to spell a format or a runtime: its name, its title, and the name of its record.
+NAMES = {name: name for name in RUNTIMES.builtin} | {
+    spelling: name for name, each in FORMATS.builtin.items() for spelling in (name, each.title, each.title.upper())
+}
 IN_A_BROWSER = """
 import json, sys
 def refuse(event, _):
@@ -53,17 +54,37 @@ def test_a_files_bytes_are_predicted_with_no_process_and_no_runtime(model_format
 
 
 def names_that_are_tested(code):
-    """Those that it compares with, or looks up."""
+    """Those that it compares with, looks up or keys a table by."""
     for node in ast.walk(ast.parse(code)):
-        if isinstance(node, ast.Compare | ast.MatchValue) or (isinstance(node, ast.Subscript) and (node := node.slice)):
-            yield from (x.value for x in ast.walk(node) if isinstance(x, ast.Constant) and x.value in NAMES)
+        tested = [node] if isinstance(node, ast.Compare | ast.MatchValue) else []
+        tested += [node.slice] if isinstance(node, ast.Subscript) else []
+        tested += filter(None, node.keys) if isinstance(node, ast.Dict) else []
+        for part in (part for each in tested for part in ast.walk(each)):
+            spelling = part.value if isinstance(part, ast.Constant) else getattr(part, "id", "")
+            if spelling in NAMES and (isinstance(part, ast.Constant) or spelling.isupper()):
+                yield NAMES[spelling]
 
 
-def test_no_other_code_tests_the_name_of_a_runtime_or_a_format():
-    assert list(names_that_are_tested("a == 'gguf' or b in ('x', 'tvm') or R['ncnn']")) == ["gguf", "tvm", "ncnn"]
-    files = {path.relative_to(SOURCE).as_posix(): path for path in SOURCE.rglob("*.py")}
-    tested = {name: list(names_that_are_tested(path.read_text())) for name, path in files.items()}
-    assert {name: own for name, own in tested.items() if own and not name.startswith(MAY_NAME)} == {}
+def test_only_its_own_folders_test_the_name_of_a_runtime_or_a_format():
+    code = "a == 'gguf' or b in ('x', 'tvm') or R['ncnn'] or c is ONNX or {'Keras': 1} or ncnn == 1"
+    assert list(names_that_are_tested(code)) == ["gguf", "tvm", "ncnn", "onnx", "keras"]
+    strays = []
+    for path in SOURCE.rglob("*.py"):
+        place = path.relative_to(SOURCE).as_posix()
+        for name in names_that_are_tested(path.read_text()):
+            if path.parent.name != name and not place.startswith(MAY_NAME_ALL + MAY_NAME.get(name, ())):
+                strays.append((place, name))
+    assert strays == []
+
+
+def test_api_holds_only_the_public_functions_and_their_option_records():
+    for path in (SOURCE / "api").glob("*.py"):
+        for node in ast.parse(path.read_text()).body:
+            if isinstance(node, ast.FunctionDef):
+                assert node.name in edgemeter.__all__ or node.name.endswith("_of"), node.name
+                assert len(node.body) <= 10, node.name
+            elif isinstance(node, ast.ClassDef):
+                assert node.name.endswith("Arguments")
 
 
 def test_no_folder_has_more_than_20_source_files():

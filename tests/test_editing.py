@@ -10,9 +10,9 @@ from helpers import LITERT, ONNXRUNTIME_2, built, node, onnx_file, random_candid
 import edgemeter
 from edgemeter.editing.editor import Edit, Editor
 from edgemeter.graph.verify import verify
-from edgemeter.prepare.edited_onnx import edited_onnx
-from edgemeter.prepare.edited_tflite import edited_tflite
+from edgemeter.prepare.onnx.edited import edited_onnx
 from edgemeter.prepare.running import Runner
+from edgemeter.prepare.tflite.edited import edited_tflite
 
 
 def written(path, edit):

@@ -12,7 +12,7 @@ from replays import ARMNN, PROFILE, RUN, benchmark_model, sysfs
 
 import edgemeter
 from edgemeter import Measurement, Setup
-from edgemeter.api.exporting import to_ir
+from edgemeter.formats.nn_meter.exporting import to_ir
 from edgemeter.records.results.measurement import Layer
 from edgemeter.reports import terminal
 

@@ -10,7 +10,7 @@ import pytest
 from helpers import FIXTURES, LITERT, PHONE, built, conv, random_net, with_custom_op
 
 import edgemeter
-from edgemeter.api.exporting import to_ir
+from edgemeter.formats.nn_meter.exporting import to_ir
 from edgemeter.predictor.catalogue import SHIPPED
 
 

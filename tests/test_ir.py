@@ -22,7 +22,7 @@ from helpers import (
 )
 
 import edgemeter
-from edgemeter.api.exporting import to_ir
+from edgemeter.formats.nn_meter.exporting import to_ir
 
 
 def entry(kind, inbounds, inputs, outputs, **attr):

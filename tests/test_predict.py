@@ -8,7 +8,7 @@ import pytest
 from helpers import FIXTURES, LITERT, ONNXRUNTIME, built, conv, edit_tflite, make_custom, with_custom_op
 
 import edgemeter
-from edgemeter.api import predicting
+from edgemeter.jobs import predicting
 
 
 def test_the_answer(cli, examples):

@@ -8,20 +8,13 @@ TYPE_CHECKING = False  # importing `typing` takes 10 ms, in which the program co
 
 if TYPE_CHECKING:
     from edgemeter import graphdef
-    from edgemeter.api.advising import advise
-    from edgemeter.api.building import build
-    from edgemeter.api.comparing import compare
-    from edgemeter.api.devices import check_device, list_devices
-    from edgemeter.api.evaluating import evaluate
-    from edgemeter.api.explaining import explain
-    from edgemeter.api.fitting import calibrate, fit
-    from edgemeter.api.importing import import_logs
-    from edgemeter.api.measuring import measure, measure_many
-    from edgemeter.api.models import example, inspect, load
-    from edgemeter.api.plugins import plugins
+    from edgemeter.api.deciding import advise, compare
+    from edgemeter.api.explaining import explain, report
+    from edgemeter.api.measuring import check_device, import_logs, list_devices, measure, measure_many
+    from edgemeter.api.models import example, inspect, load, plugins
     from edgemeter.api.predicting import predict, predict_many, predictors
     from edgemeter.api.preparing import convert, freeze, quantize, weights
-    from edgemeter.api.reporting import report
+    from edgemeter.api.training import build, calibrate, evaluate, fit
     from edgemeter.formats.network.network import Network
     from edgemeter.formats.torch.modules import TorchModel
     from edgemeter.graph.model import Graph
@@ -87,46 +80,34 @@ __all__ = [
 ]
 
 # Imported on first use, so that each command pays only for what it needs.
-_HOMES = {
-    "Advice": "records.results.advice",
-    "Comparison": "records.results.comparison",
-    "Results": "records.results.shown",
-    "advise": "api.advising",
-    "compare": "api.comparing",
-    "DeviceReport": "records.results.device_report",
-    "EdgemeterError": "records.errors",
-    "Evaluation": "records.results.evaluation",
-    "Explanation": "records.results.explanation",
-    "Graph": "graph.model",
-    "Inspection": "records.results.inspection",
-    "Measurement": "records.results.measurement",
-    "Network": "formats.network.network",
-    "measure_many": "api.measuring",
-    "predict_many": "api.predicting",
-    "Prediction": "predictor.prediction",
-    "Predictor": "predicting.predictor",
-    "Preparation": "records.results.preparation",
-    "Setup": "records.setup",
-    "TorchModel": "formats.torch.modules",
-    "build": "api.building",
-    "calibrate": "api.fitting",
-    "check_device": "api.devices",
-    "evaluate": "api.evaluating",
-    "example": "api.models",
-    "explain": "api.explaining",
-    "fit": "api.fitting",
-    "import_logs": "api.importing",
-    "inspect": "api.models",
-    "list_devices": "api.devices",
-    "load": "api.models",
-    "measure": "api.measuring",
-    "plugins": "api.plugins",
-    "Plugin": "records.registry",
-    "predict": "api.predicting",
-    "predictors": "api.predicting",
-    "report": "api.reporting",
-    **dict.fromkeys(("convert", "freeze", "quantize", "weights"), "api.preparing"),
+_MODULES = {
+    "api.models": "example inspect load plugins",
+    "api.predicting": "predict predict_many predictors",
+    "api.measuring": "check_device import_logs list_devices measure measure_many",
+    "api.training": "build calibrate evaluate fit",
+    "api.deciding": "advise compare",
+    "api.explaining": "explain report",
+    "api.preparing": "convert freeze quantize weights",
+    "formats.network.network": "Network",
+    "formats.torch.modules": "TorchModel",
+    "graph.model": "Graph",
+    "predicting.predictor": "Predictor",
+    "predictor.prediction": "Prediction",
+    "records.errors": "EdgemeterError",
+    "records.registry": "Plugin",
+    "records.results.advice": "Advice",
+    "records.results.comparison": "Comparison",
+    "records.results.device_report": "DeviceReport",
+    "records.results.evaluation": "Evaluation",
+    "records.results.explanation": "Explanation",
+    "records.results.inspection": "Inspection",
+    "records.results.measurement": "Measurement",
+    "records.results.preparation": "Preparation",
+    "records.results.shown": "Results",
+    "records.setup": "Setup",
 }
+_HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
+
 
 if not TYPE_CHECKING:
 

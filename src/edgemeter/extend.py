@@ -2,7 +2,7 @@
 
 from edgemeter.devices.schemes import Scheme
 from edgemeter.devices.transport import Transport
-from edgemeter.formats.catalog import Format, ReadOptions
+from edgemeter.formats.format import Format, ReadOptions
 from edgemeter.formats.input_shapes import resolve_inputs
 from edgemeter.graph import attrs
 from edgemeter.graph.model import DamagedModel, Graph, Node, Tensor

@@ -6,26 +6,26 @@ import re
 from dataclasses import replace
 from itertools import chain, count
 from pathlib import Path
+from pkgutil import resolve_name
 
 from edgemeter.advice.search import Trial
+from edgemeter.formats.catalog import FORMATS
 from edgemeter.graph.model import Graph
 from edgemeter.prepare.converting import read_result
-from edgemeter.prepare.edited_onnx import edited_onnx
-from edgemeter.prepare.edited_tflite import edited_tflite
-from edgemeter.prepare.onnx_files import load_onnx, serialized
+from edgemeter.prepare.onnx.files import load_onnx, serialized
 from edgemeter.prepare.quantization import quantizing
+from edgemeter.prepare.quantization.quantizer import quantizer_of
 from edgemeter.prepare.running import reference_of, slots_of
 from edgemeter.prepare.samples import Feeding, gather
 from edgemeter.prepare.sources import Source
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import write_atomic, write_error
 
-_WRITERS = {"onnx": edited_onnx, "tflite": edited_tflite}
 _NAME_LENGTH = 48  # characters, of the model's name and of the change
 
 
 def check_writable(graph: Graph) -> None:
-    if graph.format not in _WRITERS or not graph.path:
+    if not FORMATS[graph.format].write_edited or not graph.path:
         cause = f"changed {graph.format} models can be predicted, but not written or measured"
         raise EdgemeterError(graph.name, cause, "Leave out -o and --verify, or give a TFLite or ONNX file")
 
@@ -33,7 +33,7 @@ def check_writable(graph: Graph) -> None:
 def written(source: Source, original: Graph, trial: Trial) -> Graph:
     """In the source's scratch folder. It has been run once."""
     if trial.plan.edit is not None:
-        data = _WRITERS[original.format](original, trial.graph)
+        data = resolve_name(FORMATS[original.format].write_edited or "")(original, trial.graph)
     elif original.external_files:
         data = serialized(original.name, load_onnx(original.name, original.files()[0]))
     else:
@@ -41,11 +41,10 @@ def written(source: Source, original: Graph, trial: Trial) -> Graph:
     shapes = {tensor.name: tensor.dims for tensor in trial.graph.inputs}
     graph = read_result(source, original.format, data, shapes, original.signature)
     if trial.plan.precision:
-        is_onnx_dynamic = (graph.format, trial.plan.precision) == ("onnx", "dynamic")  # as it was predicted
-        skip = list({node.source_op for node in graph.walk() if is_onnx_dynamic and node.op.family == "conv"})
-        graph = quantizing.quantize(
-            source, graph, Feeding(), quantizing.Wishes(trial.plan.precision, math.inf, skip)
-        ).graph
+        in_float = quantizer_of(graph).slow_when_dynamic if trial.plan.precision == "dynamic" else ()  # as predicted
+        skip = list({node.source_op for node in graph.walk() if node.op.family in in_float})
+        options = quantizing.QuantizeOptions(trial.plan.precision, math.inf, skip)
+        graph = quantizing.quantize(source, graph, Feeding(), options).graph
     elif obstacle := reference_of(graph, gather(graph.name, slots_of(graph), Feeding(), [], 1)).obstacle:
         raise EdgemeterError(
             graph.name, obstacle.replace("the original", "it"), "Make this change in the model's source"

@@ -1,8 +1,9 @@
-"""Measuring models."""
+"""Measuring models, looking at devices, and importing other tools' measurements."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
+from edgemeter.api.arguments import OnError, SetupArguments
 from edgemeter.devices.device import DEFAULT_TIMEOUT_S
 from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.formats.sweeps import Sizes, is_sweep
@@ -11,6 +12,7 @@ from edgemeter.measuring.request import Request, measure_request, sweep_of
 from edgemeter.records.arguments import check_arguments
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import StrPath
+from edgemeter.records.results.device_report import DeviceReport
 from edgemeter.records.results.measurement import Measurement
 from edgemeter.records.results.shown import Results
 from edgemeter.runtimes.inputs import Inputs, named_inputs
@@ -19,34 +21,33 @@ from edgemeter.timing.job import DEFAULT_DURATION_S
 from edgemeter.timing.on_device import Result
 
 
+class MeasureArguments(SetupArguments, total=False):
+    input_shapes: InputShapes | None
+    signature: str | None
+    inputs: Inputs | None
+    max_ms: float | None
+    percentile: float | None
+    max_mb: float | None
+    prompt_tokens: int | None
+    new_tokens: int | None
+    context: int | None
+    min_tokens_per_s: float | None
+
+
 def measure(
     model: Model,
     *,
     device: str = "local",
-    runtime: str | None = None,
-    delegate: str | None = None,
     threads: Sizes = 1,
-    cpus: str | Iterable[int] | None = None,
-    binary: StrPath | None = None,
-    frequency: str | int | None = None,
-    input_shapes: InputShapes | None = None,
     dims: Mapping[str, Sizes] | None = None,
-    signature: str | None = None,
-    inputs: Inputs | None = None,
     seed: int = 0,
     pace_ms: float = 0.0,
     profile: bool = False,
     tune_trials: int = 0,
     duration: str | float = DEFAULT_DURATION_S,
     timeout: str | float = DEFAULT_TIMEOUT_S,
-    max_ms: float | None = None,
-    percentile: float | None = None,
-    max_mb: float | None = None,
-    prompt_tokens: int | None = None,
-    new_tokens: int | None = None,
-    context: int | None = None,
-    min_tokens_per_s: float | None = None,
     output: StrPath | None = None,
+    **arguments: Unpack[MeasureArguments],
 ) -> Measurement | Any:
     """Time a model in a child process. `inputs` maps input names to arrays or .npy files.
 
@@ -54,36 +55,11 @@ def measure(
     `max_mb` is a budget for the peak memory. A language model reads `prompt_tokens` and writes `new_tokens`.
     A list in `dims` or for `threads` makes a sweep, and gives `Results` with a Measurement for each point.
     """
-    request = Request(
-        device=device,
-        runtime=runtime,
-        delegate=delegate,
-        cpus=cpus,
-        binary=binary,
-        frequency=frequency,
-        input_shapes=input_shapes,
-        signature=signature,
-        inputs=named_inputs(inputs),
-        seed=seed,
-        pace_ms=pace_ms,
-        profile=profile,
-        tune_trials=tune_trials,
-        duration=duration,
-        timeout=timeout,
-        max_ms=max_ms,
-        percentile=percentile,
-        max_mb=max_mb,
-        prompt_tokens=prompt_tokens,
-        new_tokens=new_tokens,
-        context=context,
-        min_tokens_per_s=min_tokens_per_s,
-    )
-    models, request, counts = sweep_of([model], request, dims, threads)
-    results = Results[Measurement]()
-    for result in measure_request(models, request, output, threads=counts):
-        if isinstance(result, EdgemeterError):
-            raise result
-        results.append(result)
+    timing: dict[str, Any] = {"seed": seed, "pace_ms": pace_ms, "duration": duration, "timeout": timeout}
+    timing |= {"profile": profile, "tune_trials": tune_trials, "threads": threads, "dims": dims}
+    results = measure_many([model], device=device, output=output, **timing, **arguments)
+    for error in (each for each in results if isinstance(each, EdgemeterError)):
+        raise error
     return results if is_sweep(dims, threads) else results[0]
 
 
@@ -111,3 +87,32 @@ def measure_many(
     if len(devices) == 1 and ray is None:
         return Results(measure_request(listed, request, output, on_progress=on_progress, threads=counts))
     return Results(measure_on_farm(listed, counts, request, devices, ray, output, on_progress))
+
+
+def list_devices() -> list[DeviceReport]:
+    """This machine, the named devices and those that adb sees. Only this machine is looked at."""
+    from edgemeter.jobs import devices
+
+    return devices.list_devices()
+
+
+def check_device(device: str = "local", *, binary: str | None = None) -> DeviceReport:
+    """Connect to a device, try what a measurement needs, and report what bears on its latencies.
+
+    What a lost run left there, such as a pinned clock, is undone.
+    """
+    from edgemeter.jobs import devices
+
+    return devices.check_device(device, binary)
+
+
+def import_logs(
+    logs: StrPath | Iterable[StrPath], output: StrPath | None = None, *, on_error: OnError | None = None
+) -> list[Measurement]:
+    """One Measurement for each run in the logs. `-` is standard input.
+
+    A failed run or an unreadable log raises its error, unless `on_error` takes it.
+    """
+    from edgemeter.jobs import importing
+
+    return importing.import_logs(logs, output, on_error)

@@ -1,99 +1,36 @@
-"""Reading models."""
+"""Reading models, and listing what can read and run them."""
 
-import os
-from collections import Counter
-from collections.abc import Mapping
+from typing import Unpack
 
-from edgemeter.formats.catalog import FORMATS
-from edgemeter.formats.denormals import denormal_weights
-from edgemeter.formats.input_shapes import InputShapes, with_dims
-from edgemeter.graph.counts import multiply_adds, parameters
-from edgemeter.graph.dependence import sizing_warning
-from edgemeter.graph.model import Graph, Node, Tensor
-from edgemeter.graph.ops import Op
-from edgemeter.records.errors import UsageError, some
-from edgemeter.records.files import StrPath, check_output, write_atomic
-from edgemeter.records.results.inspection import Inspection, Port
+from edgemeter.api.arguments import ModelArguments, reading_of
+from edgemeter.graph.model import Graph
+from edgemeter.jobs import models
+from edgemeter.records.files import StrPath
+from edgemeter.records.registry import Plugin
+from edgemeter.records.results.inspection import Inspection
 from edgemeter.runtimes.loading import Model, load_graph
 
 
-def load(
-    path: Model,
-    *,
-    input_shapes: InputShapes | None = None,
-    dims: Mapping[str, int] | None = None,
-    signature: str | None = None,
-) -> Graph:
+def load(path: Model, **arguments: Unpack[ModelArguments]) -> Graph:
     """Read a model once, to pass to the other functions. Its weights are not kept."""
-    input_shapes = with_dims(input_shapes, dims)
-    return load_graph(path, input_shapes, signature)
+    return load_graph(path, *reading_of(arguments))
 
 
-def inspect(
-    model: Model,
-    *,
-    input_shapes: InputShapes | None = None,
-    dims: Mapping[str, int] | None = None,
-    signature: str | None = None,
-) -> Inspection:
+def inspect(model: Model, **arguments: Unpack[ModelArguments]) -> Inspection:
     """A model's inputs, outputs, ops and size."""
-    input_shapes = with_dims(input_shapes, dims)
-    graph = load_graph(model, input_shapes, signature)
-    nodes = list(graph.walk())
-    warnings = list(graph.notes)
-    if graph.sized_by:
-        warnings.append(f"{sizing_warning(graph.sized_by)}, so the shapes and counts may be far from a real run's")
-    if opaque := list({node.source_op: None for node in nodes if _is_opaque(node)}):
-        warnings.append(f"the work inside {some(opaque)} is unknown, and is not counted")
-    if tiny := denormal_weights(graph):
-        warnings.append(f"denormal weights, which can slow a CPU severalfold, in {some(tiny, 3)}; flush them to zero")
-    if missing := graph.missing_files():
-        warnings.append(f"the weights file {some(missing)} is missing; the model can be predicted but not measured")
-    return Inspection(
-        model=graph.name,
-        format=graph.format,
-        ops=len(nodes),
-        op_types=dict(Counter(node.source_op for node in nodes).most_common()),
-        macs=multiply_adds(graph),
-        parameters=parameters(graph),
-        inputs=tuple(map(port_of, graph.inputs)),
-        outputs=tuple(map(port_of, graph.outputs)),
-        signature=graph.signature,
-        signatures=graph.signatures,
-        warnings=tuple(warnings),
-    )
-
-
-def _is_opaque(node: Node) -> bool:
-    return node.op in (Op.CUSTOM, Op.UNKNOWN) and node.macs is None
-
-
-def port_of(tensor: Tensor) -> Port:
-    if given := tensor.quantization:
-        return Port(tensor.name, tensor.shape, tensor.dtype, given.scale, given.zero_point)
-    return Port(tensor.name, tensor.shape, tensor.dtype)
+    return models.inspect(load(model, **arguments))
 
 
 def example(path: StrPath) -> None:
     """Write a small image classifier with random weights: `path` ends in .tflite, .onnx or a plug-in's format."""
-    from edgemeter.formats.example import example_model
-
-    model_format = os.path.splitext(path)[1].lower().lstrip(".")
-    if not ((found := FORMATS.get(model_format)) and found.write):
-        endings = " or ".join(f".{each.name}" for each in FORMATS if each.write)
-        raise UsageError(path, "the name gives no format", f"End it in {endings}")
-    check_output(path)
-    data = example_model(model_format)
-    if os.path.exists(path):
-        with open(path, "rb") as file:
-            if file.read(len(data) + 1) != data:
-                raise UsageError(path, "another file has this name", "Choose a new name")
-    write_atomic(path, data)
+    models.write_example(path)
 
 
-def torchvision_model(name: str, shape: tuple[int, ...] = (1, 3, 224, 224)) -> Graph:
-    """A torchvision classifier, by its own name or by nn-Meter's for it."""
-    short = {"squeezenet": "squeezenet1_0", "shufflenet_v2": "shufflenet_v2_x1_0", "mnasnet": "mnasnet1_0"}
-    graph = load_graph(f"torchvision:{short.get(name, name)}", {"": shape})
-    graph.name = name
-    return graph
+def plugins() -> list[Plugin]:
+    """Each runtime, format, transport and log parser, built in or installed. One that cannot be used has an `error`."""
+    from edgemeter.devices.schemes import SCHEMES
+    from edgemeter.formats.catalog import FORMATS
+    from edgemeter.runtimes.catalog import RUNTIMES
+    from edgemeter.runtimes.log_files import LOGS
+
+    return [*RUNTIMES.listing(), *FORMATS.listing(), *SCHEMES.listing(), *LOGS.listing()]

@@ -31,7 +31,7 @@ from edgemeter.reports import terminal
 @options.as_json
 def compare(base: str, new: str, form: str | None, top: int, as_json: bool, **settings: Any) -> int:
     """Say how much slower a new model is than its base, and where."""
-    from edgemeter.api import comparing as api
+    from edgemeter.api import deciding as api
     from edgemeter.reports.markdown import to_markdown
     from edgemeter.reports.views import view_of
 
@@ -70,7 +70,7 @@ def compare(base: str, new: str, form: str | None, top: int, as_json: bool, **se
 @options.as_json
 def advise(model: str, as_json: bool, **settings: Any) -> int:
     """Find the least changes that bring a model within a budget."""
-    from edgemeter.api import advising as api
+    from edgemeter.api import deciding as api
 
     out = Output(as_json)
     with out.guarding(model):

@@ -17,7 +17,7 @@ from edgemeter.reports import terminal
 @options.as_json
 def devices(device: str | None, binary: str | None, as_json: bool) -> int:
     """List the devices, or check what works on one and how to fix the rest."""
-    from edgemeter.api import devices as api
+    from edgemeter.api import measuring as api
 
     out = Output(as_json, spaced=False)
     with out.guarding(device or "devices"):
@@ -32,7 +32,7 @@ def devices(device: str | None, binary: str | None, as_json: bool) -> int:
 @options.as_json
 def plugins(as_json: bool) -> int:
     """List the runtimes, formats and transports, and the package that provides each."""
-    from edgemeter.api import plugins as api
+    from edgemeter.api import models as api
 
     out = Output(as_json, spaced=False)
     for each in api.plugins():

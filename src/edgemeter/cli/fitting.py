@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 @options.as_json
 def fit(tables: tuple[str, ...], output: str, as_json: bool, **settings: Any) -> int:
     """Fit a predictor to a table of whole models' latencies."""
-    from edgemeter.api import fitting as api
+    from edgemeter.api import training as api
 
     out = Output(as_json)
     with progress("reading") as show:
@@ -60,7 +60,7 @@ def fit(tables: tuple[str, ...], output: str, as_json: bool, **settings: Any) ->
 @options.as_json
 def calibrate(models: tuple[str, ...], predictor: str | None, output: str, as_json: bool, **settings: Any) -> int:
     """Adapt a predictor to another device, binary or clock, from 1 to 200 latencies. Models are measured now."""
-    from edgemeter.api import fitting as api
+    from edgemeter.api import training as api
 
     out = Output(as_json)
     with progress("measuring") as show:

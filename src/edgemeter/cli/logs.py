@@ -22,7 +22,7 @@ def import_logs(logs: tuple[str, ...], top: int, output: str | None, as_json: bo
     They are benchmark_model, llama-bench, ExecuteNetwork, onnxruntime_perf_test, benchmark_app, benchncnn, trtexec,
     executor_runner and VLab.
     """
-    from edgemeter.api.importing import STDIN, read_results
+    from edgemeter.jobs.importing import STDIN, read_results
     from edgemeter.records.files import check_output
     from edgemeter.records.results.measurement import save_measurements
 
@@ -56,7 +56,7 @@ def import_logs(logs: tuple[str, ...], top: int, output: str | None, as_json: bo
 @options.as_json
 def report(files: tuple[str, ...], form: str, output: str, as_json: bool) -> None:
     """Write logs or saved results as a web page, a spreadsheet or a VLab report. Two files are compared."""
-    from edgemeter.api import reporting as api
+    from edgemeter.api import explaining as api
 
     out = Output(as_json, spaced=False)
     for path in api.report(files, output, format=form):

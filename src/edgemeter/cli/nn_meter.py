@@ -92,7 +92,7 @@ def named_models(
     flags: dict[str, str], more: tuple[str, ...], shapes: Any, signature: str | None
 ) -> Iterator["Graph | EdgemeterError"]:
     """The models that one of nn-Meter's flags names, followed by `more` of the same kind."""
-    from edgemeter.api.models import torchvision_model
+    from edgemeter.jobs.models import torchvision_model
     from edgemeter.measuring.references import graphs_in
 
     if len(flags) > 1:
@@ -139,7 +139,7 @@ def get_ir(
     **named: str | None,
 ) -> int:
     """Write a model of any format as nn-Meter's IR."""
-    from edgemeter.api.exporting import save_ir
+    from edgemeter.formats.nn_meter.exporting import save_ir
     from edgemeter.runtimes.loading import load_graph
 
     models = list(options.given(named).values())

@@ -71,8 +71,8 @@ def predict(
     **flags: Any,
 ) -> int:
     """Predict the latency of models, without timing them. A JSON Lines file is many models."""
-    from edgemeter.api.predicting import answers
     from edgemeter.formats.sweeps import points
+    from edgemeter.jobs.predicting import answers
     from edgemeter.predicting.answers import swept
     from edgemeter.predicting.options import PredictArguments, options_from
     from edgemeter.predicting.predictor import Predictor, on_threads
@@ -143,8 +143,8 @@ def _for_this_machine(
     models: Iterable[Any], predict_options: "PredictOptions", threads: tuple[int, ...], out: Output, *, whole: bool
 ) -> Iterator[tuple[list["Predictor"], list[Any]]]:
     """Each model, with the local predictor for its format. With `whole`, files are left unread."""
-    from edgemeter.api.predicting import local_predictor, local_runtime
     from edgemeter.formats.nn_meter.json_lines import holds_many
+    from edgemeter.jobs.predicting import local_predictor, local_runtime
     from edgemeter.predicting.answers import load_for
 
     local: dict[str, list[Predictor]] = {}

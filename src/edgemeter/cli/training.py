@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def build_with_progress(**settings: Any) -> "Predictor":
-    from edgemeter.api.building import build
+    from edgemeter.api.training import build
 
     with progress() as show:
 
@@ -94,7 +94,7 @@ def build(as_json: bool, models: tuple[str, ...], more_models: tuple[str, ...], 
 @options.as_json
 def evaluate(models: tuple[str, ...], predictor: str, as_json: bool, **settings: Any) -> int:
     """Check a predictor against measurements. Give models to measure now, a table, or a file from `measure -o`."""
-    from edgemeter.api import evaluating as api
+    from edgemeter.api import training as api
 
     with progress("measuring") as show:
         found = api.evaluate(predictor, models, on_progress=show, **options.given(settings))

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from edgemeter.api.exporting import to_ir
-from edgemeter.api.models import torchvision_model
 from edgemeter.api.predicting import predictors
+from edgemeter.formats.nn_meter.exporting import to_ir
 from edgemeter.formats.nn_meter.reader import parse_ir
 from edgemeter.graph.model import Graph
+from edgemeter.jobs.models import torchvision_model
 from edgemeter.predicting.predictor import Predictor, stored_of
 from edgemeter.predictor.catalogue import locate
 from edgemeter.records.errors import EdgemeterError

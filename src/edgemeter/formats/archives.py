@@ -14,8 +14,7 @@ from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
-from edgemeter.formats.foreign import refuse_by_name
-from edgemeter.formats.recognising import PYTORCH_EXPORT
+from edgemeter.formats.foreign import PYTORCH_EXPORT, refuse_by_name
 from edgemeter.records.errors import EdgemeterError, brief, some
 from edgemeter.records.files import write_error
 
@@ -26,6 +25,7 @@ MAX_UNPACKED_BYTES = 16 << 30
 # A published tarball often holds one network several times. The earliest ending here is read.
 _ENDINGS = ("saved_model.pb", ".pb", "saved_model.pbtxt", ".onnx", ".tflite", ".meta", ".pbtxt", ".gguf", ".param")
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError)
+_Members = dict[str, tuple[int, Callable[[], Any]]]  # each regular file's size, and a function that opens it
 
 
 def model_among(subject: str, names: Sequence[str]) -> str:
@@ -45,31 +45,17 @@ def model_among(subject: str, names: Sequence[str]) -> str:
     raise EdgemeterError(subject, "it holds no model", "Name a model's file, or a SavedModel's folder")
 
 
-def is_keras(names: Sequence[str]) -> bool:
-    return "config.json" in names
-
-
-def torch_programs(names: Sequence[str]) -> list[str]:
-    """The members of a .pt2 file that are graphs."""
-    return [name for name in names if name.endswith(".json") and "models/" in name]
-
-
-def tar_member(path: str) -> tuple[str, bytes]:
-    """The model's name in the tarball, and its bytes."""
+def read_member(path: str) -> tuple[str, bytes]:
+    """The model's name in the archive, and its bytes."""
     with _members(path) as members:
-        chosen = model_among(path, list(members))
-        _check_member(path, chosen, members[chosen][0])
+        chosen = _choose(path, members, None)
         return chosen, members[chosen][1]().read()
 
 
 def unpack(path: str, folder: str, member: str | None = None) -> tuple[str, str]:
     """Write the model and the regular files around it. Returns its name in the archive, and its path."""
     with _members(path) as members:
-        named = [name for name in members if member and f"/{name}".endswith(f"/{member.removeprefix('./')}")]
-        if member and len(named) != 1:
-            raise EdgemeterError(path, f"no one member is called {member!r}", f"Use one of: {some(list(members), 10)}")
-        chosen = named[0] if member else model_among(path, list(members))
-        _check_member(path, chosen, members[chosen][0])
+        chosen = _choose(path, members, member)
         home = PurePosixPath(chosen).parent
         for name, (_, open_member) in members.items():
             if PurePosixPath(name).is_relative_to(home):
@@ -81,9 +67,17 @@ def unpack(path: str, folder: str, member: str | None = None) -> tuple[str, str]
     return chosen, os.path.join(folder, PurePosixPath(chosen).name)
 
 
+def _choose(path: str, members: _Members, member: str | None) -> str:
+    named = [name for name in members if member and f"/{name}".endswith(f"/{member.removeprefix('./')}")]
+    if member and len(named) != 1:
+        raise EdgemeterError(path, f"no one member is called {member!r}", f"Use one of: {some(list(members), 10)}")
+    chosen = named[0] if member else model_among(path, list(members))
+    _check_member(path, chosen, members[chosen][0])
+    return chosen
+
+
 @contextmanager
-def _members(path: str) -> Iterator[dict[str, tuple[int, Callable[[], Any]]]]:
-    """Each regular file's size, and a function that opens it."""
+def _members(path: str) -> Iterator[_Members]:
     if not tarfile.is_tarfile(path):
         if not zipfile.is_zipfile(path):
             raise EdgemeterError(path, "this is a compressed file, but not a whole tarball", "Unpack it first")
@@ -92,7 +86,7 @@ def _members(path: str) -> Iterator[dict[str, tuple[int, Callable[[], Any]]]]:
             yield {name: (zipped.getinfo(name).file_size, partial(zipped.open, name)) for name in names}
         return
     with _reading(path), tarfile.open(path) as archive:
-        members: dict[str, tuple[int, Callable[[], Any]]] = {}
+        members: _Members = {}
         total = 0
         for count, member in enumerate(archive, 1):
             total += member.size

@@ -9,6 +9,7 @@ from edgemeter.records.errors import EdgemeterError
 # As in ONNX, a small version comes first. Then comes a list of inputs, where ONNX has its producer's name.
 CORE_ML_HEAD = rb"\x08[\x02-\x1f]\x12[\x80-\xff]*[\x01-\x7f]\n"
 
+PYTORCH_EXPORT = "Save the model with torch.export.save, or pass the nn.Module in Python"
 _SOURCE = "Give the ONNX, TFLite or PyTorch model that it was made from"
 _TO_ONNX = "Convert it to ONNX, and give that file"
 _BUNDLE = "Unpack it, and give the TFLite model inside"

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from edgemeter.graph.attrs import Recurrent
 from edgemeter.graph.model import Graph, Shape, checked_shape
@@ -218,3 +219,10 @@ def _checked(path: str, declared: Mapping[str, Declared], given: InputShapes, re
                 f"Use --input-shape {name}={wanted}",
             )
     return fixed
+
+
+class Reading(NamedTuple):
+    """Which sizes and which signature of a model are wanted."""
+
+    shapes: InputShapes | None = None
+    signature: str | None = None

@@ -8,16 +8,18 @@ from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
-from edgemeter.formats.catalog import FORMATS, ReadOptions, format_titled
+from edgemeter.formats.catalog import FORMATS
+from edgemeter.formats.format import HEAD_BYTES, Format, ReadOptions
 from edgemeter.formats.hub import config_of, is_named
-from edgemeter.formats.input_shapes import TOKENS, InputShapes, Known, dims_of, resolve_inputs
-from edgemeter.formats.network.network import Network, layers_of
-from edgemeter.formats.recognising import HEAD_BYTES, check_size, recognise
+from edgemeter.formats.input_shapes import TOKENS, InputShapes, Known, dims_of
+from edgemeter.formats.language import GGUF
+from edgemeter.formats.nn_meter import IR
+from edgemeter.formats.recognising import check_size, recognise, recognise_file, recognise_object
 from edgemeter.formats.tflite.flatbuffer import Bytes
 from edgemeter.graph.model import DamagedModel, Graph, PastLimit
 from edgemeter.graph.verify import verify
 from edgemeter.records.errors import EdgemeterError, InternalError, brief
-from edgemeter.records.files import MAX_TEXT_BYTES, StrPath, open_input
+from edgemeter.records.files import StrPath, open_input
 
 
 def model_file(path: str) -> str:
@@ -41,12 +43,12 @@ def read_model(
     if is_named(path):
         return _read_named(str(path), ReadOptions(input_shapes or {}, signature))
     source = model_file(name := os.fspath(path))
+    found = recognise_file(source)
+    if not found.read:
+        return _read_container(source, found, ReadOptions(input_shapes or {}, signature))
     with open_input(source) as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         if hasattr(mmap, "MADV_RANDOM"):
             data.madvise(mmap.MADV_RANDOM)  # read-ahead would pull in the weights
-        kind = recognise(source, data[:HEAD_BYTES])
-        if kind in ("tar", "zip", "Keras"):
-            return _read_container(source, kind, input_shapes or {}, signature)
         graph = read_bytes(name, data, input_shapes, signature, known)
     graph.name, graph.path = name, source
     return graph
@@ -54,14 +56,14 @@ def read_model(
 
 def _read_named(name: str, options: ReadOptions) -> Graph:
     """A known language model needs only its config, unless `sequence` asks for one pass as an exporter would see it."""
-    shapes, dims = options.input_shapes, dims_of(options.input_shapes)
+    shapes = options.input_shapes
     if name.startswith("hf:"):
         from edgemeter.formats.language.config import is_language_model
         from edgemeter.formats.language.reader import read_decoder
 
         config = config_of(name)
-        if TOKENS in dims or (is_language_model(config) and not shapes):
-            with reading(name, "GGUF", options.signature, is_whole=True):
+        if TOKENS in dims_of(shapes) or (is_language_model(config) and not shapes):
+            with reading(name, GGUF, options.signature, is_whole=True):
                 return read_decoder(name, config, shapes)
     from edgemeter.formats.torch.named import build
 
@@ -77,12 +79,12 @@ def read_bytes(
     signature: str | None = None,
     known: Known | None = None,
 ) -> Graph:
-    kind = recognise(name, data[:HEAD_BYTES])
-    check_size(name, kind, len(data))
-    if not (found := format_titled(kind)) or not found.read:
+    found = recognise(name, data[:HEAD_BYTES])
+    check_size(name, found, len(data))
+    if not found.read:
         raise EdgemeterError(name, "it is an archive, which is read only from a file of its own", "Unpack it first")
     read = resolve_name(found.read)
-    with reading(name, kind, signature):
+    with reading(name, found, signature):
         try:
             graph: Graph = read(name, data, ReadOptions(input_shapes or {}, signature, known))
         except DamagedModel as error:
@@ -110,7 +112,7 @@ def rebind(graph: Graph, input_shapes: InputShapes | None, known: Known | None =
     if graph.origin or not (graph.bind or graph.path):
         raise EdgemeterError(graph.name, "this Graph has no file to take other sizes from", "Pass the model itself")
     if graph.bind:
-        with reading(graph.name, FORMATS[graph.format].title):
+        with reading(graph.name, FORMATS[graph.format]):
             found = graph.bind(ReadOptions(input_shapes or {}, None, known))
     else:
         found = read_model(graph.path or "", input_shapes, graph.signature, known)
@@ -123,7 +125,7 @@ def read_ir_named(name: str, ir: Mapping[str, Any], shapes: InputShapes, signatu
 
     if not is_ir(ir):
         raise EdgemeterError(name, "this is not nn-Meter's IR", "Give an object of nodes, each with its `attr`")
-    with reading(name, "IR", signature):
+    with reading(name, IR, signature):
         return read_ir(name, ir, shapes)
 
 
@@ -140,66 +142,27 @@ def read_object(model: Any, input_shapes: InputShapes, signature: str | None) ->
     """A Network, a file's bytes, an IR dict, or a framework's own object."""
     if isinstance(model, bytes):
         return _without_file(read_bytes("(bytes)", model, input_shapes, signature))
-    if isinstance(model, Network):
-        graph = layers_of(model).graph()
-        if input_shapes or signature is not None:  # its sizes are fixed, so these can only be refused
-            with reading(model.name, "IR", signature):
-                declared = {tensor.name: tensor.dims for tensor in graph.inputs}
-                resolve_inputs(model.name, declared, input_shapes, graph.notes, resizable=False)
-        return graph
     if named := named_ir(model):
         return read_ir_named(*named, input_shapes, signature)
-    name, kind = type(model).__name__, kind_of_object(model)
-    if kind == "Keras":
-        from edgemeter.formats.tensorflow.keras_reader import read_keras_model
-
-        with reading(name, "Keras", signature, is_whole=True):
-            return read_keras_model(model.name, model, input_shapes)
-    if kind == "PyTorch":
-        from edgemeter.formats.torch.export import read_module
-        from edgemeter.formats.torch.modules import name_of
-
-        with reading(name := name_of(model), "PyTorch", signature, is_whole=True):
-            return read_module(name, model, input_shapes)
-    return _without_file(read_bytes(name, model.SerializeToString(), input_shapes, signature))
+    name, found = recognise_object(model)
+    if not found.read_object:
+        return _without_file(read_bytes(name, model.SerializeToString(), input_shapes, signature))
+    with reading(name, found, signature, is_whole=True):
+        graph: Graph = resolve_name(found.read_object)(name, model, input_shapes)
+    return graph
 
 
-def kind_of_object(model: Any) -> str:
-    """By its classes, so that no framework is imported to ask."""
-    classes = {(each.__module__.partition(".")[0], each.__name__) for each in type(model).__mro__}
-    name = type(model).__name__
-    if ("keras", "Model") in classes:
-        return "Keras"
-    if classes & {("torch", "Module"), ("torch", "ExportedProgram"), ("edgemeter", "TorchModel")}:
-        return "PyTorch"
-    if name in ("ModelProto", "GraphDef", "MetaGraphDef"):
-        return "ONNX" if name == "ModelProto" else "TensorFlow"
-    fix = "Give a path, nn-Meter's IR, a Keras model or an nn.Module"
-    raise EdgemeterError("model", f"this object is not a model, but of the type {name}", fix)
-
-
-def _read_container(path: str, kind: str, shapes: InputShapes, signature: str | None) -> Graph:
-    from edgemeter.formats import archives
-
-    names = archives.zip_names(path) if kind == "zip" else []
-    if kind == "Keras" or archives.is_keras(names):
-        from edgemeter.formats.tensorflow.keras_reader import load_keras, read_keras_model
-
-        with reading(path, "Keras", signature, is_whole=True):
-            graph = read_keras_model(path, load_keras(path), shapes)
-    elif programs := archives.torch_programs(names):
-        from edgemeter.formats.torch.reader import choose_program, read_program
-
-        with reading(path, "PyTorch", None):
-            document = archives.zip_member(path, choose_program(path, programs, signature), MAX_TEXT_BYTES)
-            graph = read_program(path, document, shapes)
-    else:
-        member = archives.model_among(path, names) if names else None
-        member, data = (member, archives.zip_member(path, member)) if member else archives.tar_member(path)
-        graph = _without_file(read_bytes(path, data, shapes, signature))
-        graph.notes.append(f"its member {member} was read")
+def _read_container(path: str, found: Format, options: ReadOptions) -> Graph:
+    if found.read_path:
+        with reading(path, found, options.signature, is_whole=found.needs_framework):
+            graph: Graph = resolve_name(found.read_path)(path, options)
+        graph.path = path
         return graph
-    graph.path = path
+    from edgemeter.formats.archives import read_member
+
+    member, data = read_member(path)
+    graph = _without_file(read_bytes(path, data, options.input_shapes, options.signature))
+    graph.notes.append(f"its member {member} was read")
     return graph
 
 
@@ -220,19 +183,19 @@ def leave_unsettled(graph: Graph, obstacle: str) -> None:
 
 
 @contextmanager
-def reading(name: str, kind: str, signature: str | None = None, *, is_whole: bool = False) -> Iterator[None]:
+def reading(name: str, found: Format, signature: str | None = None, *, is_whole: bool = False) -> Iterator[None]:
     """Turns a reader's failure into our error. `is_whole` says that the model's own framework has accepted it."""
-    if signature is not None and not ((found := format_titled(kind)) and found.has_signatures):
-        raise EdgemeterError(name, f"{kind} models have no signatures", "Leave out --signature")
+    if signature is not None and (is_whole or not found.has_signatures):
+        raise EdgemeterError(name, f"{found.title} models have no signatures", "Leave out --signature")
     try:
         yield
     except PastLimit as error:
         raise EdgemeterError(name, f"{error}, which is the limit", "Split the model, or use smaller inputs") from error
     except DamagedModel as error:
         if is_whole:
-            cause = f"edgemeter cannot follow this {kind} model ({brief(error, 120)})"
+            cause = f"edgemeter cannot follow this {found.title} model ({brief(error, 120)})"
             raise EdgemeterError(name, cause, "Export it to ONNX or TFLite, and give that file") from error
-        cause = f"the {kind} model is cut short or damaged ({brief(error, 120)})"
+        cause = f"the {found.title} model is cut short or damaged ({brief(error, 120)})"
         raise EdgemeterError(name, cause, "Download or export it again") from error
     except (EdgemeterError, MemoryError, OSError):
         raise

@@ -25,13 +25,19 @@ from edgemeter.timing.on_device import measure_on_device
 
 def run_experiment(
     found: Explanation,
-    sides: Sequence[Result],
+    first: Sequence[Result],
+    second: Sequence[Result],
     request: Request,
     model: StrPath | None,
     binaries: Sequence[str],
     on_progress: Callable[[float], None] | None,
 ) -> Explanation:
     """`binaries` has one program for both sides, or one for each."""
+    if len(first) > 1:
+        raise UsageError(
+            "--device", "an experiment needs one model, and these are tables", "Give one result for each side"
+        )
+    sides = [*first, *second]
     if len(binaries) > len(sides):
         raise UsageError("--binary", "it is given more often than there are sides", "Give A's, then B's")
     graph, warnings = _model(sides, request, model), list(found.warnings)

@@ -2,23 +2,22 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from edgemeter.formats import archives
+from edgemeter.formats.archives import unpack
+from edgemeter.formats.format import Format
 from edgemeter.formats.hub import is_named
 from edgemeter.formats.input_shapes import InputShapes
-from edgemeter.formats.network.network import Network
-from edgemeter.formats.reading import kind_of_object, model_file
-from edgemeter.formats.recognising import HEAD_BYTES, check_size, recognise
+from edgemeter.formats.reading import model_file
+from edgemeter.formats.recognising import ARCHIVE, recognise_file, recognise_object
 from edgemeter.formats.tensorflow.checkpoints import checkpoint_prefix
-from edgemeter.formats.torch.modules import name_of
 from edgemeter.graph.model import Graph
 from edgemeter.records.errors import EdgemeterError, UsageError
-from edgemeter.records.files import StrPath, open_input
+from edgemeter.records.files import StrPath
 from edgemeter.records.scratch import ScratchFolder
 
 MEMBER = re.compile(r"(.+\.(?:tgz|tar|gz|xz|bz2|zip)):(.+)", re.IGNORECASE)
@@ -27,7 +26,7 @@ MEMBER = re.compile(r"(.+\.(?:tgz|tar|gz|xz|bz2|zip)):(.+)", re.IGNORECASE)
 @dataclass(slots=True)
 class Source:
     name: str
-    kind: str  # as `recognise` names it, or "PyTorch" or "Network"
+    format: Format
     path: str = ""
     held: Any = None  # a framework's own object, which has no path
     files: list[str] = field(default_factory=list)
@@ -87,34 +86,19 @@ def open_source(model: Any) -> Source:
         path = meta if os.path.isfile(meta := checkpoint_prefix(path) + ".meta") else path
     elif os.path.isdir(path):
         path = model_file(path)
-    source = Source(name, _kind(path), path, files=[path])
-    names = archives.zip_names(path) if source.kind == "zip" else []
-    if archives.is_keras(names):
-        source.kind = "Keras"
-    elif archives.torch_programs(names):
-        source.kind = "PyTorch"
-    elif source.kind in ("zip", "tar"):
-        member, source.path = archives.unpack(path, source.scratch("unpacked"), member)
-        source.kind = _kind(source.path, f"{path}:{member}")
+    source = Source(name, recognise_file(path), path, files=[path])
+    if source.format is ARCHIVE:
+        member, source.path = unpack(path, source.scratch("unpacked"), member)
+        source.format = recognise_file(source.path, f"{path}:{member}")
         source.notes.append(f"its member {member} was read")
-        if source.kind in ("zip", "tar"):
+        if source.format is ARCHIVE:
             raise EdgemeterError(name, "an archive inside another", "Unpack it first")
     return source
 
 
-def _kind(path: str, name: str | None = None) -> str:
-    with open_input(path) as file:
-        kind = recognise(name or path, file.read(HEAD_BYTES))
-    check_size(name or path, kind, os.path.getsize(path))
-    return kind
-
-
 def _of_object(model: Any) -> Source:
-    kind = "Network" if isinstance(model, Network) else "IR" if isinstance(model, Mapping) else kind_of_object(model)
-    source = Source(model.name if kind == "Network" else type(model).__name__, kind, held=model)
-    if kind == "PyTorch":
-        source.name = name_of(model)
-    if kind == "ONNX":
-        source.path = source.scratch("model.onnx")
+    source = Source(*recognise_object(model), held=model)
+    if source.format.is_exported:  # the runtimes and the quantizers take files
+        source.path = source.scratch(f"model.{source.format.name}")
         Path(source.path).write_bytes(model.SerializeToString())
     return source

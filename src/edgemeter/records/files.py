@@ -77,10 +77,15 @@ def sha256(path: StrPath) -> str:
 def read_bytes(path: StrPath) -> bytes:
     """Of a text file."""
     with open_input(path) as file:
-        if os.fstat(file.fileno()).st_size > MAX_TEXT_BYTES:
-            raise EdgemeterError(path, f"larger than the limit of {MAX_TEXT_BYTES >> 20} MB", "Check the path")
-        refuse_stand_in(path, data := file.read())
-        return data
+        return text_bytes(path, file)
+
+
+def text_bytes(name: StrPath, file: BinaryIO) -> bytes:
+    data = file.read(MAX_TEXT_BYTES + 1)
+    if len(data) > MAX_TEXT_BYTES:
+        raise EdgemeterError(name, f"larger than the limit of {MAX_TEXT_BYTES >> 20} MB", "Check the path, or split it")
+    refuse_stand_in(name, data)
+    return data
 
 
 def read_text(path: StrPath) -> str:

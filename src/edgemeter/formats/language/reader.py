@@ -6,7 +6,7 @@ import re
 from functools import partial
 from typing import Any
 
-from edgemeter.formats.catalog import ReadOptions
+from edgemeter.formats.format import ReadOptions
 from edgemeter.formats.hub import has_file
 from edgemeter.formats.input_shapes import PAST, TOKENS, InputShapes, Shapes, dims_of, resolve_inputs
 from edgemeter.formats.language.config import read_config

@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 
-from edgemeter.formats.catalog import ReadOptions
+from edgemeter.formats.format import ReadOptions
 from edgemeter.formats.input_shapes import Declared, resolve_inputs
 from edgemeter.formats.ncnn.layers import READERS, LayerReader, stated_shape
 from edgemeter.formats.ncnn.param import Layer, parse_param

@@ -1,1 +1,14 @@
 """Networks that are described layer by layer, with no file and no framework."""
+
+from edgemeter.formats.format import Format
+
+# It is in no file, so it is not among FORMATS.
+NETWORK = Format(
+    name="network",
+    title="Network",
+    read=None,
+    is_description=True,
+    classes=("edgemeter.Network",),
+    read_object="edgemeter.formats.network.network:read_network",
+    convert="edgemeter.prepare.converting:write_network",
+)

@@ -6,10 +6,11 @@ from typing import Any
 
 import msgspec
 
+from edgemeter.formats.input_shapes import InputShapes, resolve_inputs
 from edgemeter.formats.network import calls
 from edgemeter.formats.network.calls import Addition, Mistake, Pair
 from edgemeter.formats.network.layers import INPUT, Block, Layers
-from edgemeter.graph.model import Shape
+from edgemeter.graph.model import Graph, Shape
 from edgemeter.records.errors import UsageError
 
 
@@ -189,3 +190,12 @@ def layers_of(network: Network) -> Layers:
     if len(first) == 1:  # the input is no block of its own
         first += rest.pop(0)
     return Layers(network.name, (first, *rest))
+
+
+def read_network(name: str, network: Network, shapes: InputShapes) -> Graph:
+    graph = layers_of(network).graph()
+    if shapes:  # its sizes are fixed, so others can only be refused
+        resolve_inputs(
+            name, {tensor.name: tensor.dims for tensor in graph.inputs}, shapes, graph.notes, resizable=False
+        )
+    return graph

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from edgemeter.formats.catalog import ReadOptions
+from edgemeter.formats.format import ReadOptions
 from edgemeter.formats.input_shapes import InputShapes, resolve_inputs
 from edgemeter.formats.onnx import attrs as onnx_attrs
 from edgemeter.formats.onnx import ops as onnx_ops

@@ -2,7 +2,7 @@
 
 import struct
 
-from edgemeter.formats.catalog import ReadOptions
+from edgemeter.formats.format import ReadOptions
 from edgemeter.formats.onnx.messages import pb
 from edgemeter.formats.onnx.reader import bind
 from edgemeter.formats.onnx.skim import SMALL_BYTES, STRIPPED

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from edgemeter.formats.catalog import ReadOptions
+from edgemeter.formats.format import ReadOptions
 from edgemeter.formats.input_shapes import Declared, check_batches, resolve_inputs
 from edgemeter.formats.onnx.attrs import describe
 from edgemeter.formats.onnx.messages import READABLE, array_of, attributes_of, dtype_of, fixed_shape, pb

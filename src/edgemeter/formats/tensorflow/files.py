@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from edgemeter.formats.catalog import ReadOptions
 from edgemeter.formats.extras import need, quietly
-from edgemeter.formats.recognising import is_text_proto
+from edgemeter.formats.format import ReadOptions
 from edgemeter.formats.tensorflow.ends import Ends, deduce_ends
 from edgemeter.formats.tensorflow.messages import message_type, unwrap_graph_item
 from edgemeter.formats.tensorflow.reader import read_graph_def
+from edgemeter.formats.tensorflow.text_proto import is_text_proto
 from edgemeter.formats.tflite.flatbuffer import Bytes
 from edgemeter.graph.model import DamagedModel, Graph, Tensor, check_count, checked_shape, reading_op
 from edgemeter.records.errors import EdgemeterError, brief, some

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from edgemeter.formats.extras import need, quietly
+from edgemeter.formats.format import ReadOptions
 from edgemeter.formats.input_shapes import Declared, InputShapes, resolve_inputs
 from edgemeter.formats.tensorflow.ends import Ends
 from edgemeter.formats.tensorflow.keras2 import upgrade
@@ -79,6 +80,10 @@ def in_float32(model: Any, notes: list[str]) -> Iterator[None]:
     finally:
         for layer, policy in mixed:
             layer.dtype_policy = policy
+
+
+def read_keras_file(path: str, options: ReadOptions) -> Graph:
+    return read_keras_model(path, load_keras(path), options.input_shapes)
 
 
 def read_keras_model(name: str, model: Any, shapes: InputShapes) -> Graph:

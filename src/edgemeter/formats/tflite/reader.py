@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from edgemeter.formats.catalog import ReadOptions
+from edgemeter.formats.format import ReadOptions
 from edgemeter.formats.input_shapes import Declared, check_batches, renamed, resolve_inputs
 from edgemeter.formats.tflite.attrs import arrange_inputs, describe, shape_detections
 from edgemeter.formats.tflite.flatbuffer import Bytes, Table, root, step_over

@@ -8,7 +8,10 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from edgemeter.formats.archives import zip_member, zip_names
+from edgemeter.formats.format import ReadOptions
 from edgemeter.formats.input_shapes import InputShapes, check_batches, resolve_inputs
+from edgemeter.formats.torch import PYTORCH
 from edgemeter.formats.torch import ops as torch_ops
 from edgemeter.formats.torch.sizes import bind, size_of, symbols_in
 from edgemeter.graph.branches import parallel_convolutions
@@ -26,6 +29,7 @@ from edgemeter.graph.model import (
 )
 from edgemeter.graph.ops import Op
 from edgemeter.records.errors import EdgemeterError, brief, some
+from edgemeter.records.files import MAX_TEXT_BYTES
 
 Json = Mapping[str, Any]
 
@@ -33,7 +37,13 @@ _WRAPPERS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 _INNER_TENSOR = "export.access_subclass_inner_tensor"  # gives the integers or the scales that a quantized weight holds
 
 
-def choose_program(path: str, members: Sequence[str], signature: str | None) -> str:
+def read_pt2(path: str, options: ReadOptions) -> Graph:
+    member = choose_program(path, zip_names(path), options.signature)
+    return read_program(path, zip_member(path, member, MAX_TEXT_BYTES), options.input_shapes)
+
+
+def choose_program(path: str, names: Sequence[str], signature: str | None) -> str:
+    members = PYTORCH.marked_among(names)
     """An archive may hold several programs, which are its signatures."""
     named = {PurePosixPath(member).stem: member for member in members}
     wanted = signature or ("model" if len(named) > 1 else next(iter(named)))

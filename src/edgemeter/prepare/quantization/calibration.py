@@ -1,7 +1,6 @@
 """The ranges that activations are rounded within."""
 
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,11 +15,6 @@ Range = tuple[float, float]
 _PERCENTILE = 99.995  # at each end
 _VALUES = 1 << 15  # of each tensor and sample, from which a distribution is taken
 _MASKED = 1e9  # what a mask adds to scores is at least this large
-
-
-class Recipe(NamedTuple):
-    kind: str
-    weight_bits: int = 8
 
 
 def is_mask(low: float, high: float) -> bool:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -18,28 +17,26 @@ from edgemeter.prepare.checking import MAX_CHECKED, FailedCheck, Reference, Samp
 from edgemeter.prepare.converting import read_result
 from edgemeter.prepare.quantization import remarks, requirements
 from edgemeter.prepare.quantization.agreement import agreement, relative_error, task_of
-from edgemeter.prepare.quantization.calibration import METHODS, Recipe
-from edgemeter.prepare.quantization.onnx_quantizer import OnnxQuantizer
+from edgemeter.prepare.quantization.calibration import METHODS
+from edgemeter.prepare.quantization.quantizer import Quantizer, Recipe, quantizer_of
 from edgemeter.prepare.quantization.sensitivity import Layer, Suspect, cost_of, fewest, layers_of, suspects
-from edgemeter.prepare.quantization.tflite_quantizer import TfliteQuantizer
 from edgemeter.prepare.resources import shortage
 from edgemeter.prepare.running import check_file, reference_of, slots_of
 from edgemeter.prepare.samples import Feeding, calibration_samples, gather
 from edgemeter.prepare.skipping import as_options, culprits, skipped_nodes
 from edgemeter.prepare.sources import Source
-from edgemeter.records.errors import EdgemeterError, UsageError, brief
+from edgemeter.records.errors import EdgemeterError, brief
 from edgemeter.records.results.preparation import Check, LayerError
 from edgemeter.runtimes.loading import load_graph
 
 KINDS = ("int8", "fp16", "dynamic", "int4")
 
-_QUANTIZERS: dict[str, type[TfliteQuantizer | OnnxQuantizer]] = {"tflite": TfliteQuantizer, "onnx": OnnxQuantizer}
 _COARSEST_FIRST = ("int4", "int8", "dynamic", "fp16")
 _LEAST_TO_SPLIT = 8  # samples, for some to be held out
 _MOST_VALUES = 1 << 25  # of the outputs that are compared
 
 
-class Wishes(NamedTuple):
+class QuantizeOptions(NamedTuple):
     """What is left at None is chosen for the model."""
 
     kind: str
@@ -71,7 +68,7 @@ def is_quantized(graph: Graph) -> bool:
 def refuse_unless_float(graph: Graph, kind: str) -> None:
     weights = [tensor for node in graph.walk() for tensor in node.inputs if tensor.constant and tensor.size > 16]
     halves, floats = (sum(t.size for t in weights if t.dtype == dtype) for dtype in ("float16", "float32"))
-    if is_quantized(graph) or (halves > floats and (kind == "fp16" or graph.format != "tflite")):
+    if is_quantized(graph) or (halves > floats and (kind == "fp16" or not quantizer_of(graph).takes_float16)):
         raise EdgemeterError(graph.name, "it is quantized already", "Start from the float32 model")
     if any(tensor.sparse for tensor in weights):
         raise EdgemeterError(
@@ -80,47 +77,43 @@ def refuse_unless_float(graph: Graph, kind: str) -> None:
 
 
 def quantize(
-    source: Source, before: Graph, feeding: Feeding, wishes: Wishes, times_ms: Callable[[], Mapping[str, float]] = dict
+    source: Source,
+    before: Graph,
+    feeding: Feeding,
+    options: QuantizeOptions,
+    times_ms: Callable[[], Mapping[str, float]] = dict,
 ) -> Quantized:
     """If the check fails, the error names ops that make it pass when they are left in float.
 
     `times_ms` gives the predicted time of each op, by its name.
     """
-    refuse_unless_float(before, wishes.kind)
-    job = _Job(source, before, feeding, wishes)
-    skipped, warnings = skipped_nodes(source.name, job.nodes, wishes.skip), list[str]()
-    if wishes.min_agreement:
+    refuse_unless_float(before, options.kind)
+    job = _Job(source, before, feeding, options)
+    skipped, warnings = skipped_nodes(source.name, job.nodes, options.skip), list[str]()
+    if options.min_agreement:
         used, held_out = job.split
-        requirements.check_enough_samples(before, job.task, wishes.min_agreement, used, held_out[: job.most])
+        requirements.check_enough_samples(before, job.task, options.min_agreement, used, held_out[: job.most])
     try:
         job.choose_calibration(skipped)
-        found = job.attempt(skipped, math.inf if wishes.min_agreement else wishes.tolerance, warnings)
+        found = job.attempt(skipped, math.inf if options.min_agreement else options.tolerance, warnings)
     except FailedCheck as error:
-        raise shortage(source.name, error) or job.blamed(error, wishes.skip, wishes.tolerance) from error
+        raise shortage(source.name, error) or job.blamed(error, options.skip, options.tolerance) from error
     job.check_quantized(found, skipped)
-    if wishes.min_agreement and not job.is_enough(found):
+    if options.min_agreement and not job.is_enough(found):
         found, skipped, warnings = job.search(found, skipped, times_ms())
     source.warnings += warnings
     job.remark_on(found, skipped)
     return found._replace(
-        check=msgspec.structs.replace(found.check, tolerance=wishes.tolerance),
+        check=msgspec.structs.replace(found.check, tolerance=options.tolerance),
         original_loads=job.references[0].loads,
         calibration=job.calibration if job.kind == "int8" else None,
     )
 
 
-def _lacks_vnni() -> bool:
-    """On such an x86 CPU, the sums of ONNX Runtime's 8-bit products saturate."""
-    with suppress(OSError):
-        flags = Path("/proc/cpuinfo").read_text()
-        return "sse2" in flags and "vnni" not in flags
-    return False
-
-
 class _Job:
-    def __init__(self, source: Source, before: Graph, feeding: Feeding, wishes: Wishes) -> None:
-        self.source, self.wishes, self.kind = source, wishes, wishes.kind
-        self.calibration, self.task = wishes.calibration or "minmax", wishes.task or task_of(before)
+    def __init__(self, source: Source, before: Graph, feeding: Feeding, options: QuantizeOptions) -> None:
+        self.source, self.options, self.kind = source, options, options.kind
+        self.calibration, self.task = options.calibration or "minmax", options.task or task_of(before)
         self.graphs = [
             before,
             *(self._signature(before, name, feeding) for name in before.signatures if name != before.signature),
@@ -155,7 +148,7 @@ class _Job:
     @cached_property
     def split(self) -> tuple[list[Sample], list[Sample]]:
         """The main signature's samples that calibrate and steer, and those that only check. Too few serve for both."""
-        samples, step = self.samples[0], 2 if self.wishes.min_agreement else 3
+        samples, step = self.samples[0], 2 if self.options.min_agreement else 3
         if self.feeding.data is None or len(samples) < _LEAST_TO_SPLIT or not (self.kind == "int8" or step == 2):
             return samples, samples
         return [each for i, each in enumerate(samples) if i % step != 1], samples[1::step]
@@ -168,7 +161,7 @@ class _Job:
 
     @cached_property
     def steering(self) -> Reference:
-        return reference_of(self.graphs[0], self.split[0], self.most if self.wishes.min_agreement else 2 * MAX_CHECKED)
+        return reference_of(self.graphs[0], self.split[0], self.most if self.options.min_agreement else 2 * MAX_CHECKED)
 
     @cached_property
     def references(self) -> list[Reference]:
@@ -185,28 +178,17 @@ class _Job:
         return found
 
     @cached_property
-    def quantizer(self) -> TfliteQuantizer | OnnxQuantizer:
-        is_onnx, bits = self.graphs[0].format == "onnx", self.wishes.weight_bits
-        if bits == 7 and not is_onnx:
-            raise UsageError(
-                "--weight-bits", "LiteRT's quantizer has no 7 bits, and its sums need none", "Leave it out"
-            )
-        if bits is None and is_onnx and self.kind in ("int8", "dynamic") and _lacks_vnni():
-            self.source.notes.append(
-                "weights have 7 bits, since this CPU's sums overflow with 8; for ARM, give --weight-bits 8"
-            )
-            bits = 7
-        return _QUANTIZERS[self.graphs[0].format](
-            self.graphs, Recipe(self.kind, bits or 8), [self.split[0], *self.samples[1:]]
-        )
+    def quantizer(self) -> Quantizer:
+        recipe = Recipe(self.kind, self.options.weight_bits)
+        return quantizer_of(self.graphs[0])(self.graphs, recipe, [self.split[0], *self.samples[1:]], self.source.notes)
 
     def choose_calibration(self, skipped: list[Node]) -> None:
         """Clipping rare values helps some models and ruins others, so real samples decide."""
-        if self.kind != "int8" or self.wishes.calibration or self.split[0] is self.split[1] or not self.references:
+        if self.kind != "int8" or self.options.calibration or self.split[0] is self.split[1] or not self.references:
             return
         errors = {}
         # "average" clips in every layer, which would leave a search no way to a high agreement.
-        for method in METHODS[: 2 if self.wishes.min_agreement else 3]:
+        for method in METHODS[: 2 if self.options.min_agreement else 3]:
             self.calibration = method
             errors[method] = relative_error(self.steering.results, self._outputs(skipped, (), self.steering))
         self.calibration = min(errors, key=errors.__getitem__)
@@ -220,16 +202,16 @@ class _Job:
         requirements.check_quantized(self.graphs[0], found.graph, self.kind, left, skipped)
 
     def is_enough(self, found: Quantized) -> bool:
-        check, wanted = found.check, self.wishes.min_agreement or 0
+        check, wanted = found.check, self.options.min_agreement or 0
         if check.agreement is None:
             raise EdgemeterError(self.source.name, f"no agreement can be measured: {check.obstacle}", "Check --data")
-        return check.agreement >= wanted and (check.scaled_difference or 0) <= self.wishes.tolerance
+        return check.agreement >= wanted and (check.scaled_difference or 0) <= self.options.tolerance
 
     def search(
         self, first: Quantized, skipped: list[Node], times_ms: Mapping[str, float]
     ) -> tuple[Quantized, list[Node], list[str]]:
         """The result, all the ops that it has in float, and its warnings."""
-        layers, steering, wanted = layers_of(self.graphs, set(skipped)), self.steering, self.wishes.min_agreement or 0
+        layers, steering, wanted = layers_of(self.graphs, set(skipped)), self.steering, self.options.min_agreement or 0
         few = replace(
             steering, samples=steering.samples[: MAX_CHECKED // 2], results=steering.results[: MAX_CHECKED // 2]
         )
@@ -259,7 +241,7 @@ class _Job:
             raise EdgemeterError(self.source.name, cause, fix)
         errors = tuple(_layer_error(each, any(each is other for other in chosen)) for each in ranked)
         return (
-            self.attempt(skipped, self.wishes.tolerance, warnings, kept)._replace(layer_errors=errors),
+            self.attempt(skipped, self.options.tolerance, warnings, kept)._replace(layer_errors=errors),
             skipped + kept,
             warnings,
         )
@@ -331,7 +313,7 @@ class _Job:
         if patterns and not is_worth_it(patterns):
             patterns = None
         is_noise = self.kind == "int8" and self.feeding.is_generated
-        can_search = self.feeding.data is not None and not self.wishes.min_agreement
+        can_search = self.feeding.data is not None and not self.options.min_agreement
         fixes = [
             f"add `{as_options(patterns)}` to leave the ops that cause this in float" if patterns else "",
             "calibrate with --data" if is_noise else "",
@@ -348,7 +330,7 @@ class _Job:
 
     def remark_on(self, found: Quantized, skipped: list[Node]) -> None:
         before, source, agreed = self.graphs[0], self.source, found.check.agreement
-        is_real = self.feeding.data is not None and not self.wishes.min_agreement
+        is_real = self.feeding.data is not None and not self.options.min_agreement
         source.warnings += remarks.on_agreement(agreed if is_real else None)
         left = Counter[str]() if found.layer_errors else self.quantizer.float_weights(found.data)
         source.warnings += remarks.on_size(before, len(found.data), left, bool(skipped))

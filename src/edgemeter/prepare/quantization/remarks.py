@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from edgemeter.graph.model import Graph, Node
 from edgemeter.graph.ops import Op
+from edgemeter.prepare.quantization.quantizer import quantizer_of
 from edgemeter.records.errors import some
 
 _WORTH_NAMING = 1024  # weights that stay in float
@@ -31,7 +32,8 @@ def on_size(before: Graph, size: int, left: Counter[str], has_skipped: bool) -> 
 def on_result(before: Graph, after: Graph, kind: str, nodes: Sequence[Node], skipped: int) -> Iterator[str]:
     if skipped:
         yield f"{skipped} op{'s' if skipped > 1 else ''} left in float"
-    if kind == "int8" and before.format == "tflite" and any(node.op in (Op.IF, Op.LOOP) for node in nodes):
+    has_branches = any(node.op in (Op.IF, Op.LOOP) for node in nodes)
+    if kind == "int8" and has_branches and not quantizer_of(before).calibrates_branches:
         yield "inside branches and loops only the weights are int8, since the calibrator does not enter them"
     ends = zip(before.inputs + before.outputs, after.inputs + after.outputs, strict=True)
     if any(old.dtype != new.dtype for old, new in ends):

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from edgemeter.formats.extras import need, quietly
+from edgemeter.formats.format import MAX_PROTOBUF_BYTES
 from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.formats.reading import reading
-from edgemeter.formats.recognising import MAX_PROTOBUF_BYTES
+from edgemeter.formats.tensorflow import KERAS, TENSORFLOW
 from edgemeter.formats.tensorflow.checkpoints import checkpoint_files, checkpoint_prefix, latest_checkpoint
 from edgemeter.formats.tensorflow.ends import Ends, deduce_ends, is_feed, producer
 from edgemeter.formats.tensorflow.files import Parsed, choose_signature, new_meta, parse, signature_ends
@@ -48,7 +49,7 @@ class Document:
 
     def ends(self) -> Ends:
         """The outputs, and those inputs that they need."""
-        with reading(self.name, "TensorFlow"):
+        with reading(self.name, TENSORFLOW):
             ends = self.stated or deduce_ends(self.name, self.graph_def, {item.name for item in self.items})
         return self.ends_for(ends.outputs, ends.inputs)
 
@@ -134,11 +135,11 @@ def open_document(
     source: Source, checkpoint: StrPath | None = None, signature: str | None = None, shapes: InputShapes | None = None
 ) -> Document:
     """`shapes` are for a Keras model, which is traced."""
-    if source.kind == "Keras":
+    if source.format is KERAS:
         return _from_keras(source, shapes or {})
-    if source.kind != "TensorFlow":
+    if source.format is not TENSORFLOW:
         fix = "Give a GraphDef, a MetaGraph, a SavedModel or a Keras model"
-        raise EdgemeterError(source.name, f"this is {source.kind}, not TensorFlow", fix)
+        raise EdgemeterError(source.name, f"this is {source.format.title}, not TensorFlow", fix)
     parsed = _parsed(source)
     document = Document(source, parsed.kind, parsed.meta, parsed.gradients, parsed.items)
     if chosen := choose_signature(source.name, parsed.meta, signature, source.notes):
@@ -161,7 +162,7 @@ def _parsed(source: Source) -> Parsed:
         bare = type(source.held).__name__ == "GraphDef"
         (meta.graph_def if bare else meta).CopyFrom(source.held)
         return Parsed("GraphDef" if bare else "MetaGraph", meta)
-    with open_input(source.path) as file, reading(source.name, "TensorFlow"):
+    with open_input(source.path) as file, reading(source.name, TENSORFLOW):
         return parse(source.name, file.read(), may_be_empty=True)
 
 
@@ -196,7 +197,7 @@ def _from_keras(source: Source, shapes: InputShapes) -> Document:
 
         serving = tf.function(call, input_signature=traced.structured_input_signature[0], autograph=False)
         tf.saved_model.save(module, source.scratch("keras"), signatures=serving)
-    saved = Source(source.name, "TensorFlow", source.scratch("keras/saved_model.pb"))
+    saved = Source(source.name, TENSORFLOW, source.scratch("keras/saved_model.pb"))
     document = open_document(saved)
     assert document.stated
     inputs, outputs = document.stated  # a signature has no order, so the model's is put back

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from edgemeter.formats.reading import reading
+from edgemeter.formats.tensorflow import TENSORFLOW
 from edgemeter.formats.tensorflow.ends import VARIABLES, Ends, changes_variable, producer
 from edgemeter.formats.tensorflow.files import new_meta, signatures_in
 from edgemeter.formats.tensorflow.messages import TABLE_INITIALIZERS
@@ -28,7 +29,7 @@ def freeze(
 ) -> tuple[Document, Reference]:
     """The frozen model, and what the original gives. `constants` fix inputs, as `Feeding.inputs` does."""
     check_structure(document)
-    with reading(document.name, "TensorFlow"):
+    with reading(document.name, TENSORFLOW):
         return _freeze(document, feeding, constants or {})
 
 

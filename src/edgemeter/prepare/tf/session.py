@@ -10,6 +10,7 @@ import numpy as np
 
 from edgemeter.formats.extras import quietly
 from edgemeter.formats.reading import reading
+from edgemeter.formats.tensorflow import TENSORFLOW
 from edgemeter.formats.tensorflow.checkpoints import checkpoint_files
 from edgemeter.formats.tensorflow.ends import VARIABLES, Ends, data_inputs, producer
 from edgemeter.prepare.checking import Array, Sample
@@ -93,7 +94,7 @@ class Loaded:
         self.document, self.ends, self.name = document, ends, document.name
         self.obstacle: RunError | None = None
         self.fixed: dict[str, Any] = {}  # fed at every call
-        with reading(self.name, "TensorFlow"):
+        with reading(self.name, TENSORFLOW):
             graph_def = _cut(with_constants(document.graph_def, document.items), ends.inputs.values())
         self.nodes = nodes = nodes_by_name(graph_def)
         self.needed = upstream(nodes, ends.outputs.values(), {producer(edge) for edge in ends.inputs.values()})

@@ -7,6 +7,7 @@ from typing import Any
 
 from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.formats.reading import reading
+from edgemeter.formats.tensorflow import TENSORFLOW
 from edgemeter.prepare import checking
 from edgemeter.prepare.checking import tolerance_or
 from edgemeter.prepare.outputs import open_for
@@ -54,7 +55,7 @@ def merge(
         raise UsageError("merge", "no partitions are given", "Give a list of them")
     documents = [open_document(open_for(part, feeding, output)) for part in parts]
     documents[0].source.files += [path for document in documents[1:] for path in document.source.files]
-    with reading(documents[0].name, "TensorFlow"):
+    with reading(documents[0].name, TENSORFLOW):
         merged = merging.merge(documents, keep_devices=keep_devices)
     _, ends, reference, _ = take_subject(merged, feeding)
     if not reference.obstacle:  # so far the merged graph has only shown which inputs it takes
@@ -83,7 +84,7 @@ def obfuscate(
     allowed, feeding = tolerance_or(tolerance, checking.EXACT), Feeding(data, inputs or {}, input_shapes or {}, pixels)
     document, ends, reference, variables = _subject(model, feeding, (output, mapping), checkpoint, signature, outputs)
     source, kind = document.source, kind_for(document, output)
-    with reading(source.name, "TensorFlow"):
+    with reading(source.name, TENSORFLOW):
         names = obfuscating.Renamer(document, obfuscating.interface(document, ends) | obfuscating.parse_keeps(keep))
         result = obfuscating.obfuscate(document, ends, names)
     if not ends.outputs:
@@ -172,7 +173,7 @@ def quantize(
         raise result.no_such_node(unmet[0])
     if outputs:
         Editor(result).prune()
-    with reading(document.name, "TensorFlow"):
+    with reading(document.name, TENSORFLOW):
         result.items = codebooks.take_items(result.graph_def, lambda name: bool(meets(name)))
     document.source.notes.append(codebooks.summary(result.items))
     return write_graph(

@@ -1,65 +1,39 @@
 """Exporting a model's weights: as they are stored, or as Compute Library loads them."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from pkgutil import resolve_name
+from typing import Any
 
 import numpy as np
 
-from edgemeter.formats.reading import read_bytes, reading
-from edgemeter.graph.model import Graph
 from edgemeter.prepare import checking
 from edgemeter.prepare.checking import Reference, Sample, compare, tolerance_or
-from edgemeter.prepare.converting import Choices, convert, frozen_tensorflow
-from edgemeter.prepare.onnx_files import load_onnx
+from edgemeter.prepare.converting import Choices
 from edgemeter.prepare.parts import parts_of
 from edgemeter.prepare.running import reference_of, slots_of
 from edgemeter.prepare.samples import calibration_samples, gather
 from edgemeter.prepare.sources import Source
-from edgemeter.prepare.weights import compute_library, stored
+from edgemeter.prepare.weights import compute_library
 from edgemeter.prepare.weights.folder import Folder
 from edgemeter.prepare.weights.forward import activations, to_qasymm8
 from edgemeter.prepare.weights.layers import Layer, read_layers
+from edgemeter.prepare.weights.opening import Opened
 from edgemeter.prepare.weights.stored import Weight
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.results.preparation import Check
-from edgemeter.runtimes.loading import load_graph
 
 
-class _Opened(NamedTuple):
-    weights: list[Weight]
-    graph: Callable[[], Graph]
-    reference: Reference | None = None
-
-
-def _open(source: Source, choices: Choices, *, as_layers: bool) -> _Opened:
-    shapes = choices.feeding.shapes
-    if source.kind == "PyTorch" and as_layers:
-        made = convert(source, "onnx", choices, checking.CONVERTED).graph
-        return _Opened(stored.of_onnx(load_onnx(source.name, made.files()[0])), lambda: made)
-
-    def graph() -> Graph:
-        return replace(load_graph(source.path, shapes, choices.signature), name=source.name)
-
-    if source.kind in ("TensorFlow", "Keras"):
-        frozen, reference = frozen_tensorflow(source, choices)
-        return _Opened(
-            stored.of_graph_def(frozen.graph_def),
-            lambda: read_bytes(source.name, frozen.meta.SerializeToString(), shapes),
-            reference,
+def _open(source: Source, choices: Choices, *, as_layers: bool) -> Opened:
+    if not source.format.open_weights:
+        is_empty = source.format.is_description
+        cause = (
+            "it describes a network, and holds no weights"
+            if is_empty
+            else f"{source.format.title} weights are not read"
         )
-    if source.kind == "PyTorch":
-        from edgemeter.prepare.from_torch import program_of
-
-        return _Opened(stored.of_torch(program_of(source, shapes, choices.signature)), graph)
-    if source.kind in ("IR", "Network"):
-        raise EdgemeterError(
-            source.name, "it describes a network, and holds no weights", "Give the model that it came from"
-        )
-    with reading(source.name, source.kind):
-        if source.kind == "ONNX":
-            return _Opened(stored.of_onnx(load_onnx(source.name, source.path)), graph)
-        return _Opened(stored.of_tflite(source.path, graph, source.warnings), graph)
+        raise EdgemeterError(source.name, cause, "Give the model that it came from")
+    opened: Opened = resolve_name(source.format.open_weights)(source, choices, as_layers)
+    return opened
 
 
 def export_stored(source: Source, choices: Choices, folder: Folder) -> tuple[Check, int]:

@@ -136,13 +136,13 @@ def _tflite_array(raw: bytes, dtype: str, shape: tuple[int, ...]) -> Array | Non
 
 def _densified(graph: Graph) -> dict[int | None, Array]:
     """LiteRT unpacks its own sparse weights."""
-    from edgemeter.runtimes.catalog import RUNTIMES
+    from edgemeter.runtimes.catalog import runtime_for
     from edgemeter.runtimes.target import Target
 
     if not (nodes := [node for node in graph.nodes if node.op == Op.DENSIFY]):
         return {}
     asked = replace(graph, outputs=[structs.replace(node.outputs[0], quantization=None) for node in nodes])
-    with Runner(asked, Target(RUNTIMES["litert"], "none")) as run:
+    with Runner(asked, Target(runtime_for(graph.name, graph.format), "none")) as run:
         arrays = run(gather(graph.name, slots_of(graph), Feeding(), [])[0])
     return {node.inputs[0].slot: array for node, array in zip(nodes, arrays, strict=True)}
 

@@ -2,20 +2,19 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from edgemeter.api.predicting import as_predictor, local_predictor
 from edgemeter.diagnosis.changes import Match, changes_in, paired
 from edgemeter.diagnosis.differing_doubts import differing, worst_ratio
 from edgemeter.diagnosis.layers import op_type
 from edgemeter.diagnosis.noise import noise
 from edgemeter.diagnosis.ratios import predicted_reach, verdict_on
-from edgemeter.formats.input_shapes import InputShapes, SharedShapes, with_dims
 from edgemeter.graph.model import Graph
+from edgemeter.jobs.predicting import as_predictor, local_predictor
 from edgemeter.predicting.answers import load_for
-from edgemeter.predicting.options import options_from
+from edgemeter.predicting.options import PredictOptions
 from edgemeter.predicting.predictor import Predictor, on_threads, predict_one
 from edgemeter.predictor.prediction import KernelCost, Prediction
 from edgemeter.records.budget import MISSED, judge_change
@@ -35,44 +34,26 @@ _PROFILE_NOISE = 0.02  # of the whole, by which two profiles of one layer can di
 
 
 def compare(
-    base: Model,
-    new: Model,
-    predictor: Predictor | StrPath | None = None,
-    *,
-    device: str | None = None,
-    max_slower: float | str | None = None,
-    input_shapes: InputShapes | None = None,
-    dims: Mapping[str, int] | None = None,
-    signature: str | None = None,
-    op_costs: Mapping[str, float] | None = None,
-    threads: int | None = None,
-    runtime: str | None = None,
-    delegate: str | None = None,
-    cpus: str | Iterable[int] | None = None,
-    binary: StrPath | None = None,
-    frequency: str | int | None = None,
-    duration: str | float | None = None,
-    timeout: str | float | None = None,
-    on_progress: Callable[[float], None] | None = None,
+    models: Sequence[Model],
+    predictor: Predictor | StrPath | None,
+    options: PredictOptions,
+    threads: int | None,
+    max_slower: float | str | None,
+    given: Mapping[str, Any],
+    on_progress: Callable[[float], None] | None,
 ) -> Comparison:
-    """How much slower or faster `new` is than `base`, and in which modules.
-
-    Both are predicted, or with `device` measured there in turn. `max_slower` is "10%" or 0.1, and sets `passed`.
-    """
-    limit, shapes = _share(max_slower), SharedShapes(with_dims(input_shapes, dims))
-    running = {"runtime": runtime, "delegate": delegate, "cpus": cpus, "binary": binary, "frequency": frequency}
-    given = {key: x for key, x in (running | {"duration": duration, "timeout": timeout}).items() if x is not None}
-    if device is not None:
+    """`given` has fields of a Request. With a device among them, the two models are measured."""
+    limit = _share(max_slower)
+    if "device" in given:
         from edgemeter.measuring.request import Request
 
-        if predictor is not None or op_costs:
+        if predictor is not None or options.costs:
             raise UsageError("--device", "it measures, so it takes no predictor or op costs", "Give one or the other")
-        request = Request(device=device, threads=threads or 1, input_shapes=shapes, signature=signature)
-        return _measured([base, new], replace(request, **given), limit, on_progress)  # type: ignore[arg-type]
+        request = Request(threads=threads or 1, input_shapes=options.shapes, signature=options.signature, **given)
+        return _measured(models, request, limit, on_progress)
     for name in given:
         raise UsageError(f"--{name}", "it is for measuring, and no device is given", "Name a device, such as local")
-    options = options_from(input_shapes=shapes, signature=signature, op_costs=op_costs)
-    graphs = [load_for(each, options) for each in (base, new)]
+    graphs = [load_for(each, options) for each in models]
     chosen = local_predictor(graphs[0], threads=threads or 1) if predictor is None else as_predictor(predictor)
     old, now = (predict_one(on_threads(chosen, threads), each, options) for each in graphs)
     matches = paired(old.kernels, now.kernels)

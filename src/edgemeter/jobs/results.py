@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
-from edgemeter.api.importing import STDIN, read_bytes, results_in
 from edgemeter.formats.table import has_table_header, read_table
+from edgemeter.jobs.importing import STDIN, read_input, results_in
 from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.errors import EdgemeterError, brief
 from edgemeter.records.files import StrPath, decode_text, without_comments
@@ -55,7 +55,7 @@ def records_in(given: Given, warnings: list[str]) -> list[Record]:
         if not found:
             raise EdgemeterError("results", "the list is empty", "Give at least one")
         return found
-    name, data = read_bytes(given)
+    name, data = read_input(given)
     text = decode_text(name, data)
     bare = without_comments(text)
     stored = re.search(r'"format"\s*:\s*"edgemeter\.', bare)

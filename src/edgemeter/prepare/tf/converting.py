@@ -1,6 +1,7 @@
 """A frozen graph to TFLite, with TensorFlow's converter, or to ONNX, with tf2onnx."""
 
 import re
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,18 +9,73 @@ from typing import Any
 import numpy as np
 
 from edgemeter.formats.extras import need, quietly
+from edgemeter.formats.format import Format
+from edgemeter.formats.input_shapes import InputShapes, declared_dims, resolve_inputs
 from edgemeter.formats.tensorflow.ends import Ends, data_inputs
+from edgemeter.formats.tflite import TFLITE
+from edgemeter.prepare.checking import Reference
+from edgemeter.prepare.converting import Choices, Converted, read_result
+from edgemeter.prepare.onnx.files import serialized
+from edgemeter.prepare.running import check_file
+from edgemeter.prepare.sources import Source
 from edgemeter.prepare.tf import edges
-from edgemeter.prepare.tf.document import Document
+from edgemeter.prepare.tf.document import Document, open_document
 from edgemeter.prepare.tf.edges import become, nodes_by_name, tensor_name, tensorflow
 from edgemeter.prepare.tf.feeds import describe
+from edgemeter.prepare.tf.freezing import freeze
 from edgemeter.prepare.tf.plugins import plugin_port, stand_in_for_plugins
+from edgemeter.prepare.tflite.files import load_tflite, new_signature, packed
 from edgemeter.records.errors import EdgemeterError, brief, some
 
 Shapes = dict[str, tuple[int | None, ...] | None]
 
 OPSET = 18
 PLUGIN_DOMAIN = "trt.plugins"
+
+
+def frozen_tensorflow(
+    source: Source, choices: Choices, constants: Mapping[str, Any] | None = None
+) -> tuple[Document, Reference]:
+
+    document = open_document(source, choices.checkpoint, choices.signature, choices.feeding.shapes)
+    document.choose_outputs(choices.outputs)
+    return freeze(document, choices.feeding, constants)
+
+
+def convert(source: Source, target: Format, choices: Choices, tolerance: float, static: bool) -> Converted:
+
+    frozen, reference = frozen_tensorflow(source, choices)
+    ends = frozen.ends()
+    ports = describe(frozen, ends.inputs)
+    tried = dict(zip(ends.inputs, (each.shape for each in next(iter(reference.samples), ())), strict=False))
+    given = _by_key(ends.inputs, choices.feeding.shapes)
+    if static and (choices.feeding.data or choices.feeding.inputs):
+        given = tried | given
+    shapes: Shapes = {}
+    for port in ports:  # one that states no rank has the rank that it ran with
+        ran = None if port.name not in tried else (None,) * len(tried[port.name])
+        shapes[port.name] = given.get(port.name, ran if port.shape is None else port.shape)
+    if static:
+        declared = {key: declared_dims(dims) for key, dims in shapes.items()}
+        shapes = dict(resolve_inputs(source.name, declared, {}, source.notes, resizable=False))
+    if target is TFLITE:
+        data = to_tflite(frozen, shapes)
+        if frozen.signature:
+            model = load_tflite(data)
+            model.signatureDefs = [new_signature(model, frozen.signature, list(ends.inputs), list(ends.outputs))]
+            data = packed(model)
+    else:
+        data = serialized(source.name, to_onnx(frozen, shapes))
+    sizes = {key: tuple(size or 1 for size in dims or ()) for key, dims in shapes.items()} | ({} if static else tried)
+    graph = read_result(source, target.name, data, {end_name(key): dims for key, dims in sizes.items()})
+    return Converted(graph, check_file(reference, graph, tolerance, source.warnings))
+
+
+def _by_key(inputs: dict[str, str], shapes: InputShapes) -> dict[str, tuple[int, ...]]:
+    """Under the signature's keys, whether they were given by those, by node, or with no name."""
+    names = {alias: key for key, edge in inputs.items() for alias in ("", edge, f"{edge}:0")}
+    names |= {key: key for key in inputs}
+    return {names[name]: tuple(shape) for name, shape in shapes.items() if name in names}
 
 
 def end_name(key: str) -> str:

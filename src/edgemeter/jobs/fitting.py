@@ -2,22 +2,19 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import median
 
 import msgspec
 
-from edgemeter.api.predicting import as_predictor
-from edgemeter.devices.device import DEFAULT_TIMEOUT_S
 from edgemeter.formats.catalog import is_for_language
-from edgemeter.formats.input_shapes import InputShapes, SharedShapes, with_dims
 from edgemeter.graph.model import Graph
 from edgemeter.graph.workload import WHOLE, Step
+from edgemeter.jobs.predicting import as_predictor
 from edgemeter.lowering.dialects import ANY_FORMAT
 from edgemeter.lowering.kernel_graph import KernelGraph
-from edgemeter.measuring.references import Reference, Source, Tables, as_list
+from edgemeter.measuring.references import Reference, Source, Tables
 from edgemeter.measuring.request import Request, measure_request, request_like
 from edgemeter.predicting.predictor import Predictor, stored_of
 from edgemeter.predictor.catalogue import catalogue_paths, locate
@@ -33,39 +30,23 @@ from edgemeter.records.errors import EdgemeterError, UsageError, some
 from edgemeter.records.files import StrPath
 from edgemeter.records.results.measurement import Measurement, tokens_of, warnings_about
 from edgemeter.records.setup import Setup
-from edgemeter.runtimes.inputs import Inputs, named_inputs
 from edgemeter.runtimes.replies import steps
-from edgemeter.timing.job import DEFAULT_DURATION_S
+from edgemeter.training.fit.calibration import MAX_MEASUREMENTS, calibrate_from_kin, calibrate_stored
 from edgemeter.training.fit.dataset import Kernels
 from edgemeter.training.fit.holdout import Timed
+from edgemeter.training.fit.table_fit import MIN_NETWORKS, RULES, fit_table
 
 OnError = Callable[[EdgemeterError], None]
 
 
 def fit(
-    table: StrPath | Iterable[StrPath | Measurement],
-    output: StrPath | None = None,
-    *,
-    column: str | None = None,
-    models_file: StrPath | None = None,
-    setup: Setup | None = None,
-    input_shapes: InputShapes | None = None,
-    dims: Mapping[str, int] | None = None,
-    signature: str | None = None,
-    on_error: OnError | None = None,
-    on_progress: Callable[[int], None] | None = None,
+    sources: Sequence[Source],
+    tables: Tables,
+    output: StrPath | None,
+    setup: Setup | None,
+    on_error: OnError | None,
+    on_progress: Callable[[int], None] | None,
 ) -> Predictor:
-    """Fit a predictor to whole models' latencies. `setup` says where they were taken.
-
-    A row that can't be used raises its error, unless `on_error` takes it. `on_progress` is told the rows read.
-    """
-    from edgemeter.training.fit.table_fit import MIN_NETWORKS, RULES, fit_table
-
-    input_shapes = with_dims(input_shapes, dims)
-    started, sources = time.monotonic(), as_list(table)
-    tables = Tables(
-        models_file=models_file, column=column, shapes=SharedShapes(input_shapes or {}), signature=signature
-    )
     rows = _Rows(sources, tables, output, on_error, lambda graph: lower_for(graph, frozenset(RULES), ANY_FORMAT))
     for reference in tables.references(sources):
         if isinstance(reference, Reference) and reference.known is None:
@@ -81,47 +62,22 @@ def fit(
             cause,
             f"Give at least {MIN_NETWORKS}, or use `edgemeter calibrate --predictor PREDICTOR TABLE -o FILE`",
         )
-    return rows.finish(fit_table(timed, rows.setup(setup)), yardstick_ms, started)
+    return rows.finish(fit_table(timed, rows.setup(setup)), yardstick_ms)
 
 
 def calibrate(
     predictor: Predictor | StrPath | None,
-    models: Source | Iterable[Source],
-    output: StrPath | None = None,
-    *,
-    column: str | None = None,
-    models_file: StrPath | None = None,
-    setup: Setup | None = None,
-    device: str = "local",
-    runtime: str | None = None,
-    delegate: str | None = None,
-    threads: int | None = None,
-    cpus: str | Iterable[int] | None = None,
-    binary: StrPath | None = None,
-    frequency: str | int | None = None,
-    input_shapes: InputShapes | None = None,
-    dims: Mapping[str, int] | None = None,
-    signature: str | None = None,
-    inputs: Inputs | None = None,
-    duration: str | float = DEFAULT_DURATION_S,
-    timeout: str | float = DEFAULT_TIMEOUT_S,
-    on_error: OnError | None = None,
-    on_progress: Callable[[float], None] | None = None,
+    sources: Sequence[Source],
+    tables: Tables,
+    output: StrPath | None,
+    setup: Setup | None,
+    on_error: OnError | None,
+    request: Request,
+    threads: int | None,
+    on_progress: Callable[[float], None] | None,
 ) -> Predictor:
-    """Adapt a predictor to 1 to 200 latencies: a table's, measurements', or those of models that are measured now.
-
-    With None for `predictor`, it starts from the catalogue's predictors that are most like those latencies.
-    """
-    from edgemeter.training.fit.calibration import MAX_MEASUREMENTS, calibrate_from_kin, calibrate_stored
-    from edgemeter.training.fit.table_fit import RULES
-
-    input_shapes = with_dims(input_shapes, dims)
-    started, sources = time.monotonic(), as_list(models)
     source = None if predictor is None else as_predictor(predictor)
     rules, model_format = (stored_of(source).rules, stored_of(source).model_format) if source else (RULES, ANY_FORMAT)
-    tables = Tables(
-        models_file=models_file, column=column, shapes=SharedShapes(input_shapes or {}), signature=signature
-    )
     if isinstance(predictor, str | os.PathLike):
         tables.files.add(str(locate(predictor)))
     rows = _Rows(sources, tables, output, on_error, lambda graph: lower_for(graph, frozenset(rules), model_format))
@@ -135,8 +91,6 @@ def calibrate(
             cause = f"more than {MAX_MEASUREMENTS} measurements"
             raise EdgemeterError(rows.subject, cause, "Use `edgemeter fit TABLE -o FILE` for that many, or give fewer")
     rows.check_output()
-    request = Request(device=device, runtime=runtime, delegate=delegate, cpus=cpus, binary=binary, frequency=frequency)
-    request = replace(request, inputs=named_inputs(inputs), duration=duration, timeout=timeout)
     request = request_like(source.setup if source else Setup(), request, threads)
     for graph, result in zip(pending, measure_request(pending, request, on_progress=on_progress), strict=True):
         rows.add(result if isinstance(result, EdgemeterError) else Reference(graph, result))
@@ -148,7 +102,7 @@ def calibrate(
         every = ((path.stem, read_predictor(path)) for path in catalogue_paths())
         catalogue = {name: each for name, each in every if is_for_language(each.model_format) == is_language}
         stored = calibrate_from_kin(catalogue, timed, rows.setup(setup))
-    return rows.finish(stored, yardstick_ms, started)
+    return rows.finish(stored, yardstick_ms)
 
 
 def _phases(graph: Graph, known: Measurement) -> list[tuple[list[Step], Measurement]]:
@@ -179,7 +133,11 @@ class _Rows:
         on_error: OnError | None,
         lower: Callable[[Graph], KernelGraph],
     ) -> None:
-        self.tables, self.output, self.on_error, self.lower = tables, output, on_error, lower
+        self.started = time.monotonic()
+        self.tables = tables
+        self.output = output
+        self.on_error = on_error
+        self.lower = lower
         paths = [os.fspath(each) for each in (*sources, tables.models_file) if isinstance(each, str | os.PathLike)]
         tables.files.update(paths)
         self.subject = paths[0] if paths else "the measurements"
@@ -237,12 +195,12 @@ class _Rows:
             merged = merged.updated(each)
         return merged.updated(stated or Setup())
 
-    def finish(self, stored: PredictorFile, yardstick_ms: float | None, started: float) -> Predictor:
+    def finish(self, stored: PredictorFile, yardstick_ms: float | None) -> Predictor:
         warnings = warnings_about(known for _, known in self.found)
         if blanks := self.tables.blanks:
             warnings.append(f"{blanks:,} row{'s' if blanks > 1 else ''} had no latency")
         found = stored.validation and msgspec.structs.replace(stored.validation, warnings=tuple(warnings))
-        seconds = round(time.monotonic() - started, 2)
+        seconds = round(time.monotonic() - self.started, 2)
         stored = msgspec.structs.replace(stored, yardstick_ms=yardstick_ms, seconds=seconds, validation=found)
         if self.output is None:
             return Predictor("calibrated" if stored.calibration else "fitted", stored)

@@ -19,7 +19,6 @@ from edgemeter.runtimes.target import implied_runtime
 
 
 def list_devices() -> list[DeviceReport]:
-    """This machine, the named devices and those that adb sees. Only this machine is looked at."""
     named = named_devices()
     found = [DeviceReport("local", "local", Device().setup(None))]
     found += [DeviceReport(name, spec.address, None) for name, spec in named.items()]
@@ -35,11 +34,7 @@ def list_devices() -> list[DeviceReport]:
     return found
 
 
-def check_device(device: str = "local", *, binary: str | None = None) -> DeviceReport:
-    """Connect to a device, try what a measurement needs, and report what bears on its latencies.
-
-    What a lost run left there, such as a pinned clock, is undone.
-    """
+def check_device(device: str, binary: str | None) -> DeviceReport:
     from edgemeter.runtimes.binaries import find_binary
     from edgemeter.timing.doctor import examine
 

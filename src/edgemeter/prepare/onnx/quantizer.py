@@ -4,6 +4,8 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,9 +14,8 @@ from edgemeter.formats.extras import need
 from edgemeter.graph.model import Graph, Node
 from edgemeter.graph.ops import Op
 from edgemeter.prepare.checking import Sample
-from edgemeter.prepare.onnx_files import copied, graphs_in, load_onnx, nodes_in, replace_all, serialized
-from edgemeter.prepare.quantization.calibration import CLIPPING_SAMPLES, Range, Recipe, clipped, is_mask
-from edgemeter.prepare.quantization.onnx_repairs import (
+from edgemeter.prepare.onnx.files import copied, graphs_in, load_onnx, nodes_in, replace_all, serialized
+from edgemeter.prepare.onnx.repairs import (
     LARGE,
     drop_float_twins,
     ends_of_products,
@@ -26,6 +27,8 @@ from edgemeter.prepare.quantization.onnx_repairs import (
     share_equal_weights,
     shield_float_weights,
 )
+from edgemeter.prepare.quantization.calibration import CLIPPING_SAMPLES, Range, clipped, is_mask
+from edgemeter.prepare.quantization.quantizer import Quantizer, Recipe
 from edgemeter.records.scratch import ScratchFolder
 
 _PER_CHANNEL_FROM = 13  # ONNX's opset
@@ -33,10 +36,26 @@ _FILTERS = ("NonZero", "Compress", "NonMaxSuppression")  # which may keep nothin
 _HEAVY = ("Conv", "ConvTranspose", "MatMul", "Gemm")
 
 
-class OnnxQuantizer:
-    def __init__(self, graphs: Sequence[Graph], recipe: Recipe, samples: Sequence[list[Sample]]) -> None:
-        """One Graph, and for int8 the samples that calibrate it."""
-        (graph,), self.kind, self.is_reduced = graphs, recipe.kind, recipe.weight_bits == 7
+def _lacks_vnni() -> bool:
+    """On such an x86 CPU, the sums of ONNX Runtime's 8-bit products saturate."""
+    with suppress(OSError):
+        flags = Path("/proc/cpuinfo").read_text()
+        return "sse2" in flags and "vnni" not in flags
+    return False
+
+
+class OnnxQuantizer(Quantizer):
+    takes_float16 = False
+    calibrates_branches = True
+    slow_when_dynamic = ("conv",)
+
+    def __init__(self, graphs: Sequence[Graph], recipe: Recipe, samples: Sequence[list[Sample]], notes: list[str]):
+        (graph,) = graphs
+        self.kind = recipe.kind
+        self.is_reduced = recipe.weight_bits == 7
+        if recipe.weight_bits is None and self.kind in ("int8", "dynamic") and _lacks_vnni():
+            notes.append("weights have 7 bits, since this CPU's sums overflow with 8; for ARM, give --weight-bits 8")
+            self.is_reduced = True
         self.exact = list(filter(_needs_float32, graph.walk()))
         self.name, self.original = graph.name, load_onnx(graph.name, graph.files()[0])
         self.feeds = [dict(zip((tensor.name for tensor in graph.inputs), each, strict=True)) for each in samples[0]]
@@ -45,7 +64,6 @@ class OnnxQuantizer:
         self._prepared: tuple[set[str], Any, dict[str, dict[str, Range]]] | None = None  # for the same pinned results
 
     def quantize(self, skipped: Sequence[Node], layers: Sequence[Node] = (), calibration: str = "minmax") -> bytes:
-        """Both `skipped` and `layers` stay in float. The ops of `layers` may still be merged with each other."""
         pinned = {tensor.name for node in skipped for tensor in node.outputs}
         results = pinned | {tensor.name for node in layers for tensor in node.outputs}
         if self.kind == "fp16":

@@ -13,8 +13,9 @@ from edgemeter.formats.extras import need
 from edgemeter.formats.tflite.ops import DTYPES
 from edgemeter.graph.model import Graph, Node
 from edgemeter.prepare.checking import Sample
-from edgemeter.prepare.quantization.calibration import CLIPPING_SAMPLES, Range, Recipe, clipped, is_mask
-from edgemeter.prepare.tflite_files import (
+from edgemeter.prepare.quantization.calibration import CLIPPING_SAMPLES, Range, clipped, is_mask
+from edgemeter.prepare.quantization.quantizer import Quantizer, Recipe
+from edgemeter.prepare.tflite.files import (
     load_tflite,
     new_signature,
     op_name,
@@ -22,17 +23,25 @@ from edgemeter.prepare.tflite_files import (
     widen_halves,
     with_appended_files,
 )
+from edgemeter.records.errors import UsageError
 
 _SIGNATURE = "serving_default"
 _FOUR_BIT_OPS = ("FULLY_CONNECTED", "CONV_2D", "EMBEDDING_LOOKUP")
 _LABEL = re.compile(rb"s([0-9]+)t([0-9]+)_(.*)", re.DOTALL)
 
 
-class TfliteQuantizer:
+class TfliteQuantizer(Quantizer):
     """The library wants a unique name for every tensor, so each is labelled with its place while it works."""
 
-    def __init__(self, graphs: Sequence[Graph], recipe: Recipe, samples: Sequence[list[Sample]]) -> None:
-        """One Graph for each signature, and for int8 the samples that calibrate it."""
+    takes_float16 = True
+    calibrates_branches = False
+    slow_when_dynamic = ()
+
+    def __init__(self, graphs: Sequence[Graph], recipe: Recipe, samples: Sequence[list[Sample]], notes: list[str]):
+        if recipe.weight_bits == 7:
+            raise UsageError(
+                "--weight-bits", "LiteRT's quantizer has no 7 bits, and its sums need none", "Leave it out"
+            )
         self.name, self.path, self.kind = graphs[0].name, graphs[0].files()[0], recipe.kind
         self.library = need("litert_quantizer.quantizer", self.name)
         self.original, model = (load_tflite(Path(self.path).read_bytes()) for _ in range(2))

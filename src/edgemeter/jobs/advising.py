@@ -1,19 +1,18 @@
 """Advice on what to change, so that a model fits a budget."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec.structs import replace
 
 from edgemeter.advice.search import Search, Trial
-from edgemeter.api.predicting import as_predictor, local_predictor
-from edgemeter.formats.catalog import EXPORTED
-from edgemeter.formats.input_shapes import InputShapes
+from edgemeter.formats.catalog import EXPORTED, FORMATS
 from edgemeter.graph.model import Graph
+from edgemeter.jobs.predicting import as_predictor, local_predictor
 from edgemeter.predicting.answers import load_for
-from edgemeter.predicting.options import PredictOptions, options_from
+from edgemeter.predicting.options import PredictOptions
 from edgemeter.predicting.predictor import Predictor, on_threads, stored_of
 from edgemeter.records.budget import Judgement, judge_measured
 from edgemeter.records.collecting import collector_paused
@@ -32,60 +31,31 @@ Judged = TypeVar("Judged", Advice, Option)
 
 def advise(
     model: Model,
-    predictor: Predictor | StrPath | None = None,
-    *,
-    max_ms: float,
-    output: StrPath | None = None,
-    verify: bool = False,
-    input_shapes: InputShapes | None = None,
-    dims: Mapping[str, int] | None = None,
-    signature: str | None = None,
-    op_costs: Mapping[str, float] | None = None,
-    threads: int | None = None,
-    prompt_tokens: int | None = None,
-    new_tokens: int | None = None,
-    device: str | None = None,
-    runtime: str | None = None,
-    delegate: str | None = None,
-    cpus: str | Iterable[int] | None = None,
-    binary: StrPath | None = None,
-    frequency: str | int | None = None,
-    duration: str | float | None = None,
-    timeout: str | float | None = None,
-    on_progress: Callable[[float], None] | None = None,
+    predictor: Predictor | StrPath | None,
+    options: PredictOptions,
+    threads: int | None,
+    output: StrPath | None,
+    verify: bool,
+    given: Mapping[str, Any],
+    on_progress: Callable[[float], None] | None,
 ) -> Advice:
-    """Changes that bring the model's predicted latency within `max_ms`. Nothing is claimed about its accuracy.
-
-    Each is written as a file into the folder `output`, if one is given. `verify` measures them on `device`.
-    """
-    running = {"device": device, "runtime": runtime, "delegate": delegate, "cpus": cpus, "binary": binary}
-    running |= {"frequency": frequency, "duration": duration, "timeout": timeout}  # type: ignore[dict-item]
-    given = {key: value for key, value in running.items() if value is not None}
+    """`given` has fields of the Request that verifies."""
     for name in () if verify else given:
         raise UsageError(f"--{name}", "it is for measuring the options", "Add --verify, or leave it out")
     if output is not None and os.path.exists(output) and not os.path.isdir(output):
         raise UsageError(output, "it is no folder", "Name a folder for the options' files")
-    options = options_from(
-        dims,
-        input_shapes=input_shapes,
-        signature=signature,
-        op_costs=op_costs,
-        max_ms=max_ms,
-        prompt_tokens=prompt_tokens,
-        new_tokens=new_tokens,
-    )
     chosen = None if predictor is None else as_predictor(predictor)
     graph = _runnable(model, options, chosen) if verify or output is not None else load_for(model, options)
     chosen = on_threads(chosen or local_predictor(graph, threads=threads or 1), threads)
     with collector_paused():
-        search = Search(graph, chosen, options._replace(shapes={}), max_ms)
+        search = Search(graph, chosen, options._replace(shapes={}), options.budget.max_ms or 0)
         trials = search.run()
     found = _advice(search, trials)
     if not (trials and (verify or output is not None)):
         return found
     from edgemeter.measuring.request import Request, request_like
 
-    request = request_like(chosen.setup, Request(**given), threads) if verify else None  # type: ignore[arg-type]
+    request = request_like(chosen.setup, Request(**given), threads) if verify else None
     return _with_files(found, graph, trials, output, request, on_progress)
 
 
@@ -148,7 +118,9 @@ def _with_files(
     from edgemeter.prepare.resources import OutOfResource, naming_shortages
     from edgemeter.prepare.sources import Source
 
-    source, options, warnings = Source(graph.name, graph.format), list(found.options), list(found.warnings)
+    source = Source(graph.name, FORMATS[graph.format])
+    options = list(found.options)
+    warnings = list(found.warnings)
     graphs: dict[int, Graph] = {}
     for index, trial in enumerate(trials):
         try:

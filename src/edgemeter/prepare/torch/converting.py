@@ -7,22 +7,42 @@ from typing import Any
 
 import numpy as np
 
-from edgemeter.formats.archives import torch_programs, zip_names
+from edgemeter.formats.archives import zip_names
 from edgemeter.formats.extras import need, quietly
+from edgemeter.formats.format import Format
 from edgemeter.formats.input_shapes import InputShapes
+from edgemeter.formats.tflite import TFLITE
+from edgemeter.formats.torch import PYTORCH
 from edgemeter.formats.torch.export import export_module, read_module
 from edgemeter.formats.torch.modules import TorchModel
-from edgemeter.prepare.checking import Reference, Sample, is_repeated, take_reference
-from edgemeter.prepare.samples import Slot
+from edgemeter.prepare.checking import MAX_CHECKED, Reference, Sample, is_repeated, take_reference
+from edgemeter.prepare.converting import Choices, Converted, read_result
+from edgemeter.prepare.onnx.files import serialized
+from edgemeter.prepare.running import check_file, slots_of
+from edgemeter.prepare.samples import Slot, gather
 from edgemeter.prepare.sources import Source
-from edgemeter.prepare.tflite_files import load_tflite, packed
-from edgemeter.prepare.torch_programs import load_program
+from edgemeter.prepare.tflite.files import load_tflite, packed
+from edgemeter.prepare.torch.programs import load_program
 from edgemeter.records.errors import EdgemeterError, RunError, brief, some
+
+
+def convert(source: Source, target: Format, choices: Choices, tolerance: float, static: bool) -> Converted:
+
+    program = program_of(source, choices.feeding.shapes, choices.signature)
+    shapes = {key: tuple(shape) for key, shape in choices.feeding.shapes.items()}
+    if target is not TFLITE:
+        graph = read_result(source, target.name, serialized(source.name, to_onnx(source, program)), shapes)
+    else:
+        graph = read_result(source, target.name, to_tflite(source, program, shapes), {})
+    slots = with_examples(source, program, slots_of(graph))
+    samples = gather(source.name, slots, choices.feeding, source.notes, most=MAX_CHECKED)
+    reference = reference_of(source, program, [tensor.name for tensor in graph.outputs], samples)
+    return Converted(graph, check_file(reference, graph, tolerance, source.warnings))
 
 
 def program_of(source: Source, shapes: InputShapes, signature: str | None) -> Any:
     if source.held is None:
-        names = [PurePosixPath(member).stem for member in torch_programs(zip_names(source.path))]
+        names = [PurePosixPath(member).stem for member in PYTORCH.marked_among(zip_names(source.path))]
         if len(names) > 1:
             others = some([name for name in names if name != (signature or "model")])
             source.warnings.append(f"the program {others} was left out; write a file for each with --signature")

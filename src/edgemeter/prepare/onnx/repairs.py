@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from edgemeter.prepare.onnx_files import copied, graphs_in, nodes_in, replace_all
+from edgemeter.prepare.onnx.files import copied, graphs_in, nodes_in, replace_all
 
 LARGE = 1024  # elements of a weight that is worth keeping shared
 

@@ -13,6 +13,7 @@ from typing import Any
 from edgemeter.formats import archives
 from edgemeter.formats.extras import need, quietly
 from edgemeter.formats.reading import reading
+from edgemeter.formats.torch import PYTORCH
 from edgemeter.formats.torch.reader import choose_program
 from edgemeter.graph.model import reading_op
 from edgemeter.records.errors import EdgemeterError, brief
@@ -35,8 +36,8 @@ _FIX = "Pass the model to edgemeter in Python"
 
 def load_program(path: str, signature: str | None) -> Any:
     names = archives.zip_names(path)
-    member = choose_program(path, archives.torch_programs(names), signature)
-    with reading(path, "PyTorch"):
+    member = choose_program(path, names, signature)
+    with reading(path, PYTORCH):
         with reading_op("program", member):
             document = _cleaned(path, "", json.loads(archives.zip_member(path, member, MAX_TEXT_BYTES)))
             _flatten_calls(document["graph_module"])

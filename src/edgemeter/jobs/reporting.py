@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from edgemeter.api.explaining import explain
-from edgemeter.api.results import Named, Record, name_of, records_in
+from edgemeter.jobs.explaining import explain
+from edgemeter.jobs.results import Named, Record, name_of, records_in
 from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.errors import EdgemeterError, UsageError, notify
 from edgemeter.records.files import StrPath, check_output, write_atomic, write_error
@@ -19,11 +19,7 @@ FORMATS = ("html", "csv", "vlab")
 MAX_ARTICLES = 50
 
 
-def report(results: StrPath | Record | Iterable[StrPath | Record], output: StrPath, *, format: str) -> list[Path]:
-    """Write results, or those in logs and saved files. Returns the reports' paths.
-
-    For `html` and `csv`, two inputs make a comparison. For `vlab`, `output` is a folder or a .json file.
-    """
+def report(results: StrPath | Record | Iterable[StrPath | Record], output: StrPath, format: str) -> list[Path]:
     if format not in FORMATS:
         raise UsageError("--format", f"no format is called {format!r}", f"Use {', '.join(FORMATS)}")
     sources: list[Any] = [results] if isinstance(results, str | os.PathLike | Record | Results) else list(results)
@@ -40,7 +36,8 @@ def report(results: StrPath | Record | Iterable[StrPath | Record], output: StrPa
     check_output(output, [*inputs, *(each.model for each in records if isinstance(each, Measurement | Prediction))])
     sides = [[each for each in group if isinstance(each, Measurement | Prediction)] for group in groups]
     if len(sides) == 2 and all(sides):
-        records = [explain(*(Named(name_of(sources[i], "AB"[i]), sides[i]) for i in (0, 1)))]
+        a, b = (Named(name_of(sources[i], "AB"[i]), sides[i]) for i in (0, 1))
+        records = [explain(a, b)[0]]
     is_long = len(records) > (1 if format == "csv" else MAX_ARTICLES) and sum(map(len, sides)) == len(records)
     is_table = is_long and (format != "csv" or not any(sheet_of(record).rows for record in records))
     shown: list[Any] = [Results(records)] if is_table or _is_sweep(records) else records

@@ -3,10 +3,15 @@
 import os
 import sys
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
 
 from edgemeter.records.errors import EdgemeterError
-from edgemeter.records.files import MAX_TEXT_BYTES, StrPath, check_output, decode_text, open_input, refuse_stand_in
+from edgemeter.records.files import (
+    StrPath,
+    check_output,
+    decode_text,
+    read_bytes,
+    text_bytes,
+)
 from edgemeter.records.results.measurement import (
     Measurement,
     is_measurement_text,
@@ -19,15 +24,8 @@ STDIN = "-"
 
 
 def import_logs(
-    logs: StrPath | Iterable[StrPath],
-    output: StrPath | None = None,
-    *,
-    on_error: Callable[[EdgemeterError], None] | None = None,
+    logs: StrPath | Iterable[StrPath], output: StrPath | None, on_error: Callable[[EdgemeterError], None] | None
 ) -> list[Measurement]:
-    """One Measurement for each run in the logs. `-` is standard input.
-
-    A failed run or an unreadable log raises its error, unless `on_error` takes it.
-    """
     paths = [logs] if isinstance(logs, str | os.PathLike) else list(logs)
     if output is not None:
         check_output(output, paths)
@@ -46,20 +44,16 @@ def import_logs(
 def read_results(path: StrPath) -> list[Measurement | EdgemeterError]:
     """The runs in a log, a VLab report or a file of our own measurements. A bad one gives its error in its place."""
     try:
-        return results_in(*read_bytes(path))
+        return results_in(*read_input(path))
     except EdgemeterError as error:
         return [error]
 
 
-def read_bytes(path: StrPath) -> tuple[str, bytes]:
+def read_input(path: StrPath) -> tuple[str, bytes]:
     """The name to call it by, and its content."""
-    name = "(standard input)" if path == STDIN else os.fspath(path)
-    with nullcontext(sys.stdin.buffer) if path == STDIN else open_input(path) as file:
-        data = file.read(MAX_TEXT_BYTES + 1)
-    if len(data) > MAX_TEXT_BYTES:
-        raise EdgemeterError(name, f"larger than the limit of {MAX_TEXT_BYTES >> 20} MB", "Split the log")
-    refuse_stand_in(name, data)
-    return name, data
+    if path == STDIN:
+        return (name := "(standard input)"), text_bytes(name, sys.stdin.buffer)
+    return os.fspath(path), read_bytes(path)
 
 
 def results_in(name: str, data: bytes) -> list[Measurement | EdgemeterError]:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from edgemeter.formats.recognising import MAX_PROTOBUF_BYTES
+from edgemeter.formats.format import MAX_PROTOBUF_BYTES
 from edgemeter.graph.order import running_order
 from edgemeter.records.errors import EdgemeterError, brief
 

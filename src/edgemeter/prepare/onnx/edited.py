@@ -8,7 +8,7 @@ from edgemeter.editing.resizing import cut, slice_start
 from edgemeter.formats.onnx.ops import operand_slots
 from edgemeter.graph.model import Graph, Node
 from edgemeter.graph.ops import Op
-from edgemeter.prepare.onnx_files import copied, load_onnx, replace_all, serialized
+from edgemeter.prepare.onnx.files import copied, load_onnx, replace_all, serialized
 
 
 def edited_onnx(original: Graph, edited: Graph) -> bytes:

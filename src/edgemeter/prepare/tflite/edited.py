@@ -10,7 +10,7 @@ from edgemeter.editing.resizing import cut, slice_start
 from edgemeter.formats.tflite.ops import BUILTINS, DTYPES
 from edgemeter.graph.model import Graph, Node, Tensor
 from edgemeter.graph.ops import Op
-from edgemeter.prepare.tflite_files import load_tflite, packed, with_appended_files
+from edgemeter.prepare.tflite.files import load_tflite, packed, with_appended_files
 
 _SHAPE_SLOTS = {"RESHAPE": 1, "BROADCAST_TO": 1, "FILL": 0, "TRANSPOSE_CONV": 0}
 

@@ -1,0 +1,70 @@
+"""Advising on a model, and comparing it with its base."""
+
+from collections.abc import Mapping
+from typing import Any, Unpack
+
+from edgemeter.api.arguments import OnProgress, RunArguments, reading_of, setup_of
+from edgemeter.formats.input_shapes import SharedShapes
+from edgemeter.predicting.options import options_from
+from edgemeter.predicting.predictor import Predictor
+from edgemeter.records.files import StrPath
+from edgemeter.records.results.advice import Advice
+from edgemeter.records.results.comparison import Comparison
+from edgemeter.runtimes.loading import Model
+
+
+class DecidingArguments(RunArguments, total=False):
+    op_costs: Mapping[str, float] | None
+    threads: int | None
+    device: str | None
+    duration: str | float | None
+    timeout: str | float | None
+    on_progress: OnProgress | None
+
+
+def measuring_of(given: DecidingArguments) -> dict[str, Any]:
+    return setup_of(given, device=given.get("device"), duration=given.get("duration"), timeout=given.get("timeout"))
+
+
+def advise(
+    model: Model,
+    predictor: Predictor | StrPath | None = None,
+    *,
+    max_ms: float,
+    output: StrPath | None = None,
+    verify: bool = False,
+    prompt_tokens: int | None = None,
+    new_tokens: int | None = None,
+    **arguments: Unpack[DecidingArguments],
+) -> Advice:
+    """Changes that bring the model's predicted latency within `max_ms`. Nothing is claimed about its accuracy.
+
+    Each is written as a file into the folder `output`, if one is given. `verify` measures them on `device`.
+    """
+    from edgemeter.jobs import advising
+
+    shapes, signature = reading_of(arguments)
+    asked: dict[str, Any] = {"max_ms": max_ms, "prompt_tokens": prompt_tokens, "new_tokens": new_tokens}
+    options = options_from(input_shapes=shapes, signature=signature, op_costs=arguments.get("op_costs"), **asked)
+    measuring = measuring_of(arguments), arguments.get("on_progress")
+    return advising.advise(model, predictor, options, arguments.get("threads"), output, verify, *measuring)
+
+
+def compare(
+    base: Model,
+    new: Model,
+    predictor: Predictor | StrPath | None = None,
+    *,
+    max_slower: float | str | None = None,
+    **arguments: Unpack[DecidingArguments],
+) -> Comparison:
+    """How much slower or faster `new` is than `base`, and in which modules.
+
+    Both are predicted, or with `device` measured there in turn. `max_slower` is "10%" or 0.1, and sets `passed`.
+    """
+    from edgemeter.jobs import comparing
+
+    shapes, signature = reading_of(arguments)
+    options = options_from(input_shapes=SharedShapes(shapes), signature=signature, op_costs=arguments.get("op_costs"))
+    measuring = measuring_of(arguments), arguments.get("on_progress")
+    return comparing.compare([base, new], predictor, options, arguments.get("threads"), max_slower, *measuring)

@@ -1,0 +1,1 @@
+"""What each public function does, once its arguments are option records."""

@@ -1,0 +1,1 @@
+"""Loading, editing and quantizing TFLite files."""

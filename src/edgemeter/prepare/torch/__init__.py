@@ -1,0 +1,1 @@
+"""Loading and converting PyTorch's programs."""

@@ -340,7 +340,7 @@ def test_the_anchors_offset_follows_a_networks_length():
 
 
 def test_anchors_are_the_builds_own_networks_measured_in_full(monkeypatch):
-    monkeypatch.setattr(protocol, "noise_verdict", lambda *_: None)
+    monkeypatch.setattr(protocol, "noise_cause", lambda *_: None)
     (arm,) = [arm for arm in specs_for("tflite") if arm.name == "mobile_network/float32"]
     graph, _ = runnable(draw_net(arm, "tflite", 0, 1), arm.name)
     kernels = [kernel.row() for kernel in lower(graph, frozenset()).kernels]

@@ -15,7 +15,13 @@ from edgemeter.runtimes.catalog import RUNTIMES
 
 SOURCE = Path(edgemeter.__file__).parent
 # Tables of facts that the core needs, the lists of records, and the code whose job is to tell formats apart.
-MAY_NAME_ALL = ("records/runtimes.py", "lowering/dialects/", "runtimes/catalog.py", "formats/recognising.py")
+MAY_NAME_ALL = (
+    "records/runtimes.py",
+    "lowering/dialects/",
+    "runtimes/catalog.py",
+    "formats/format.py",
+    "formats/recognising.py",
+)
 # Besides its own folders: a converter knows its targets, and a runtime the formats that it reads.
 MAY_NAME = {
     "tflite": ("prepare/tf/converting.py", "prepare/torch/converting.py", "runtimes/armnn/"),
@@ -23,6 +29,8 @@ MAY_NAME = {
     "ort": ("formats/onnx/", "runtimes/onnxruntime/"),
     "tensorflow": ("prepare/tf/", "cli/nn_meter.py"),
     "keras": ("formats/tensorflow/", "prepare/tf/"),
+    "nn-meter-ir": ("formats/nn_meter/",),
+    "armnn": ("runtimes/benchmark_model/",),  # as its delegate
     "onnxruntime": ("formats/extras.py",),  # the package
 }
 # Each way to spell a format or a runtime: its name, its title, and the name of its record.

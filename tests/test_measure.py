@@ -16,7 +16,7 @@ from edgemeter.runtimes.child.arrays import make_input
 from edgemeter.runtimes.inputs import describe_inputs
 from edgemeter.runtimes.session import Session
 from edgemeter.runtimes.target import choose_target
-from edgemeter.timing.steady import noise_verdict, steady_state
+from edgemeter.timing.steady import noise_cause, steady_state
 
 QUICK = ("--duration", "50ms")
 linux = pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="pinning needs Linux")
@@ -92,10 +92,10 @@ def test_the_steady_state_is_the_undisturbed_one():
 
 
 def test_noise_is_called_out():
-    assert noise_verdict([10, 10.1, 10.2, 17, 18], [10, 10.1], 10) is None
-    assert "during all 3" in noise_verdict([10, 10.1, 10.2], [], 10)
-    assert "only 1 of 4" in noise_verdict([10, 13, 15, 19], [10], 10)
-    assert "faster" in noise_verdict([7, 10, 10, 10], [10], 10)
+    assert noise_cause([10, 10.1, 10.2, 17, 18], [10, 10.1], 10) is None
+    assert "during all 3" in noise_cause([10, 10.1, 10.2], [], 10)
+    assert "only 1 of 4" in noise_cause([10, 13, 15, 19], [10], 10)
+    assert "faster" in noise_cause([7, 10, 10, 10], [10], 10)
 
 
 def embedding():

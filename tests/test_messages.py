@@ -27,7 +27,7 @@ from edgemeter.cli import commands
 from edgemeter.records.budget import judge_predicted
 from edgemeter.records.doubts import Doubt
 from edgemeter.records.quantities import TIME, Estimate
-from edgemeter.timing.steady import noise_verdict
+from edgemeter.timing.steady import noise_cause
 
 EDGEMETER = [sys.executable, "-m", "edgemeter"]
 
@@ -85,8 +85,8 @@ def test_an_int8_model_has_one_verdict_in_both_formats():
 
 def test_steady_contention_is_noise():
     steady = [10.0] * 8
-    assert noise_verdict(steady, steady, 10, 0.01) is None
-    assert noise_verdict(steady, steady, 10, 0.83).startswith("contention: for 83% of the time")
+    assert noise_cause(steady, steady, 10, 0.01) is None
+    assert noise_cause(steady, steady, 10, 0.83).startswith("contention: for 83% of the time")
 
 
 @pytest.mark.skipif(not Path("/proc/thread-self/schedstat").exists(), reason="the kernel does not count waits")

@@ -5,7 +5,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from edgemeter.advice import steps
-from edgemeter.advice.steps import Ladder, Step
+from edgemeter.advice.steps import Series, Step
 from edgemeter.editing.editor import Edit, Editor
 from edgemeter.editing.resizing import obstacle_to_editing
 from edgemeter.editing.retraining import loses_weights
@@ -51,7 +51,10 @@ def _plan(step: Step) -> Plan:
 
 class Search:
     def __init__(self, graph: Graph, predictor: Predictor, options: PredictOptions, max_ms: float) -> None:
-        self.graph, self.predictor, self.options, self.max_ms = graph, predictor, options, max_ms
+        self.graph = graph
+        self.predictor = predictor
+        self.options = options
+        self.max_ms = max_ms
         self.base = Trial(Plan(()), graph, predict_one(predictor, graph, options))
         self.obstacle = "it is a language model" if graph.decoder or options.tokens else obstacle_to_editing(graph)
         self.editor = None if self.obstacle else Editor(graph)
@@ -75,16 +78,16 @@ class Search:
         return self._aim(trial.found) <= self.max_ms and not of_kind("certain", trial.found.doubts)
 
     def _faster(self, trials: Sequence[Trial]) -> list[Trial]:
-        distinct = {each.plan: each for each in trials}
+        distinct = {trial.plan: trial for trial in trials}
         return [each for each in distinct.values() if each.found.latency_ms < self.base.found.latency_ms]
 
     def _within(self) -> list[Trial]:
         switches = [list(filter(None, map(self._attempt, kind))) for kind in self._switches()]
         found = [each for kind in switches for each in kind if self._is_within(each)]
-        whole, stages = self._ladders()
+        whole, stages = self._series()
         reachable = [each for each in stages if each and each[-1].guess * self._aim(self.base.found) < self.max_ms]
-        for ladder in whole + reachable:
-            found += self._climb(list(map(_plan, ladder)), [each.guess for each in ladder])
+        for series in whole + reachable:
+            found += self._first_within(list(map(_plan, series)), [each.guess for each in series])
         if len(found) < 2:
             found += self._mixes(switches, whole)
         return found
@@ -109,7 +112,9 @@ class Search:
 
     def _switches(self) -> Iterator[list[Plan]]:
         """Changes that have no degrees. Those of one kind exclude each other."""
-        graph, editor, own = self.graph, self.editor, self.predictor.setup.threads or 1
+        graph = self.graph
+        editor = self.editor
+        own = self.predictor.setup.threads or 1
         yield [Plan((f"{count} threads",), threads=count) for count in self.predictor.threads if count > own]
         if graph.decoder:
             yield [Plan((f"{name} weights",), precision=name) for name in _WEIGHTS]
@@ -117,48 +122,53 @@ class Search:
             yield [Plan((f"quantize to {name}",), precision=name) for name in _PRECISIONS]
         if editor is None:
             return
-        if graph.hides_shapes or any(each.overridable for node in graph.nodes for each in node.inputs):
+        if graph.hides_shapes or any(tensor.overridable for node in graph.nodes for tensor in node.inputs):
             yield [Plan(("fix the input shapes, and store the weights as constants",), Edit())]
         if costly_activations(editor.plain.graph):
             yield [Plan(("ReLU for every costlier activation",), Edit(relu=True))]
         rounding = [Edit(multiple=each) for each in (8, 16) if editor.plain.units(Edit(multiple=each))]
         yield [Plan((f"channels rounded to multiples of {each.multiple}",), each) for each in rounding]
 
-    def _ladders(self) -> tuple[list[Ladder], list[Ladder]]:
+    def _series(self) -> tuple[list[Series], list[Series]]:
         """Those for the whole model, and those for one stage."""
         if not (editor := self.editor):
             return [], []
         whole = [steps.lengths(editor), steps.widths(editor), steps.blocks(editor, self.base.found)]
         return whole, list(steps.stage_widths(editor, self.base.found))
 
-    def _climb(self, plans: Sequence[Plan], guesses: Sequence[float], start: float = 1.0) -> list[Trial]:
+    def _first_within(self, plans: Sequence[Plan], guesses: Sequence[float], start: float = 1.0) -> list[Trial]:
         """The first of the plans that is within the budget, if one is. A line through the nearest two places each try.
 
         `start` is the share of the time that is left where the guess is 1.
         """
-        best, untried = list[Trial](), list(range(len(plans)))
-        over, under = (1.0, start * self._aim(self.base.found)), (0.0, 0.0)
+        best: list[Trial] = []
+        untried = list(range(len(plans)))
+        over = (1.0, start * self._aim(self.base.found))
+        under = (0.0, 0.0)
         while untried:
             wanted = under[0] + (over[0] - under[0]) * (self.max_ms - under[1]) / max(over[1] - under[1], 1e-9)
-            untried.remove(index := next((each for each in untried if guesses[each] <= wanted), untried[-1]))
+            untried.remove(index := next((index for index in untried if guesses[index] <= wanted), untried[-1]))
             if (trial := self._attempt(plans[index])) is None:
                 continue
             point = guesses[index], self._aim(trial.found)
             if self._is_within(trial):
-                best, under, untried = [trial], point, [each for each in untried if each < index]
+                best = [trial]
+                under = point
+                untried = [each for each in untried if each < index]
             else:
-                over, untried = point, [each for each in untried if each > index]
+                over = point
+                untried = [each for each in untried if each > index]
         return best
 
-    def _mixes(self, switches: list[list[Trial]], whole: list[Ladder]) -> Iterator[Trial]:
+    def _mixes(self, switches: list[list[Trial]], whole: list[Series]) -> Iterator[Trial]:
         """One that needs no retraining, one that keeps the precision, and one of everything."""
         fastest = (min(kind, key=lambda each: each.found.latency_ms) for kind in switches if kind)
         helpful = [each for each in fastest if each.found.latency_ms < _HELPS * self.base.found.latency_ms]
         if self.editor and whole:
             whole = [[x for x in whole[0] if self.editor.plain.with_lengths(x.edit.lengths) is not None], *whole[1:]]
         choices = (
-            ([each for each in helpful if not self.needs_retraining(each)], whole[:1]),
-            ([each for each in helpful if not each.plan.precision], whole),
+            ([trial for trial in helpful if not self.needs_retraining(trial)], whole[:1]),
+            ([trial for trial in helpful if not trial.plan.precision], whole),
             (helpful, whole),
         )
         tried = []
@@ -167,17 +177,21 @@ class Search:
                 tried.append(key)
                 yield from self._mix(chosen, kinds) if len(chosen) + len(kinds) > 1 else ()
 
-    def _mix(self, chosen: list[Trial], kinds: list[Ladder]) -> list[Trial]:
-        start, left = Plan(()), 1.0
+    def _mix(self, chosen: list[Trial], kinds: list[Series]) -> list[Trial]:
+        start = Plan(())
+        left = 1.0
         for each in chosen:
-            start, left = start.plus(each.plan), left * each.found.latency_ms / self.base.found.latency_ms
+            start = start.plus(each.plan)
+            left = left * each.found.latency_ms / self.base.found.latency_ms
         mixes = {start: 1.0} if chosen else {}
         for share in (each / _MIX_STEPS for each in range(1, _MIX_STEPS + 1)):
-            plan, guess = start, 1.0
-            for step in (ladder[count - 1] for ladder in kinds if (count := round(share * len(ladder)))):
-                plan, guess = plan.plus(_plan(step)), guess * step.guess
+            plan = start
+            guess = 1.0
+            for step in (series[count - 1] for series in kinds if (count := round(share * len(series)))):
+                plan = plan.plus(_plan(step))
+                guess = guess * step.guess
             mixes |= {plan: guess} if plan.words else {}
-        return self._climb(list(mixes), list(mixes.values()), left)
+        return self._first_within(list(mixes), list(mixes.values()), left)
 
     def needs_retraining(self, trial: Trial) -> bool:
         edit = trial.plan.edit or Edit()
@@ -189,6 +203,7 @@ class Search:
         return loses_weights(self.graph, plain.graph, trial.graph, is_image=bool(plain.sides))
 
     def _amount(self, trial: Trial) -> float:
-        plan, (before, after) = trial.plan, (multiply_adds(each) or 1 for each in (self.graph, trial.graph))
+        plan = trial.plan
+        before, after = (multiply_adds(each) or 1 for each in (self.graph, trial.graph))
         switched = (_PRECISIONS | _WEIGHTS).get(plan.precision or "", 0) + _THREAD * (plan.threads or 0)
         return abs(1 - after / before) + switched + _RELU * bool(plan.edit and plan.edit.relu)

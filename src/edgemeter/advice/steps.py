@@ -1,4 +1,4 @@
-"""The edits that a model can take, each kind as a ladder from the mildest step to the most drastic."""
+"""The edits that a model can take, each kind as a series from the mildest step to the most drastic."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -21,16 +21,17 @@ class Step(NamedTuple):
     guess: float  # of the share of the time that is left, which only steers the search
 
 
-Ladder = list[Step]
+Series = list[Step]
 
 
-def lengths(editor: Editor) -> Ladder:
+def lengths(editor: Editor) -> Series:
     old = editor.lengths
     if not editor.plain.sides:
         step = 1 << max(int(old[0] / 12).bit_length() - 1, 1) if old else 1
         sizes = range((old[0] - 1) // step * step, int(old[0] * _LEAST_LENGTH) - 1, -step) if old else ()
-        return [Step(f"sequence length {old[0]} -> {each}", Edit(lengths=(each,)), each / old[0]) for each in sizes]
-    step, found = 16 if max(old) > 128 else 8 if max(old) > 48 else 4, []
+        return [Step(f"sequence length {old[0]} -> {size}", Edit(lengths=(size,)), size / old[0]) for size in sizes]
+    step = 16 if max(old) > 128 else 8 if max(old) > 48 else 4
+    found = []
     for cut in range(step, int(max(old) * (1 - _LEAST_SIDE)) + 1, step):
         new = tuple(each - round(cut * each / max(old) / step) * step for each in old)
         words = "input size " + " -> ".join("x".join(map(str, each)) for each in (old, new))
@@ -38,7 +39,7 @@ def lengths(editor: Editor) -> Ladder:
     return found
 
 
-def _narrowing(editor: Editor, where: str, layers: frozenset[str], share: float) -> Ladder:
+def _narrowing(editor: Editor, where: str, layers: frozenset[str], share: float) -> Series:
     """Steps that come to the same widths are one."""
     distinct: dict[tuple[int, ...], Step] = {}
     for width in _WIDTHS:
@@ -48,16 +49,16 @@ def _narrowing(editor: Editor, where: str, layers: frozenset[str], share: float)
     return list(distinct.values())
 
 
-def widths(editor: Editor) -> Ladder:
+def widths(editor: Editor) -> Series:
     return _narrowing(editor, "", frozenset(), 1.0)
 
 
-def stage_widths(editor: Editor, base: Prediction) -> Iterator[Ladder]:
+def stage_widths(editor: Editor, base: Prediction) -> Iterator[Series]:
     """Of the costliest stages. In a model that names no modules, a stage is the layers at one resolution."""
     parts = {each.module: each.kernels for each in stages(base.kernels)}
     if len(parts) < 2 or sum(map(len, parts.values())) < len(base.kernels) / 2 or len(parts) > len(base.kernels) / 3:
         parts = defaultdict(list)
-        for kernel in (each for each in base.kernels if len(each.shape or ()) == 4 and editor.plain.sides):
+        for kernel in (kernel for kernel in base.kernels if len(kernel.shape or ()) == 4 and editor.plain.sides):
             parts[f"the layers {(kernel.shape or ())[2]} across"].append(kernel)
     shares = {name: sum(each.latency_ms for each in own) / base.latency_ms for name, own in parts.items()}
     for name in sorted(shares, key=lambda each: -shares[each])[: _STAGES * (len(parts) > 1)]:
@@ -65,7 +66,7 @@ def stage_widths(editor: Editor, base: Prediction) -> Iterator[Ladder]:
         yield _narrowing(editor, f" of {name}", layers, shares[name])
 
 
-def blocks(editor: Editor, base: Prediction) -> Ladder:
+def blocks(editor: Editor, base: Prediction) -> Series:
     """The slowest first, so that the fewest go. Of equal ones, the later first."""
     times: defaultdict[str, float] = defaultdict(float)
     for kernel in base.kernels:

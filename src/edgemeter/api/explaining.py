@@ -43,7 +43,7 @@ def explain(
     from edgemeter.measuring.request import Request
 
     request = Request(device=device, input_shapes=shapes, signature=signature, duration=duration, timeout=timeout)
-    return run_experiment(found, first, second, request, model, [os.fspath(each) for each in binaries], on_progress)
+    return run_experiment(found, first, second, request, model, [os.fspath(binary) for binary in binaries], on_progress)
 
 
 def report(results: StrPath | Record | Iterable[StrPath | Record], output: StrPath, *, format: str) -> list[Path]:

@@ -58,7 +58,7 @@ def measure(
     timing: dict[str, Any] = {"seed": seed, "pace_ms": pace_ms, "duration": duration, "timeout": timeout}
     timing |= {"profile": profile, "tune_trials": tune_trials, "threads": threads, "dims": dims}
     results = measure_many([model], device=device, output=output, **timing, **arguments)
-    for error in (each for each in results if isinstance(each, EdgemeterError)):
+    for error in (result for result in results if isinstance(result, EdgemeterError)):
         raise error
     return results if is_sweep(dims, threads) else results[0]
 

@@ -112,7 +112,7 @@ def predict(
             if isinstance(outcomes, EdgemeterError):
                 out.error(model, outcomes)
                 continue
-            has_answer = not all(isinstance(each, EdgemeterError) for each in outcomes)
+            has_answer = not all(isinstance(outcome, EdgemeterError) for outcome in outcomes)
             for predictor, found in zip(predictors, outcomes, strict=True):
                 if isinstance(found, OtherKind) and has_answer and any(map(is_pattern, names)):
                     continue
@@ -126,7 +126,7 @@ def predict(
                 out.gate(f"{model} on {predictor.name}", found.verdict, found.verdict_reason)
                 ranked += [found] if len(ranked) <= _MAX_RANKED or (is_sweep and not as_json) else []
             if side_by_side and not as_json:
-                grid.append((model, [None if isinstance(each, EdgemeterError) else each for each in outcomes]))
+                grid.append((model, [None if isinstance(outcome, EdgemeterError) else outcome for outcome in outcomes]))
     if is_sweep and ranked and not as_json and not flags:
         out.result({}, partial(terminal.result, Results(ranked)))
     elif len(named) > _MAX_COLUMNS or (len(grid) == 1 and any(map(is_pattern, names))):

@@ -262,7 +262,7 @@ class Device:
         try:
             folder = self.put(files, hashlib.sha256(digests.encode()).hexdigest()[:20])
         except NoSpace as error:
-            size = sum(each.stat().st_size for each in files.values())
+            size = sum(file.stat().st_size for file in files.values())
             raise NoSpace(path, f"{self.name} has no space left for its {size / 1e6:.3g} MB", error.fix) from error
         self._copies[os.path.abspath(path)] = folder
         return f"{folder}/{name}"

@@ -121,7 +121,7 @@ def missing_program(device: str, program: str) -> EdgemeterError:
 
 
 def push_timeout_s(files: Files) -> float:
-    size = sum(len(each) if isinstance(each, bytes) else each.stat().st_size for each in files.values())
+    size = sum(len(file) if isinstance(file, bytes) else file.stat().st_size for file in files.values())
     return SHORT_S + size / _SLOWEST_BYTES_PER_S
 
 

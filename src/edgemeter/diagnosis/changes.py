@@ -82,7 +82,7 @@ def _aligned(base: Sequence[KernelCost], new: Sequence[KernelCost]) -> Iterator[
 def changes_in(matches: Sequence[Match], floor_ms: float = 0.0) -> list[Change]:
     """The largest first. Two times of one kernel are the same unless they are over `floor_ms` apart."""
     by_name: dict[str, list[Match]] = {}
-    paths = [set(ancestry(each.kernel.module)) for each in matches if each.kernel.module and each.kernel.macs]
+    paths = [set(ancestry(match.kernel.module)) for match in matches if match.kernel.module and match.kernel.macs]
     everywhere = set.intersection(*paths) if len(paths) > 1 else set()  # such as the name of the model
     for run in _runs(matches, floor_ms):
         for name, own in _named(run, 0, everywhere):

@@ -86,7 +86,7 @@ def _model_options(result: Result) -> list[str]:
     shapes = (f"{name}={','.join(map(str, shape))}" for name, shape in (result.input_shapes or {}).items())
     name = result.signature
     signature = [f"--signature {quote(name)}"] if name and name != "serving_default" else []
-    return [*(f"--input-shape {quote(each)}" for each in shapes), *signature]
+    return [*(f"--input-shape {quote(shape)}" for shape in shapes), *signature]
 
 
 def inspecting(a: Result, b: Result) -> str:

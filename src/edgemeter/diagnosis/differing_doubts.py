@@ -37,10 +37,10 @@ def _is_no_smaller(own: Shape | None, other: Shape | None) -> bool:
 def _work(node: Node) -> _Work:
     """A loop's count and a branch's condition are among its small constants."""
     bodies = tuple(tuple(map(_work, body.nodes)) for body in node.bodies)
-    counts = tuple(each.value.tobytes() for each in node.inputs if each.value is not None and each.size == 1)
+    counts = tuple(tensor.value.tobytes() for tensor in node.inputs if tensor.value is not None and tensor.size == 1)
     settings = repr(node.attrs), counts if bodies else node.settings
-    types = tuple(each.dtype for each in node.inputs)
-    return _Work((node.source_op, settings, types, bodies), tuple(each.shape for each in node.inputs))
+    types = tuple(tensor.dtype for tensor in node.inputs)
+    return _Work((node.source_op, settings, types, bodies), tuple(tensor.shape for tensor in node.inputs))
 
 
 def _unknown_work(graph: Graph, ops: Sequence[str]) -> Counter[_Work]:

@@ -51,7 +51,7 @@ def factors_between(a: Setup, b: Setup, first: Settings, second: Settings) -> li
 
 def remedies(found: Explanation, settings: Settings) -> list[Factor]:
     """For one result, the changes that its findings suggest."""
-    causes, tried = {each.cause for each in found.findings}, []
+    causes, tried = {finding.cause for finding in found.findings}, []
     if "fallback" in causes and settings["delegate"] != "none":
         tried.append(Factor("delegate", {"delegate": "none"}, "the delegate, to none"))
     if causes & {"unstable", "contention", "throttling"}:
@@ -75,7 +75,7 @@ def prove(found: Explanation, base: Settings, factors: Sequence[Factor], measure
     settled = {each.cause for each in proven}
     if whole and len(proven) == len(factors) and abs(1 - (total := sum(each.share or 0 for each in proven))) > 0.25:
         warnings.append(f"these changes reproduce {total:.0%} of the gap; the rest is not in them, or they interact")
-    kept = [each for each in found.findings if each.cause not in settled]
+    kept = [finding for finding in found.findings if finding.cause not in settled]
     return replace(found, findings=ranked(proven + kept), warnings=tuple(warnings))
 
 

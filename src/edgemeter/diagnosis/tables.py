@@ -119,9 +119,9 @@ def _calibrating(sources: Sequence[str], a: Result, b: Result) -> str:
 def _mixed(source: str, results: Sequence[Result]) -> list[str]:
     """A warning if a model's repeats were not taken alike."""
     conditions: dict[str, set[str]] = {}
-    for each in results:
-        stated = (each.setup, getattr(each, "input_shapes", None), getattr(each, "signature", None))
-        conditions.setdefault(each.model, set()).add(" ".join(map(str, stated)))
+    for result in results:
+        stated = (result.setup, getattr(result, "input_shapes", None), getattr(result, "signature", None))
+        conditions.setdefault(result.model, set()).add(" ".join(map(str, stated)))
     mixed = [name for name, found in conditions.items() if len(found) > 1]
     return [f"{source} has {some(mixed)} at several setups or shapes, and the median was used"] if mixed else []
 

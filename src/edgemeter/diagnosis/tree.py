@@ -31,7 +31,7 @@ def parts_of(kernels: Sequence[KernelCost], parent: str = "", depth: int = 0) ->
 
 def tree(kernels: Sequence[KernelCost], rows: int) -> list[Total]:
     """The costliest modules are opened, while there are rows for their parts. Empty if few kernels name a module."""
-    total, shown = sum(each.latency_ms for each in kernels), parts_of(kernels)
+    total, shown = sum(kernel.latency_ms for kernel in kernels), parts_of(kernels)
     if sum(each.latency_ms for each in shown) < total / 2:
         return []
     closed = list(shown)
@@ -41,14 +41,14 @@ def tree(kernels: Sequence[KernelCost], rows: int) -> list[Total]:
         if len(shown) + len(parts) <= rows or largest.latency_ms > total / 2:
             at = shown.index(largest) + 1
             shown[at:at] = parts
-            closed += [each for each in parts if each.latency_ms > total / 10]
+            closed += [part for part in parts if part.latency_ms > total / 10]
     cheapest = sorted((each.latency_ms for each in shown), reverse=True)[:rows][-1]
     return [each for each in shown if each.latency_ms >= cheapest]
 
 
 def stages(kernels: Sequence[KernelCost]) -> list[Total]:
     """The outermost modules that hold at most three fifths of the time each, the costliest first."""
-    total, found, pending = sum(each.latency_ms for each in kernels), [], parts_of(kernels)
+    total, found, pending = sum(kernel.latency_ms for kernel in kernels), [], parts_of(kernels)
     for part in pending:
         if part.latency_ms > 0.6 * total and (inner := parts_of(part.kernels, part.module)):
             pending += inner

@@ -13,7 +13,7 @@ Size = Callable[[int], int]  # of a dimension, after an edit
 Kind = Literal["window", "offset", "ratio", "part", "sum", "product", "scale"]
 
 
-class Tie(NamedTuple):
+class Constraint(NamedTuple):
     """`after` follows from `before`. In a "sum" or a "product", the two sides have the same one."""
 
     kind: Kind
@@ -46,7 +46,7 @@ class Axes(Sets):
     def __init__(self) -> None:
         super().__init__()
         self.sizes: list[int] = []
-        self.ties: list[Tie] = []
+        self.constraints: list[Constraint] = []
         self.fixed: set[int] = set()
         self.learned: list[tuple[Node, int]] = []  # the widths that layers with weights give their results
         self.attrs: dict[Node, Callable[[Size], dict[str, Any]]] = {}  # those of an op's that follow its sizes
@@ -76,8 +76,8 @@ class Axes(Sets):
                 if factors:
                     self.factors[self.find(a)] = factors
 
-    def tie(self, kind: Kind, node: Node, before: Iterable[int], after: Iterable[int], axis: int = 0) -> None:
-        self.ties.append(Tie(kind, node, tuple(before), tuple(after), axis))
+    def constrain(self, kind: Kind, node: Node, before: Iterable[int], after: Iterable[int], axis: int = 0) -> None:
+        self.constraints.append(Constraint(kind, node, tuple(before), tuple(after), axis))
 
     def reshape(self, node: Node, before: Sequence[int], after: Sequence[int]) -> None:
         """Ties each run of axes to the run of the same product. What an earlier reshape merged is split as it was."""
@@ -89,7 +89,7 @@ class Axes(Sets):
                 if len(own) == len(other) == 1:
                     self.same(own, other)
                     continue
-                self.tie("product", node, own, other)
+                self.constrain("product", node, own, other)
                 if len(other) == 1:
                     parts = [part for each in own for part in self.factors.get(self.find(each), [each])]
                     self.factors[self.find(other[0])] = parts
@@ -111,5 +111,7 @@ class Axes(Sets):
         """From here on, every number stands for its whole dimension."""
         root = [self.find(number) for number in range(len(self.sizes))].__getitem__
         self.numbers = {tensor: list(map(root, numbers)) for tensor, numbers in self.numbers.items()}
-        self.ties = [t._replace(before=tuple(map(root, t.before)), after=tuple(map(root, t.after))) for t in self.ties]
+        self.constraints = [
+            t._replace(before=tuple(map(root, t.before)), after=tuple(map(root, t.after))) for t in self.constraints
+        ]
         self.fixed, self.learned = set(map(root, self.fixed)), [(node, root(each)) for node, each in self.learned]

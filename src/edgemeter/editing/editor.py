@@ -4,10 +4,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 from edgemeter.editing.axes import Axes
+from edgemeter.editing.constraints import axes_of
 from edgemeter.editing.lengths import lengths_of, propagated, sides_of
 from edgemeter.editing.resizing import editable, resized
 from edgemeter.editing.rewiring import Block, residual_blocks, with_relu, without
-from edgemeter.editing.ties import axes_of
 from edgemeter.editing.widths import Group, width_groups
 from edgemeter.graph.model import Graph
 
@@ -71,7 +71,7 @@ class Editor:
     def lengths(self) -> tuple[int, ...]:
         """As the model has them."""
         form = self.plain
-        return tuple(form.axes.sizes[each] for each in form.sides or lengths_of(form.graph, form.axes)[:1])
+        return tuple(form.axes.sizes[side] for side in form.sides or lengths_of(form.graph, form.axes)[:1])
 
     def apply(self, edit: Edit) -> Graph | None:
         """None if the model can't take the edit."""
@@ -85,8 +85,8 @@ class Editor:
         if sizes is None:
             return None
         for group, unit in form.units(edit) if edit.width != 1 or edit.multiple else ():
-            for each in group.dimensions:
-                sizes[each], rest = divmod(sizes.get(each, form.axes.sizes[each]) * unit, group.unit)
+            for dimension in group.dimensions:
+                sizes[dimension], rest = divmod(sizes.get(dimension, form.axes.sizes[dimension]) * unit, group.unit)
                 if rest:
                     return None
         return resized(form.graph, form.axes, sizes) if sizes else None

@@ -5,7 +5,7 @@ from math import isqrt, prod
 
 import numpy as np
 
-from edgemeter.editing.axes import Axes, Tie
+from edgemeter.editing.axes import Axes, Constraint
 from edgemeter.formats.catalog import FORMATS
 from edgemeter.graph.model import MAX_ELEMENTS, Graph, Node, Tensor
 from edgemeter.graph.ops import Op
@@ -16,10 +16,10 @@ _SHORTEST = 16  # a shorter axis is taken for features or a state
 
 def sides_of(graph: Graph, axes: Axes) -> list[int]:
     """The height and width of the largest input that is an image."""
-    images = [each for each in graph.inputs if len(each.dims) == 4 and min(each.dims[1], each.dims[3]) <= 4]
+    images = [tensor for tensor in graph.inputs if len(tensor.dims) == 4 and min(tensor.dims[1], tensor.dims[3]) <= 4]
     image = max(images, key=lambda each: each.size, default=None)
     sides = [] if image is None else axes.of(image)[1:3] if image.dims[3] <= 4 else axes.of(image)[2:]
-    return [each for each in sides if axes.sizes[each] >= _SHORTEST]
+    return [side for side in sides if axes.sizes[side] >= _SHORTEST]
 
 
 def lengths_of(graph: Graph, axes: Axes) -> list[int]:
@@ -42,17 +42,22 @@ def propagated(graph: Graph, axes: Axes, given: Mapping[int, int]) -> dict[int, 
     sizes, old, live = dict(given), axes.sizes, set(graph.inputs)
     for node in graph.nodes:
         live.update(() if live.isdisjoint(node.inputs) else node.outputs)
-    forward = [tie for tie in axes.ties if tie.node.outputs[0] in live]
+    forward = [constraint for constraint in axes.constraints if constraint.node.outputs[0] in live]
     # What is computed from constants alone takes the sizes that its readers need.
-    backward = [t._replace(before=t.after, after=t.before) for t in axes.ties[::-1] if t.node.outputs[0] not in live]
-    for position, tie in enumerate(forward + backward):
-        before = [sizes.setdefault(each, old[each]) for each in tie.before]
-        known = [sizes.get(each) for each in tie.after]
-        is_forward, was = position < len(forward), ([old[each] for each in side] for side in (tie.before, tie.after))
-        after = _follow(graph, tie, before, known, *was, is_forward=is_forward)
+    backward = [
+        t._replace(before=t.after, after=t.before) for t in axes.constraints[::-1] if t.node.outputs[0] not in live
+    ]
+    for position, constraint in enumerate(forward + backward):
+        before = [sizes.setdefault(each, old[each]) for each in constraint.before]
+        known = [sizes.get(each) for each in constraint.after]
+        is_forward, was = (
+            position < len(forward),
+            ([old[each] for each in side] for side in (constraint.before, constraint.after)),
+        )
+        after = _follow(graph, constraint, before, known, *was, is_forward=is_forward)
         if not after or min(after) < 1:
             return None
-        if any(sizes.setdefault(each, size) != size for each, size in zip(tie.after, after, strict=True)):
+        if any(sizes.setdefault(each, size) != size for each, size in zip(constraint.after, after, strict=True)):
             return None
     changed = {each: size for each, size in sizes.items() if size != old[each]}
     return changed if axes.fixed.isdisjoint(changed) and all(old[each] > 1 for each in changed) else None
@@ -60,7 +65,7 @@ def propagated(graph: Graph, axes: Axes, given: Mapping[int, int]) -> dict[int, 
 
 def _follow(
     graph: Graph,
-    tie: Tie,
+    constraint: Constraint,
     before: list[int],
     known: list[int | None],
     old_before: list[int],
@@ -69,24 +74,30 @@ def _follow(
     is_forward: bool,
 ) -> list[int] | None:
     size, source, result = before[0], old_before[0], old_after[0]
-    if tie.kind == "part":
+    if constraint.kind == "part":
         if not is_forward:
             return [known[0] or max(result, size)]
         wanted = known[0] or _part(size, source, result)
         return [wanted] if wanted <= size else None
-    if tie.kind == "ratio" and tie.node.op == Op.RESIZE and known[0] and result % source and source % result:
+    if (
+        constraint.kind == "ratio"
+        and constraint.node.op == Op.RESIZE
+        and known[0]
+        and result % source
+        and source % result
+    ):
         return [known[0]]  # it has no whole factor, so it resizes to another tensor's size
     if before == old_before:
         return old_after
-    if tie.kind == "window":
-        return _window(graph, tie, size, source, result) if is_forward else None
-    if tie.kind == "offset":
-        return None if size <= min(_mirrored(tie.node), result - source) else [result + size - source]
-    if tie.kind == "ratio":
+    if constraint.kind == "window":
+        return _window(graph, constraint, size, source, result) if is_forward else None
+    if constraint.kind == "offset":
+        return None if size <= min(_mirrored(constraint.node), result - source) else [result + size - source]
+    if constraint.kind == "ratio":
         return None if result * size % source else [result * size // source]
-    if tie.kind == "sum":
+    if constraint.kind == "sum":
         return _shares(sum(before), known, old_after)
-    return _factors(prod(before), known, old_after) if tie.kind == "product" else None
+    return _factors(prod(before), known, old_after) if constraint.kind == "product" else None
 
 
 def _mirrored(node: Node) -> int:
@@ -104,12 +115,12 @@ def _part(size: int, source: int, result: int) -> int:
     return result if result <= 2 else -(-size // round(source / result))
 
 
-def _window(graph: Graph, tie: Tie, size: int, source: int, result: int) -> list[int] | None:
+def _window(graph: Graph, constraint: Constraint, size: int, source: int, result: int) -> list[int] | None:
     """The Graph does not say how a size is rounded, so every way that gave the old result must agree."""
-    window, axis = tie.node.attrs, tie.axis
+    window, axis = constraint.node.attrs, constraint.axis
     taps, stride, dilation = window.kernel[axis], window.strides[axis], window.dilations[axis]
     pads = window.pads[axis :: len(window.kernel)]
-    if tie.node.op == Op.CONV_TRANSPOSE:
+    if constraint.node.op == Op.CONV_TRANSPOSE:
         return [result + (size - source) * stride]
     if (size - source) % stride == 0:
         return [result + (size - source) // stride]
@@ -119,7 +130,7 @@ def _window(graph: Graph, tie: Tie, size: int, source: int, result: int) -> list
         ways.add(-(-size // stride))
     if not (ways and any(pads) and pads_by_itself):
         room = sum(pads) - (taps - 1) * dilation - 1
-        for extra in (0, stride - 1) if tie.node.op.family == "pool" and not pads_by_itself else (0,):
+        for extra in (0, stride - 1) if constraint.node.op.family == "pool" and not pads_by_itself else (0,):
             if (source + room + extra) // stride + 1 == result:
                 ways.add((size + room + extra) // stride + 1)
     return list(ways) if len(ways) == 1 else None

@@ -28,12 +28,12 @@ def editable(graph: Graph) -> Graph:
     """Sizes that the model computes become constants, and each use of a constant becomes a tensor of its own."""
     nodes, folded = [], set[Tensor]()
     for node in graph.nodes:
-        if node.outputs and all(each.value is not None and each not in graph.outputs for each in node.outputs):
+        if node.outputs and all(tensor.value is not None and tensor not in graph.outputs for tensor in node.outputs):
             folded.update(node.outputs)
         else:
             inputs = (
-                replace(each, constant=True, overridable=False) if each.constant or each in folded else each
-                for each in node.inputs
+                replace(tensor, constant=True, overridable=False) if tensor.constant or tensor in folded else tensor
+                for tensor in node.inputs
             )
             nodes.append(replace(node, inputs=tuple(inputs)))
     return pruned(with_fields(graph, nodes=nodes, bind=None, hides_shapes=False))

@@ -33,21 +33,24 @@ def width_groups(graph: Graph, axes: Axes) -> list[Group]:
     """The model's inputs and outputs keep their sizes, and so does all that is tied to them."""
     sets, sizes = Sets(len(axes.sizes)), axes.sizes
     pinned = {each for tensor in (*graph.inputs, *graph.outputs) for each in axes.of(tensor)} | axes.fixed
-    products = [tie for tie in axes.ties if tie.kind == "product"]
-    for tie in axes.ties:
-        if tie.kind in ("window", "offset"):
-            pinned.update(tie.before + tie.after)
-        elif tie.kind != "product" and (tie.kind != "part" or sizes[tie.after[0]] > 1):
-            sets.join(tie.before + tie.after)
+    products = [constraint for constraint in axes.constraints if constraint.kind == "product"]
+    for constraint in axes.constraints:
+        if constraint.kind in ("window", "offset"):
+            pinned.update(constraint.before + constraint.after)
+        elif constraint.kind != "product" and (constraint.kind != "part" or sizes[constraint.after[0]] > 1):
+            sets.join(constraint.before + constraint.after)
     pinned, learned = set(map(sets.find, pinned)), {sets.find(each) for _, each in axes.learned}
-    for tie in products:  # a width that is split goes to its last factor, such as the size of a head
-        sides = [[root for root in map(sets.find, side) if root not in pinned] for side in (tie.before, tie.after)]
+    for constraint in products:  # a width that is split goes to its last factor, such as the size of a head
+        sides = [
+            [root for root in map(sets.find, side) if root not in pinned]
+            for side in (constraint.before, constraint.after)
+        ]
         if all(sides) and not learned.isdisjoint(sides[0] + sides[1]):
             sets.join(chosen := [max(side[::-1], key=learned.__contains__) for side in sides])
             learned.add(sets.find(chosen[0]))
     free = set(map(sets.find, learned)) - pinned
-    for tie in products:
-        left, right = (Counter(map(sets.find, side)) for side in (tie.before, tie.after))
+    for constraint in products:
+        left, right = (Counter(map(sets.find, side)) for side in (constraint.before, constraint.after))
         free -= {root for root in left | right if left[root] != right[root]}
     members, layers = defaultdict[int, list[int]](list), defaultdict[int, list[tuple[Node, int]]](list)
     for number in range(len(sizes)):

@@ -97,7 +97,8 @@ def _pieces(path: StrPath, cores: int) -> Iterator[dict[str, Any]]:
         if not (encoding := json.detect_encoding(file.peek(4))).startswith("utf-8"):
             raise EdgemeterError(path, "UTF-16 can't be cut into pieces", "Save it as UTF-8, or leave out --ray")
         size = min(max(file.seek(0, os.SEEK_END) // (_PIECES_PER_CORE * cores), 1 << 16), _PIECE_BYTES)
-        start, line = file.seek(0), 1
+        start = file.seek(0)
+        line = 1
         while piece := file.read(size) + file.readline(MAX_TEXT_BYTES):
             where = {"name": os.fspath(path), "path": os.path.abspath(path), "encoding": encoding}
             yield where | {"start": start, "size": len(piece), "line": line, "check": zlib.crc32(piece)}

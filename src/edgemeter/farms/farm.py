@@ -32,7 +32,8 @@ class Farm:
 
     def share(self, tasks: Sequence[Task], tick: Callable[[int], None]) -> list[Any]:
         """Do each task once, on whichever device is free. If all are lost, the rest give the last one's error."""
-        waiting, done = list(range(len(tasks)))[::-1], dict[int, Any]()
+        waiting = list(range(len(tasks)))[::-1]
+        done: dict[int, Any] = {}
 
         def take(_: str) -> tuple[int, Task] | None:
             return (waiting[-1], tasks[waiting.pop()]) if waiting else None

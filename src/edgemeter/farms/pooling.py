@@ -34,7 +34,8 @@ def build_on_farm(
     keep_journal: bool,
 ) -> PredictorFile:
     """Each device probes for the budget, into a journal of its own. The time that a lost one had left is shared."""
-    started, warnings = time.monotonic(), list[str]()
+    started = time.monotonic()
+    warnings: list[str] = []
     numbers = {device: zlib.crc32(device.encode()) for device in devices}
     paths = {device: output.absolute().with_name(f"{output.name}.{numbers[device]:08x}.journal") for device in devices}
 

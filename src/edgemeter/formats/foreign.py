@@ -53,17 +53,17 @@ _FORMATS = (
 
 
 def refuse_by_content(name: str, head: bytes) -> None:
-    for each in _FORMATS:
-        if each.head and re.match(each.head, head, re.DOTALL):
-            raise _refusal(name, each)
+    for foreign in _FORMATS:
+        if foreign.head and re.match(foreign.head, head, re.DOTALL):
+            raise _refusal(name, foreign)
 
 
 def refuse_by_name(subject: str, names: Iterable[str]) -> None:
     """`names` are the file's own, or those of an archive's or a folder's members."""
     names = [name.lower().rstrip("/") for name in names]
-    for each in _FORMATS:
-        if any(name.endswith(each.endings) for name in names):
-            raise _refusal(subject, each)
+    for foreign in _FORMATS:
+        if any(name.endswith(foreign.endings) for name in names):
+            raise _refusal(subject, foreign)
 
 
 def _refusal(subject: str, found: Foreign) -> EdgemeterError:

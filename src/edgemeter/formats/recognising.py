@@ -77,7 +77,7 @@ def recognise_file(path: str, name: str | None = None) -> Format:
     from edgemeter.formats.archives import zip_names
 
     names = zip_names(path)
-    return next((each for each in FORMATS if each.marked_among(names)), ARCHIVE)
+    return next((model_format for model_format in FORMATS if model_format.marked_among(names)), ARCHIVE)
 
 
 def recognise_object(model: object) -> tuple[str, Format]:

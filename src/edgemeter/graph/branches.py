@@ -11,7 +11,7 @@ def parallel_convolutions(graph: Graph) -> int:
     sources: dict[Tensor, Tensor] = {}  # of each tensor that is a convolution, or a sum of some, of one other
     count = 0
     for node in graph.nodes:
-        known = [sources[each] for each in node.inputs if each in sources]
+        known = [sources[tensor] for tensor in node.inputs if tensor in sources]
         if node.op in (Op.CONV, Op.DEPTHWISE_CONV):
             sources[node.outputs[0]] = node.inputs[0]
         elif len(set(known)) == 1 and (node.op in _LINEAR or (node.op == Op.ADD and len(known) == 2)):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from edgemeter.graph.attrs import Attrs, Axis, MatMul, Pad, Reduce, Resize, Transpose, Window
 from edgemeter.graph.model import Graph, Node, Quantization, Shape, Tensor
 from edgemeter.graph.ops import Op
-from edgemeter.graph.windows import same_pads, spatial
+from edgemeter.graph.windows import same_pads, slide, spatial
 
 # "dynamic" is int8 weights with float activations. "qdq" is int8, spelled as float ops between
 # quantize and dequantize nodes. "int4" and "int4_float" are 4-bit weights in dense layers, which multiply in integers
@@ -32,7 +32,9 @@ class GraphBuilder:
     """Shapes are worked out here. Constants get their values from the writer unless they are given."""
 
     def __init__(self, model_format: str, *, channels_last: bool, precision: str = "float32") -> None:
-        self.format, self.channels_last, self.precision = model_format, channels_last, precision
+        self.format = model_format
+        self.channels_last = channels_last
+        self.precision = precision
         self.dtype = ACTIVATION_DTYPE[precision]
         self.quantized = self.dtype != "float32"
         self.channel_axis = -1 if channels_last else 1
@@ -44,7 +46,8 @@ class GraphBuilder:
         """Whatever no op consumes is an output."""
         used = {tensor for node in self.nodes for tensor in node.inputs}
         outputs = [tensor for node in self.nodes for tensor in node.outputs if tensor not in used]
-        return Graph("probe", self.precision, self.nodes, [t for t in self.inputs if t in used], outputs)
+        inputs = [tensor for tensor in self.inputs if tensor in used]
+        return Graph("probe", self.format, self.nodes, inputs, outputs, precision=self.precision)
 
     def tensor(self, shape: Sequence[int], dtype: str | None = None, scale: float = 1 / 16) -> Tensor:
         if min(shape, default=1) < 1:
@@ -124,7 +127,8 @@ class GraphBuilder:
         op: str = "conv",
     ) -> Tensor:
         attrs, sizes = self._window(x, kernel, stride, dilation, same)
-        depth, taps = self.channels(x) // groups, attrs.kernel
+        depth = self.channels(x) // groups
+        taps = attrs.kernel
         if op == "conv_transpose":
             steps = zip(self.sizes(x), taps, attrs.strides, strict=True)
             sizes = tuple(size * step if same else (size - 1) * step + width for size, width, step in steps)
@@ -224,9 +228,5 @@ class GraphBuilder:
         taps, strides, dilations = (
             (pair,) * len(sizes) if isinstance(pair, int) else tuple(pair) for pair in (kernel, stride, dilation)
         )
-        pads = same_pads(sizes, taps, strides, dilations) if same else (0,) * 2 * len(sizes)
-        result = tuple(
-            (size + pads[i] + pads[i + len(sizes)] - (taps[i] - 1) * dilations[i] - 1) // strides[i] + 1
-            for i, size in enumerate(sizes)
-        )
+        pads, result = slide(sizes, taps, strides, dilations, same=same)
         return Window(self.channels_last, taps, strides, dilations, pads, same=same), result

@@ -26,12 +26,12 @@ def images(ops: Sequence[AnyNode], channels_last: bool) -> set[Tensor]:
     """The tensors that an op of this layout reads or writes, and those that keep their layout from there."""
     found: set[Tensor] = set()
     followers = []
-    for each in ops:
-        if isinstance(each.attrs, Image):
-            if each.attrs.channels_last is channels_last:
-                found.update([tensor for tensor in (each.inputs[0], each.outputs[0]) if len(tensor.shape or ()) > 2])
-        elif each.op in FOLLOWS_LAYOUT:
-            followers.append(each.inputs + each.outputs)
+    for op in ops:
+        if isinstance(op.attrs, Image):
+            if op.attrs.channels_last is channels_last:
+                found.update([tensor for tensor in (op.inputs[0], op.outputs[0]) if len(tensor.shape or ()) > 2])
+        elif op.op in FOLLOWS_LAYOUT:
+            followers.append(op.inputs + op.outputs)
     # Most followers lie between two images, and have nothing to add.
     neighbours: dict[Tensor, list[tuple[Tensor, ...]]] = {}
     for group in filterfalse(found.issuperset, followers) if found else ():

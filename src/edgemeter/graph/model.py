@@ -114,13 +114,9 @@ class Node(msgspec.Struct, eq=False, gc=False):
     @property
     def module(self) -> str:
         """The path of the module or layer that the op came from, such as `layer1.0.conv1`. Empty if none is known."""
-        return (
-            self.scope
-            if self.scope is not None
-            else module_in(self.name)
-            if "/" in self.name or ";" in self.name
-            else ""
-        )
+        if self.scope is not None:
+            return self.scope
+        return module_in(self.name) if "/" in self.name or ";" in self.name else ""
 
 
 inputs_of, outputs_of = attrgetter("inputs"), attrgetter("outputs")
@@ -142,15 +138,14 @@ class Graph:
     notes: list[str] = field(default_factory=list)
     origin: Any = None  # for a converted or unpacked model: what keeps its file alive, with the user's own as `files`
     given: Any = None  # the shapes and the named dimensions that it was read with
-    bind: Callable[..., "Graph"] | None = (
-        None  # ReadOptions to the Graph at other input shapes, with nothing parsed again
-    )
+    bind: Callable[..., "Graph"] | None = None  # ReadOptions to the Graph at other shapes, with nothing parsed again
     decoder: Any = None  # of a language model that is only sizes and weights: what gives its Graph at any tokens
     hides_shapes: bool = False  # it has free dimensions and states no inner shapes, so a runtime knows few of them
     settled: bool = True  # False: some shapes are open or stale until the runtime has been asked
     conflict: Exception | None = None  # between shapes, by the format's schemas. It stands unless the runtime runs it
     has_stale_shapes: bool = False  # they are the stored ones, which may be placeholders
     sized_by: tuple[str, ...] = ()  # the inputs whose values decide some shapes, which are those of generated values
+    precision: str = "float32"  # of a generated model, as its builder was asked for
 
     def walk(self) -> Iterator[Node]:
         """Every node, those in branches and loops included."""

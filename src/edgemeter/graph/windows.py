@@ -16,3 +16,11 @@ def same_pads(sizes: Sequence[int], kernel: Sequence[int], strides: Sequence[int
         for size, width, stride, dilation in zip(sizes, kernel, strides, dilations, strict=True)
     ]
     return (*(total // 2 for total in totals), *(total - total // 2 for total in totals))
+
+
+def slide(sizes: Shape, kernel: Shape, strides: Shape, dilations: Shape, *, same: bool) -> tuple[Shape, Shape]:
+    """The pads of a `same` or a `valid` window, and the steps that it takes. One that does not fit takes under 1."""
+    pads = same_pads(sizes, kernel, strides, dilations) if same else (0,) * 2 * len(sizes)
+    axes = zip(sizes, kernel, strides, dilations, pads, pads[len(sizes) :], strict=False)
+    steps = [(size + start + end - (taps - 1) * gap - 1) // stride + 1 for size, taps, stride, gap, start, end in axes]
+    return pads, tuple(steps)

@@ -10,7 +10,7 @@ from edgemeter.diagnosis.changes import Match, changes_in, paired
 from edgemeter.diagnosis.differing_doubts import differing, worst_ratio
 from edgemeter.diagnosis.layers import op_type
 from edgemeter.diagnosis.noise import noise
-from edgemeter.diagnosis.ratios import predicted_reach, verdict_on
+from edgemeter.diagnosis.ratios import direction_of, predicted_reach
 from edgemeter.graph.model import Graph
 from edgemeter.jobs.predicting import as_predictor, local_predictor
 from edgemeter.predicting.answers import load_for
@@ -53,9 +53,9 @@ def compare(
         return _measured(models, request, limit, on_progress)
     for name in given:
         raise UsageError(f"--{name}", "it is for measuring, and no device is given", "Name a device, such as local")
-    graphs = [load_for(each, options) for each in models]
+    graphs = [load_for(model, options) for model in models]
     chosen = local_predictor(graphs[0], threads=threads or 1) if predictor is None else as_predictor(predictor)
-    old, now = (predict_one(on_threads(chosen, threads), each, options) for each in graphs)
+    old, now = (predict_one(on_threads(chosen, threads), graph, options) for graph in graphs)
     matches = paired(old.kernels, now.kernels)
     return _comparison(graphs, old, now, predicted_reach(old, now, matches), matches, 0.0, limit)
 
@@ -77,7 +77,8 @@ def _measured(
     """Each model counts at its fastest round. A miss of the limit is believed only when more rounds confirm it."""
     from edgemeter.measuring.request import measure_request
 
-    graphs, rounds = list(map(request.graph, models)), [list[Measurement](), list[Measurement]()]
+    graphs = list(map(request.graph, models))
+    rounds = [list[Measurement](), list[Measurement]()]
     request = replace(request, duration=seconds(request.duration, "--duration") / _ROUNDS)
     for number in range(_MOST_ROUNDS):
         order = (1, 0) if number % 2 else (0, 1)
@@ -105,8 +106,9 @@ def _latency(found: Prediction | Measurement) -> float:
 
 def _profiled(graph: Graph, found: Measurement) -> list[KernelCost]:
     """A runtime names a layer for the op or the tensor that it came from, if for anything."""
-    nodes = {name: node for node in graph.nodes for name in (*(each.name for each in node.outputs), node.name)}
-    scale, kernels = _latency(found) / (sum(layer.latency_ms for layer in found.layers) or 1), []
+    nodes = {name: node for node in graph.nodes for name in (*(tensor.name for tensor in node.outputs), node.name)}
+    scale = _latency(found) / (sum(layer.latency_ms for layer in found.layers) or 1)
+    kernels = []
     for layer in found.layers:
         node = nodes.get(layer.name.removesuffix("_nchwc"))
         name, module, shape = (node.name, node.module, node.outputs[0].shape) if node else (layer.name, "", None)
@@ -123,11 +125,13 @@ def _comparison(
     floor_ms: float,
     limit: float | None,
 ) -> Comparison:
-    ratio, changes = _latency(now) / _latency(old), changes_in(matches, floor_ms)
+    ratio = _latency(now) / _latency(old)
+    changes = changes_in(matches, floor_ms)
     doubts = differing(graphs, old, now, has_changes=bool(changes))
     worst = worst_ratio(old, now)
-    low, high = 1 / worst_ratio(now, old) / math.exp(reach), worst * math.exp(reach)
-    verdict = verdict_on(ratio, low, high)
+    low = 1 / worst_ratio(now, old) / math.exp(reach)
+    high = worst * math.exp(reach)
+    verdict = direction_of(ratio, low, high)
     judgement = None if limit is None else judge_change(limit, ratio, worst, doubts)
     shared = [text for text in old.warnings if text in now.warnings]
     sides = ("base", old), ("new", now)
@@ -147,7 +151,7 @@ def _comparison(
         ratio_high=high,
         verdict=verdict,
         changes=tuple(changes),
-        unchanged=len(matches) - sum(each.kernels for each in changes),
+        unchanged=len(matches) - sum(change.kernels for change in changes),
         setup=now.setup,
         predictor=getattr(now, "predictor", None),
         max_slower=limit,

@@ -39,12 +39,14 @@ def check_device(device: str, binary: str | None) -> DeviceReport:
     from edgemeter.timing.doctor import examine
 
     with Device(device).connected() as found:
-        warnings, obstacle = found.warnings, None
+        warnings = found.warnings
+        obstacle = None
         try:
             found.lock(0)
         except (Busy, NoSpace) as error:
             warnings.append((obstacle := error).cause)
-        state, binary = found.state(), binary or found.spec.binary
+        state = found.state()
+        binary = binary or found.spec.binary
         setup = found.setup(None, state).updated(
             Setup(root=bool(found.root_prefix), runtimes=installed_runtimes(found).names())
         )

@@ -64,7 +64,8 @@ def evaluate(
 
 
 def _scored(predictor: Predictor, pairs: list[tuple[Prediction, Measurement]], failures: list[Failure]) -> Evaluation:
-    rows, differences = [], {}
+    rows = []
+    differences = {}
     for predicted, measured in pairs:
         changed = predictor.setup.differences(measured.setup)
         differences.update(dict.fromkeys(changed))

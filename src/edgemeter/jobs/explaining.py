@@ -91,11 +91,13 @@ def _predictions(
         is_of_one = len({each.model for each in measured}) == 1
         if is_of_one and isinstance(known, Measurement) and (known.tool or was_measured(model, known)):
             stated = conditions_of(known)
-            shapes, signature = shapes or stated[0], signature or stated[1]
+            shapes = shapes or stated[0]
+            signature = signature or stated[1]
         if is_of_one and isinstance(known, Measurement) and tokens_of(known):
             return [predict_as_measured(predictor, load_for_tokens(model, shapes, signature), known)]
         return [predictor.predict(load_graph(model, shapes, signature))]
-    wanted, found = {model_key(each.model) for each in measured}, []
+    wanted = {model_key(each.model) for each in measured}
+    found = []
     for name, graph in graphs_in(model, shapes, signature):
         if isinstance(graph, EdgemeterError):
             raise graph
@@ -119,8 +121,9 @@ def _match(own: list[Result], other: list[Result], source: str, warnings: list[s
 
 
 def _alone(source: str, results: list[Result]) -> Explanation:
-    first, findings = results[0], []
-    is_of_one = len({each.model for each in results}) == 1
+    first = results[0]
+    findings = []
+    is_of_one = len({result.model for result in results}) == 1
     for number, result in enumerate(results, 1):
         prefix = "" if len(results) == 1 else f"run {number} ({result.setup}): " if is_of_one else f"{result.model}: "
         findings += [
@@ -150,7 +153,9 @@ def _op_shares(names: Sequence[str], models_file: StrPath | None) -> Mapping[str
     """Of the models that can be read."""
     from edgemeter.predicting.predictor import op_shares
 
-    predictor, wanted, found = Predictor.load(WEIGHS_OPS), set(names), {}
+    predictor = Predictor.load(WEIGHS_OPS)
+    wanted = set(names)
+    found = {}
     for source in [models_file] if models_file else filter(os.path.isfile, names):
         for name, graph in graphs_in(source, None, None):
             if name in wanted and isinstance(graph, Graph):

@@ -55,7 +55,7 @@ def fit(
         if on_progress:
             on_progress(len(rows.found))
     timed, yardstick_ms = rows.timed()
-    if (count := len({each.kernels.sizes.tobytes() for each in timed})) < MIN_NETWORKS:
+    if (count := len({network.kernels.sizes.tobytes() for network in timed})) < MIN_NETWORKS:
         cause = f"{count} distinct networks are too few to fit from nothing"
         raise EdgemeterError(
             rows.subject,
@@ -112,7 +112,8 @@ def _phases(graph: Graph, known: Measurement) -> list[tuple[list[Step], Measurem
             cause = "a language model's latency means nothing without its tokens"
             raise EdgemeterError(graph.name, cause, "Give what `measure -o` or `import -o` wrote")
         return [([Step(WHOLE, graph)], known)]
-    every, first_ms = steps(graph, tokens), known.first_token_ms
+    every = steps(graph, tokens)
+    first_ms = known.first_token_ms
     if not (first_ms and known.decode_tokens_per_s):
         return [(every, known)]
     times = {"prefill": first_ms, "decode": 1000 * tokens.new / known.decode_tokens_per_s}

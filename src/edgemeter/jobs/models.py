@@ -56,7 +56,7 @@ def write_example(path: StrPath) -> None:
 
     model_format = os.path.splitext(path)[1].lower().lstrip(".")
     if not ((found := FORMATS.get(model_format)) and found.write):
-        endings = " or ".join(f".{each.name}" for each in FORMATS if each.write)
+        endings = " or ".join(f".{model_format.name}" for model_format in FORMATS if model_format.write)
         raise UsageError(path, "the name gives no format", f"End it in {endings}")
     check_output(path)
     data = example_model(model_format)

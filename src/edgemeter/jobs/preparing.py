@@ -95,7 +95,8 @@ def _to_ir(model: Model, output: StrPath, choices: Choices, tolerance: float) ->
     warnings = save_ir(graph, output)
     check = checking.unchecked("IR holds no weights, so nothing can run it", tolerance, warnings)
     inputs, outputs = map(tuple, _ports(graph))
-    name, notes = source.name if source else graph.name, tuple(graph.notes)
+    name = source.name if source else graph.name
+    notes = tuple(graph.notes)
     return Preparation(
         model=name,
         output=os.fspath(output),

@@ -25,10 +25,11 @@ def report(results: StrPath | Record | Iterable[StrPath | Record], output: StrPa
     sources: list[Any] = [results] if isinstance(results, str | os.PathLike | Record | Results) else list(results)
     if not sources:
         raise UsageError("report", "no result was given", "Name a file")
-    inputs = [each for each in sources if isinstance(each, str | os.PathLike)]
+    inputs = [source for source in sources if isinstance(source, str | os.PathLike)]
     skipped: list[str] = []
     groups = [records_in(source, skipped) for source in sources]
-    records, subject = [record for group in groups for record in group], name_of(sources[0], "results")
+    records = [record for group in groups for record in group]
+    subject = name_of(sources[0], "results")
     for message in skipped:
         notify(f"left out: {message}")
     if format == "vlab":
@@ -70,7 +71,7 @@ def _sheet(subject: str, records: Sequence[Record]) -> Sheet:
         if not all(isinstance(record, Measurement | Prediction) for record in records):
             raise UsageError(subject, "these results have different columns", "Write one at a time")
         columns = min((sheet.columns for sheet in sheets), key=len)
-        labels = ["model", *["predictor"] * (len({getattr(each, "predictor", None) for each in records}) > 1)]
+        labels = ["model", *["predictor"] * (len({getattr(record, "predictor", None) for record in records}) > 1)]
         rows = [
             (*(getattr(each, label, None) for label in labels), *row[: len(columns)])
             for each, sheet in zip(records, sheets, strict=True)

@@ -68,11 +68,11 @@ def records_in(given: Given, warnings: list[str]) -> list[Record]:
             for row in read_table(given)
         ]
     results = results_in(name, data)
-    errors = [each for each in results if isinstance(each, EdgemeterError)]
+    errors = [result for result in results if isinstance(result, EdgemeterError)]
     if len(errors) == len(results):
         raise errors[0]
     warnings += map(str, errors)
-    return [each for each in results if isinstance(each, Measurement)]
+    return [result for result in results if isinstance(result, Measurement)]
 
 
 def _beside(folder: Path, model: str) -> str:
@@ -84,7 +84,8 @@ def _saved(name: str, text: str, warnings: list[str]) -> list[Record]:
     import json
 
     found: list[Record] = []
-    decoder, at = json.JSONDecoder(parse_float=_finite, parse_constant=_finite), 0
+    decoder = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
+    at = 0
     try:
         while match := re.compile(r"\S").search(text, at):
             document: dict[str, Any]

@@ -57,7 +57,8 @@ class KernelGraph:
 
     def __init__(self, graph: Graph, rules: Rules, skip: frozenset[str] = frozenset()) -> None:
         """Ops whose type or name is in `skip`, in lower case, are set aside whole, as are those with no cost."""
-        self.rules, self.skip = rules, skip
+        self.rules = rules
+        self.skip = skip
         self.kernels: list[KernelNode] = []
         self.free: list[Node] = []
         self.unpriced: list[tuple[Node, int]] = []  # with how often each runs
@@ -118,7 +119,9 @@ class KernelGraph:
 
     def recast(self, kernel: KernelNode, op: Op, attrs: Any = None) -> None:
         """Makes it a kernel of another op."""
-        kernel.op, kernel.family, kernel.attrs = op, op.family, attrs
+        kernel.op = op
+        kernel.family = op.family
+        kernel.attrs = attrs
         if op not in self.ops:
             self.ops |= {op}
 
@@ -154,11 +157,16 @@ class KernelGraph:
         return tuple(map(self._same.get, tensors, tensors))
 
     def _flatten(self, nodes: list[Node], times: int) -> None:
-        kernels, producer, static, same = self.kernels, self.producer, self.static, self._same
+        kernels = self.kernels
+        producer = self.producer
+        static = self.static
+        same = self._same
         tensors = chain.from_iterable(chain(map(inputs_of, nodes), map(outputs_of, nodes)))
         asks_all = self.skip or "drop:duplicates" in self.rules or None in map(_shape, tensors)
         for node in nodes:
-            op, inputs, outputs = node.op, node.inputs, node.outputs
+            op = node.op
+            inputs = node.inputs
+            outputs = node.outputs
             if same and not same.keys().isdisjoint(inputs):
                 inputs = self._resolve(inputs)
             is_plain = inputs and not (asks_all or op in _MAY_BE_NO_KERNEL or inputs[0].constant or inputs[0] in static)
@@ -220,7 +228,8 @@ class KernelGraph:
 
     def _vanishes(self, node: Node, inputs: tuple[Tensor, ...]) -> bool:
         """Whether the runtime drops the op when it loads the model."""
-        rules, op = self.rules, node.op
+        rules = self.rules
+        op = node.op
         if op in _NEVER_FOLDED or not inputs:
             return False
         if node.settings is not None and "drop:duplicates" in rules and op not in _QUANTIZING:

@@ -95,14 +95,16 @@ class Layouts:
 
     def _conv(self, kernel: KernelNode) -> str | None:
         """Sets the layout of the result, and returns the one that the input must have."""
-        data, groups = kernel.inputs[0], kernel.attrs.groups
+        data = kernel.inputs[0]
+        groups = kernel.attrs.groups
         if data.dtype != "float32":
             if "layout:integer_last" in self.graph.rules and kernel.outputs[0].dtype == data.dtype:
                 kernel.layout = "last"
             return kernel.layout
         if not self.block or len(data.dims) != 4 or not all(map(self.graph.is_static, kernel.inputs[1:])):
             return None
-        depth, count = data.dims[self.axis] // groups, kernel.outputs[0].dims[self.axis]
+        depth = data.dims[self.axis] // groups
+        count = kernel.outputs[0].dims[self.axis]
         if groups == 1:
             fits = depth < self.block or depth % _ALIGNMENT == 0
         elif depth == 1 and count == groups:
@@ -133,7 +135,8 @@ class Layouts:
         if kernel.family == "reduce":
             return whole_blocks
         if what in ("batch_norm", "scale"):  # these run as 1x1 depthwise convolutions
-            fixed, count = [t for t in kernel.inputs if t is not images[0]], images[0].dims[self.axis]
+            fixed = [t for t in kernel.inputs if t is not images[0]]
+            count = images[0].dims[self.axis]
             if not all(self.graph.is_static(tensor) and tensor.size == count for tensor in fixed):
                 return False
             self.graph.set_inputs(kernel, [images[0], fixed[0]])

@@ -23,14 +23,19 @@ _CAST, _CONV_TRANSPOSE, _DEPTHWISE_CONV, _QUANTIZE = Op.CAST, Op.CONV_TRANSPOSE,
 @lru_cache(1 << 12)
 def _sliding(window: Window, batch: int, sizes: Shape, limits: Shape) -> Size:
     """Of a window that takes `sizes` steps over an image of `limits`. The channels are left to fill in."""
-    kernel, strides, dilations, pads = window.kernel, window.strides, window.dilations, window.pads
+    kernel = window.kernel
+    strides = window.strides
+    dilations = window.dilations
+    pads = window.pads
     if min(*strides, *dilations) < 0:  # `verify` then names the damage
         raise ValueError("a window has a negative step")
     found = Size(batch * prod(sizes), taps=prod(kernel), window_span=kernel[-1], width=sizes[-1])
     found.window_stride = prod(strides)
     found.window_dilation = max(dilations)
     for axis, (size, limit) in enumerate(zip(sizes, limits, strict=True)) if any(pads) else ():
-        taps, stride, dilation = kernel[axis], strides[axis], dilations[axis]
+        taps = kernel[axis]
+        stride = strides[axis]
+        dilation = dilations[axis]
         lost = touched = 0.0
         for pad in (pads[axis], (size - 1) * stride + (taps - 1) * dilation + 1 - limit - pads[axis]):
             if pad > 0:  # windows overhang by pad, pad - stride, ...
@@ -66,7 +71,8 @@ def _conv(graph: KernelGraph, kernel: KernelNode) -> Sized:
     is_blocked = kernel.layout == "blocked"
     if size.depth == size.columns == 1 and (groups > 1 or kernel.op is _DEPTHWISE_CONV):
         variant = "taps4" if taps <= 4 else "taps9" if taps <= 9 else "taps25" if taps <= 25 else "wide"
-        size.columns, size.groups = groups, 1
+        size.columns = groups
+        size.groups = 1
     elif groups > 1:
         variant = "grouped"
     elif is_blocked and not kernel.input_layout:
@@ -98,7 +104,8 @@ def _matmul(graph: KernelGraph, kernel: KernelNode) -> Sized:
 
 def _recurrent(graph: KernelGraph, kernel: KernelNode) -> Sized:
     attrs = kernel.attrs
-    columns, steps = (attrs.gates or GATES[kernel.op]) * attrs.hidden, attrs.steps * attrs.directions
+    columns = (attrs.gates or GATES[kernel.op]) * attrs.hidden
+    steps = attrs.steps * attrs.directions
     depth = cell_products(kernel.op, attrs, kernel.inputs[0].dims[-1]) / columns
     return "", Size(attrs.batch, columns, depth, steps, hidden=attrs.hidden)
 
@@ -152,10 +159,12 @@ def _rows(graph: KernelGraph, kernel: KernelNode) -> Sized:
     source = kernel.outputs[0] if kernel.op.endswith("norm") else kernel.inputs[0]
     shape = source.dims or (1,)
     if isinstance(kernel.attrs, Row):
-        columns, stride = kernel.attrs.length or shape[-1], 1
+        columns = kernel.attrs.length or shape[-1]
+        stride = 1
     else:
         axis = (kernel.attrs.axis if kernel.attrs else -1) % len(shape)
-        columns, stride = shape[axis], prod(shape[axis + 1 :])
+        columns = shape[axis]
+        stride = prod(shape[axis + 1 :])
     taps = log2(columns + 1) if kernel.op == Op.FFT else 1
     if kernel.op == Op.TOP_K and (kept := kernel.outputs[0].size * columns // source.size) > _FEW_KEPT:
         taps = log2(kept) * (kept / columns) ** 0.5
@@ -219,7 +228,8 @@ def _reshape(graph: KernelGraph, kernel: KernelNode) -> Sized:
 
 
 def _copy(graph: KernelGraph, kernel: KernelNode) -> Sized:
-    result, attrs = kernel.outputs[0], kernel.attrs
+    result = kernel.outputs[0]
+    attrs = kernel.attrs
     shape = result.dims
     source = kernel.inputs[0].dims if kernel.inputs else ()
     size = sum(tensor.size for tensor in kernel.outputs)
@@ -258,7 +268,8 @@ def _rescaled_elements(parts: tuple[Tensor, ...], result: Tensor) -> int:
 
 
 def _rearrange(graph: KernelGraph, kernel: KernelNode) -> Sized:
-    size, columns = kernel.outputs[0].size, min(kernel.outputs[0].dims[-1], kernel.inputs[0].dims[-1])
+    size = kernel.outputs[0].size
+    columns = min(kernel.outputs[0].dims[-1], kernel.inputs[0].dims[-1])
     return "", Size(size // columns, columns)
 
 

@@ -44,8 +44,10 @@ class Pat:
         name: str | None = None,
         where: Callable[[KernelGraph, KernelNode], object] | None = None,
     ) -> None:
-        self.ops, self.key, self.where = ops_named(ops), name or self, where
-        self.operands = tuple(each for each in operands if not isinstance(each, EllipsisType))
+        self.ops = ops_named(ops)
+        self.key = name or self
+        self.where = where
+        self.operands = tuple(operand for operand in operands if not isinstance(operand, EllipsisType))
         self.is_open = len(self.operands) < len(operands)
 
 
@@ -90,7 +92,8 @@ def find(
                 if operand.where and not operand.where(graph, kernel):
                     break
                 named[operand.key] = kernel
-                inputs, wanted = kernel.inputs, operand.operands
+                inputs = kernel.inputs
+                wanted = operand.operands
                 if not operand.is_open:
                     wanted += (_ANY_CONSTANT,) * (len(inputs) - len(wanted))
                 if not wanted:

@@ -16,7 +16,7 @@ WEIGHTED = PRODUCTS | ops_named("conv depthwise_conv conv_transpose")
 
 def is_quantized(model: Graph) -> bool:
     weights = (node.inputs[1] for node in model.walk() if node.op in WEIGHTED and len(node.inputs) > 1)
-    return any("int" in each.dtype and each.constant for each in weights) or any(
+    return any("int" in weight.dtype and weight.constant for weight in weights) or any(
         node.op == Op.DEQUANTIZE and "int" in node.inputs[0].dtype for node in model.walk()
     )
 
@@ -70,7 +70,8 @@ def narrow_all(ops: frozenset[Op], dtype: str, graph: KernelGraph) -> None:
     converted: set[Tensor] = set()
     up, down = (Op.DEQUANTIZE, Op.QUANTIZE) if "int" in dtype else (Op.CAST, Op.CAST)
     for kernel in live_kernels(graph):
-        is_narrow, inputs = kernel.op in ops, list(kernel.inputs)
+        is_narrow = kernel.op in ops
+        inputs = list(kernel.inputs)
         for position, tensor in enumerate(kernel.inputs):
             if tensor.dtype != "float32":
                 continue

@@ -54,7 +54,7 @@ def _size(graph: KernelGraph, kernel: KernelNode, batch: int, reuses_input: bool
     """Returns whether it is still a kernel."""
     inputs = kernel.inputs
     result = kernel.outputs[0]
-    writes = prod(result.shape or ()) if len(kernel.outputs) == 1 else sum(each.size for each in kernel.outputs)
+    writes = prod(result.shape or ()) if len(kernel.outputs) == 1 else sum(tensor.size for tensor in kernel.outputs)
     if not writes and kernel.node.outputs:
         graph.drop(kernel)
         return False
@@ -159,6 +159,7 @@ def _split_attention(graph: KernelGraph, whole: KernelNode, batch: int) -> None:
         part = graph.add(whole.node, whole.place + index / 16, whole.times)
         part.inputs = whole.inputs if index < -1 else (*whole.inputs, scores)
         part.outputs = {0: whole.outputs, -2: (scores,)}.get(index, ())
-        part.op, part.family = op, op.family
+        part.op = op
+        part.family = op.family
         part.key = KernelKey.of(op, dtype)
         part.size = msgspec.structs.replace(size, item_bytes=ITEM_BYTES[dtype], operands=1, batch=batch)

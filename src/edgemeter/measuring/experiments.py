@@ -40,7 +40,8 @@ def run_experiment(
     sides = [*first, *second]
     if len(binaries) > len(sides):
         raise UsageError("--binary", "it is given more often than there are sides", "Give A's, then B's")
-    graph, warnings = _model(sides, request, model), list(found.warnings)
+    graph = _model(sides, request, model)
+    warnings = list(found.warnings)
     with Device(request.device).connected() as device:
         has_program = bool(device.spec.binary) or FOR_PHONES.name in installed_runtimes(device).programs
     settings = []
@@ -99,7 +100,7 @@ def _measure(
                     results[index] = error
             try:
                 for job in list(jobs.values())[:1]:
-                    pinned = [each.target.cpus for each in jobs.values()]
+                    pinned = [job.target.cpus for job in jobs.values()]
                     cpus = None if None in pinned else tuple({cpu for each in pinned for cpu in each or ()})
                     replace(job.target, cpus=cpus).occupy()
                     measured = measure_on_device(

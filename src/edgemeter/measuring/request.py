@@ -124,13 +124,15 @@ class Request:
     def target(self, device: Device, model_format: str) -> Target:
         binary = None if self.binary is None else os.fspath(self.binary)
         name = self.runtime or implied_runtime(device, binary, model_format)
-        runtime, timeout_s = runtime_for(device.name, model_format, name), seconds(self.timeout, "--timeout")
+        runtime = runtime_for(device.name, model_format, name)
+        timeout_s = seconds(self.timeout, "--timeout")
         return choose_target(runtime, device, self.delegate, self.threads, self.cpus, timeout_s, binary, self.frequency)
 
 
 def request_like(setup: Setup, request: Request, threads: int | None) -> Request:
     """What `request` leaves open follows `setup`. Its cores and its benchmark program hold only on its own device."""
-    same_device, known = setup.device == name_of(request.device), RUNTIMES.get(setup.runtime or "")
+    same_device = setup.device == name_of(request.device)
+    known = RUNTIMES.get(setup.runtime or "")
     measured_by_us = setup.device == "local" or setup.device_abi  # and not stated for a table
     like = setup if known and measured_by_us and (same_device or not known.program) else Setup()
     runtime = request.runtime or (None if request.binary else like.runtime)
@@ -147,7 +149,8 @@ def sweep_of(
     models: Sequence[Any], request: Request, dims: Mapping[str, Sizes] | None, threads: Sizes | None
 ) -> tuple[list[Any], Request, list[int]]:
     """A model and a count of threads for each point, and the request for them all."""
-    every, counts = points(request.input_shapes, dims), listed("--threads", 1 if threads is None else threads)
+    every = points(request.input_shapes, dims)
+    counts = listed("--threads", 1 if threads is None else threads)
     if len(every) > 1:
         models = [
             x for model in models for x in at_each(model, every, lambda m, s: replace(request, input_shapes=s).graph(m))
@@ -209,5 +212,5 @@ def _whole(
 ) -> Measurement | EdgemeterError:
     parts = [(s.name, s.calls, each) for s, each in zip(plan, results, strict=True) if isinstance(each, Measurement)]
     if tokens is None or plan[0].graph.decoder or len(parts) < len(plan):
-        return next((each for each in results if isinstance(each, EdgemeterError)), results[0])
+        return next((result for result in results if isinstance(result, EdgemeterError)), results[0])
     return of_reply(tokens, parts)

@@ -35,7 +35,9 @@ class Predictor:
     """Predicts latency on one Setup. Get one from `Predictor.load`, `build`, `fit` or `calibrate`."""
 
     def __init__(self, name: str, stored: PredictorFile) -> None:
-        self.name, self._stored, self._engine = name, stored, Engine(name, stored)
+        self.name = name
+        self._stored = stored
+        self._engine = Engine(name, stored)
         self._on_threads: dict[int, Predictor] = {}
 
     @staticmethod
@@ -164,7 +166,7 @@ def on_threads(predictor: Predictor, threads: int | None) -> Predictor:
     if threads is None or threads == predictor.setup.threads:
         return predictor
     if threads not in predictor._on_threads:
-        scaling = next((each for each in predictor._stored.scalings if each.threads == threads), None)
+        scaling = next((scaling for scaling in predictor._stored.scalings if scaling.threads == threads), None)
         if scaling is None:
             known = " or ".join(map(str, predictor.threads)) or "an unknown number"
             cause = f"it predicts for {known} thread{'' if known == '1' else 's'}, not {threads}"

@@ -38,7 +38,8 @@ def stream(
     if workers is not None and workers < 1:
         raise UsageError("--workers", f"{workers} is too few", "Give 1 or more")
     count = workers or (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
-    size, spent = 1, 0.0
+    size = 1
+    spent = 0.0
     while batch := list(islice(models, size)):
         if count > 1 and (workers or spent > _ALONE_S):
             from edgemeter.predicting.workers import in_workers
@@ -47,5 +48,6 @@ def stream(
             return
         start = time.perf_counter()
         found = answer(engines, batch, options)
-        size, spent = min(2 * size, BATCH), spent + time.perf_counter() - start
+        size = min(2 * size, BATCH)
+        spent = spent + time.perf_counter() - start
         yield from found

@@ -139,7 +139,7 @@ def unpack_config(data: bytes) -> tuple[list[Engine], PredictOptions]:
     config = msgspec.msgpack.decode(data, type=_WorkerConfig, dec_hook=from_text)
     shapes = (SharedShapes if config.shared else Shapes)(config.shapes, config.dims)
     options = PredictOptions(shapes, *msgspec.structs.astuple(config)[4:])
-    return [Engine(*each) for each in config.predictors], options
+    return [Engine(*predictor) for predictor in config.predictors], options
 
 
 _Failure = tuple[str, str, str]

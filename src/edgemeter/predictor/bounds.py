@@ -46,7 +46,8 @@ def case_of(key: KernelKey, *, is_op_timed: bool) -> Case:
 
 def ratios(case: Case, setup: Setup) -> tuple[float, float]:
     """The least and the most, among the catalogue's tables that are most like this setup."""
-    groups, processor = bounds().ratios[case], processor_of(setup)
+    groups = bounds().ratios[case]
+    processor = processor_of(setup)
     family = facts.family if (facts := facts_of(setup)) else None
     choices = [
         [name for name in groups if name.split() == [family, processor]],

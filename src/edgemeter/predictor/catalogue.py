@@ -52,7 +52,8 @@ def locate(name_or_path: StrPath) -> Path:
     for folder in (store_folder(), SHIPPED):
         if (found := folder / f"{path.name}{SUFFIX}").is_file():
             return found
-    stored, name = stored_paths(), path.name.lower()
+    stored = stored_paths()
+    name = path.name.lower()
     if alike := next((each for each in stored if each.stem.lower() == name), None):
         return alike
     if path.suffix or path.exists():

@@ -53,7 +53,7 @@ class CostModels:
         self.limits = np.array([[model.limits.get(name, np.inf) for name in self.ranged] for model in models])
         self._reach = (self.limits * _RANGE_SLACK + 4096 * (self.limits == 0)).T.copy()
         self.sigmas = np.array([model.spread for model in models])
-        scaling = next((each for each in stored.scalings if each.threads == stored.setup.threads), None)
+        scaling = next((scaling for scaling in stored.scalings if scaling.threads == stored.setup.threads), None)
         self._scaling = np.array([scaling.kinds[key] for key in stored.kinds]) if scaling else None
         self._matches: dict[KernelKey, Match | None] = {key: Match(row, key) for row, key in enumerate(stored.kinds)}
         self._trained = {key: model.samples for key, model in stored.kinds.items()}

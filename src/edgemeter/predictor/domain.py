@@ -35,7 +35,7 @@ def descriptors(owners: NDArray[np.intp], ops: NDArray[np.intp], totals: Sequenc
     width = len(DESCRIPTORS)
     shares = np.array([1.5 / count for count, _, _ in totals]).take(owners)
     found = np.bincount(owners * width + ops, shares, len(totals) * width).reshape(-1, width)
-    found[:, -3:] = [_logarithms(*each) for each in totals]
+    found[:, -3:] = [_logarithms(*total) for total in totals]
     return cast(Array, found)
 
 

@@ -82,7 +82,7 @@ class PredictorFile(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def thread_counts(stored: PredictorFile) -> list[int]:
-    return sorted({stored.setup.threads or 0, *(each.threads for each in stored.scalings)} - {0})
+    return sorted({stored.setup.threads or 0, *(scaling.threads for scaling in stored.scalings)} - {0})
 
 
 def scaled(stored: PredictorFile, scaling: Scaling) -> PredictorFile:
@@ -134,7 +134,8 @@ def _trees_hold(stored: PredictorFile) -> bool:
     if len(stored.tree_nodes) % TREE_NODE.itemsize:
         return False
     nodes = np.frombuffer(stored.tree_nodes, TREE_NODE)
-    child, leaf = nodes["child"].astype(np.int64), nodes["child"] == np.arange(nodes.size)
+    child = nodes["child"].astype(np.int64)
+    leaf = nodes["child"] == np.arange(nodes.size)
     roots = [root for kind in stored.kinds.values() for root in kind.trees]
     if not (all(0 <= root < nodes.size for root in roots) and np.all(leaf | (child + 1 < nodes.size))):
         return False

@@ -109,7 +109,9 @@ def _supply(
     unpriced: list[tuple[Node, int]], given: Mapping[str, float]
 ) -> tuple[list[KernelCost], list[str], list[str]]:
     """The costs that the user gave, the op types still without one, and the costs that matched nothing."""
-    supplied, unsupported, used = [], {}, set()
+    supplied = []
+    unsupported = {}
+    used = set()
     for node, times in unpriced:
         keys = [key for key in (node.name.lower(), node.source_op.lower()) if key in given]
         used.update(keys)

@@ -50,7 +50,8 @@ def _limit(steps: Sequence[Priced], bytes_per_ms: float) -> Literal["bandwidth",
 
 
 def past_context(reply: Reply) -> list[Doubt]:
-    room, limit = reply.tokens.room, reply.longest_context
+    room = reply.tokens.room
+    limit = reply.longest_context
     if not limit or room <= limit:
         return []
     message = f"a context of {room:,} tokens is past the {limit:,} that the model was made for; use fewer"
@@ -61,7 +62,7 @@ def reply_fields(
     tokens: Tokens, steps: Sequence[Priced], curve: Sequence[Priced], bytes_per_ms: float
 ) -> dict[str, Any]:
     """With no `bytes_per_ms`, what limits each phase is unknown."""
-    prefill, decode = ([each for each in steps if each.step.name == name] for name in ("prefill", "decode"))
+    prefill, decode = ([step for step in steps if step.step.name == name] for name in ("prefill", "decode"))
     prefill_sums, decode_sums = summed(prefill), summed(decode)
     likely, fastest, slowest = (tokens.speeds(prefill_sums[key], decode_sums[key]) for key in TIME.keys)
     fields: dict[str, Any] = dict(likely)

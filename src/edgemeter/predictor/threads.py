@@ -26,5 +26,6 @@ class Scaling(msgspec.Struct, frozen=True, kw_only=True):
 
 def terms(ms: Array) -> Array:
     """One row for each of TERMS. All but the first add up to `ms`."""
-    serial, parallel = np.minimum(ms, _SERIAL_UP_TO_MS), np.maximum(ms - _PARALLEL_FROM_MS, 0)
+    serial = np.minimum(ms, _SERIAL_UP_TO_MS)
+    parallel = np.maximum(ms - _PARALLEL_FROM_MS, 0)
     return np.array([np.ones_like(ms), serial, ms - serial - parallel, parallel])

@@ -59,7 +59,7 @@ def combined(steps: Sequence[Priced], more_doubts: Sequence[Doubt] = ()) -> Pred
     doubts = [*_doubts_of_whole(largest, steps), *more_doubts]
     notable = worth_a_warning(doubts, figures["latency_ms"])
     for name in dict.fromkeys(step.name for step, _ in steps):
-        named = [each for each in steps if each.step.name == name]
+        named = [step for step in steps if step.step.name == name]
         doubts += (own_doubts := _doubts_of_steps(named))
         notable += worth_a_warning(own_doubts, summed(named)["latency_ms"])
     notes = {note: None for _, own in steps for note in _notes(own)}

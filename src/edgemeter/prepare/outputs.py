@@ -15,7 +15,8 @@ from edgemeter.runtimes.loading import Model
 
 def open_for(model: Model, feeding: Feeding, *outputs: StrPath | None) -> Source:
     """Refuses an output that can't be written before any long work starts."""
-    source, named = open_source(model), [os.path.abspath(path) for path in outputs if path is not None]
+    source = open_source(model)
+    named = [os.path.abspath(path) for path in outputs if path is not None]
     source.guarded += feeding.files()
     for path in filter(None, outputs):
         check_output(path, [*source.files, *source.guarded])

@@ -22,13 +22,13 @@ def _parts(output: Tensor, producers: dict[Tensor, Node]) -> list[Part]:
     def labels(tensor: Tensor, depth: int) -> Array:
         """For each element, its place in `sources`."""
         node = producers.get(tensor)
-        if node and depth < _MAX_DEPTH and all(each.shape is not None for each in node.inputs):
+        if node and depth < _MAX_DEPTH and all(tensor.shape is not None for tensor in node.inputs):
             if node.op in _KEEPS_ORDER and node.inputs[0].size == tensor.size:
                 return labels(node.inputs[0], depth + 1).reshape(tensor.dims)
             if node.op == Op.TRANSPOSE and node.attrs and node.attrs.perm:
                 return labels(node.inputs[0], depth + 1).transpose(node.attrs.perm)
             if node.op == Op.CONCAT and len(sources) + len(node.inputs) <= _MAX_PARTS:
-                return np.concatenate([labels(each, depth + 1) for each in node.inputs], node.attrs.axis)
+                return np.concatenate([labels(tensor, depth + 1) for tensor in node.inputs], node.attrs.axis)
         sources.append(node is not None and node.op in (Op.SIGMOID, Op.SOFTMAX))
         return np.full(tensor.dims, len(sources) - 1, np.int16)
 

@@ -26,11 +26,11 @@ def shortage(model: str, error: BaseException | None) -> OutOfResource | None:
     while error is not None and len(causes) < 10:
         causes.append(error)
         error = error.__cause__ or error.__context__
-    if found := next((each for each in causes if isinstance(each, OutOfResource)), None):
+    if found := next((cause for cause in causes if isinstance(cause, OutOfResource)), None):
         return found
     text, folder = " ".join(map(str, causes)), tempfile.gettempdir()
-    numbers = {getattr(each, "errno", None) for each in causes}
-    if any(isinstance(each, MemoryError) for each in causes) or errno.ENOMEM in numbers or _NO_MEMORY.search(text):
+    numbers = {getattr(cause, "errno", None) for cause in causes}
+    if any(isinstance(cause, MemoryError) for cause in causes) or errno.ENOMEM in numbers or _NO_MEMORY.search(text):
         return OutOfResource(model, "there is not enough memory", "Close other programs, or use a larger machine")
     is_full = shutil.disk_usage(folder).free < 4096
     if _NO_SPACE.search(text) or _WRITE_FAILED.search(text) or (is_full and causes):

@@ -160,7 +160,7 @@ def _is_a(value: Any, kind: Any, arguments: tuple[Any, ...]) -> bool:
         return True  # models, of which one may stand alone
     if _is_collection(kind):  # an iterator can't be looked into without using it up
         items = value if isinstance(value, list | tuple | set | str) and kind is not tuple else ()
-        return isinstance(value, Iterable) and all(_fits(each, arguments[0]) for each in items)
+        return isinstance(value, Iterable) and all(_fits(item, arguments[0]) for item in items)
     return isinstance(value, kind)
 
 

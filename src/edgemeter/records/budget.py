@@ -29,7 +29,7 @@ class Budget(NamedTuple):
     percentile: float | None = None
 
     def limits(self) -> list[tuple[Quantity, float]]:
-        return [(each, limit) for each in QUANTITIES if (limit := getattr(self, each.limit)) is not None]
+        return [(quantity, limit) for quantity in QUANTITIES if (limit := getattr(self, quantity.limit)) is not None]
 
     def checked(self) -> "Budget":
         for quantity, limit in self.limits():
@@ -144,5 +144,5 @@ def best(judgements: Sequence[Judgement]) -> Judgement:
 
 def worst(judgements: Sequence[Judgement]) -> Judgement:
     """With the reason of each that has the worst verdict."""
-    verdict = max((each.verdict for each in judgements), key=get_args(Verdict).index)
+    verdict = max((judgement.verdict for judgement in judgements), key=get_args(Verdict).index)
     return Judgement(verdict, "; ".join({each.verdict_reason: None for each in judgements if each.verdict == verdict}))

@@ -50,18 +50,18 @@ def article(record: Any, sides: Sequence[Result] = ()) -> Article:
 
 def articles(records: Sequence[Any], sides: Sequence[Result] = ()) -> list[Article]:
     """Several results open with a table of them all. Two that are compared do so if they have a budget."""
-    results = [each for each in records if isinstance(each, Measurement | Prediction)]
-    results = results or [each for each in sides if each.verdict]
+    results = [record for record in records if isinstance(record, Measurement | Prediction)]
+    results = results or [side for side in sides if side.verdict]
     first = [Article(view=overview(results))] if len(results) > 1 or (results and sides) else []
     return [*first, *(article(record, sides) for record in records)]
 
 
 def sweep_chart(results: Sequence[Any]) -> str | None:
     """Along the first dimension that changes, or else the threads, with a curve for each value of the rest."""
-    points = [each for each in results if isinstance(each, Measurement | Prediction) and each.latency_ms]
+    points = [result for result in results if isinstance(result, Measurement | Prediction) and result.latency_ms]
     settings = [
-        each.dims | {"threads": each.setup.threads, "": each.model, "on": getattr(each, "predictor", None)}
-        for each in points
+        point.dims | {"threads": point.setup.threads, "": point.model, "on": getattr(point, "predictor", None)}
+        for point in points
     ]
     varied = [name for name in next(iter(settings), ()) if len({each.get(name) for each in settings}) > 1]
     if not varied or not all(isinstance(each.get(varied[0]), int) for each in settings):
@@ -98,7 +98,7 @@ def _evaluation(found: Evaluation) -> Article:
         *([("drift, removed", f"{found.drift - 1:+.1%}")] if found.drift else []),
     ]
     caption = f"of {found.count:,} models are predicted within 10%"
-    points = [(each.measured_ms / (each.drift or 1), each.latency_ms) for each in found.models]
+    points = [(model.measured_ms / (model.drift or 1), model.latency_ms) for model in found.models]
     return Article(
         view=View("Evaluation", found.predictor or "A predictor", f"{found.within_10:.0%}", caption, facts),
         warnings=(*found.warnings, *(failure.error for failure in found.failures)),

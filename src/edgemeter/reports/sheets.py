@@ -65,7 +65,7 @@ def sheet_of(record: Result | Evaluation | Explanation | Comparison | Advice | l
         for i, each in enumerate(layers, 1)
     ]
     if isinstance(record, Prediction):
-        sizes = ((each.module, "x".join(map(str, each.shape or ())), each.macs) for each in record.kernels)
+        sizes = ((kernel.module, "x".join(map(str, kernel.shape or ())), kernel.macs) for kernel in record.kernels)
         rows_with_sizes = [(*row, *more) for row, more in zip(timed, sizes, strict=True)]
         return Sheet(
             "Layers", ("order", "name", "op", "latency_ms", "share", "module", "shape", "macs"), rows_with_sizes

@@ -100,7 +100,7 @@ def device(found: "DeviceReport", *, details: bool) -> list[str]:
     }
     if setup.runtime:
         rows["binary"] = f"{setup.runtime}, {setup.abi or 'ABI unknown'}, SHA-256 {setup.binary_sha256 or 'unknown'}"
-    checks = [(each.name, "yes" if each.works else f"no: {each.cause}. {each.fix}.") for each in found.checks]
+    checks = [(check.name, "yes" if check.works else f"no: {check.cause}. {check.fix}.") for check in found.checks]
     facts = table([(name, str(value or "unknown")) for name, value in rows.items()], "<<")
     return [head, *facts, "It can", *(printable(f"  {name:<15} {answer}") for name, answer in checks)]
 

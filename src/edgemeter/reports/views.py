@@ -114,7 +114,7 @@ def _modules(found: "Prediction", top: int) -> list[Table]:
     from edgemeter.diagnosis.tree import tree
 
     totals = tree(found.kernels, top * 3 // 2) if top else []
-    shares = [each.latency_ms / found.latency_ms for each in totals]
+    shares = [total.latency_ms / found.latency_ms for total in totals]
     rows = [
         ("  " * each.depth + each.module, _millions(each.macs), f"{each.latency_ms:.3f}", f"{share:.1%}")
         for each, share in zip(totals, shares, strict=True)
@@ -216,7 +216,7 @@ def _comparison(found: "Comparison", top: int) -> View:
 
 
 def _outlook(found: "Advice") -> str:
-    budget, verdicts = f"the budget of {found.max_ms:g} ms", {each.verdict for each in found.options}
+    budget, verdicts = f"the budget of {found.max_ms:g} ms", {option.verdict for option in found.options}
     if found.fits:
         return f"it is within {budget} already"
     if found.latency_ms > found.max_ms:
@@ -237,7 +237,7 @@ def _advice(found: "Advice", top: int) -> View:
     facts = [("predictor", f"{found.predictor} ({found.setup})")]
     facts += [("measured", ms(found.measured_ms))] if found.measured_ms else []
     facts += [("accuracy", "not estimated: check it after any change")] if options else []
-    is_measured, has_files = found.measured_ms is not None, any(each.file for each in options)
+    is_measured, has_files = found.measured_ms is not None, any(option.file for option in options)
     rows: list[Sequence[str]] = []
     for number, each in enumerate(options, 1):
         first, *others = each.change.split("; ")
@@ -252,19 +252,19 @@ def _advice(found: "Advice", top: int) -> View:
 
 def _sweep(results: "Sequence[Prediction | Measurement]", top: int) -> View:
     """An error among them is left out."""
-    points = [each for each in results if hasattr(each, "setup")]
+    points = [result for result in results if hasattr(result, "setup")]
     every = [
-        {"model": each.model, "predictor": getattr(each, "predictor", "")}
-        | {name: str(size) for name, size in each.dims.items()}
-        | {"threads": str(each.setup.threads or ""), "latency": total(each), "90% interval": _interval(each)}
-        | {"memory": _memory(each), "budget": each.verdict or "", "noisy": "yes" * bool(getattr(each, "noisy", 0))}
-        for each in points
+        {"model": point.model, "predictor": getattr(point, "predictor", "")}
+        | {name: str(size) for name, size in point.dims.items()}
+        | {"threads": str(point.setup.threads or ""), "latency": total(point), "90% interval": _interval(point)}
+        | {"memory": _memory(point), "budget": point.verdict or "", "noisy": "yes" * bool(getattr(point, "noisy", 0))}
+        for point in points
     ]
     names = dict.fromkeys(name for row in every for name in row)
     shared = {name: every[0][name] for name in ("model", "predictor") if len({row[name] for row in every}) == 1}
     columns = [name for name in names if name not in shared and any(row.get(name) for row in every)]
     rows = [[row.get(name, "") for name in columns] for row in every]
-    times = [each.latency_ms or 0.0 for each in points]
+    times = [point.latency_ms or 0.0 for point in points]
     align = "".join("<" if name in ("model", "predictor") else ">" for name in columns)
     table = Table("Points", columns, rows, align, [time / (max(times) or 1) for time in times])
     figure = f"{ms(min(times))} to {ms(max(times))}" if times else "no results"
@@ -275,15 +275,15 @@ def _sweep(results: "Sequence[Prediction | Measurement]", top: int) -> View:
 def overview(results: "Sequence[Prediction | Measurement]") -> View:
     """A row for each result, to stand before them."""
     rows = [
-        {"model": each.model, "on": getattr(each, "predictor", None) or str(each.setup)}
-        | {"runtime": runtime_in(each.setup), "latency": total(each), "90% interval": _interval(each)}
-        | {"budget": each.verdict or "", "why": each.verdict_reason or ""}
-        for each in results
+        {"model": result.model, "on": getattr(result, "predictor", None) or str(result.setup)}
+        | {"runtime": runtime_in(result.setup), "latency": total(result), "90% interval": _interval(result)}
+        | {"budget": result.verdict or "", "why": result.verdict_reason or ""}
+        for result in results
     ]
     columns = [name for name in rows[0] if any(row[name] for row in rows)]
     align = "".join(">" if name in ("latency", "90% interval") else "<" for name in columns)
     table = Table("Results", columns, [[row[name] for name in columns] for row in rows], align)
-    verdicts = Counter(str(each.verdict) for each in results if each.verdict)
+    verdicts = Counter(str(result.verdict) for result in results if result.verdict)
     if not verdicts:
         return View("Summary", "Latency", f"{len(rows)} results", "", (), [table])
     return View("Summary", "Budget", f"{verdicts['fits']} of {len(rows)} fit", counts(verdicts), (), [table])

@@ -31,7 +31,8 @@ def find_binary(device: Device, runtime: Runtime, given: str | None, *, push: bo
     program = runtime.program or runtime.name
     if given and os.path.isfile(given) and not device.is_local:
         with open_input(given) as file:
-            head, digest = file.read(20), sha256(given)
+            head = file.read(20)
+            digest = sha256(given)
         path = place(device, given, program) if push else given
         if push:
             device.transport.check(f"chmod 755 {quote(path)}", f"make {program} executable")
@@ -43,7 +44,8 @@ def find_binary(device: Device, runtime: Runtime, given: str | None, *, push: bo
         path, head, digest = _examine(
             device, os.path.abspath(path) if device.is_local and os.path.isfile(path) else path
         )
-    abi, own = elf_abi(head), device.facts.abi
+    abi = elf_abi(head)
+    own = device.facts.abi
     if abi and own and abi[:1] != own[:1]:  # arm32 and aarch64, x86 and x86_64, or two widths of RISC-V
         raise EdgemeterError(given or path, f"it is built for {abi}, and the device is {own}", f"Use a build for {own}")
     return Binary(path, digest or None, abi, abi_warning(program, abi, own))

@@ -39,7 +39,8 @@ def start_worker(target: Target, stderr: IO[bytes], scratch: str, key: str) -> "
 
 
 def missing_runtime(device: Device, runtime: Runtime) -> EdgemeterError:
-    fault, fix = installed_runtimes(device).python_fault, how_to_install(device, runtime)
+    fault = installed_runtimes(device).python_fault
+    fix = how_to_install(device, runtime)
     if fault and not (device.is_android or device.spec.scheme.is_phone):
         fix = "Correct the device's `python`" if device.spec.python else f"Install Python 3.8 or later. {fix}"
     return EdgemeterError(device.name, fault or f"its {device.spec.python or 'python3'} has no {runtime.package}", fix)

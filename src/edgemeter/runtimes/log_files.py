@@ -7,7 +7,7 @@ from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import decode_text
 from edgemeter.records.registry import Registry, records_in
 from edgemeter.records.results.measurement import Measurement
-from edgemeter.runtimes.logs.checking import read_run, with_verdict
+from edgemeter.runtimes.logs.checking import read_run, with_noise
 from edgemeter.runtimes.logs.text import Contradiction, LogParser, clean, command_pattern
 
 # A line that several could have printed is taken for the earliest one's.
@@ -24,7 +24,7 @@ def read_log(name: str, data: bytes) -> list[Measurement | EdgemeterError]:
     text = clean(decode_text(name, data))
     for parser in LOGS:
         if parser.read_export and (exported := parser.read_export(name, text, data)):
-            return [with_verdict(each) if isinstance(each, Measurement) else each for each in exported]
+            return [with_noise(each) if isinstance(each, Measurement) else each for each in exported]
     if not (runs := list(_runs(text))):
         known = ", ".join(parser.name for parser in LOGS if not parser.merge)
         raise EdgemeterError(name, "no benchmark's output is recognised in it", f"Give the output of one of {known}")
@@ -36,8 +36,8 @@ def read_log(name: str, data: bytes) -> list[Measurement | EdgemeterError]:
             elif isinstance(result, EdgemeterError):
                 where = f"the run at line {line}: " if len(runs) > 1 else ""
                 results.append(EdgemeterError(name, where + result.cause, result.fix))
-            elif not (parser.merge and parser.merge(results, with_verdict(result))):
-                results.append(with_verdict(result))
+            elif not (parser.merge and parser.merge(results, with_noise(result))):
+                results.append(with_noise(result))
     return results
 
 
@@ -55,7 +55,9 @@ def _spans(lines: list[str]) -> Iterator[tuple[int, int, LogParser]]:
         for tool in LOGS
     ]
     anything = re.compile("|".join(f"(?:{pattern.pattern})" for _, each in patterns for pattern in each))
-    start, current, reached = 0, None, -1
+    start = 0
+    current = None
+    reached = -1
     for index, line in enumerate(lines):
         if not anything.search(line) or line.lstrip().startswith("usage:"):
             continue
@@ -65,7 +67,9 @@ def _spans(lines: list[str]) -> Iterator[tuple[int, int, LogParser]]:
                 while lines[index - 1].strip() in ("[", "{"):
                     index -= 1
                 yield start, index, current
-                start, current, reached = index, None, -1
+                start = index
+                current = None
+                reached = -1
             current = current or parser
             reached = max(reached, 1) if parser.has_rows else reached
             continue
@@ -78,7 +82,8 @@ def _spans(lines: list[str]) -> Iterator[tuple[int, int, LogParser]]:
                 yield start, index, current
                 start = index
             onward = stages[0]
-        current, reached = parser, stages[0] if onward is None else onward
+        current = parser
+        reached = stages[0] if onward is None else onward
     if current:
         yield start, len(lines), current
 

@@ -31,7 +31,8 @@ def with_weights(graph: Graph, recipe: str) -> Graph:
 
 def tokens_for(graph: Graph, tokens: Tokens | None) -> Tokens:
     """What this language model reads and writes, when it is asked for `tokens`."""
-    tokens, decoder = tokens or Tokens(), graph.decoder
+    tokens = tokens or Tokens()
+    decoder = graph.decoder
     if decoder is None:
         return tokens
     if graph.inputs[0].size > 1 or "sequence" in dims_of(graph.given):
@@ -50,7 +51,7 @@ def longest_context(graph: Graph, reply: Sequence[Step]) -> int | None:
     if graph.decoder:
         return graph.decoder.max_tokens or None
     caches = [each for step in reply for each in step.graph.inputs if "cache" in each.name and len(each.dims) > 2]
-    return max(max(each.dims) for each in caches) if caches and graph.signatures else None
+    return max(max(cache.dims) for cache in caches) if caches and graph.signatures else None
 
 
 def steps(graph: Graph, tokens: Tokens) -> list[Step]:
@@ -74,7 +75,8 @@ def _of_decoder(graph: Graph, tokens: Tokens) -> list[Step]:
         bound.notes = graph.notes
         return bound
 
-    full, end = max(tokens.prompt - 1, 0) // BATCH, tokens.cached + tokens.prompt
+    full = max(tokens.prompt - 1, 0) // BATCH
+    end = tokens.cached + tokens.prompt
     found = [Step("prefill", at(BATCH, tokens.cached + i * BATCH, False), n) for i, n in _spans(0, full, 1)]
     if rest := tokens.prompt - full * BATCH:
         found.append(Step("prefill", at(rest, end - rest), 1))

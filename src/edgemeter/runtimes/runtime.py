@@ -56,7 +56,7 @@ class Runtime:
             return self.default_delegate
         if "external:PATH" in self.delegates and re.fullmatch(r"external:.+|.+\.so(\.[0-9.]+)?(\?.*)?", name):
             return "external:" + name.removeprefix("external:")
-        spellings = {each.lower(): each for each in self.delegates}
+        spellings = {delegate.lower(): delegate for delegate in self.delegates}
         parts = name.lower().replace(" ", "").split(",")
         if (len(parts) > 1 and not self.joins_delegates) or not spellings.keys() >= set(parts):
             fix = f"Use {' or '.join(self.delegates)}"

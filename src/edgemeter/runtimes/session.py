@@ -38,10 +38,12 @@ class Session:
     """After a crash or a time-out, `alive` is false and the models that were loaded are gone."""
 
     def __init__(self, target: Target) -> None:
-        self.target, self.alive = target, True
+        self.target = target
+        self.alive = True
         self.delegate = target.delegate or target.runtime.worker_delegate
         self.threads = target.threads if target.runtime.worker_sets_threads else None
-        self._key, self._is_busy = os.urandom(4).hex(), False
+        self._key = os.urandom(4).hex()
+        self._is_busy = False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._scratch = ScratchFolder()
         try:
@@ -67,7 +69,8 @@ class Session:
 
     @cached_property
     def setup(self) -> Setup:
-        told, setup = self._told, self.target.setup()
+        told = self._told
+        setup = self.target.setup()
         return msgspec.structs.replace(
             setup,
             abi=abi_name(told["machine"], told["bits"]),
@@ -108,7 +111,8 @@ class Session:
         threads: int | None = None,
     ) -> float:
         """Load `data`, or else the Graph's file, and give it inputs. Returns the load time in ms."""
-        options, source = self._options(graph, files or {}, seed, threads), ""
+        options = self._options(graph, files or {}, seed, threads)
+        source = ""
         if not data:
             source, options["records"] = self._model_file(graph), self._records(graph)
         for spec in options["inputs"]:
@@ -117,7 +121,8 @@ class Session:
 
     def tune(self, graph: Graph, trials: int) -> dict[str, Any]:
         """Fields of a Compilation."""
-        source, options = self._model_file(graph), self._options(graph, {}, 0) | {"records": self._records(graph)}
+        source = self._model_file(graph)
+        options = self._options(graph, {}, 0) | {"records": self._records(graph)}
         timeout_s = self.target.timeout_s * (5 + trials)
         return dict(self.call(graph.name, "tune", b"", timeout_s, source=source, options=options, trials=trials))
 
@@ -173,7 +178,9 @@ class Session:
         self, subject: str, command: str, data: bytes = b"", timeout_s: float | None = None, **arguments: Any
     ) -> Any:
         """Run a method of the Worker. Any failure but the link's is a RunError about `subject`."""
-        process, name, remote = self._process, self.target.runtime.name, not self.target.device.is_local
+        process = self._process
+        name = self.target.runtime.name
+        remote = not self.target.device.is_local
         assert process.stdin and process.stdout
         timeout_s = timeout_s or self.target.timeout_s
         data = zlib.compress(data, 4) if data and remote else data
@@ -205,7 +212,8 @@ class Session:
                 fix = "Raise --timeout, or give real inputs with --input if the model loops on its data"
                 raise RunError(subject, f"{name} did not answer within {timeout_s:g} s", fix)
             raise RunError(subject, f"{name} crashed ({self._death()})", "Try real inputs with --input")
-        self._is_busy, reply = False, json.loads(line[len(REPLY) :])
+        self._is_busy = False
+        reply = json.loads(line[len(REPLY) :])
         if "error" in reply:
             raise _refusal(subject, name, command, reply["error"])
         return reply["result"]

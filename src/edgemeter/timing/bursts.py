@@ -84,7 +84,8 @@ class NoiseGate:
         )
         bursts = []
         for plan, reply in zip(plans, replies, strict=False):
-            samples, readings = reply["samples_ms"], (reply["before_ms"], reply["after_ms"])
+            samples = reply["samples_ms"]
+            readings = (reply["before_ms"], reply["after_ms"])
             bursts.append(Burst(samples[: plan.warmups], samples[plan.warmups :], readings, reply["waited_ms"]))
             self.note(readings)
         return bursts

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from edgemeter.records.errors import EdgemeterError, LinkError
 from edgemeter.records.results.measurement import Measurement
 from edgemeter.runtimes.driver import Driver, Runs
-from edgemeter.runtimes.logs.checking import with_verdict
+from edgemeter.runtimes.logs.checking import with_noise
 from edgemeter.timing.job import Job
 
 _MIN_RUNS = 10
@@ -18,7 +18,7 @@ _WARMUP_S = 0.5
 def measure_by_driver(driver: Driver[Any], job: Job, seconds: float) -> Measurement:
     model = driver.load(job.model)
     runs = Runs(_MIN_RUNS, seconds, min(_WARMUP_S, seconds), job.pace_ms)
-    found = with_verdict(driver.time(model, runs))
+    found = with_noise(driver.time(model, runs))
     warnings = [*job.warnings(), *found.warnings]
     if found.setup.threads not in (None, job.target.threads):
         warnings.append(f"the program says that it ran {found.setup.threads} threads, not {job.target.threads}")

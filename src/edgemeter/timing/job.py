@@ -61,7 +61,8 @@ class Job:
         target = self.target
         cores = len(target.cpus or target.device.facts.allowed_cpus)
         shared = f"{target.threads} threads share {cores} core{'s' if cores > 1 else ''}"
-        device, system = target.device, target.device.facts.system
+        device = target.device
+        system = target.device.facts.system
         blind = f"on {system or 'this system'}, clocks, heat, memory and waits for a core are not read"
         is_empty = target.runtime.runs_on_zeros and not self.graph.external_files
         return [

@@ -99,7 +99,7 @@ def _group(
             warnings=(*found.warnings, *filter(None, notes)),
         )
 
-    return [annotated(each) if isinstance(each, Measurement) else each for each in results]
+    return [annotated(result) if isinstance(result, Measurement) else result for result in results]
 
 
 def _by_driver(job: Job, seconds: float) -> list[Result]:

@@ -11,7 +11,7 @@ from edgemeter.runtimes.session import Session
 from edgemeter.timing.bursts import Burst, NoiseGate, Plan
 from edgemeter.timing.drivers import WorkerDriver
 from edgemeter.timing.job import Job
-from edgemeter.timing.steady import PATIENCE, noise_verdict, steady_state
+from edgemeter.timing.steady import PATIENCE, noise_cause, steady_state
 
 _BURST_MS = 12.0
 _MIN_BURSTS = 5
@@ -111,7 +111,8 @@ class _Subject:
         return len(quiet) >= _QUIET_BURSTS and quiet[len(quiet) // 3 + 1] <= quiet[0] * 1.03
 
     def burst(self, shared: bool, force: bool) -> None:
-        job, start = self.job, time.perf_counter()
+        job = self.job
+        start = time.perf_counter()
         threaded = job.target.threads > 1
         plan = Plan(self.model.key, min(self.warmup_ms), _BURST_MS * (3 if threaded else 1), job.pace_ms, force)
         bursts = self.gate.run(self.session, self.name, [plan], 0 if job.pace_ms else 1 if force else 20)
@@ -132,10 +133,11 @@ class _Subject:
         """When `cut_short`, the session may be in the middle of a call, and is asked nothing more."""
         job, session = self.job, self.session
         samples = [sample for burst in self.bursts for sample in burst.samples_ms]
-        medians, quiet = [burst.median_ms for burst in self.bursts], self.gate.quiet(self.bursts)
+        medians = [burst.median_ms for burst in self.bursts]
+        quiet = self.gate.quiet(self.bursts)
         latency_ms = steady_state(medians, quiet)
         memory = None if cut_short else session.call(self.name, "memory")
-        noise = noise_verdict(medians, quiet, latency_ms, self._waiting_share())
+        noise = noise_cause(medians, quiet, latency_ms, self._waiting_share())
         warnings = [*job.warnings(), *self._warnings(latency_ms, noise)]
         if session.threads not in (None, job.target.threads):
             warnings.append(f"the runtime took {session.threads} of the {job.target.threads} threads that it was given")

@@ -11,7 +11,7 @@ from edgemeter.records.results.measurement import Measurement, of_reply, summary
 from edgemeter.runtimes.driver import Driver, Runs
 from edgemeter.runtimes.replies import tokens_for
 from edgemeter.timing.job import Job
-from edgemeter.timing.steady import PATIENCE, noise_verdict, steady_state
+from edgemeter.timing.steady import PATIENCE, noise_cause, steady_state
 
 _RUNS, _LEAST_VISITS = 2, 2  # runs in each process, and processes for each phase: a slow spell can outlast one
 
@@ -44,7 +44,7 @@ def measure_reply(driver: Driver[Any], job: Job, seconds: float) -> Measurement:
 
 def _pooled(visits: Sequence[Measurement]) -> Measurement:
     runs = [ms for visit in visits for ms in visit.samples_ms]
-    noise = noise_verdict(runs, runs, latency_ms := steady_state(runs, ()))
+    noise = noise_cause(runs, runs, latency_ms := steady_state(runs, ()))
     return replace(
         visits[0],
         latency_ms=latency_ms,

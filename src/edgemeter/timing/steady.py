@@ -16,7 +16,7 @@ def steady_state(medians: Sequence[float], quiet: Sequence[float]) -> float:
     return min([sorted(medians)[len(medians) // 10], *sorted(quiet)[len(quiet) // 4 :][:1]])
 
 
-def noise_verdict(
+def noise_cause(
     medians: Sequence[float], quiet: Sequence[float], latency_ms: float, waiting_share: float | None = None
 ) -> str | None:
     """Why `latency_ms` can't be trusted, if it can't."""

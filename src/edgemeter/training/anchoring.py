@@ -32,7 +32,8 @@ def measure_anchors(
     target: Target, samples: Sequence[Sample], rules: frozenset[str], count: int, elapsed_s: float
 ) -> list[Sample]:
     """Up to `count` new samples."""
-    model_format, corrector = target.runtime.format, DriftCorrector(samples)
+    model_format = target.runtime.format
+    corrector = DriftCorrector(samples)
     specs = {spec.name: spec for spec in specs_for(model_format) if spec.generator.whole}
     taken = {(sample.arm, sample.seed) for sample in samples if not sample.is_probe}
     low, high = (factor * corrector.reference_ms for factor in _SIZE_IN_YARDSTICKS)

@@ -42,7 +42,8 @@ class _Offset:
         slopes = [(b[1] - a[1]) / (b[0] - a[0]) for a, b in combinations(points, 2) if b[0] > a[0]]
         self.slope = median(slopes) if len(points) >= _ANCHORS_FOR_SLOPE and slopes else 0.0
         self.intercept = median(offset - self.slope * size for size, offset in points)
-        self.low, self.high = points[0][0], points[-1][0]
+        self.low = points[0][0]
+        self.high = points[-1][0]
         self.confidence = len(pairs) ** 2 / (len(pairs) ** 2 + 30)  # a few anchors move it only part of the way
 
     def factor(self, ms: float) -> float:
@@ -56,7 +57,8 @@ class DriftCorrector:
         samples = [sample for sample in samples if sample.is_probe]
         gate = NoiseGate()
         gate.readings = sorted(reading for sample in samples for reading in sample.readings_ms)
-        self.reference_ms, self._quiet_ms = gate.level_ms(), gate.floor_ms * QUIET_MARGIN
+        self.reference_ms = gate.level_ms()
+        self._quiet_ms = gate.floor_ms * QUIET_MARGIN
         by_period: defaultdict[float, list[float]] = defaultdict(list)
         for sample in samples:
             by_period[sample.elapsed_s // _PERIOD_S] += [each for each in sample.readings_ms if each <= self._quiet_ms]
@@ -76,7 +78,7 @@ class DriftCorrector:
         self._anchors = {
             (each.arm, each.seed): each.bursts[0][0] * self.reference_ms / each.bursts[0][1] for each in anchors
         }
-        anchored = ((each, self._anchors.get((each.arm, each.seed))) for each in samples)
+        anchored = ((sample, self._anchors.get((sample.arm, sample.seed))) for sample in samples)
         self._offset = _Offset([(self._unanchored(sample).ms, ms) for sample, ms in anchored if ms])
 
     def _quiet(self, sample: Sample) -> list[float]:

@@ -47,7 +47,8 @@ class DriverBench:
         return found
 
     def sweep(self, now_s: float, *, last: bool = False) -> list[Timed]:
-        done, self.waiting = self.waiting, []
+        done = self.waiting
+        self.waiting = []
         return done
 
 

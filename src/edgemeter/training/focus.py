@@ -20,7 +20,8 @@ _KEPT_FOR_THE_REST = 0.1  # of the budget, so that other models can still be pri
 
 def _outline(rows: Sequence[Row]) -> list[tuple[KernelKey, Array, Array]]:
     """For each key: its kernels' shares of the time that the prior expects, and the logarithms of their sizes."""
-    data, found = Dataset([Kernels.of(rows)], [1]), []
+    data = Dataset([Kernels.of(rows)], [1])
+    found = []
     for key, members in data.members.items():
         features = data.features(members)
         costs = sum(cost * features[term.feature] for term, cost in costs_of(key, False).items()) * data.times[members]
@@ -55,7 +56,7 @@ class Focus:
 
     def note(self, samples: Sequence[Sample]) -> None:
         """A spec's first probes show which keys it supplies."""
-        for sample in (each for each in samples if self._counts[each.arm] < _ENOUGH_TO_KNOW):
+        for sample in (sample for sample in samples if self._counts[sample.arm] < _ENOUGH_TO_KNOW):
             self._counts[sample.arm] += 1
             self._noted += 1
             for key, shares, _ in _outline(sample.kernels):
@@ -66,7 +67,8 @@ class Focus:
 
     def factors(self, shares: Mapping[str, float]) -> dict[str, float]:
         """What each spec's share is multiplied by: a wanted key's time is divided among the specs that probe it."""
-        gains, self._weighed = dict.fromkeys(shares, 0.0), self._noted
+        gains = dict.fromkeys(shares, 0.0)
+        self._weighed = self._noted
         for key, wanted in self.wanted.items():
             supply = {name: self._supplied[name][key] / max(self._counts[name], 1) for name in shares}
             if total := sum(shares[name] * each for name, each in supply.items()):

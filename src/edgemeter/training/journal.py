@@ -81,7 +81,8 @@ class Journal:
     """Holds a lock from opening to closing, so that two builds never share one."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._synced = path, time.monotonic()
+        self.path = path
+        self._synced = time.monotonic()
         self.header: Header | None = None
         self.samples: list[Sample] = []
         self.is_spent = False  # then it is deleted, once it is closed: Windows refuses to delete an open file

@@ -63,7 +63,8 @@ class LanguageProber:
         report: Callable[[], float],
         first_seed: int,
     ) -> None:
-        seed, each_s = max((each.seed + 1 for each in done), default=first_seed), 1.0
+        seed = max((each.seed + 1 for each in done), default=first_seed)
+        each_s = 1.0
         while (count := max((0.98 * budget_s - 2 - report()) // each_s, first_seed + LEAST_PROBES - seed)) > 0:
             rates = sorted(each.cost_s / each.scale for each in done if each.use == "memory" and each.scale > 0.3)
             speed = min(_SECONDS_AT_FULL_SIZE / rates[len(rates) // 2], 1) if rates else 0.5
@@ -75,10 +76,12 @@ class LanguageProber:
                         self._visit(each)
                         now = report()
             add([sample for each in batch if each.visits for sample in _samples(each, scale, now)])
-            seed, each_s = seed + len(batch), sum(each.spent_s for each in batch) / len(batch)
+            seed = seed + len(batch)
+            each_s = sum(each.spent_s for each in batch) / len(batch)
 
     def _batch(self, first_seed: int, count: int, scale: float, stack: ExitStack) -> list[_Placed]:
-        batch, size = list[_Placed](), 0
+        batch: list[_Placed] = []
+        size = 0
         while len(batch) < count and size < _BATCH_BYTES:
             probe = draw_probe(seed := first_seed + len(batch), scale)
             size += sum(map(stored_bytes, probe.decoder.weights.values()))
@@ -115,7 +118,8 @@ class LanguageProber:
 
 def reply_rows(graph: Graph, tokens: Tokens) -> tuple[list[Any], dict[str, float]]:
     """The kernels that a reply runs, and the most of each amount of memory that a step of it needs."""
-    rows, amounts = [], dict[str, float]()
+    rows = []
+    amounts: dict[str, float] = {}
     for step in steps(graph, tokens):
         lowered = lower(step.graph, frozenset())
         rows += [kernel.row(step.calls) for kernel in lowered.kernels]
@@ -149,5 +153,6 @@ def _samples(placed: _Placed, scale: float, now_s: float) -> list[Sample]:
         samples.append(sample)
     peak_mb = max(visit[0].peak_memory_mb or 0 for visit in placed.visits)
     peak = Peak(peak_mb, amounts) if peak_mb and not probe.cached else None
-    cost_s, last = round(placed.spent_s, 3), samples[0].kernels[-1:]
+    cost_s = round(placed.spent_s, 3)
+    last = samples[0].kernels[-1:]
     return [*samples, replace(samples[0], use="memory", kernels=last, cost_s=cost_s, memory=peak)]

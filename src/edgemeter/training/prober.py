@@ -51,9 +51,14 @@ class Prober:
         models: Sequence[Graph],
         is_scaling: bool,
     ) -> None:
-        self.thermal, self.is_scaling = thermal, is_scaling
-        self.bench, self.journal, self.budget_s, self.report = bench, journal, budget_s, report
-        self.format, self.rules = bench.target.runtime.format, frozenset(header.rules)
+        self.thermal = thermal
+        self.is_scaling = is_scaling
+        self.bench = bench
+        self.journal = journal
+        self.budget_s = budget_s
+        self.report = report
+        self.format = bench.target.runtime.format
+        self.rules = frozenset(header.rules)
         self.schedule = Schedule(specs_for(self.format), journal.samples, first_seed)
         self.untimed: dict[Timed, Sample] = {}
         probes = [sample for sample in journal.samples if sample.is_probe]
@@ -65,7 +70,8 @@ class Prober:
         bench.gate.note(reading for sample in probes for reading in sample.readings_ms)
 
     def run(self) -> None:
-        bench, samples = self.bench, self.journal.samples
+        bench = self.bench
+        samples = self.journal.samples
         marks = [share * self.budget_s for share in _REFOCUS_AT]
         while (now := self.report("timing test models")) < PROBING_SHARE * self.budget_s - 1.5 or self._too_few():
             if marks and now > marks[0] and len(samples) >= _MIN_PROBES:
@@ -91,7 +97,7 @@ class Prober:
         samples = self.journal.samples
         each_s, most = _ANCHORS if self.bench.target.threads == 1 else _THREADED_ANCHORS
         wanted = int(share * min(self.budget_s / each_s, most))
-        if (missing := wanted - sum(not each.is_probe for each in samples)) > 0 and self.bench.target.uses_worker:
+        if (missing := wanted - sum(not sample.is_probe for sample in samples)) > 0 and self.bench.target.uses_worker:
             self._keep(self.bench.sweep(now_s, last=True), now_s)
             self.journal.add(measure_anchors(self.bench.target, samples, self.rules, missing, now_s))
 
@@ -104,7 +110,8 @@ class Prober:
         bench, schedule = self.bench, self.schedule
         if not schedule.specs:
             raise EdgemeterError(bench.target.runtime.name, "it ran none of the test models", "Reinstall the runtime")
-        until, batch = time.monotonic() + bench.batch_s, [self._draw()]
+        until = time.monotonic() + bench.batch_s
+        batch = [self._draw()]
         while time.monotonic() < until and len(batch) < bench.batch_size:
             if sum(len(each.data) for each in batch) > _MAX_BATCH_BYTES:
                 break
@@ -117,7 +124,8 @@ class Prober:
                 self.untimed[probe] = msgspec.structs.replace(each.sample, cost_s=cost_s)
 
     def _draw(self) -> _Drawn:
-        start, gate = time.monotonic(), self.bench.gate
+        start = time.monotonic()
+        gate = self.bench.gate
         spec, seed, use = self.schedule.next()
         speed = _FULL_SIZE_YARDSTICK_MS / gate.floor_ms if gate.readings else 1
         scale = round(max(min(self.budget_s / _FULL_SIZE_BUDGET_S, 1) * min(speed, 1), 0.05), 2)

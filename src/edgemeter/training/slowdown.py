@@ -58,7 +58,8 @@ class Slowdowns:
 
     def _sensitivity(self, group: tuple[str, ...]) -> float:
         if group not in self._known:
-            ratios, prior = self._ratios[group], self._sensitivity(group[:-1])
+            ratios = self._ratios[group]
+            prior = self._sensitivity(group[:-1])
             own = min(max(median(ratios or [prior]), 0), 2)
             self._known[group] = (own * len(ratios) + prior * _PRIOR_PAIRS) / (len(ratios) + _PRIOR_PAIRS)
         return self._known[group]

@@ -13,7 +13,8 @@ _EVERY_S = 30.0
 
 class ThermalMonitor:
     def __init__(self, target: Target) -> None:
-        self.target, self._due = target, 0.0
+        self.target = target
+        self._due = 0.0
         self._first: State | None = None
         self._too_hot: str | None = None
         self._slowed: str | None = None

@@ -39,7 +39,7 @@ def parse_param(text: str) -> list[Layer]:
 
 
 def _layer(words: list[str]) -> Layer:
-    counts = [int(each) for each in words[2:4] if _INTEGER.fullmatch(each)]
+    counts = [int(word) for word in words[2:4] if _INTEGER.fullmatch(word)]
     if len(counts) < 2 or min(counts) < 0 or len(words) < 4 + sum(counts):
         raise DamagedModel(f"the line of {' '.join(words[:2])} does not list its inputs and outputs")
     middle, end, params = 4 + counts[0], 4 + sum(counts), {}

@@ -29,10 +29,10 @@ def read_ncnn(name: str, data: Bytes, options: ReadOptions) -> Graph:
             raise EdgemeterError(name, f"ncnn runs one sample at a time, and not a batch of {shape[0]}", fix)
     inputs = [Tensor(key, shape if shape[:1] == (1,) else (1, *shape), "float32") for key, shape in shapes.items()]
     blobs, nodes = {tensor.name: tensor for tensor in inputs}, list[Node]()
-    for layer in (each for each in layers if each.type != "Input"):
-        if missing := [each for each in layer.inputs if each not in blobs]:
+    for layer in (layer for layer in layers if layer.type != "Input"):
+        if missing := [tensor for tensor in layer.inputs if tensor not in blobs]:
             raise DamagedModel(f"{layer.name} reads {missing[0]}, which no layer before it writes")
-        reader = LayerReader(layer, [blobs[each] for each in layer.inputs], nodes)
+        reader = LayerReader(layer, [blobs[tensor] for tensor in layer.inputs], nodes)
         with reading_op(layer.type, layer.name):
             blobs.update(zip(layer.outputs, _results(reader, options), strict=True))
     if not (inputs and nodes):
@@ -57,7 +57,7 @@ def _results(reader: LayerReader, options: ReadOptions) -> list[Tensor]:
         with suppress(NotImplementedError):  # a form of the layer whose shape only a run can tell
             return READERS[layer.type](reader)
     known = options.known or {}
-    results = [Tensor(each, known[each][0] if each in known else None, "float32") for each in layer.outputs]
+    results = [Tensor(tensor, known[tensor][0] if tensor in known else None, "float32") for tensor in layer.outputs]
     is_view = layer.type == "Reshape" and results and results[0].shape is not None
     op = Op.RESHAPE if is_view else Op.UNKNOWN
     reader.nodes.append(Node(layer.name, op, layer.type, tuple(reader.inputs), tuple(results)))

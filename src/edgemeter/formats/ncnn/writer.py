@@ -22,7 +22,7 @@ _NONE: Spelling = "(none)", {}
 
 
 def write_ncnn(graph: Graph) -> bytes:
-    layers = [Layer("Input", each.name, [], [each.name], _sizes(each.dims)) for each in graph.inputs]
+    layers = [Layer("Input", tensor.name, [], [tensor.name], _sizes(tensor.dims)) for tensor in graph.inputs]
     readers = Counter(tensor.name for node in graph.nodes for tensor in node.inputs)
     for node in graph.nodes:
         fits = all(t.constant or (t.dims[:1] == (1,) and 1 < len(t.dims) < 6) for t in (*node.inputs, *node.outputs))
@@ -36,7 +36,7 @@ def write_ncnn(graph: Graph) -> bytes:
         inputs = [tensor.name for tensor in node.inputs if not tensor.constant]
         if kind in ("BinaryOp", "MatMul") and 1 not in params:
             inputs = [tensor.name for tensor in node.inputs]
-            layers += (_stored(each, len(node.outputs[0].dims)) for each in node.inputs if each.constant)
+            layers += (_stored(tensor, len(node.outputs[0].dims)) for tensor in node.inputs if tensor.constant)
         if op == Op.GLOBAL_AVERAGE_POOL and fits:
             layers.append(Layer("Pooling", f"{node.name}_pool", inputs, inputs := [f"{node.name}_pool"], {0: 1, 4: 1}))
         layers.append(Layer(kind, node.name, inputs, names, params))
@@ -54,7 +54,7 @@ def _stored(tensor: Tensor, rank: int) -> Layer:
 
 def _with_splits(layers: Sequence[Layer]) -> list[Layer]:
     """A blob has one reader. Each further one needs its own result of a Split."""
-    readers, taken, found = Counter(name for each in layers for name in each.inputs), Counter[str](), []
+    readers, taken, found = Counter(name for layer in layers for name in layer.inputs), Counter[str](), []
 
     def own(name: str) -> str:
         taken[name] += 1
@@ -62,7 +62,7 @@ def _with_splits(layers: Sequence[Layer]) -> list[Layer]:
 
     for layer in layers:
         found.append(layer._replace(inputs=list(map(own, layer.inputs))))
-        for name in (each for each in layer.outputs if readers[each] > 1):
+        for name in (tensor for tensor in layer.outputs if readers[tensor] > 1):
             found.append(Layer("Split", f"{name}_split", [name], [f"{name}_{i + 1}" for i in range(readers[name])], {}))
     return found
 
@@ -117,9 +117,9 @@ def _product(node: Node) -> Spelling:
 def _binary(node: Node) -> Spelling:
     if node.op in (Op.BATCH_NORM, Op.PRELU):
         return "BatchNorm" if node.op == Op.BATCH_NORM else "PReLU", {0: node.inputs[0].dims[1]}
-    if node.op not in ops.BINARY_OPS or len({len(each.dims) for each in node.inputs if not each.constant}) != 1:
+    if node.op not in ops.BINARY_OPS or len({len(tensor.dims) for tensor in node.inputs if not tensor.constant}) != 1:
         return _NONE
-    is_scalar = any(each.constant and each.size == 1 for each in node.inputs)
+    is_scalar = any(tensor.constant and tensor.size == 1 for tensor in node.inputs)
     return "BinaryOp", {0: ops.BINARY_OPS.index(node.op)} | ({1: 1, 2: 2.0} if is_scalar else {})
 
 
@@ -136,7 +136,7 @@ def _along_axes(node: Node) -> Spelling:
         case Op.CONCAT:
             return "Concat", {0: axis}
         case Op.SPLIT:
-            return "Slice", {0: [each.dims[axis + 1] for each in node.outputs], 1: axis}
+            return "Slice", {0: [tensor.dims[axis + 1] for tensor in node.outputs], 1: axis}
         case Op.LAYER_NORM | Op.INSTANCE_NORM:
             return _NORMS[op], {0: source[-1 if op == Op.LAYER_NORM else 1]}
         case Op.LRN:

@@ -15,7 +15,7 @@ from edgemeter.formats.network.layers import ACTIVATIONS, INPUT, OPS, Block, Lay
 from edgemeter.graph.attrs import Attrs, Axis, MatMul, Reduce, Window
 from edgemeter.graph.model import Shape
 from edgemeter.graph.ops import Op
-from edgemeter.graph.windows import same_pads
+from edgemeter.graph.windows import slide
 
 Pair = int | Sequence[int]
 
@@ -165,12 +165,10 @@ def _window(
     gaps = _pair(dilation, "a dilation")
     if padding not in ("same", "valid"):
         raise Mistake(f"no padding is called {padding!r}", 'Use "same" or "valid"')
-    pads = same_pads(sizes, taps, steps, gaps) if padding == "same" else (0, 0, 0, 0)
-    room = [sizes[i] + pads[i] + pads[i + 2] - (taps[i] - 1) * gaps[i] for i in (0, 1)]
-    if min(room) < 1:
+    pads, (height, width) = slide(sizes, taps, steps, gaps, same=padding == "same")
+    if min(height, width) < 1:
         raise Mistake(f"a window of {list(taps)} is larger than its image, {sizes}", 'Use padding="same"')
-    window = Window(True, taps, steps, gaps, pads, groups, padding == "same")
-    return window, -(-room[0] // steps[0]), -(-room[1] // steps[1])
+    return Window(True, taps, steps, gaps, pads, groups, padding == "same"), height, width
 
 
 def _image(shape: Shape) -> Shape:

@@ -12,7 +12,9 @@ def runnable_bytes(network: Network, model_format: str) -> bytes:
     readers = [tensor for node in graph.nodes for tensor in node.inputs]
     made = {x: net.input(net.image(x.dims[-1], x.dims[1:3], x.dims[0])) for x in graph.inputs}
     for node in graph.nodes:
-        op, window, shape = node.op, node.attrs, node.outputs[0].dims
+        op = node.op
+        window = node.attrs
+        shape = node.outputs[0].dims
         x, *others = (made[tensor] for tensor in node.inputs if not tensor.constant)
         if op.family == "conv":
             more = {"dilation": window.dilations, "groups": window.groups, "same": window.same}

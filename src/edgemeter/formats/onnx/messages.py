@@ -23,26 +23,8 @@ else:
 __all__ = ["READABLE", "array_of", "attributes_of", "dtype_of", "fixed_shape", "pb"]
 
 # The field that holds an attribute's value, by the attribute's type.
-_FIELDS = dict(
-    enumerate(
-        [
-            "f",
-            "i",
-            "s",
-            "t",
-            "g",
-            "floats",
-            "ints",
-            "strings",
-            "tensors",
-            "graphs",
-            "sparse_tensor",
-            "sparse_tensors",
-            "tp",
-        ],
-        1,
-    )
-)
+_FIELD_NAMES = "f i s t g floats ints strings tensors graphs sparse_tensor sparse_tensors tp"
+_FIELDS = dict(enumerate(_FIELD_NAMES.split(), 1))
 # The field that holds a tensor's elements where `raw_data` does not.
 READABLE = {"float32": "float_data", "float64": "double_data", "int64": "int64_data"}
 READABLE |= dict.fromkeys(("float16", "int8", "uint8", "int16", "int32", "bool"), "int32_data")

@@ -93,7 +93,7 @@ def _as_float_twin(node: pb.NodeProto, slots: Slots, raw: Mapping[str, Any], out
     if not _by_rule(Call(op_type, operands, raw, _TWIN_OPSET, 1), [output]):
         from edgemeter.formats.onnx.library import attribute_names, infer_shapes
 
-        kept = [each for each in node.attribute if each.name in attribute_names(op_type, _TWIN_OPSET)]
+        kept = [attribute for attribute in node.attribute if attribute.name in attribute_names(op_type, _TWIN_OPSET)]
         twin = pb.NodeProto(op_type=op_type, input=[tensor.name for tensor in operands], output=["y"], attribute=kept)
         infer_shapes(twin, operands, [output], _TWIN_OPSET)
     last = slots[-1] if node.op_type == "QGemm" and len(slots) > 8 else chosen[0]

@@ -21,7 +21,7 @@ _TYPE_BLIND = frozenset(("Reshape", "Transpose", "MaxPool", "Slice", "Split", "G
 
 def write_onnx(graph: Graph) -> bytes:
     """Inputs and outputs are float, as a quantizer leaves them."""
-    writer = _Writer(graph.format)
+    writer = _Writer(graph.precision)
     target = writer.model.graph
     for tensor in graph.inputs:
         name = f"{tensor.name}_float" if tensor.quantization else tensor.name

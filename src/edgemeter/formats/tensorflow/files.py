@@ -89,7 +89,7 @@ def parse(name: str, data: bytes, *, may_be_empty: bool = False) -> Parsed:
             failures.append(error)
             continue
         graph_def = found.meta.graph_def
-        check_count(len(graph_def.node) + sum(len(each.node_def) for each in graph_def.library.function))
+        check_count(len(graph_def.node) + sum(len(function.node_def) for function in graph_def.library.function))
         if _holds_ops(found.meta.graph_def):
             return found
         if kind == "GraphDef" and not target.node and target.ListFields():

@@ -53,8 +53,8 @@ def _edges(value: Any) -> list[list[Any]]:
 def _upgrade_edges(config: dict[str, Any]) -> None:
     """Keras 2 counts the building of a nested model as its first call."""
     layers = [each for each in config["layers"] if all(isinstance(call, list) for call in each["inbound_nodes"])]
-    inner, outputs = _edges([each["inbound_nodes"] for each in layers]), _edges(config["output_layers"])
-    for nested in (each for each in layers if each["class_name"] in _MODELS and each["inbound_nodes"]):
+    inner, outputs = _edges([layer["inbound_nodes"] for layer in layers]), _edges(config["output_layers"])
+    for nested in (layer for layer in layers if layer["class_name"] in _MODELS and layer["inbound_nodes"]):
         uses = [edge for edge in inner + outputs if edge[0] == nested["name"]]
         if all(edge[1] for edge in uses):
             for edge in uses:  # among the outputs, Keras 3 allows for that itself, except in a Sequential

@@ -118,10 +118,10 @@ class Inference:
         definition = operation.op_def
         self._ports[node.op] = [(arg.name, arg.number_attr, arg.type_list_attr) for arg in definition.output_arg]
         results = [
-            Result(fixed(each.shape.as_list() if each.shape.rank is not None else None), self.dtype(each.dtype))
-            for each in operation.outputs
+            Result(fixed(tensor.shape.as_list() if tensor.shape.rank is not None else None), self.dtype(tensor.dtype))
+            for tensor in operation.outputs
         ]
-        small = all(each.shape is not None and np.prod(each.shape) <= MAX_COMPUTED for each in results)
+        small = all(result.shape is not None and np.prod(result.shape) <= MAX_COMPUTED for result in results)
         if node.op in _COMPUTABLE and small and all(value is not None for value in values):
             try:
                 with tf.compat.v1.Session(graph=operation.graph) as session:

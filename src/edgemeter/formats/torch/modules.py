@@ -70,7 +70,7 @@ def arguments_of(name: str, model: Any, shapes: InputShapes) -> tuple[Any, tuple
         each for each in inspect.signature(module.forward).parameters.values() if each.kind is not each.VAR_KEYWORD
     ]
     names = [each.name for each in parameters if each.name in shapes or each.default is each.empty]
-    names = names or [each.name for each in parameters[:1]]
+    names = names or [parameter.name for parameter in parameters[:1]]
     if not shapes:
         fix = f"Give edgemeter.TorchModel(module, example_inputs), or input_shapes={{{(*names, '')[0]!r}: SHAPE}}"
         raise EdgemeterError(name, "a module does not state the shapes of its inputs", fix)
@@ -78,7 +78,7 @@ def arguments_of(name: str, model: Any, shapes: InputShapes) -> tuple[Any, tuple
     like = next((each for each in module.parameters() if each.is_floating_point()), torch.zeros(()))
     types = {key: torch.int64 if _INTEGERS.search(key) else like.dtype for key in names}
     inputs = {key: torch.ones(sizes[key], dtype=types[key], device=like.device) for key in names}
-    is_in_order = names == [each.name for each in parameters[: len(names)]]
+    is_in_order = names == [parameter.name for parameter in parameters[: len(names)]]
     return (module, tuple(inputs.values()), {}) if is_in_order else (module, (), inputs)
 
 
@@ -105,7 +105,7 @@ def example_inputs(
     if "sequence" in defaults and "sequence" not in dims_of(shapes):
         notes.append(f"the sequence length is {defaults['sequence']}; set another with --dim sequence=N")
     sizes = resolve_inputs(name, declared, given, notes, resizable=False)
-    if any(0 in each for each in sizes.values()):
+    if any(0 in size for size in sizes.values()):
         raise EdgemeterError(name, "one of its inputs would be empty", "Give sizes of 1 or more")
     types = {key: torch.int64 if key.endswith(("ids", "mask")) else torch.float32 for key in declared}
     return {key: torch.ones(sizes[key], dtype=types[key]) for key in declared}, notes

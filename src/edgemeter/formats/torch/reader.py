@@ -159,7 +159,7 @@ class _Reader:
                 continue  # a check, or arithmetic on sizes
             kind, arguments = torch_ops.short_name(entry["target"]), [each["arg"] for each in entry["inputs"]]
             inputs = [scope[key] for key in _tensor_names(arguments)]
-            bodies = [_checked(each["as_graph"]["graph"]) for each in arguments if "as_graph" in each]
+            bodies = [_checked(argument["as_graph"]["graph"]) for argument in arguments if "as_graph" in argument]
             if kind in _WRAPPERS:
                 inner, outputs = self._enter(bodies[0], inputs, depth)
                 nodes += inner

@@ -64,7 +64,8 @@ def _to_int8(graph: KernelGraph) -> None:
             graph.merge(kernel, before, take_outputs=True)
             rounded[kernel.outputs[0]] = rounded.pop(data)
         elif kernel.op in _INT8 or (kernel.op in _PASSING and data in rounded):
-            kernel.epilogue, inputs = (), list(kernel.inputs)
+            kernel.epilogue = ()
+            inputs = list(kernel.inputs)
             for position, tensor in enumerate(kernel.inputs[: 1 if kernel.op in _PASSING else None]):
                 if tensor.dtype == "float32" and graph.is_static(tensor):
                     dtype = constant_type(kernel, position, "int8" if kernel.op in WEIGHTED else "uint8")
@@ -77,7 +78,8 @@ def _to_int8(graph: KernelGraph) -> None:
     for number, (tensor, reader) in enumerate(rounded.items()):
         own_scale = Quantization(1 + number / len(rounded))
         codes = replace(tensor, dtype="uint8", quantization=own_scale)
-        exact, writer = replace(tensor), graph.producer.get(tensor)
+        exact = replace(tensor)
+        writer = graph.producer.get(tensor)
         if writer:
             writer.outputs = tuple(exact if each is tensor else each for each in writer.outputs)
             graph.producer[exact] = writer

@@ -121,7 +121,7 @@ def _norm(match: Match) -> None:
 
 
 def _is_for_each_feature(graph: KernelGraph, kernel: KernelNode) -> bool:
-    return not kernel.epilogue and any(graph.is_static(each) and len(each.dims) == 1 for each in kernel.inputs)
+    return not kernel.epilogue and any(graph.is_static(tensor) and len(tensor.dims) == 1 for tensor in kernel.inputs)
 
 
 def _absorb_affine(match: Match) -> None:

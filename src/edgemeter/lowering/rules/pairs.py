@@ -114,7 +114,7 @@ def _fits(what: str, match: Match) -> bool:
     if what == "residual":
         if anchor.layout != "blocked":
             return root.node.source_op != "Sum"
-        return all((producer := graph.producer.get(each)) and producer.layout == "blocked" for each in root.inputs)
+        return all((producer := graph.producer.get(tensor)) and producer.layout == "blocked" for tensor in root.inputs)
     if anchor.family == "conv":  # the rest are folded into the weights
         for tensor in root.inputs + anchor.inputs[1:]:
             if tensor is not result and not graph.is_static(tensor):
@@ -150,7 +150,7 @@ def _rescaling() -> Rule:
 def read_in_place(match: Match) -> None:
     """The root reads the input of the op before it."""
     first, root = match.kernels()
-    match.graph.set_inputs(root, [first.inputs[0] if each is first.outputs[0] else each for each in root.inputs])
+    match.graph.set_inputs(root, [first.inputs[0] if tensor is first.outputs[0] else tensor for tensor in root.inputs])
     match.graph.merge(first, root, take_outputs=False)
 
 

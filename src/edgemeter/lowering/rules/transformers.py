@@ -44,7 +44,7 @@ def _is_scaling(graph: KernelGraph, kernel: KernelNode) -> bool:
 
 def _take_scale(match: Match) -> None:
     scale, product, data = match.named["scale"], match.root, match.named["x"]
-    match.graph.set_inputs(product, [data if each is scale.outputs[0] else each for each in product.inputs])
+    match.graph.set_inputs(product, [data if tensor is scale.outputs[0] else tensor for tensor in product.inputs])
     match.graph.merge(scale, product, take_outputs=False)
 
 
@@ -84,9 +84,9 @@ def _join_slices(match: Match) -> None:
     graph, source = match.graph, match.root.inputs[0]
     readers = (each for each in graph.consumers.get(source, ()) if each.op == Op.SLICE and not each.dead)
     parts = [each for each in readers if each.inputs[0] is source and len(each.outputs[0].dims) == len(source.dims)]
-    cut = {i for each in parts for i, size in enumerate(each.outputs[0].dims) if size != source.dims[i]}
-    is_plain = all(each.attrs and set(each.attrs.steps or (1,)) == {1} for each in parts)
-    if len(parts) > 1 and len(cut) == 1 and is_plain and sum(each.outputs[0].size for each in parts) == source.size:
+    cut = {i for part in parts for i, size in enumerate(part.outputs[0].dims) if size != source.dims[i]}
+    is_plain = all(part.attrs and set(part.attrs.steps or (1,)) == {1} for part in parts)
+    if len(parts) > 1 and len(cut) == 1 and is_plain and sum(part.outputs[0].size for part in parts) == source.size:
         first, *others = parts
         graph.set_inputs(first, [source])
         graph.recast(first, Op.SPLIT, Axis(*cut))
@@ -101,7 +101,7 @@ def _split_first(match: Match) -> None:
     graph, (whole, split) = match.graph, match.kernels()
     attrs, source, results = whole.attrs, whole.inputs[0], split.outputs
     back = sorted(range(len(attrs.perm)), key=attrs.perm.__getitem__)
-    split.outputs = tuple(replace(each, shape=tuple(each.dims[axis] for axis in back)) for each in results)
+    split.outputs = tuple(replace(result, shape=tuple(result.dims[axis] for axis in back)) for result in results)
     split.attrs = Axis(attrs.perm[split.attrs.axis])
     graph.set_inputs(split, [source, *split.inputs[1:]])
     for index, (part, result) in enumerate(zip(split.outputs, results, strict=True)):
@@ -119,7 +119,7 @@ def _unbinds(_: KernelGraph, kernel: KernelNode) -> bool:
 
 def _unbind_heads(net: GraphBuilder, x: Tensor) -> Tensor:
     parts = net.split(net.transpose(net.op("sin", [x]), (2, 0, 3, 1, 4)), 2, 0)
-    return net.op("sub", [unbiased(net, each) for each in parts])
+    return net.op("sub", [unbiased(net, part) for part in parts])
 
 
 def _halves(net: GraphBuilder, x: Tensor) -> Tensor:

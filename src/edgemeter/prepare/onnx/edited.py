@@ -18,10 +18,11 @@ def edited_onnx(original: Graph, edited: Graph) -> bytes:
     writer = _Writer(onnx.inliner.inline_local_functions(model) if model.functions else model)
     was = {node.outputs[0].name: node for node in original.nodes}
     nodes = [writer.node(was[node.outputs[0].name], node) for node in edited.nodes]
-    graph, read = writer.model.graph, {name for node in nodes for name in node.input}
+    graph = writer.model.graph
+    read = {name for node in nodes for name in node.input}
     read.update(each.name for each in graph.output)
     for name in read.intersection(was).difference(name for node in nodes for name in node.output):
-        writer.literal(next(each.value for each in was[name].outputs), name)  # a size that the original computed
+        writer.literal(next(tensor.value for tensor in was[name].outputs), name)  # a size that the original computed
     replace_all(graph.node, nodes)
     replace_all(graph.initializer, [_named(each, name) for name, each in writer.stored.items() if name in read])
     del graph.value_info[:]
@@ -41,9 +42,11 @@ class _Writer:
     def __init__(self, model: Any) -> None:
         from onnx import helper, numpy_helper
 
-        self.model, self.helper, self.arrays = model, helper, numpy_helper
+        self.model = model
+        self.helper = helper
+        self.arrays = numpy_helper
         self.protos = {next(filter(None, node.output)): node for node in model.graph.node}
-        self.stored = {each.name: each for each in model.graph.initializer}
+        self.stored = {tensor.name: tensor for tensor in model.graph.initializer}
         for name, node in self.protos.items():
             if node.op_type == "Constant":
                 value = helper.get_attribute_value(given := node.attribute[0])
@@ -92,26 +95,28 @@ class _Writer:
             proto.input[slot] = self.literal(np.array(value, np.int64))
 
     def _follow_sizes(self, proto: Any, old: Node, new: Node) -> None:
-        kind, shape = proto.op_type, new.outputs[0].dims
+        kind = proto.op_type
+        shape = new.outputs[0].dims
         if kind in ("Reshape", "Expand", "ConstantOfShape"):
             self._set(proto, "shape", int(kind != "ConstantOfShape"), shape)
         elif new.op.family in ("conv", "pool"):
             self._set(proto, "group", None, new.attrs.groups)
             self._set(proto, "kernel_shape", None, new.attrs.kernel)
         elif kind == "Split":
-            self._set(proto, "split", 1, [each.dims[new.attrs.axis] for each in new.outputs])
+            self._set(proto, "split", 1, [tensor.dims[new.attrs.axis] for tensor in new.outputs])
         elif kind == "Resize" and len(proto.input) > 2:
             axes = next((each.ints for each in proto.attribute if each.name == "axes"), range(len(shape)))
             pairs = zip(old.inputs[0].dims, old.outputs[0].dims, new.inputs[0].dims, shape, strict=True)
             if len(proto.input) > 3 or any(a * d != b * c for a, b, c, d in pairs):
                 proto.input[2:] = ["", self.literal(np.array([shape[axis] for axis in axes], np.int64))]
         elif kind == "Range":
-            start, _, step = (each.value for each in new.inputs)
+            start, _, step = (tensor.value for tensor in new.inputs)
             proto.input[1] = self.literal(np.asarray(start + step * shape[0], start.dtype))
         elif kind == "Slice":
             self._slice(proto, old, new)
         elif kind in ("Gather", "GatherND") and new.inputs[1].constant:
-            indices, table = self.arrays.to_array(self.stored[proto.input[1]]), new.inputs[0].dims
+            indices = self.arrays.to_array(self.stored[proto.input[1]])
+            table = new.inputs[0].dims
             limits = np.array(table[new.attrs.axis] if kind == "Gather" else table[: indices.shape[-1]])
             proto.input[1] = self.literal(np.clip(indices, -limits, limits - 1).astype(indices.dtype))
 
@@ -121,8 +126,10 @@ class _Writer:
                 return list(self.arrays.to_array(self.stored[proto.input[slot]]).tolist())
             return next((list(each.ints) for each in proto.attribute if each.name == attribute), [])
 
-        starts, ends = given("starts", 1), []
-        axes, steps = given("axes", 3) or list(range(len(starts))), given("steps", 4) or [1] * len(starts)
+        starts = given("starts", 1)
+        ends = []
+        axes = given("axes", 3) or list(range(len(starts)))
+        steps = given("steps", 4) or [1] * len(starts)
         for i, (axis, step) in enumerate(zip(axes, steps, strict=True)):
             span = (new.outputs[0].dims[axis] - 1) * step + 1
             starts[i] = slice_start(starts[i], old.inputs[0].dims[axis], new.inputs[0].dims[axis], span)

@@ -17,7 +17,7 @@ def load_onnx(subject: str, path: str) -> Any:
         model = onnx.load_model(os.path.abspath(path), format="protobuf")
     except Exception as error:  # protobuf's, and the checker's for a path outside the folder
         raise EdgemeterError(subject, f"its weights cannot be read ({brief(error, 160)})", "Copy it again") from error
-    stored = {each.name for each in model.graph.initializer}
+    stored = {tensor.name for tensor in model.graph.initializer}
     fed = [each for each in model.graph.input if each.name not in stored]
     if len(fed) < len(model.graph.input):
         model.ir_version = max(model.ir_version, 4)  # before that, every weight had to be an input

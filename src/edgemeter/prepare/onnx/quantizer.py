@@ -57,7 +57,8 @@ class OnnxQuantizer(Quantizer):
             notes.append("weights have 7 bits, since this CPU's sums overflow with 8; for ARM, give --weight-bits 8")
             self.is_reduced = True
         self.exact = list(filter(_needs_float32, graph.walk()))
-        self.name, self.original = graph.name, load_onnx(graph.name, graph.files()[0])
+        self.name = graph.name
+        self.original = load_onnx(graph.name, graph.files()[0])
         self.feeds = [dict(zip((tensor.name for tensor in graph.inputs), each, strict=True)) for each in samples[0]]
         self.names = {tensor.name for node in graph.walk() for tensor in node.outputs}
         self._empty: set[str] = set()  # tensors that had no elements in some run
@@ -69,7 +70,8 @@ class OnnxQuantizer(Quantizer):
         if self.kind == "fp16":
             results |= {tensor.name for node in self.exact for tensor in node.outputs}
             model = self._inlined()
-            halves, kept = need("onnxruntime.transformers.float16", self.name), _named(model, results)
+            halves = need("onnxruntime.transformers.float16", self.name)
+            kept = _named(model, results)
             before = copied(model)
             model = halves.convert_float_to_float16(model, keep_io_types=True, node_block_list=kept)
             if kept:
@@ -107,7 +109,8 @@ class OnnxQuantizer(Quantizer):
                 model = onnx.version_converter.convert_version(model, _PER_CHANNEL_FROM)
             model.ir_version = max(model.ir_version, 7)
             self._prepared = pinned, self._simplified(model, pinned, scratch), {}
-        model, library = copied(self._prepared[1]), need("onnxruntime.quantization", self.name)
+        model = copied(self._prepared[1])
+        library = need("onnxruntime.quantization", self.name)
         results = set(results)
         for node in model.graph.node[::-1]:  # an op that simplifying made belongs with the op that reads it
             results.update(() if results.isdisjoint(node.output) else set(node.input) - self.names)
@@ -182,7 +185,8 @@ class OnnxQuantizer(Quantizer):
         import onnx
 
         assert self._prepared
-        model, runtime = copied(self._prepared[1]), need("onnxruntime", self.name)
+        model = copied(self._prepared[1])
+        runtime = need("onnxruntime", self.name)
         inner = {name for node in model.graph.node for name in node.output if name} - {
             x.name for x in model.graph.output
         }
@@ -203,9 +207,10 @@ class OnnxQuantizer(Quantizer):
         """
         import onnx
 
-        graph, reads = model.graph, Counter(name for node in nodes_in(model.graph) for name in node.input)
+        graph = model.graph
+        reads = Counter(name for node in nodes_in(model.graph) for name in node.input)
         ends = len(graph.input), len(graph.output)
-        shared = (each for each in graph.initializer if reads[each.name] > 1 and math.prod(each.dims) >= LARGE)
+        shared = (tensor for tensor in graph.initializer if reads[tensor.name] > 1 and math.prod(tensor.dims) >= LARGE)
         graph.input.extend(onnx.helper.make_tensor_value_info(each.name, each.data_type, each.dims) for each in shared)
         pinned = {name for node in graph.node for name in node.output} & results - {each.name for each in graph.output}
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in sorted(pinned))
@@ -225,9 +230,9 @@ class OnnxQuantizer(Quantizer):
                 if x.name[:5] == "gemm_" and x.name not in reads
             },
         )
-        used = {node.domain for node in nodes_in(simple.graph)} | {"", *(each.domain for each in model.opset_import)}
+        used = {node.domain for node in nodes_in(simple.graph)} | {"", *(opset.domain for opset in model.opset_import)}
         flatten_biases(simple.graph)
-        replace_all(simple.opset_import, (each for each in simple.opset_import if each.domain in used))
+        replace_all(simple.opset_import, (opset for opset in simple.opset_import if opset.domain in used))
         return simple
 
     def _restore(self, model: Any) -> None:
@@ -247,8 +252,9 @@ class OnnxQuantizer(Quantizer):
         """The elements of the weight matrices that are still float32, by the type of op that reads them."""
         import onnx
 
-        found, main = Counter[str](), onnx.ModelProto.FromString(data).graph
-        stored = {each.name: each for graph in graphs_in(main) for each in graph.initializer}
+        found = Counter[str]()
+        main = onnx.ModelProto.FromString(data).graph
+        stored = {tensor.name: tensor for graph in graphs_in(main) for tensor in graph.initializer}
         stored |= {node.output[0]: node.attribute[0].t for node in nodes_in(main) if node.op_type == "Constant"}
         for graph in graphs_in(main):
             for node in graph.node:
@@ -276,7 +282,8 @@ def _on_empty_tensors(model: Any, seen_empty: set[str]) -> list[str]:
     """
     import onnx
 
-    graph, picked = model.graph, set[str]()
+    graph = model.graph
+    picked: set[str] = set()
     if any(node.op_type in _FILTERS for node in graph.node):
         inferred = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
         free = {dim.dim_param for each in graph.input for dim in each.type.tensor_type.shape.dim if dim.dim_param}

@@ -19,7 +19,7 @@ def feed_in_float32(before: Any, after: Any, kept: set[str]) -> None:
     """The fp16 converter still rounds what the `kept` nodes read. Give them their weights, and each other's results."""
     from onnx import TensorProto
 
-    stored = {each.name: each for graph in graphs_in(before) for each in graph.initializer}
+    stored = {tensor.name: tensor for graph in graphs_in(before) for tensor in graph.initializer}
     stored |= {node.output[0]: node.attribute[0].t for node in nodes_in(before) if node.op_type == "Constant"}
     new = {node.name: node for node in nodes_in(after)}
     pairs = [(old, new[old.name]) for old in nodes_in(before) if old.name in kept and old.name in new]
@@ -37,7 +37,7 @@ def feed_in_float32(before: Any, after: Any, kept: set[str]) -> None:
             read |= {each.name for part in graphs_in(after) for each in (*part.input, *part.output)}
             for node in [n for n in graph.node if n.op_type in ("Cast", "Constant") and n.output[0] not in read]:
                 graph.node.remove(node)
-        for tensor in [each for each in graph.initializer if each.name not in read]:
+        for tensor in [tensor for tensor in graph.initializer if tensor.name not in read]:
             graph.initializer.remove(tensor)
 
 
@@ -48,23 +48,25 @@ def flatten_biases(graph: Any) -> None:
     """
     from onnx import helper, numpy_helper
 
-    stored = {each.name: each for each in graph.initializer}
+    stored = {tensor.name: tensor for tensor in graph.initializer}
     for index, node in reversed(list(enumerate(graph.node))):
         if node.op_type != "Gemm" or len(node.input) < 3 or not {*node.input[1:]} <= stored.keys():
             continue
-        settings = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+        settings = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
         columns = stored[node.input[1]].dims[0 if settings.get("transB") else 1]
-        bias, name = numpy_helper.to_array(stored[node.input[2]]), f"{node.output[0]}/bias"
+        bias = numpy_helper.to_array(stored[node.input[2]])
+        name = f"{node.output[0]}/bias"
         if bias.shape == (columns,) and settings.get("beta", 1) == 1:
             continue
         bias = bias * bias.dtype.type(settings.get("beta", 1))
-        replace_all(node.attribute, (each for each in node.attribute if each.name != "beta"))
+        replace_all(node.attribute, (attribute for attribute in node.attribute if attribute.name != "beta"))
         if bias.ndim < 2 or len(bias) == 1:
             graph.initializer.append(numpy_helper.from_array(np.broadcast_to(bias.ravel(), columns).copy(), name))
             node.input[2] = name
         else:
             graph.initializer.append(numpy_helper.from_array(bias, name))
-            result, node.output[0] = node.output[0], f"{node.output[0]}/product"
+            result = node.output[0]
+            node.output[0] = f"{node.output[0]}/product"
             del node.input[2]
             graph.node.insert(index + 1, helper.make_node("Add", [node.output[0], name], [result], f"{name}_add"))
 
@@ -74,12 +76,12 @@ def make_room_for_copies(graph: Any) -> None:
     numbered = {name for node in nodes_in(graph) for name in node.output if name[-1:].isdigit()}
     stems = {name[:end] for name in numbered for end in range(len(name.rstrip("0123456789")), len(name))}
     stems -= {each.name for each in (*graph.input, *graph.output)}
-    rename_weights(graph, {each.name: f"{each.name}_copy_" for each in graph.initializer if each.name in stems})
+    rename_weights(graph, {tensor.name: f"{tensor.name}_copy_" for tensor in graph.initializer if tensor.name in stems})
 
 
 def rename_weights(graph: Any, renamed: dict[str, str]) -> None:
-    for each in graph.initializer:
-        each.name = renamed.get(each.name, each.name)
+    for tensor in graph.initializer:
+        tensor.name = renamed.get(tensor.name, tensor.name)
     for node in nodes_in(graph):
         node.input[:] = [renamed.get(name, name) for name in node.input]
 
@@ -91,7 +93,7 @@ def drop_float_twins(graph: Any, exact: set[str]) -> None:
     """
     from onnx import TensorProto, helper, numpy_helper
 
-    stored = {each.name: each for each in graph.initializer}
+    stored = {tensor.name: tensor for tensor in graph.initializer}
     for name, tensor in list(stored.items()):
         parts = [stored.get(f"{name}_{part}") for part in ("quantized", "scale", "zero_point")]
         if name in exact or math.prod(tensor.dims) < LARGE or any(part is None for part in parts):
@@ -116,7 +118,7 @@ def share_equal_weights(main: Any) -> None:
     places: dict[bytes, list[tuple[Any, Any]]] = {}
     for graph in graphs_in(main):
         results = {each.name for each in graph.output}
-        for tensor in (each for each in graph.initializer if each.raw_data and each.name not in results):
+        for tensor in (tensor for tensor in graph.initializer if tensor.raw_data and tensor.name not in results):
             if math.prod(tensor.dims) >= LARGE:
                 key = hashlib.sha256(f"{tensor.data_type}{tensor.dims}".encode() + tensor.raw_data).digest()
                 places.setdefault(key, []).append((graph, tensor))
@@ -141,7 +143,8 @@ def _readers(graph: Any) -> defaultdict[str, list[Any]]:
 
 def ends_of_products(graph: Any, kept: set[str]) -> list[str]:
     """The biases and reshapes between a product and `kept` nodes alone. Left in float, they need no rounding."""
-    readers, stored = _readers(graph), {each.name for each in graph.initializer}
+    readers = _readers(graph)
+    stored = {tensor.name for tensor in graph.initializer}
     following = (each for node in graph.node if node.op_type in _PRODUCTS for each in readers[node.output[0]])
     ends = (each for each in following if each.op_type in ("Add", "Reshape") and not stored.isdisjoint(each.input))
     return [x.name for x in ends if (after := readers[x.output[0]]) and all(each.name in kept for each in after)]
@@ -153,14 +156,16 @@ def feed_unrounded(graph: Any, kept: set[str], quantized_ops: Container[str], cl
     A product of integers can give floats too, if no reader needs its result rounded. The `clamped` tensors stay
     as they are, since their rounding stands for a ReLU that the quantizer has removed.
     """
-    producers, readers = {name: node for node in graph.node for name in node.output}, _readers(graph)
+    producers = {name: node for node in graph.node for name in node.output}
+    readers = _readers(graph)
     ends = {each.name for each in graph.output}
     ends |= {name for inner in graphs_in(graph) if inner is not graph for node in inner.node for name in node.input}
     for back in [node for node in graph.node if node.op_type == "DequantizeLinear"]:
         forth = producers.get(back.input[0])
         if forth is None or forth.op_type != "QuantizeLinear" or forth.input[0] in clamped:
             continue
-        source, own = producers.get(forth.input[0]), readers[back.output[0]]
+        source = producers.get(forth.input[0])
+        own = readers[back.output[0]]
         floats = [node for node in own if node.name in kept]
         is_spare = len(floats) == len(own) and back.output[0] not in ends and len(readers[forth.output[0]]) == 1
         is_float = source is None or source.name in kept or source.op_type not in quantized_ops
@@ -178,7 +183,8 @@ def shield_float_weights(graph: Any, kept: set[str]) -> None:
     """
     from onnx import helper
 
-    producers, readers = {name: node for node in graph.node for name in node.output}, _readers(graph)
+    producers = {name: node for node in graph.node for name in node.output}
+    readers = _readers(graph)
 
     def is_rounded(node: Any) -> bool:
         after = readers[node.output[0]]

@@ -20,8 +20,8 @@ _DETECTIONS, _BOX_SHIFT = 10, 0.05
 
 def task_of(graph: Graph) -> str:
     """What the outputs' shapes, names and last ops suggest."""
-    outputs = [each for each in graph.outputs if each.shape is not None]
-    has_boxes = any(len(each.dims) >= 2 and each.dims[-1] == 4 and each.dims[-2] > 1 for each in outputs)
+    outputs = [tensor for tensor in graph.outputs if tensor.shape is not None]
+    has_boxes = any(len(tensor.dims) >= 2 and tensor.dims[-1] == 4 and tensor.dims[-2] > 1 for tensor in outputs)
     is_joined = len(outputs) == 1 and len(outputs[0].dims) == 3 and len(parts_of(graph)[0]) > 1
     if (has_boxes and len(outputs) > 1) or is_joined:
         return "detector"
@@ -31,7 +31,7 @@ def task_of(graph: Graph) -> str:
 def _holds_scores(graph: Graph, tensor: Tensor) -> bool:
     if _EMBEDDING.search(tensor.name) or tensor.size == 1:
         return False
-    producers = {each: node for node in graph.nodes for each in node.outputs}
+    producers = {tensor: node for node in graph.nodes for tensor in node.outputs}
     while (node := producers.get(tensor)) and (
         node.op in _AFTER_SCORES
         or node.op.family in ("pool", "reduce")
@@ -84,10 +84,11 @@ def _cosine(old: Sample, new: Sample) -> float:
 
 def _candidates(outputs: Sample) -> tuple[Array, Array, Array] | None:
     """Boxes, classes and scores: from TFLite's post-processing op, from boxes beside scores, or from the two joined."""
-    boxes = [each.reshape(-1, 4) for each in outputs if each.ndim >= 2 and each.shape[-1] == 4]
+    boxes = [tensor.reshape(-1, 4) for tensor in outputs if tensor.ndim >= 2 and tensor.shape[-1] == 4]
     if len(outputs) == 1 and outputs[0].ndim == 3:
         rows = outputs[0][0] if outputs[0].shape[1] > outputs[0].shape[2] else outputs[0][0].T
-        boxes, outputs = [rows[:, :4]], [rows[:, 4:]]
+        boxes = [rows[:, :4]]
+        outputs = [rows[:, 4:]]
     count = len(boxes[0]) if boxes else 0
     rest = [x.reshape(count, -1) for x in outputs if count and x.size and x.size % count == 0 and x.shape[-1] != 4]
     labels = [each for each in rest if each.shape[1] == 1 and np.array_equal(each, np.round(each))]
@@ -102,7 +103,8 @@ def _candidates(outputs: Sample) -> tuple[Array, Array, Array] | None:
 def _same_detections(old: Sample, new: Sample) -> float:
     if (before := _candidates(old)) is None or (after := _candidates(new)) is None:
         return _cosine(old, new)
-    (boxes, classes, scores), order = before, np.argsort(-after[2])[: 2 * _DETECTIONS]
+    boxes, classes, scores = before
+    order = np.argsort(-after[2])[: 2 * _DETECTIONS]
     best = [i for i in np.argsort(-scores)[:_DETECTIONS] if scores[i] >= scores.max() - np.ptp(scores) / 2]
     near = np.abs(boxes[best][:, None] - after[0][order]).max(2) <= _BOX_SHIFT * np.ptp(boxes)
     return float((near & (classes[best][:, None] == after[1][order])).any(1).mean())

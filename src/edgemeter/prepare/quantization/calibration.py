@@ -24,7 +24,8 @@ def is_mask(low: float, high: float) -> bool:
 
 def clipped(widest: Mapping[str, Range], runs: Iterable[Mapping[str, Array]], method: str) -> dict[str, Range]:
     """Narrower ranges, which give up the rarest values. `runs` has the tensors' values on each of some samples."""
-    draw, pooled = np.random.default_rng(0), dict[str, list[Array]]()
+    draw = np.random.default_rng(0)
+    pooled: dict[str, list[Array]] = {}
     for tensors in runs:
         for name, array in tensors.items():
             if name in widest and array.size and not is_mask(*widest[name]):

@@ -89,7 +89,8 @@ def quantize(
     """
     refuse_unless_float(before, options.kind)
     job = _Job(source, before, feeding, options)
-    skipped, warnings = skipped_nodes(source.name, job.nodes, options.skip), list[str]()
+    skipped = skipped_nodes(source.name, job.nodes, options.skip)
+    warnings: list[str] = []
     if options.min_agreement:
         used, held_out = job.split
         requirements.check_enough_samples(before, job.task, options.min_agreement, used, held_out[: job.most])
@@ -112,8 +113,11 @@ def quantize(
 
 class _Job:
     def __init__(self, source: Source, before: Graph, feeding: Feeding, options: QuantizeOptions) -> None:
-        self.source, self.options, self.kind = source, options, options.kind
-        self.calibration, self.task = options.calibration or "minmax", options.task or task_of(before)
+        self.source = source
+        self.options = options
+        self.kind = options.kind
+        self.calibration = options.calibration or "minmax"
+        self.task = options.task or task_of(before)
         self.graphs = [
             before,
             *(self._signature(before, name, feeding) for name in before.signatures if name != before.signature),
@@ -129,7 +133,8 @@ class _Job:
 
     @cached_property
     def samples(self) -> list[list[Sample]]:
-        source, slots = self.source, slots_of(self.graphs[0])
+        source = self.source
+        slots = slots_of(self.graphs[0])
         if self.kind == "int8":
             return [calibration_samples(source, slots, self.feeding), *map(self._other_samples, self.graphs[1:])]
         own = gather(source.name, slots, self.feeding, source.notes, MAX_CHECKED)
@@ -148,7 +153,8 @@ class _Job:
     @cached_property
     def split(self) -> tuple[list[Sample], list[Sample]]:
         """The main signature's samples that calibrate and steer, and those that only check. Too few serve for both."""
-        samples, step = self.samples[0], 2 if self.options.min_agreement else 3
+        samples = self.samples[0]
+        step = 2 if self.options.min_agreement else 3
         if self.feeding.data is None or len(samples) < _LEAST_TO_SPLIT or not (self.kind == "int8" or step == 2):
             return samples, samples
         return [each for i, each in enumerate(samples) if i % step != 1], samples[1::step]
@@ -156,7 +162,7 @@ class _Job:
     @cached_property
     def most(self) -> int:
         """Of the user's samples, as many are compared as fit in memory."""
-        size = sum(each.size for each in self.graphs[0].outputs if each.shape is not None)
+        size = sum(tensor.size for tensor in self.graphs[0].outputs if tensor.shape is not None)
         return max(_MOST_VALUES // (size or 1), MAX_CHECKED) if self.feeding.data is not None else MAX_CHECKED
 
     @cached_property
@@ -202,7 +208,8 @@ class _Job:
         requirements.check_quantized(self.graphs[0], found.graph, self.kind, left, skipped)
 
     def is_enough(self, found: Quantized) -> bool:
-        check, wanted = found.check, self.options.min_agreement or 0
+        check = found.check
+        wanted = self.options.min_agreement or 0
         if check.agreement is None:
             raise EdgemeterError(self.source.name, f"no agreement can be measured: {check.obstacle}", "Check --data")
         return check.agreement >= wanted and (check.scaled_difference or 0) <= self.options.tolerance
@@ -211,7 +218,9 @@ class _Job:
         self, first: Quantized, skipped: list[Node], times_ms: Mapping[str, float]
     ) -> tuple[Quantized, list[Node], list[str]]:
         """The result, all the ops that it has in float, and its warnings."""
-        layers, steering, wanted = layers_of(self.graphs, set(skipped)), self.steering, self.options.min_agreement or 0
+        layers = layers_of(self.graphs, set(skipped))
+        steering = self.steering
+        wanted = self.options.min_agreement or 0
         few = replace(
             steering, samples=steering.samples[: MAX_CHECKED // 2], results=steering.results[: MAX_CHECKED // 2]
         )
@@ -233,8 +242,9 @@ class _Job:
 
         ranked = suspects(layers, error_of, cost := cost_of(layers, times_ms))
         chosen = fewest(ranked, cost, passes)
-        kept, warnings = [node for each in chosen or () for node in each.nodes], list[str]()
-        if chosen is None or not requirements.is_mostly_quantized([x for each in layers for x in each.nodes], kept):
+        kept = [node for each in chosen or () for node in each.nodes]
+        warnings: list[str] = []
+        if chosen is None or not requirements.is_mostly_quantized([x for layer in layers for x in layer.nodes], kept):
             how = "in float" if chosen is None else "with most of it in float"
             cause = f"it agrees with its float form on {first.check.agreement:.1%}, and reaches {wanted:.1%} only {how}"
             fix = f"Nothing was written; lower --min-agreement{self._finer(', or try ')}"
@@ -260,7 +270,8 @@ class _Job:
     def _checked(
         self, data: bytes, graph: Graph, reference: Reference, tolerance: float, warnings: list[str]
     ) -> tuple[Graph, Check, list[Sample]]:
-        shapes, outputs = {tensor.name: tensor.dims for tensor in graph.inputs}, list[Sample]()
+        shapes = {tensor.name: tensor.dims for tensor in graph.inputs}
+        outputs: list[Sample] = []
         try:
             after = read_result(self.source, graph.format, data, shapes, graph.signature)
         except EdgemeterError as error:  # the original was read at these shapes
@@ -271,12 +282,14 @@ class _Job:
         self, skipped: list[Node], tolerance: float, warnings: list[str], layers: Sequence[Node] = ()
     ) -> Quantized:
         """Raises FailedCheck, also when the quantizer itself fails."""
-        references, data = self.references, self._data(skipped, layers)
+        references = self.references
+        data = self._data(skipped, layers)
         results = [
             self._checked(data, *pair, tolerance, warnings) for pair in zip(self.graphs, references, strict=True)
         ]
-        checks, (after, _, outputs) = [check for _, check, _ in results], results[0]
-        figures: dict[str, Any] = {"samples": sum(each.samples for each in checks)}
+        checks = [check for _, check, _ in results]
+        after, _, outputs = results[0]
+        figures: dict[str, Any] = {"samples": sum(check.samples for check in checks)}
         if outputs:
             is_held_out = self.kind != "int8" or self.split[0] is not self.split[1]
             figures |= {
@@ -329,7 +342,9 @@ class _Job:
         return lead + " or ".join(f"--to {kind}" for kind in kinds) if kinds else ""
 
     def remark_on(self, found: Quantized, skipped: list[Node]) -> None:
-        before, source, agreed = self.graphs[0], self.source, found.check.agreement
+        before = self.graphs[0]
+        source = self.source
+        agreed = found.check.agreement
         is_real = self.feeding.data is not None and not self.options.min_agreement
         source.warnings += remarks.on_agreement(agreed if is_real else None)
         left = Counter[str]() if found.layer_errors else self.quantizer.float_weights(found.data)
@@ -339,5 +354,6 @@ class _Job:
 
 def _layer_error(suspect: Suspect, in_float: bool) -> LayerError:
     first, last = (each.nodes[0].module or each.name for each in (suspect.layers[0], suspect.layers[-1]))
-    name, op = first if len(suspect.layers) == 1 else f"{first} to {last}", suspect.layers[0].nodes[0].source_op
+    name = first if len(suspect.layers) == 1 else f"{first} to {last}"
+    op = suspect.layers[0].nodes[0].source_op
     return LayerError(name=name, op=op, layers=len(suspect.layers), error=suspect.error, in_float=in_float)

@@ -19,7 +19,7 @@ _INTEGERS = ("int8", "uint8", "int4", "uint4")
 
 def _weights(nodes: Iterable[Node]) -> int:
     """The elements of their float matrices."""
-    tensors = (each for node in nodes for each in node.inputs if each.constant and each.dtype == "float32")
+    tensors = (tensor for node in nodes for tensor in node.inputs if tensor.constant and tensor.dtype == "float32")
     return sum({(x.name, x.slot): x.size for x in tensors if sum(size > 1 for size in x.shape or ()) > 1}.values())
 
 

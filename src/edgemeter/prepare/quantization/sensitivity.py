@@ -35,11 +35,12 @@ class Suspect(NamedTuple):
 
 
 def layers_of(graphs: Sequence[Graph], skipped: Collection[Node]) -> list[Layer]:
-    found, owners = list[Layer](), dict[Tensor, Layer]()
+    found: list[Layer] = []
+    owners: dict[Tensor, Layer] = {}
     for node in (node for graph in graphs for node in graph.walk()):
-        if node in skipped or not any(each.dtype == "float32" for each in node.outputs):
+        if node in skipped or not any(tensor.dtype == "float32" for tensor in node.outputs):
             continue
-        live = [each for each in node.inputs if not each.constant]
+        live = [tensor for tensor in node.inputs if not tensor.constant]
         follows = len(live) == 1 and (node.op in _FOLLOWS or node.op == Op.ADD) and live[0] in owners
         if not follows:
             found.append(Layer([]))
@@ -73,7 +74,8 @@ def suspects(layers: Sequence[Layer], error_of: Callable[[Sequence[Layer]], floa
 
 def fewest(found: Sequence[Suspect], cost: Cost, passes: Callable[[Sequence[Suspect]], bool]) -> list[Suspect] | None:
     """Those with the most error for their predicted time come first. None if only all of them in float would pass."""
-    ranked, failing = sorted(found, key=lambda each: -(each.error**2) / cost(each.layers)), 0
+    ranked = sorted(found, key=lambda each: -(each.error**2) / cost(each.layers))
+    failing = 0
     for count in _doubling(len(ranked) - 1):
         if passes(ranked[:count]):
             break

@@ -85,7 +85,8 @@ def end_name(key: str) -> str:
 
 def _named(frozen: Document, shapes: Shapes) -> tuple[Any, Ends]:
     """A copy whose inputs have these shapes, and whose inputs and outputs are nodes under the signature's names."""
-    graph_def, ends = frozen.copy().graph_def, frozen.ends()
+    graph_def = frozen.copy().graph_def
+    ends = frozen.ends()
     wanted = {key: end_name(key) for key in (*ends.inputs, *ends.outputs)}
     taken = {node.name for node in graph_def.node} | set(wanted.values())
     names = {edge: wanted[key] for key, edge in ends.inputs.items()}
@@ -104,7 +105,8 @@ def _named(frozen: Document, shapes: Shapes) -> tuple[Any, Ends]:
             become(node, "Identity", node.input, T=node.attr["dtype"].type)
         elif edges.op_def(node.op):
             node.attr.pop("_output_shapes", None)
-        node.name, node.input[:] = renamed(node.name), list(map(renamed, node.input))
+        node.name = renamed(node.name)
+        node.input[:] = list(map(renamed, node.input))
     outputs = {}
     for port in describe(frozen, ends.outputs):
         outputs[port.name] = wanted[port.name] + ("_output" if port.name in ends.inputs else "")
@@ -114,7 +116,8 @@ def _named(frozen: Document, shapes: Shapes) -> tuple[Any, Ends]:
 
 
 def to_tflite(frozen: Document, shapes: Shapes) -> bytes:
-    tf, (graph_def, ends) = tensorflow(), _named(frozen, shapes)
+    tf = tensorflow()
+    graph_def, ends = _named(frozen, shapes)
     if plugins := [node.op for node in stand_in_for_plugins(edges.pruned(graph_def, ends.outputs.values()))]:
         raise EdgemeterError(frozen.name, f"TFLite has no place for the plugin {some(plugins)}", "Convert it to ONNX")
     _name_tables(graph_def)
@@ -147,7 +150,8 @@ def _name_tables(graph_def: Any) -> None:
 
 
 def to_onnx(frozen: Document, shapes: Shapes) -> Any:
-    tf, (graph_def, ends) = tensorflow(), _named(frozen, shapes)
+    tf = tensorflow()
+    graph_def, ends = _named(frozen, shapes)
     tf2onnx = need("tf2onnx", frozen.name)
     tables = _take_tables(graph_def)
     plugins = stand_in_for_plugins(graph_def)
@@ -195,7 +199,9 @@ def _unconverted(graph: Any) -> set[str]:
 
 def _take_tables(graph_def: Any) -> dict[bytes, tuple[Any, Any]]:
     """tf2onnx wants a table's contents by its shared name, and no import."""
-    tf, nodes, found = tensorflow(), nodes_by_name(graph_def), {}
+    tf = tensorflow()
+    nodes = nodes_by_name(graph_def)
+    found = {}
     imports = {
         f"^{node.name}": node
         for node in graph_def.node

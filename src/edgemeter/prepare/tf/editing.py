@@ -147,7 +147,7 @@ class Editor:
     @staticmethod
     def _state_results(node: Any, types: list[int], shapes: list[list[int | None] | None]) -> None:
         node.attr["_output_types"].list.type[:] = types
-        node.attr["_output_shapes"].list.shape.extend(tensorflow().TensorShape(each).as_proto() for each in shapes)
+        node.attr["_output_shapes"].list.shape.extend(tensorflow().TensorShape(shape).as_proto() for shape in shapes)
 
     def _define(self, node: Any, op: str, attrs: dict[str, Any]) -> Any:
         if not re.fullmatch(r"[A-Za-z_][\w>.\-]*", op, re.ASCII):

@@ -107,7 +107,7 @@ def _joined(parts: Sequence[Document]) -> Document:
             part,
             "function",
             library.function,
-            [each.signature.name for each in library.function],
+            [function.signature.name for function in library.function],
             lambda: graph_def.library.function,
         )
         gather(

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.formats.reading import reading
@@ -22,6 +22,23 @@ from edgemeter.records.errors import EdgemeterError, UsageError, some
 from edgemeter.records.files import StrPath
 from edgemeter.records.results.preparation import Preparation
 from edgemeter.runtimes.loading import Model
+
+
+class CheckArguments(TypedDict, total=False):
+    """What a result is checked on, and how closely. Each is None by default."""
+
+    input_shapes: InputShapes | None
+    inputs: Mapping[str, Any] | None
+    data: Data | None
+    pixels: str | None
+    tolerance: float | None
+
+
+def _checking(given: CheckArguments, usual_tolerance: float = checking.EXACT) -> tuple[float, Feeding]:
+    feeding = Feeding(
+        given.get("data"), given.get("inputs") or {}, given.get("input_shapes") or {}, given.get("pixels")
+    )
+    return tolerance_or(given.get("tolerance"), usual_tolerance), feeding
 
 
 def _subject(
@@ -43,14 +60,10 @@ def merge(
     output: StrPath,
     *,
     keep_devices: bool = False,
-    input_shapes: InputShapes | None = None,
-    inputs: Mapping[str, Any] | None = None,
-    data: Data | None = None,
-    pixels: str | None = None,
-    tolerance: float | None = None,
+    **arguments: Unpack[CheckArguments],
 ) -> Preparation:
     """Join a graph's partitions over their sends and receives."""
-    allowed, feeding = tolerance_or(tolerance, checking.EXACT), Feeding(data, inputs or {}, input_shapes or {}, pixels)
+    allowed, feeding = _checking(arguments)
     if not parts or isinstance(parts, str | os.PathLike):
         raise UsageError("merge", "no partitions are given", "Give a list of them")
     documents = [open_document(open_for(part, feeding, output)) for part in parts]
@@ -74,16 +87,13 @@ def obfuscate(
     outputs: Sequence[str] = (),
     checkpoint: StrPath | None = None,
     signature: str | None = None,
-    input_shapes: InputShapes | None = None,
-    inputs: Mapping[str, Any] | None = None,
-    data: Data | None = None,
-    pixels: str | None = None,
-    tolerance: float | None = None,
+    **arguments: Unpack[CheckArguments],
 ) -> Preparation:
     """Rename all but the inputs, the outputs and the initializer. Each of `keep` is NAME or OLD:NEW."""
-    allowed, feeding = tolerance_or(tolerance, checking.EXACT), Feeding(data, inputs or {}, input_shapes or {}, pixels)
+    allowed, feeding = _checking(arguments)
     document, ends, reference, variables = _subject(model, feeding, (output, mapping), checkpoint, signature, outputs)
-    source, kind = document.source, kind_for(document, output)
+    source = document.source
+    kind = kind_for(document, output)
     with reading(source.name, TENSORFLOW):
         names = obfuscating.Renamer(document, obfuscating.interface(document, ends) | obfuscating.parse_keeps(keep))
         result = obfuscating.obfuscate(document, ends, names)
@@ -114,24 +124,21 @@ def rewrite(
     tensorboard: StrPath | None = None,
     checkpoint: StrPath | None = None,
     signature: str | None = None,
-    input_shapes: InputShapes | None = None,
-    inputs: Mapping[str, Any] | None = None,
-    data: Data | None = None,
-    pixels: str | None = None,
-    tolerance: float | None = None,
+    **arguments: Unpack[CheckArguments],
 ) -> Preparation:
     """Edit a graph: by `steps` such as ("remove", "NAME"), then by `preprocess`, and then prune it to `outputs`.
 
     `preprocess` is a function of an Editor, or a Python file that defines one under that name, and is run.
     """
-    allowed, feeding = tolerance_or(tolerance, checking.EXACT), Feeding(data, inputs or {}, input_shapes or {}, pixels)
+    allowed, feeding = _checking(arguments)
     source = open_for(model, feeding, output, text)
     if isinstance(preprocess, str | os.PathLike):
         source.guarded.append(preprocess)
     edit = rewriting.plan(steps, preprocess)
     original = open_document(source, checkpoint, signature, feeding.shapes)
     original = rewriting.editable(original, feeding, outputs, keep_variables=kind_for(original, output) == "MetaGraph")
-    result, kind = original.copy(), kind_for(original, output)
+    result = original.copy()
+    kind = kind_for(original, output)
     edit(Editor(result))
     if outputs:
         Editor(result).prune(*outputs)
@@ -151,23 +158,17 @@ def quantize(
     outputs: Sequence[str] = (),
     checkpoint: StrPath | None = None,
     signature: str | None = None,
-    input_shapes: InputShapes | None = None,
-    inputs: Mapping[str, Any] | None = None,
-    data: Data | None = None,
-    pixels: str | None = None,
-    tolerance: float | None = None,
+    **arguments: Unpack[CheckArguments],
 ) -> Preparation:
     """Write a QuantizedGraph, pruned to `outputs` if they are given. Each of `skip` is a name, a scope or a glob."""
-    allowed, feeding = (
-        tolerance_or(tolerance, checking.EIGHT_BITS),
-        Feeding(data, inputs or {}, input_shapes or {}, pixels),
-    )
+    allowed, feeding = _checking(arguments, checking.EIGHT_BITS)
     document, ends, reference, variables = _subject(model, feeding, [output], checkpoint, signature, outputs)
     if document.items:
         raise EdgemeterError(
             document.name, "it is quantized already", "Run `edgemeter graph dequantize MODEL -o FILE` first"
         )
-    result, skip = document.copy(), [skip] if isinstance(skip, str) else skip
+    result = document.copy()
+    skip = [skip] if isinstance(skip, str) else skip
     meets = matcher(skip)
     if unmet := sorted(set(skip).difference(*(meets(node.name) for node in result.graph_def.node))):
         raise result.no_such_node(unmet[0])
@@ -176,13 +177,8 @@ def quantize(
     with reading(document.name, TENSORFLOW):
         result.items = codebooks.take_items(result.graph_def, lambda name: bool(meets(name)))
     document.source.notes.append(codebooks.summary(result.items))
-    return write_graph(
-        result,
-        ends,
-        "QuantizedGraph",
-        output,
-        check_graph(reference, result, "QuantizedGraph", ends, allowed, variables),
-    )
+    check = check_graph(reference, result, "QuantizedGraph", ends, allowed, variables)
+    return write_graph(result, ends, "QuantizedGraph", output, check)
 
 
 def dequantize(
@@ -190,14 +186,10 @@ def dequantize(
     output: StrPath,
     *,
     outputs: Sequence[str] = (),
-    input_shapes: InputShapes | None = None,
-    inputs: Mapping[str, Any] | None = None,
-    data: Data | None = None,
-    pixels: str | None = None,
-    tolerance: float | None = None,
+    **arguments: Unpack[CheckArguments],
 ) -> Preparation:
     """Write a QuantizedGraph as a GraphDef, with its items as constants."""
-    allowed, feeding = tolerance_or(tolerance, checking.EXACT), Feeding(data, inputs or {}, input_shapes or {}, pixels)
+    allowed, feeding = _checking(arguments)
     document, ends, reference, variables = _subject(model, feeding, [output], outputs=outputs)
     result = replace(document.copy(), kind="GraphDef", items=[])
     if not document.items:
@@ -218,21 +210,14 @@ def fake_quantize(
     outputs: Sequence[str] = (),
     checkpoint: StrPath | None = None,
     signature: str | None = None,
-    input_shapes: InputShapes | None = None,
-    inputs: Mapping[str, Any] | None = None,
-    data: Data | None = None,
-    pixels: str | None = None,
-    tolerance: float | None = None,
+    **arguments: Unpack[CheckArguments],
 ) -> Preparation:
     """TensorFlow's quantize-training rewrite, which rounds the inputs of each Conv2D and MatMul to `bits`."""
     from edgemeter.prepare.tf.fake_quantizing import fake_quantized
 
     if not 2 <= bits <= 16:
         raise UsageError("--bits", f"{bits} is out of range", "Use 2 to 16")
-    allowed, feeding = (
-        tolerance_or(tolerance, checking.EIGHT_BITS),
-        Feeding(data, inputs or {}, input_shapes or {}, pixels),
-    )
+    allowed, feeding = _checking(arguments, checking.EIGHT_BITS)
     document, ends, reference, variables = _subject(model, feeding, [output], checkpoint, signature, outputs)
     result = fake_quantized(document, bits)
     kind = kind_for(result, output)

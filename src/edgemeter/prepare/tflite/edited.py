@@ -33,7 +33,9 @@ class _Writer:
     def __init__(self, model: Any) -> None:
         from ai_edge_litert import schema_py_generated
 
-        self.schema, self.model, self.old = schema_py_generated, model, model.subgraphs[0].tensors
+        self.schema = schema_py_generated
+        self.model = model
+        self.old = model.subgraphs[0].tensors
         self.tensors: list[Any] = []
         self._indices: dict[Any, int] = {}
 
@@ -47,9 +49,11 @@ class _Writer:
     def index(self, tensor: Tensor) -> int:
         if (key := (tensor.slot, tensor.dims)) not in self._indices:
             old = self.old[tensor.slot]
-            self._indices[key], table = len(self.tensors), copy(old)
+            self._indices[key] = len(self.tensors)
+            table = copy(old)
             self.tensors.append(table)
-            table.shape, table.shapeSignature = list(tensor.dims), None
+            table.shape = list(tensor.dims)
+            table.shapeSignature = None
             if tensor.constant and tuple(() if old.shape is None else old.shape) != tensor.dims:
                 table.buffer = self._stored(cut(self._array(old), tensor.dims))
                 table.name += str(list(tensor.dims)).encode()
@@ -61,7 +65,8 @@ class _Writer:
         return self._indices[key]
 
     def _literal(self, values: Any, dtype: str = "int32") -> int:
-        array, name = np.array(values, dtype), f"edgemeter_constant_{len(self.tensors)}".encode()
+        array = np.array(values, dtype)
+        name = f"edgemeter_constant_{len(self.tensors)}".encode()
         self.tensors.append(self.schema.TensorT(list(array.shape), DTYPES.index(dtype), self._stored(array), name))
         return len(self.tensors) - 1
 
@@ -82,7 +87,10 @@ class _Writer:
         return operator
 
     def _follow_sizes(self, operator: Any, old: Node, new: Node) -> None:
-        kind, shape, inputs, options = new.source_op, new.outputs[0].dims, operator.inputs, operator.builtinOptions
+        kind = new.source_op
+        shape = new.outputs[0].dims
+        inputs = operator.inputs
+        options = operator.builtinOptions
         if kind in _SHAPE_SLOTS:
             inputs[_SHAPE_SLOTS[kind] : _SHAPE_SLOTS[kind] + 1] = [self._literal(shape)]
             if kind == "RESHAPE" and options:
@@ -92,17 +100,19 @@ class _Writer:
         elif new.op == Op.RESIZE:
             inputs[1] = self._literal(shape[1:3])
         elif kind == "SPLIT_V":
-            inputs[1] = self._literal([each.dims[new.attrs.axis] for each in new.outputs])
+            inputs[1] = self._literal([tensor.dims[new.attrs.axis] for tensor in new.outputs])
         elif new.op == Op.SLICE:
             inputs[1:3] = map(self._literal, self._bounds(old, new, options if kind == "STRIDED_SLICE" else None))
         elif kind in ("GATHER", "GATHER_ND") and new.inputs[1].constant:
-            indices, table = self._array(self.tensors[inputs[1]]), new.inputs[0].dims
+            indices = self._array(self.tensors[inputs[1]])
+            table = new.inputs[0].dims
             limits = np.array(table[new.attrs.axis] if kind == "GATHER" else table[: indices.shape[-1]])
             inputs[1] = self._literal(np.minimum(indices, limits - 1), indices.dtype.name)
 
     def _bounds(self, old: Node, new: Node, strided: Any) -> tuple[list[int], list[int]]:
         """The starts, and the sizes. A strided slice has ends in place of those."""
-        starts, counts = old.inputs[1].value.tolist(), list(new.outputs[0].dims)
+        starts = old.inputs[1].value.tolist()
+        counts = list(new.outputs[0].dims)
         steps = list(new.attrs.steps) if strided else [1] * len(starts)
         for axis in (axis for axis in range(len(starts)) if strided and strided.shrinkAxisMask >> axis & 1):
             counts.insert(axis, 1)

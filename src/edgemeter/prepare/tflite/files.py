@@ -60,7 +60,8 @@ def widen_halves(model: Any) -> None:
         read = {slot for operator in kept for slot in operator.inputs or ()}.union(subgraph.outputs or ())
         for slot, tensor in enumerate(subgraph.tensors or ()):
             if slot not in read and tensor.type == schema.TensorType.FLOAT16:
-                tensor.buffer, tensor.shape = 0, [0]
+                tensor.buffer = 0
+                tensor.shape = [0]
         subgraph.operators = kept
 
 

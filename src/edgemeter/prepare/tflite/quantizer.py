@@ -42,7 +42,9 @@ class TfliteQuantizer(Quantizer):
             raise UsageError(
                 "--weight-bits", "LiteRT's quantizer has no 7 bits, and its sums need none", "Leave it out"
             )
-        self.name, self.path, self.kind = graphs[0].name, graphs[0].files()[0], recipe.kind
+        self.name = graphs[0].name
+        self.path = graphs[0].files()[0]
+        self.kind = recipe.kind
         self.library = need("litert_quantizer.quantizer", self.name)
         self.original, model = (load_tflite(Path(self.path).read_bytes()) for _ in range(2))
         widen_halves(model)
@@ -52,7 +54,8 @@ class TfliteQuantizer(Quantizer):
         if not model.signatureDefs:  # calibration goes through one
             ends = ([str(each) for each in range(len(side))] for side in (graphs[0].inputs, graphs[0].outputs))
             model.signatureDefs = [new_signature(model, _SIGNATURE, *ends)]
-        self.data, self.feeds = packed(model), {}
+        self.data = packed(model)
+        self.feeds = {}
         self.entries = {signature.subgraphIndex for signature in model.signatureDefs}
         signatures = {signature.signatureKey.decode(): signature for signature in model.signatureDefs}
         for graph, own in zip(graphs, samples, strict=True):
@@ -66,7 +69,8 @@ class TfliteQuantizer(Quantizer):
 
     def quantize(self, skipped: Sequence[Node], layers: Sequence[Node] = (), calibration: str = "minmax") -> bytes:
         """Both `skipped` and `layers` stay in float."""
-        quantizer, ranges = self._quantizer(), None
+        quantizer = self._quantizer()
+        ranges = None
         labels = self._labels([*skipped, *layers, *self._unfit])
         if self.kind == "int8":
             ranges = {key: dict(value) for key, value in self._calibrated(calibration).items()}
@@ -79,7 +83,8 @@ class TfliteQuantizer(Quantizer):
         return with_appended_files(packed(model), self.path)
 
     def _quantizer(self) -> Any:
-        recipes, quantizer = need("litert_quantizer.recipe", self.name), self.library.Quantizer(bytearray(self.data))
+        recipes = need("litert_quantizer.recipe", self.name)
+        quantizer = self.library.Quantizer(bytearray(self.data))
         if self.kind == "fp16":
             quantizer.add_weight_only_config(".*", "*", 16, algorithm_key="float_casting")
             return quantizer
@@ -98,7 +103,7 @@ class TfliteQuantizer(Quantizer):
         reached = set(self.entries)
         for number, subgraph in enumerate(self.original.subgraphs):
             options = (operator.builtinOptions2 for operator in subgraph.operators or () if number in reached)
-            reached.update(getattr(each, "decompositionSubgraphIndex", number) for each in options)
+            reached.update(getattr(option, "decompositionSubgraphIndex", number) for option in options)
         return [number for number in range(len(self.original.subgraphs)) if number not in reached]
 
     def _calibrated(self, calibration: str) -> dict[str, Any]:
@@ -126,12 +131,11 @@ class TfliteQuantizer(Quantizer):
         """The results of each signature's ops, on each of some samples."""
         from ai_edge_litert.interpreter import Interpreter
 
-        interpreter, model = (
-            Interpreter(model_content=self.data, experimental_preserve_all_tensors=True),
-            load_tflite(self.data),
-        )
+        interpreter = Interpreter(model_content=self.data, experimental_preserve_all_tensors=True)
+        model = load_tflite(self.data)
         for signature in model.signatureDefs:
-            subgraph, key = model.subgraphs[number := signature.subgraphIndex], signature.signatureKey.decode()
+            subgraph = model.subgraphs[number := signature.subgraphIndex]
+            key = signature.signatureKey.decode()
             slots = [
                 slot for op in subgraph.operators if op_name(model, op) not in ("WHILE", "IF") for slot in op.outputs
             ]
@@ -181,7 +185,8 @@ class TfliteQuantizer(Quantizer):
     @staticmethod
     def float_weights(data: bytes) -> Counter[str]:
         """The elements of the weight matrices that are still float32, by the type of op that reads them."""
-        model, found = load_tflite(data), Counter[str]()
+        model = load_tflite(data)
+        found = Counter[str]()
         seen = set()
         for subgraph in model.subgraphs:
             for operator in subgraph.operators or ():
@@ -216,7 +221,9 @@ def _ends(subgraph: Any) -> list[int]:
 
 def _moved(signature: Any, before: list[Any], after: list[Any]) -> Any:
     """A copy that points at the tensors which now stand where its own did."""
-    old, new, moved = before[signature.subgraphIndex], after[signature.subgraphIndex], deepcopy(signature)
+    old = before[signature.subgraphIndex]
+    new = after[signature.subgraphIndex]
+    moved = deepcopy(signature)
     for side in ("inputs", "outputs"):
         places = dict(zip(getattr(old, side) or (), getattr(new, side) or (), strict=True))
         for entry in getattr(moved, side) or ():

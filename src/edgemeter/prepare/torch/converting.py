@@ -65,12 +65,14 @@ def _traced(program: Any) -> dict[str, Any]:
 def _in_order(arguments: list[Any], given: tuple[Any, ...]) -> list[Any]:
     """The tensors, with the values that the export fixed in their places between them."""
     tensors = iter(given)
-    return [each.value if hasattr(each, "value") else next(tensors) for each in arguments]
+    return [argument.value if hasattr(argument, "value") else next(tensors) for argument in arguments]
 
 
 def _runner(source: Source, program: Any) -> Callable[..., list[Any]]:
     """It takes the program's tensors and gives its results. Its other arguments were fixed by the export."""
-    trees, arguments, module = need("torch.utils._pytree", source.name), _arguments(program), program.module()
+    trees = need("torch.utils._pytree", source.name)
+    arguments = _arguments(program)
+    module = program.module()
 
     def run(*given: Any) -> list[Any]:
         positional, named = trees.tree_unflatten(_in_order(arguments, given), program.call_spec.in_spec)
@@ -86,7 +88,7 @@ def _flat(torch: Any, program: Any) -> Any:
     def forward(self: Any, *given: Any) -> tuple[Any, ...]:
         with torch.fx.traceback.preserve_node_meta():
             results = torch.fx.Interpreter(self.inner).run(*_in_order(arguments, given), enable_io_processing=False)
-        return tuple(each for each in results if each is not None)
+        return tuple(result for result in results if result is not None)
 
     module = type("Flat", (torch.nn.Module,), {"forward": forward})().eval()
     module.inner = program.module()
@@ -111,7 +113,8 @@ def _always(example: Any, *_: object) -> Any:
 
 def to_tflite(source: Source, program: Any, shapes: InputShapes) -> bytes:
     """With the program's own names for its inputs. Integers of 64 bits become those of 32, which devices support."""
-    torch, traced = need("torch", source.name), _traced(program)
+    torch = need("torch", source.name)
+    traced = _traced(program)
     converter = need("litert_torch", source.name)
     sizes = {name: tuple(each.shape) for name, each in traced.items()}
     if not all(isinstance(size, int) for each in sizes.values() for size in each):
@@ -124,7 +127,8 @@ def to_tflite(source: Source, program: Any, shapes: InputShapes) -> bytes:
         cause = f"litert-torch failed ({brief(error, 200)})"
         raise EdgemeterError(source.name, cause, "Replace the op that it names, or convert to .onnx") from error
     model = load_tflite(Path(path).read_bytes())
-    main, (signature,) = model.subgraphs[0], model.signatureDefs
+    main = model.subgraphs[0]
+    (signature,) = model.signatureDefs
     for side, names in (("inputs", list(traced)), ("outputs", [])):
         entries = sorted(getattr(signature, side), key=lambda entry: int(entry.name.rpartition(b"_")[2]))
         setattr(main, side, [entry.tensorIndex for entry in entries])
@@ -148,7 +152,8 @@ def to_onnx(source: Source, program: Any) -> Any:
 def reference_of(source: Source, program: Any, outputs: list[str], samples: list[Sample]) -> Reference:
     """`samples` hold the program's tensors; its other arguments were fixed by the export."""
     torch = need("torch", source.name)
-    call, types = _runner(source, program), [each.dtype for each in _traced(program).values()]
+    call = _runner(source, program)
+    types = [each.dtype for each in _traced(program).values()]
 
     def run(sample: Sample) -> Sample:
         try:
@@ -156,7 +161,7 @@ def reference_of(source: Source, program: Any, outputs: list[str], samples: list
                 results = call(*(torch.from_numpy(np.array(x)).to(kind) for x, kind in zip(sample, types, strict=True)))
         except Exception as error:
             raise RunError(source.name, f"PyTorch: {brief(error, 200)}", "Check the inputs") from error
-        return [np.asarray(each) for each in results]
+        return [np.asarray(result) for result in results]
 
     buffers = {name: (buffer, buffer.clone()) for name, buffer in program.named_buffers()}
     reference = take_reference(source.name, outputs, samples, run)

@@ -127,7 +127,8 @@ def _tensors(path: str, program: str, kind: str, names: list[str]) -> dict[str, 
         raise EdgemeterError(path, f"its {kind} are pickled, and a pickle is never loaded", _FIX)
     found = {}
     for name, entry in entries.items():
-        meta, data = entry["tensor_meta"], bytearray(archives.zip_member(path, str(folder / entry["path_name"])))
+        meta = entry["tensor_meta"]
+        data = bytearray(archives.zip_member(path, str(folder / entry["path_name"])))
         dtype = serde.deserialize_scalar_type(meta["dtype"])
         sizes, strides = ([each["as_int"] for each in meta[key]] for key in ("sizes", "strides"))
         flat = torch.frombuffer(data, dtype=dtype) if data else torch.zeros(0, dtype=dtype)

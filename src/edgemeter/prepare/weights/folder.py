@@ -87,7 +87,7 @@ def check_folder(path: StrPath, inputs: list[StrPath]) -> None:
         each.is_symlink() or each.relative_to(target).as_posix() not in (folders if each.is_dir() else ours)
         for each in target.rglob("*")
     )
-    if not target.is_dir() or any(foreign) or any(Path(each).resolve().is_relative_to(target) for each in inputs):
+    if not target.is_dir() or any(foreign) or any(Path(tensor).resolve().is_relative_to(target) for tensor in inputs):
         raise UsageError(path, "it already holds other files", "Name a new or an empty folder")
 
 

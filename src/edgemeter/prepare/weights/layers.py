@@ -112,7 +112,7 @@ class _Reader:
             done = alone and last.bounds == _BOUNDS[None] and _absorb(last, node, values, data[0] is node.inputs[0])
         elif node.op in (Op.RELU, Op.RELU6, Op.CLIP):
             stated = node.attrs and (node.attrs.low, node.attrs.high)
-            bounds = _BOUNDS.get(node.op) or stated or tuple(float(each.item()) for each in values)
+            bounds = _BOUNDS.get(node.op) or stated or tuple(float(value.item()) for value in values)
             last.bounds, done = (bounds[0], bounds[-1]), alone and len(bounds) == 2 and last.bounds == _BOUNDS[None]
         elif node.op in _UNCHANGED or node.op in (Op.RESHAPE, Op.TRANSPOSE, Op.PAD):
             done = self._hand_on(node, data[0], values)
@@ -230,8 +230,8 @@ def _absorb(layer: Layer, node: Node, values: list[Array], data_first: bool) -> 
     if not layer.arrays or not (data_first or node.op in (Op.ADD, Op.MUL)):
         return False
     factor, offset = layer.affine()
-    values = [each.ravel().astype(np.float64) for each in values]
-    if any(each.size not in (1, factor.size) for each in values):
+    values = [value.ravel().astype(np.float64) for value in values]
+    if any(value.size not in (1, factor.size) for value in values):
         return False
     if node.op == Op.BATCH_NORM:
         gamma, beta, mean, variance = values

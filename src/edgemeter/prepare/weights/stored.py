@@ -152,7 +152,7 @@ def of_onnx(model: Any) -> list[Weight]:
 
     uses = _Uses()
     for graph in _onnx_graphs(model.graph):
-        stored = [(each.name, each) for each in graph.initializer]
+        stored = [(tensor.name, tensor) for tensor in graph.initializer]
         stored += [
             (n.output[0], n.attribute[0].t)
             for n in graph.node
@@ -184,7 +184,7 @@ def of_onnx(model: Any) -> list[Weight]:
 
 def _onnx_graphs(graph: Any) -> Iterator[Any]:
     yield graph
-    for attribute in (each for node in graph.node for each in node.attribute if each.HasField("g")):
+    for attribute in (attribute for node in graph.node for attribute in node.attribute if attribute.HasField("g")):
         yield from _onnx_graphs(attribute.g)
 
 

@@ -158,7 +158,7 @@ class Interrupted(KeyboardInterrupt):
     """Ctrl-C or SIGTERM, with what had been measured by then."""
 
     def __init__(self, results: Iterable[object]) -> None:
-        self.measurements = [each for each in results if isinstance(each, Measurement)]
+        self.measurements = [result for result in results if isinstance(result, Measurement)]
 
 
 class Unsaved(EdgemeterError):
@@ -182,7 +182,8 @@ def of_reply(tokens: Tokens, parts: Sequence[tuple[str, int, Measurement]]) -> M
         terms = [(times, getattr(found, name)) for phase, times, found in parts if phase in phases]
         return None if any(ms is None for _, ms in terms) else float(sum(times * ms for times, ms in terms))
 
-    last, each = parts[-1][2], [found for *_, found in parts]
+    last = parts[-1][2]
+    each = [found for *_, found in parts]
     sums: dict[str, Any] = {name: total(name) for name in ("latency_ms", "mean_ms", "min_ms", "max_ms")}
     sums |= tokens.speeds(total("latency_ms", ["prefill"]), total("latency_ms", ["decode"]))
     if len(parts) > 1 or parts[0][1] > 1:  # no run was of the whole reply
@@ -268,7 +269,7 @@ def now() -> str:
 
 def save_measurements(path: StrPath | None, results: Iterable[object]) -> None:
     """Those of `results` that are measurements, if there is a path and there are any."""
-    good = [each for each in results if isinstance(each, Measurement)]
+    good = [result for result in results if isinstance(result, Measurement)]
     try:
         if path is not None and good:
             write_atomic(path, "".join(encode_json(each.to_dict()) + "\n" for each in good).encode())

@@ -36,13 +36,15 @@ Pairs = list[tuple[str, Any]]  # old releases repeat keys
 
 
 def read(name: str, text: str) -> list[Measurement]:
-    command, layers = command_line(TOOL, text), profile_layers(name, text)
+    command = command_line(TOOL, text)
+    layers = profile_layers(name, text)
     arguments = arguments_of(TOOL, command)
     executor = option(arguments, "-T", "--tflite-executor") or ("delegate" if _DELEGATE.search(text) else "parser")
     times, partitions = _times(name, text, is_delegate=executor != "parser")
     if (fatal := word(r"^\s*Fatal: (.+)", text)) or not (times or layers) or not all(times):
         raise failure(name, TOOL, text, fatal)
-    steady, warnings = times[1:] or times, []
+    steady = times[1:] or times
+    warnings = []
     figures: dict[str, Any] = summary(times) | {"samples_ms": tuple(steady)} if times else {}
     if len(times) == 1:
         warnings.append("its one run was the first, which is cold; give it --iterations")
@@ -55,7 +57,7 @@ def read(name: str, text: str) -> list[Measurement]:
         warnings.append("-T tflite ran it in TFLite's own interpreter, without Arm NN")
     fallback = refused_ops(text)
     seen = [
-        backend for prefix, backend in _BACKENDS.items() if any((each.op or "").startswith(prefix) for each in layers)
+        backend for prefix, backend in _BACKENDS.items() if any((layer.op or "").startswith(prefix) for layer in layers)
     ]
     if "GpuAcc" in seen:
         warnings.append("a CopyMem layer waits for the GPU, so its time repeats that of the layers before it")
@@ -149,7 +151,8 @@ def _microseconds(event: Pairs) -> list[float]:
 
 def _layer(key: str, position: int, times: list[float]) -> Layer:
     """Later releases put the layer's own name before the workload's."""
-    steady, (name, _, op) = times[1:] or times, re.sub(r"(Workload)?_Execute.*", "", key).rpartition("_")
+    steady = times[1:] or times
+    name, _, op = re.sub(r"(Workload)?_Execute.*", "", key).rpartition("_")
     spread = (min(steady), max(steady), pstdev(steady)) if len(steady) > 1 else ()
     return Layer(name or f"{op}:{position}", op, fmean(steady), *spread)
 

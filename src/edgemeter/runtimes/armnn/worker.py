@@ -14,18 +14,21 @@ _RUNTIME = pyarmnn.IRuntime(pyarmnn.CreationOptions())
 
 class Model:
     def __init__(self, source: str | bytes, options: dict[str, Any]) -> None:
-        self.options, self.parser = options, pyarmnn.ITfLiteParser()
+        self.options = options
+        self.parser = pyarmnn.ITfLiteParser()
         with tempfile.TemporaryDirectory(prefix="edgemeter-") as folder:
             if isinstance(source, bytes):
                 with open(os.path.join(folder, "model.tflite"), "wb") as file:
                     file.write(source)
                 source = file.name
             network = self.parser.CreateNetworkFromBinaryFile(source)
-        wanted, built = options["delegate"].split(","), str(_RUNTIME.GetDeviceSpec())
+        wanted = options["delegate"].split(",")
+        built = str(_RUNTIME.GetDeviceSpec())
         present = [name for name in wanted if name in built]  # Arm NN would pass over the others without a word
         if not present or ("GpuAcc" in wanted and "GpuAcc" not in present):
             raise ValueError(f"it has no {next(name for name in wanted if name not in present)} backend")
-        backends, self.delegate_in_use = [pyarmnn.BackendId(name) for name in present], ",".join(present)
+        backends = [pyarmnn.BackendId(name) for name in present]
+        self.delegate_in_use = ",".join(present)
         optimized, _ = pyarmnn.Optimize(network, backends, _RUNTIME.GetDeviceSpec(), pyarmnn.OptimizerOptions())
         self.network, _ = _RUNTIME.LoadNetwork(optimized)
 
@@ -34,7 +37,7 @@ class Model:
         sources = [parser.GetNetworkInputBindingInfo(0, name) for name in parser.GetSubgraphInputTensorNames(0)]
         results = [parser.GetNetworkOutputBindingInfo(0, name) for name in parser.GetSubgraphOutputTensorNames(0)]
         self.arrays = [self.options["make_input"](spec) for spec in self.options["inputs"]]
-        if [each[1].GetNumElements() for each in sources] != [array.size for array in self.arrays]:
+        if [source[1].GetNumElements() for source in sources] != [array.size for array in self.arrays]:
             raise ValueError("PyArmNN runs a model only at its stored input shapes")
         tensors = pyarmnn.make_input_tensors(sources, self.arrays), pyarmnn.make_output_tensors(results)
         self.run = partial(_RUNTIME.EnqueueWorkload, self.network, *tensors)

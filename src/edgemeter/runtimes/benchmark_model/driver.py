@@ -62,11 +62,11 @@ class BenchmarkModel(Program):
         if call.signature:
             flags["signature_to_run_for"] = call.signature
         if call.inputs:
-            if any("," in each.name for each in call.inputs):
+            if any("," in tensor.name for tensor in call.inputs):
                 raise EdgemeterError(call.graph.name, "benchmark_model can't name an input with a comma", "Rename it")
-            flags["input_layer"] = ",".join(each.name for each in call.inputs)
-            flags["input_layer_shape"] = ":".join(",".join(map(str, each.shape)) for each in call.inputs)
-            if files := [f"{each.name.replace(':', '::')}:{each.path}" for each in call.inputs if each.path]:
+            flags["input_layer"] = ",".join(tensor.name for tensor in call.inputs)
+            flags["input_layer_shape"] = ":".join(",".join(map(str, tensor.shape)) for tensor in call.inputs)
+            if files := [f"{tensor.name.replace(':', '::')}:{tensor.path}" for tensor in call.inputs if tensor.path]:
                 flags["input_layer_value_files"] = ",".join(files)
         if call.ranges:
             flags["input_layer_value_range"] = ":".join(f"{name},{a},{b}" for name, (a, b) in call.ranges.items())

@@ -41,7 +41,8 @@ def read(name: str, text: str) -> list[Measurement]:
     counts = [whole("count=#", each) or 0 for each in (warmup, runs)]
     layers = op_profile.text_layers(name, text, sum(counts) if all(counts) else None)
     totals = "" if op_profile.counts_every_run(text) else op_profile.regular_section(text)
-    statistic, warnings = "the tool's mean", []
+    statistic = "the tool's mean"
+    warnings = []
     if not (runs or stated or rounded):
         runs = word(r"Timings \(microseconds\): (.*)", totals) or ""
         statistic = "mean of the ops' summed times"

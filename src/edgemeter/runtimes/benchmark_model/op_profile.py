@@ -62,7 +62,8 @@ def _table(name: str, text: str) -> list[tuple[Layer, int]]:
         "([0-9]{1,9})",
     ]
     figures = gap.join(columns)
-    row, layers = re.compile(f"(?<=[^ \t]){gap}{figures}(?:{gap}|$)"), []
+    row = re.compile(f"(?<=[^ \t]){gap}{figures}(?:{gap}|$)")
+    layers = []
     for index, line in enumerate(lines):
         if not (match := row.search(line[:1000])):
             if not line.strip() or "===" in line or index == len(lines) - 1:

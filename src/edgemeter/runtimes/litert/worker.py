@@ -14,7 +14,8 @@ class Model:
     """The public interpreter runs other signatures only with input copies included, so this calls its wrapper."""
 
     def __init__(self, source: str | bytes, options: dict[str, Any]) -> None:
-        self.source, self.options = source, options
+        self.source = source
+        self.options = options
         resolver = OpResolverType.AUTO
         if options["delegate"] == "none":
             resolver = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
@@ -44,7 +45,8 @@ class Model:
         producers = {tensor: op for op in ops for tensor in op["outputs"]}
         taken = set()
         for partition in partitions:
-            edge, pending = set(partition["inputs"]), list(partition["outputs"])
+            edge = set(partition["inputs"])
+            pending = list(partition["outputs"])
             while pending:
                 tensor = pending.pop()
                 if tensor not in edge and tensor in producers and producers[tensor]["index"] not in taken:
@@ -69,7 +71,8 @@ class Model:
         return {name: (self.wrapper.TensorSize(int(name), self.subgraph).tolist(), "") for name in names}
 
     def compute(self, arrays: list[Any]) -> list[Any]:
-        wrapper, slots = self.wrapper, [spec["slot"] for spec in self.options["inputs"]]
+        wrapper = self.wrapper
+        slots = [spec["slot"] for spec in self.options["inputs"]]
         for slot, array in zip(slots, arrays):
             if tuple(wrapper.TensorSize(slot, self.subgraph)) != array.shape:
                 wrapper.ResizeInputTensor(slot, np.array(array.shape, np.int32), False, self.subgraph)

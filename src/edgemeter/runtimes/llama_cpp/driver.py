@@ -71,7 +71,7 @@ class LlamaBench(Program):
         text = _PEAK.sub("", output)
         peak_kb = max(map(int, _PEAK.findall(output)), default=0)
         results = llama_bench.read(call.graph.name, text)
-        tests = [each for each in results if isinstance(each, Measurement)]
+        tests = [result for result in results if isinstance(result, Measurement)]
         if status or len(tests) < len(results):
             failed = self.result(call, limit_s, status, text)
             raise next(each for each in (failed, *results) if isinstance(each, EdgemeterError))

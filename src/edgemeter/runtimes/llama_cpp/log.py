@@ -69,7 +69,9 @@ class _Row(msgspec.Struct):
 
 def read(name: str, text: str) -> list[Measurement | RunError]:
     """One result for each test of one start of the tool."""
-    command, tests, damage = command_line(TOOL, text), list[tuple[Fields, Measurement]](), []
+    command = command_line(TOOL, text)
+    tests: list[tuple[Fields, Measurement]] = []
+    damage = []
     arguments = arguments_of(TOOL, command)
     try:
         for fields in chain(_json(text), _csv(text), _markdown(text, arguments)):
@@ -159,7 +161,7 @@ def _csv(text: str) -> Iterator[Fields]:
         return
     first, *rows = csv.reader(text[header.start() :].split("\n"), delimiter=header[1], skipinitialspace=True)
     names = [name.strip().lower() for name in first]
-    for row in (each for each in rows if len(each) > 5 and any(each) and each != first and each[0].lower() != "total"):
+    for row in (row for row in rows if len(row) > 5 and any(row) and row != first and row[0].lower() != "total"):
         fields = {key: value for key, value in _named(names, row).items() if value or key == "gpu_info"}
         wholes = {key: re.sub(r"\D", "", value) for key, value in fields.items() if _THOUSANDS.fullmatch(value)}
         yield fields | wholes | {key: _decimal(fields[key]) for key in ("avg_ts", "stddev_ts") if key in fields}

@@ -58,7 +58,8 @@ def _plain(value: object) -> str:
 def conditions(row: Mapping[str, Any]) -> tuple[Setup, list[str]]:
     """A setting that `row` lacks is at its default, since Markdown shows only those that are not."""
     stated = {name: _plain(value) for name, value in row.items() if isinstance(value, str | int | float)}
-    accelerator, layers = _accelerator(stated), int(float(stated.get("n_gpu_layers", _ALL_LAYERS)))
+    accelerator = _accelerator(stated)
+    layers = int(float(stated.get("n_gpu_layers", _ALL_LAYERS)))
     options = {name: stated[name] for name, usual in _DEFAULTS.items() if stated.get(name, usual) != usual}
     if accelerator in ("gpu", "npu") and 0 < layers < _ALL_LAYERS:
         options["n_gpu_layers"] = str(layers)

@@ -44,7 +44,7 @@ def inconsistency(found: Measurement) -> str | None:
     return None
 
 
-def with_verdict(found: Measurement) -> Measurement:
+def with_noise(found: Measurement) -> Measurement:
     """Adds whether the runs were too unsteady to trust."""
     if len(found.samples_ms) > 1:
         mean = sum(found.samples_ms) / len(found.samples_ms)

@@ -11,8 +11,10 @@ import ncnn
 
 class Model:
     def __init__(self, source: str | bytes, options: dict[str, Any]) -> None:
-        self.options, self.net = options, ncnn.Net()
-        self.net.opt.num_threads, self.net.opt.use_vulkan_compute = options["threads"], False
+        self.options = options
+        self.net = ncnn.Net()
+        self.net.opt.num_threads = options["threads"]
+        self.net.opt.use_vulkan_compute = False
         text = source if isinstance(source, bytes) else Path(source).read_bytes()
         if self.net.load_param_mem(text.decode("utf-8-sig")):
             raise ValueError("it refused a layer of the .param file")
@@ -47,7 +49,8 @@ class Model:
         raise ValueError("its Python package has no profiler")
 
     def shapes(self, names: list[str]) -> dict[str, tuple[list[int], str]]:
-        blobs, extractor = {blob.name for blob in self.net.blobs()}, self._extractor()
+        blobs = {blob.name for blob in self.net.blobs()}
+        extractor = self._extractor()
         extractor.set_light_mode(False)
         found = {name: extractor.extract(name) for name in names if name in blobs}
         return {

@@ -20,13 +20,15 @@ onnxruntime.disable_telemetry_events()
 
 class Model:
     def __init__(self, source: str | bytes, options: dict[str, Any]) -> None:
-        self.source, self.options = source, options
+        self.source = source
+        self.options = options
         self.session = self._session(source, self._settings())
         self.threads_in_use = self.session.get_session_options().intra_op_num_threads
 
     def _settings(self) -> Any:
         settings = onnxruntime.SessionOptions()
-        settings.intra_op_num_threads, settings.inter_op_num_threads = self.options["threads"], 1
+        settings.intra_op_num_threads = self.options["threads"]
+        settings.inter_op_num_threads = 1
         settings.log_severity_level = 4  # errors arrive as exceptions
         if self.options["format"] == "ort":  # which it would tell only by the file's name
             settings.add_session_config_entry("session.load_model_format", "ORT")
@@ -46,7 +48,8 @@ class Model:
     def profile(self, runs: int) -> list[list[tuple[str, str, float]]]:
         with tempfile.TemporaryDirectory(prefix="edgemeter-") as folder:
             settings = self._settings()
-            settings.enable_profiling, settings.profile_file_prefix = True, os.path.join(folder, "profile")
+            settings.enable_profiling = True
+            settings.profile_file_prefix = os.path.join(folder, "profile")
             session = self._session(self.source, settings)
             for _ in range(runs + 1):
                 session.run(None, self.feeds)
@@ -87,7 +90,8 @@ class Model:
 
 def _field(number: int, payload: bytes) -> bytes:
     """One length-delimited protobuf field, whose number is under 16."""
-    size, head = len(payload), [number << 3 | 2]
+    size = len(payload)
+    head = [number << 3 | 2]
     while size > 127:
         size, head = size >> 7, [*head, size & 127 | 128]
     return bytes([*head, size]) + payload

@@ -35,7 +35,8 @@ _NAMED_SHAPE = r"([^\s:]+(?::[0-9]+)?) ?: *[\[{(]([0-9, ]+)[\]})]"
 
 def read(name: str, text: str) -> list[Measurement]:
     """A run over several input shapes gives a result for each."""
-    command, (overall, _, groups) = command_line(TOOL, text), text.partition(_GROUPS)
+    command = command_line(TOOL, text)
+    overall, _, groups = text.partition(_GROUPS)
     arguments = arguments_of(TOOL, command)
     start = re.search(r"Latency(?: \([0-9]+ percentile\))?:", overall)
     figures = _figures(overall[start.start() :] if start else "")
@@ -102,7 +103,8 @@ def _by_shape(name: str, text: str, groups: str, overall: Measurement, stated: i
     for block in blocks:
         heading = re.sub(r"^(?:\[ INFO \])? *(?:[0-9]+\.)?", "", block.partition("\n")[0])
         shapes = {key: shape(sizes) or () for key, sizes in re.findall(_NAMED_SHAPE, heading)}
-        figures, first = _figures(block), None if found else overall.first_run_ms
+        figures = _figures(block)
+        first = None if found else overall.first_run_ms
         if figures["latency_ms"] and figures["max_ms"]:
             found.append(replace(overall, input_shapes=shapes, runs=None, first_run_ms=first, **figures))
     if len(found) < max(len(blocks), stated, 2):
@@ -112,7 +114,7 @@ def _by_shape(name: str, text: str, groups: str, overall: Measurement, stated: i
 
 def _count_of_shapes(text: str, arguments: str) -> int:
     runs = re.findall(r"(?:\[[0-9, ]+\])+", option(arguments, "-data_shape") or "")
-    return whole(r"Defined # tensor groups", text) or max((each.count("[") for each in runs), default=1)
+    return whole(r"Defined # tensor groups", text) or max((run.count("[") for run in runs), default=1)
 
 
 def _input_shapes(text: str, arguments: str) -> Shapes:

@@ -66,10 +66,8 @@ def read(name: str, text: str) -> list[Measurement]:
     streams = count(option(command, "--streams", "--infStreams") or word(r"^\W*(?:Inference )?Streams: (\S+)", text))
     version = word(r"TensorRT version: ([0-9.]+)", text) or _version(whole(r"\[TensorRT v#\]", text))
     gpu = word(r"Selected Device: (.+)", text)
-    batch, copies = (
-        count(option(command, "--batch") or word(r"^\W*Batch: (\S+)", text)),
-        _copies(command, text, version),
-    )
+    batch = count(option(command, "--batch") or word(r"^\W*Batch: (\S+)", text))
+    copies = _copies(command, text, version)
     variation = number(r"coefficient of varian\w+ = #%", text, 0.01)  # of the GPU's own time
     warnings = at_once(streams or 1, "leave out --infStreams") + ([] if mean else [_ONLY_PROFILE])
     if batch and batch > 1:
@@ -161,15 +159,15 @@ def read_export(name: str, text: str) -> list[Measurement]:
         raise RunError(
             name, f"not whole JSON as trtexec exports it ({brief(error, 120)})", "Export it again"
         ) from error
-    runs = [(each.start_compute_ms, each.latency_ms) for each in entries if each.latency_ms]
+    runs = [(entry.start_compute_ms, entry.latency_ms) for entry in entries if entry.latency_ms]
     layers = tuple(Layer(x.name, None, x.average_ms) for x in entries if x.name and x.average_ms is not None)
-    if len(runs) + len(layers) < sum(each.count is None for each in entries) or not (runs or layers):
+    if len(runs) + len(layers) < sum(entry.count is None for entry in entries) or not (runs or layers):
         raise RunError(name, "an entry has no `latencyMs`, or no `name` and `averageMs`", "Export it again")
     figures: dict[str, Any]
     if runs:
         steady = [ms for start, ms in runs if start >= _WARMUP_MS] or [ms for _, ms in runs]
         figures = summary(steady) | {"warmup_ms": tuple(ms for _, ms in runs[: len(runs) - len(steady)])}
-        copies = any(0 not in (each.h2d_ms, each.in_ms) for each in entries if each.latency_ms)
+        copies = any(0 not in (entry.h2d_ms, entry.in_ms) for entry in entries if entry.latency_ms)
         figures |= {"latency_ms": figures["mean_ms"], "statistic": f"mean, {_COPIES[copies]}"}
     else:
         figures = {"latency_ms": sum(x.latency_ms for x in layers) or None, "runs": entries[0].count, "layers": layers}

@@ -110,7 +110,8 @@ def tune(source: str, options: dict[str, Any], trials: int) -> dict[str, Any]:
 
 class Model:
     def __init__(self, source: str | bytes, options: dict[str, Any]) -> None:
-        self.options, target = options, _target(options)
+        self.options = options
+        target = _target(options)
         module = _imported(source, options, target)
         if options.get("records"):
             with target, _database(options, target)[0]:

@@ -42,7 +42,7 @@ _WORTH_IT = 0.5  # standard errors, that more freedom must gain
 
 def _as_source_sees(timed: Sequence[Timed], cost_models: CostModels) -> Dataset:
     """With each kernel under the key of the cost model that estimates it, and scaled by that one's trees."""
-    data, matched = Dataset([each.kernels for each in timed], [each.ms for each in timed]), defaultdict(list)
+    data, matched = Dataset([network.kernels for network in timed], [each.ms for each in timed]), defaultdict(list)
     for key, members in data.members.items():
         if match := cost_models.match(key):
             data.times[members] *= cost_models.correction(np.full(len(members), match.row), data.features(members))
@@ -122,7 +122,7 @@ def _samples(stored: PredictorFile, timed: Sequence[Timed]) -> dict[KernelKey, i
 
     So the source's timings count only for a precision that the new ones have too.
     """
-    counts = Counter(key for each in timed for key in each.kernels.keys)
+    counts = Counter(key for network in timed for key in network.kernels.keys)
     known = {key.precision for key in stored.kinds if key.op.family in WEIGHTED_FAMILIES}
     seen = {key.precision for key in counts if key.op.family in WEIGHTED_FAMILIES}
     if stored.model_format == ANY_FORMAT and "uint8" in seen:
@@ -154,8 +154,8 @@ def _choose(misses: Array) -> int:
 def _before(stored: PredictorFile, cost_models: CostModels, timed: Sequence[Timed]) -> tuple[Scores, float]:
     """How the source does on these timings, and their median ratio to its predictions."""
     rows = []
-    for each in timed:
-        found = estimate_known(cost_models, each.kernels.rows())
-        rows.append(Scored(each.name, each.ms, found.total_ms, *found.interval(stored.spread)))
+    for network in timed:
+        found = estimate_known(cost_models, network.kernels.rows())
+        rows.append(Scored(network.name, network.ms, found.total_ms, *found.interval(stored.spread)))
     scores = score(rows)
     return scores.raw or scores, float(np.median([row.measured_ms / row.latency_ms for row in rows]))

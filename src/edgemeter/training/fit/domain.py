@@ -35,7 +35,7 @@ def learn_domain(models: Sequence[Kernels], ms: Array, sigma: float, refit: Refi
         needed += (np.maximum((error[strange] / Z90) ** 2 - sigma**2, 0) / beyond[strange]).tolist()
     slope = max(float(np.percentile(needed, 92)) ** 0.5, _MIN_SLOPE) if len(needed) >= 20 else _UNKNOWN_SLOPE
     return TrainingDomain(
-        centres=tuple({n: round(float(v), 4) for n, v in zip(names, each, strict=True) if v} for each in centres),
+        centres=tuple({n: round(float(v), 4) for n, v in zip(names, centre, strict=True) if v} for centre in centres),
         radius=round(min(radius, 10), 4),
         slope=round(min(slope, _MAX_SLOPE), 4),
     )

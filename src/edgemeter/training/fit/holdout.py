@@ -26,7 +26,7 @@ class Timed(NamedTuple):
 
 def folds(timed: Sequence[Timed], count: int) -> Iterator[tuple[NDArray[np.intp], NDArray[np.intp]]]:
     """Rows to train on, and rows to predict. Repeats of a network stay together, not to vouch for each other."""
-    keys = [hash((each.kernels.keys, each.kernels.sizes.tobytes())) for each in timed]
+    keys = [hash((network.kernels.keys, network.kernels.sizes.tobytes())) for network in timed]
     distinct = {key: i for i, key in enumerate(dict.fromkeys(keys))}
     fold = np.random.default_rng(0).permutation(len(distinct))[[distinct[key] for key in keys]] % count
     for label in range(min(count, len(distinct)) if len(distinct) > 1 else 0):
@@ -45,7 +45,7 @@ def sigma_of(errors: Array) -> float:
 
 def validation(timed: Sequence[Timed], predicted: Array) -> Evaluation:
     """Each half is judged by the interval that the other half sets."""
-    errors = np.log(predicted / [each.ms for each in timed])
+    errors = np.log(predicted / [network.ms for network in timed])
     reaches = [math.exp(Z90 * sigma_of(errors[1 - half :: 2])) for half in (0, 1)]
     rows = [
         Scored(each.name, each.ms, ms, ms / reaches[i % 2], ms * reaches[i % 2])

@@ -49,7 +49,7 @@ class Networks:
             return UNKNOWN_SIGMA
         families, errors = sorted({self.probes[row].family for row in scored}), dict[int, float]()
         for left_out in filter(None, (families[fold::_FOLDS] for fold in range(_FOLDS))):
-            ms = predict(np.flatnonzero([each.family not in left_out for each in self.probes]))
+            ms = predict(np.flatnonzero([probe.family not in left_out for probe in self.probes]))
             judged = (row for row in scored if self.probes[row].family in left_out)
             errors |= {row: math.log(ms[row] / self.timings[row].ms) for row in judged}
         centre = min(median(errors.values()), 0)  # slowed probes pull it down

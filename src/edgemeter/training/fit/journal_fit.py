@@ -41,7 +41,7 @@ def probe_dataset(samples: Sequence[Sample], corrector: DriftCorrector) -> Datas
     if corrector.reference_ms == NO_YARDSTICK:  # all are whole models, timed alike
         sample_weight /= _NETWORK_WEIGHTS[1]
     by_size = np.clip(_NETWORK_WEIGHT * ms / (30 * corrector.reference_ms), *_NETWORK_WEIGHTS)
-    weights = np.where([each.whole for each in samples], by_size, 1) * [each.use != "validate" for each in samples]
+    weights = np.where([each.whole for each in samples], by_size, 1) * [sample.use != "validate" for sample in samples]
     return Dataset([Kernels.of(sample.kernels) for sample in samples], ms, sample_weight * weights)
 
 
@@ -66,7 +66,7 @@ def fit_journal(
     models = {key: replace(stored.kinds[key], spread=sigma) for key, sigma in _sigmas(data, kernel_ms).items()}
     if is_for_language(model_format):  # every real model is larger than the probes, and costs as much more as it is
         models = {key: each if key.op is Op.MATMUL else replace(each, limits={}) for key, each in models.items()}
-    memory = fit_memory([each.memory for each in samples if each.memory], header.setup.runtime)
+    memory = fit_memory([sample.memory for sample in samples if sample.memory], header.setup.runtime)
     stored = replace(stored, kinds=models, notes=(haste,) * is_hasty, memory=memory)
     cost_models = CostModels(stored)
     networks = Networks(probes, corrector, cost_models)

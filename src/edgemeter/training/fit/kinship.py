@@ -52,8 +52,8 @@ def from_kin(
         }
         catalogue = alike or catalogue
     models, rows = {name: CostModels(each) for name, each in catalogue.items()}, [e.kernels.rows() for e in timed]
-    predicted = np.array([[estimate_known(model, each).total_ms for each in rows] for model in models.values()])
-    ratios = np.log([each.ms for each in timed] / predicted)
+    predicted = np.array([[estimate_known(model, row).total_ms for row in rows] for model in models.values()])
+    ratios = np.log([network.ms for network in timed] / predicted)
     paces = np.median(ratios, axis=1)
     # Of kin that fit alike, as all do with one timing, the one with the nearest pace is the likeliest.
     misfit = np.log1p(((ratios - paces[:, None]) / _KIN_SIGMA) ** 2 / 4).sum(axis=1) * 2.5 + paces**2 / 2

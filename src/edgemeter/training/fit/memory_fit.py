@@ -27,8 +27,8 @@ def fit_memory(peaks: Sequence[Peak], runtime: str | None) -> MemoryModel | None
     if not peaks:
         return None
     whole = Kernels.of([(CALL_KEY, (0,) * len(SIZE_FIELDS), 1)])
-    data = Dataset([whole] * len(peaks), [max(each.peak_mb - each.amounts.get("state", 0), 0.01) for each in peaks])
-    data.columns = {name: np.array([each.amounts.get(name, 0) for each in peaks]) for name in AMOUNTS}
+    data = Dataset([whole] * len(peaks), [max(peak.peak_mb - peak.amounts.get("state", 0), 0.01) for peak in peaks])
+    data.columns = {name: np.array([peak.amounts.get(name, 0) for peak in peaks]) for name in AMOUNTS}
     held_out = np.array([fit(data.only(rows[rows != row]), prior).ms[row] for row in rows if len(rows) > 1])
     errors = np.log((held_out + SLACK_MB) / (data.ms[: len(held_out)] + SLACK_MB))
     coefficients = fit(data, prior).coefficients[CALL_KEY] | _EXACT

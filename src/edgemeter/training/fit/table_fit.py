@@ -57,7 +57,7 @@ _BOOSTING = Boosting(
 
 def fit_table(timed: Sequence[Timed], setup: Setup) -> PredictorFile:
     """Needs at least two distinct networks."""
-    data = Dataset([each.kernels for each in timed], [each.ms for each in timed])
+    data = Dataset([network.kernels for network in timed], [each.ms for each in timed])
     keys = dict.fromkeys((*data.members, *ALWAYS))
     prior = (len(timed) < _THIN and learned_prior(setup, keys)) or load_prior("networks", keys)
     base = PredictorFile(date=now(), setup=setup, model_format=ANY_FORMAT, rules=RULES, spread=0.0, kinds={})
@@ -81,7 +81,7 @@ def fit_table(timed: Sequence[Timed], setup: Setup) -> PredictorFile:
         replace(prior, effects=prior.effects[1:2] or prior.effects),
     )
     domain = learn_domain(
-        [each.kernels for each in timed], data.ms, sigma, lambda rows: fit(data.only(rows), middling).ms
+        [network.kernels for network in timed], data.ms, sigma, lambda rows: fit(data.only(rows), middling).ms
     )
     checked = validation([timed[row] for row in held], np.array(predicted))
     return replace(stored, spread=sigma, familiar=domain, validation=checked)

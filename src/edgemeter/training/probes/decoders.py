@@ -55,7 +55,7 @@ def draw_probe(seed: int, scale: float) -> Probe:
     weights = {
         name: each._replace(dtype=dtype) if each.dtype == "f16" else each for name, each in decoder.weights.items()
     }
-    assert all(each.shape[-1] % DTYPES[each.dtype].block_elements == 0 for each in weights.values())
+    assert all(weight.shape[-1] % DTYPES[weight.dtype].block_elements == 0 for weight in weights.values())
     per_token = sizes.layers * sizes.hidden * (3 * sizes.ffn * (sizes.active_experts or 1) + 3 * sizes.hidden)
     most = min(max(_PROMPT_MACS * scale / per_token, 2 * BLAS_ROWS), 512) if kind != "experts" else 2 * BLAS_ROWS
     prompts = [draw.spread(BLAS_ROWS if seed % 2 else most / 2, most)]

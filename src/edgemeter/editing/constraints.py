@@ -48,26 +48,28 @@ def _elementwise(axes: Axes, node: Node) -> None:
 
 def _rows(axes: Axes, node: Node) -> None:
     _elementwise(axes, node)
-    result, shape = axes.of(node.outputs[0]), node.outputs[0].dims
+    result = axes.of(node.outputs[0])
+    shape = node.outputs[0].dims
     if isinstance(node.attrs, Row):
         groups = 1
         if node.op == Op.GROUP_NORM:
             groups = prod(shape[1:]) // node.attrs.length
-            axes.tie("scale", node, result[1:2], [axes.new(shape[1] // groups)])
+            axes.constrain("scale", node, result[1:2], [axes.new(shape[1] // groups)])
         *_, row = (result[i:] for i in range(len(shape)) if prod(shape[i:]) == node.attrs.length * groups)
         axes.attrs[node] = lambda size: {"length": prod(map(size, row)) // groups}
 
 
 def _slide(axes: Axes, node: Node) -> tuple[int, int]:
     """Ties an image's batch and sides. Returns the channels that go in, and those that come out."""
-    window, (source, result) = node.attrs, _ends(axes, node)
+    window = node.attrs
+    source, result = _ends(axes, node)
     sides, channel = (slice(1, -1), -1) if window.channels_last else (slice(2, None), 1)
     axes.same(source[:1], result[:1])
     if node.op.family == "pool" and window.kernel == node.inputs[0].dims[sides] and not any(window.pads):
         axes.attrs[node] = lambda size: {"kernel": tuple(map(size, source[sides]))}
     else:
         for axis, (before, after) in enumerate(zip(source[sides], result[sides], strict=True)):
-            axes.tie("window", node, [before], [after], axis)
+            axes.constrain("window", node, [before], [after], axis)
     return source[channel], result[channel]
 
 
@@ -77,8 +79,12 @@ def _pool(axes: Axes, node: Node) -> None:
 
 
 def _conv(axes: Axes, node: Node) -> None:
-    window, (before, after), shape = node.attrs, _slide(axes, node), node.inputs[1].dims
-    weights, groups, sizes = axes.of(node.inputs[1]), window.groups, axes.sizes
+    window = node.attrs
+    before, after = _slide(axes, node)
+    shape = node.inputs[1].dims
+    weights = axes.of(node.inputs[1])
+    groups = window.groups
+    sizes = axes.sizes
     is_depthwise = groups == sizes[before] > 1
     if not window.channels_last:
         made, read = weights[1::-1] if node.op == Op.CONV_TRANSPOSE else weights[:2]
@@ -93,14 +99,16 @@ def _conv(axes: Axes, node: Node) -> None:
         axes.learned.append((node, after))
     elif groups >= min(sizes[before], sizes[after]) // groups:  # there are fewer groups, of the same width
         count = axes.new(groups)
-        axes.tie("scale", node, [before], [after, count, read if node.op == Op.CONV_TRANSPOSE else made])
+        axes.constrain("scale", node, [before], [after, count, read if node.op == Op.CONV_TRANSPOSE else made])
         axes.attrs[node] = lambda size: {"groups": size(count)}
     else:
-        axes.tie("scale", node, [before], [after, made, read, axes.new(sizes[after] // groups)])
+        axes.constrain("scale", node, [before], [after, made, read, axes.new(sizes[after] // groups)])
 
 
 def _matmul(axes: Axes, node: Node) -> None:
-    (source, result), other, depth = _ends(axes, node), axes.of(node.inputs[1]), node.attrs.depth
+    source, result = _ends(axes, node)
+    other = axes.of(node.inputs[1])
+    depth = node.attrs.depth
     if node.source_op.lower() == "einsum" or node.attrs.experts:
         raise ValueError("its axes are not known")
     if node.packed:
@@ -177,7 +185,7 @@ def _where_unequal(kind: Kind) -> Callable[[Axes, Node], None]:
             if axes.sizes[before] == axes.sizes[after]:
                 axes.same([before], [after])
             elif kind == "offset" or axes.sizes[before] > 1:
-                axes.tie(kind, node, [before], [after])
+                axes.constrain(kind, node, [before], [after])
 
     return rule
 
@@ -191,13 +199,14 @@ def _slice(axes: Axes, node: Node) -> None:
         _where_unequal("part")(axes, node)
         return
     shape = node.inputs[0].dims
-    (axis, *_) = (i for i in range(len(shape)) if shape[:i] + shape[i + 1 :] == node.outputs[0].dims)
+    axis, *_ = (i for i in range(len(shape)) if shape[:i] + shape[i + 1 :] == node.outputs[0].dims)
     axes.same(source[:axis] + source[axis + 1 :], result)
 
 
 def _concat(axes: Axes, node: Node) -> None:
     parts, whole = (node.inputs, node.outputs[0]) if node.op == Op.CONCAT else (node.outputs, node.inputs[0])
-    joined, axis = axes.of(whole), node.attrs.axis % len(whole.dims)
+    joined = axes.of(whole)
+    axis = node.attrs.axis % len(whole.dims)
     for numbers in map(axes.of, parts):
         has_axis = len(numbers) == len(joined)
         axes.same(numbers[:axis] + numbers[axis + has_axis :], joined[:axis] + joined[axis + 1 :])
@@ -205,23 +214,28 @@ def _concat(axes: Axes, node: Node) -> None:
         axes.fixed.add(joined[axis])
     else:
         sides = [axes.of(part)[axis] for part in parts], [joined[axis]]
-        axes.tie("sum", node, *(sides if node.op == Op.CONCAT else sides[::-1]))
+        axes.constrain("sum", node, *(sides if node.op == Op.CONCAT else sides[::-1]))
 
 
 def _pack(axes: Axes, node: Node) -> None:
     parts, whole = (node.inputs, node.outputs[0]) if node.op == Op.PACK else (node.outputs, node.inputs[0])
-    joined, axis = axes.of(whole), node.attrs.axis % len(whole.dims)
+    joined = axes.of(whole)
+    axis = node.attrs.axis % len(whole.dims)
     for part in parts:
         axes.same(axes.of(part), joined[:axis] + joined[axis + 1 :])
     axes.fixed.add(joined[axis])
 
 
 def _gather(axes: Axes, node: Node) -> None:
-    (table, result), indices = _ends(axes, node), axes.of(node.inputs[1])
+    table, result = _ends(axes, node)
+    indices = axes.of(node.inputs[1])
     if node.op == Op.GATHER_ND:
-        count, before, indices = node.inputs[1].dims[-1], [], indices[:-1]
+        count = node.inputs[1].dims[-1]
+        before = []
+        indices = indices[:-1]
     else:
-        count, before = 1, table[: (node.attrs.axis if node.attrs else 0) % len(table)]
+        count = 1
+        before = table[: (node.attrs.axis if node.attrs else 0) % len(table)]
     expected = [*before, *indices, *table[len(before) + count :]]
     if len(expected) != len(result):
         raise ValueError("it gathers by batch")

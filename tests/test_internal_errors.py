@@ -17,7 +17,7 @@ from edgemeter.formats.reading import read_bytes, reading
 from edgemeter.formats.torch.reader import read_program
 from edgemeter.formats.writing import new_builder
 from edgemeter.graph.verify import verify
-from edgemeter.lowering import loops
+from edgemeter.lowering import loops, sizing
 from edgemeter.lowering.rows import SIZE_FIELDS
 from edgemeter.predicting.predictor import engine_of
 from edgemeter.predictor.features import Features
@@ -82,6 +82,7 @@ def test_mutants_of_a_pytorch_export_are_read_or_refused():
 
 
 def test_a_fault_in_a_sizer_is_not_blamed_on_the_model(cli, monkeypatch):
+    monkeypatch.setattr(sizing, "_sized", {})
     monkeypatch.setitem(loops.SIZERS, "conv", lambda *_: {}["planted"])
     assert "internal error (KeyError" in cli("predict", conv("tflite"), "--predictor", LITERT, is_our_fault=True).error
 

@@ -31,7 +31,7 @@ def devices(device: str | None, binary: str | None, as_json: bool) -> int:
 @click.command(epilog=options.example("plugins"))
 @options.as_json
 def plugins(as_json: bool) -> int:
-    """List the runtimes, formats and transports, and the package that provides each."""
+    """List the runtimes, formats, transports and log parsers, and the package that provides each."""
     from edgemeter.api import models as api
 
     out = Output(as_json, spaced=False)

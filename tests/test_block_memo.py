@@ -12,6 +12,7 @@ import pytest
 from helpers import FIXTURES, PHONE, random_candidate
 
 import edgemeter
+from edgemeter.formats.network import network
 from edgemeter.formats.network.network import layers_of
 from edgemeter.lowering import sizing
 from edgemeter.predicting.predictor import engine_of
@@ -74,10 +75,13 @@ def test_the_memo_is_bounded_and_what_it_forgot_is_worked_out_again(monkeypatch)
     expected = [each.latency_ms for each in edgemeter.predict_many(nets, PHONE, workers=1)]
     monkeypatch.setattr(engine, "MOST_REMEMBERED", 8)
     monkeypatch.setattr(sizing, "MOST_REMEMBERED", 8)
+    monkeypatch.setattr(network, "MOST_REMEMBERED", 8)
+    monkeypatch.setattr(network, "_remembered", {})
+    nets = [random_candidate(seed) for seed in range(40)]
     predictor = edgemeter.Predictor.load(PHONE)
     assert [predictor.predict(net).latency_ms for net in nets * 2] == expected * 2
     assert len(engine_of(predictor)._blocks._lowered) < 30 and len(engine_of(predictor)._prices) < 80
-    assert len(sizing._sized) < 50
+    assert len(sizing._sized) < 50 and len(network._remembered) < 10
 
 
 def test_a_network_past_the_ram_is_still_over():

@@ -29,7 +29,6 @@ MAY_NAME = {
     "ort": ("formats/onnx/", "runtimes/onnxruntime/"),
     "tensorflow": ("prepare/tf/", "cli/nn_meter.py"),
     "keras": ("formats/tensorflow/", "prepare/tf/"),
-    "nn-meter-ir": ("formats/nn_meter/",),
     "armnn": ("runtimes/benchmark_model/",),  # as its delegate
     "onnxruntime": ("formats/extras.py",),  # the package
 }

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
+
+import msgspec
 
 from edgemeter.formats.input_shapes import InputShapes, Known
 
@@ -19,8 +20,7 @@ class ReadOptions(NamedTuple):
     known: Known | None = None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Format:
+class Format(msgspec.Struct, frozen=True, kw_only=True):
     """Functions are named as "module:function"."""
 
     name: str  # as Graphs, runtimes and predictors have it

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from edgemeter.formats.input_shapes import InputShapes
 from edgemeter.graph.model import Graph
@@ -15,9 +15,10 @@ from edgemeter.predicting.streaming import each_model, stream
 from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import StrPath
-from edgemeter.runtimes.catalog import USUAL_RUNTIME, native_runtime
 from edgemeter.runtimes.loading import Model
-from edgemeter.runtimes.runtime import Runtime
+
+if TYPE_CHECKING:
+    from edgemeter.runtimes.runtime import Runtime
 
 FIRST_USE_BUDGET = "1m"
 
@@ -59,8 +60,10 @@ def _to_stderr(message: str) -> None:
     print(f"edgemeter: {message}", file=sys.stderr)
 
 
-def local_runtime(graph: Graph | None) -> Runtime:
+def local_runtime(graph: Graph | None) -> "Runtime":
     """The one that reads the model's format. A model that none reads is priced as converted for LiteRT."""
+    from edgemeter.runtimes.catalog import USUAL_RUNTIME, native_runtime
+
     return (graph and native_runtime(graph.format)) or USUAL_RUNTIME
 
 

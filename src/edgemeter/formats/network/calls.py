@@ -1,4 +1,4 @@
-"""The layers that each call to a `Network` adds. A search makes the same calls again and again, so they are cached.
+"""The layers that each call to a `Network` adds.
 
 `back` is how many layers before the first new one the input was made.
 """
@@ -36,21 +36,21 @@ class Addition(msgspec.Struct, frozen=True, gc=False):
     blocks: tuple[Block, ...]  # those after them, which start blocks of their own
     reach: int  # how many layers before the first of them the earliest input was made
     count: int
-    last: Layer
+    shape: Shape  # these three are the last layer's
+    channels: int
+    kind: str
 
 
 def _adding(layers: Block, back: int) -> Addition:
-    if layers[0].entering:
-        return Addition((), (layers,), back, len(layers), layers[-1])
-    return Addition(layers, (), back, len(layers), layers[-1])
+    joining, blocks = ((), (layers,)) if layers[0].entering else (layers, ())
+    last = layers[-1]
+    return Addition(joining, blocks, back, len(layers), last.shape, last.shape[-1], last.kind)
 
 
-@_cached
-def image(batch: int, height: int, width: int, channels: int) -> Addition:
+def image(shape: Shape, back: int, batch: int, height: int, width: int, channels: int) -> Addition:
     return _adding(_layer(INPUT, tuple(_count(size, "a size") for size in (batch, height, width, channels))), 0)
 
 
-@_cached
 def conv(
     shape: Shape,
     back: int,
@@ -74,7 +74,6 @@ def conv(
     return _adding(_weighted(kind, shape, back, (batch, height, width, channels), window, weights, name), back)
 
 
-@_cached
 def dense(shape: Shape, back: int, units: int, name: str | None) -> Addition:
     units = _count(units, "units")
     batch = shape[0]
@@ -85,20 +84,17 @@ def dense(shape: Shape, back: int, units: int, name: str | None) -> Addition:
     return _adding(flatten + product, back)
 
 
-@_cached
 def pool(shape: Shape, back: int, kind: str, kernel: Pair, stride: Pair, padding: str) -> Addition:
     batch, height, width, channels = _image(shape)
     window, height, width = _window(height, width, 1, kernel, stride, 1, padding)
     return _adding(_layer(kind, (batch, height, width, channels), back, attrs=window), back)
 
 
-@_cached
 def global_pool(shape: Shape, back: int) -> Addition:
     batch, _, _, channels = _image(shape)
     return _adding(_layer("Mean", (batch, 1, 1, channels), back, attrs=_OVER_PIXELS), back)
 
 
-@_cached
 def binary(shape: Shape, back: int, kind: str, other: Shape, other_back: int, name: str | None) -> Addition:
     small, large = sorted((shape, other))
     if small != large and (len(large) != 4 or small != (large[0], 1, 1, large[3])):
@@ -106,20 +102,18 @@ def binary(shape: Shape, back: int, kind: str, other: Shape, other_back: int, na
     return _adding(_layer(kind, large, back, other_back) + _activation(large, 1, name), max(back, other_back))
 
 
-@_cached
-def concat(shapes: tuple[Shape, ...], backs: tuple[int, ...]) -> Addition:
-    if len(shapes) < 2 or len({shape[:-1] for shape in shapes}) > 1:
+def concat(shape: Shape, back: int, *others: tuple[Shape, int]) -> Addition:
+    shapes, backs = zip((shape, back), *others, strict=True)
+    if len({shape[:-1] for shape in shapes}) > 1:
         raise Mistake(f"shapes {list(shapes)} can't be joined", "Give two or more of one size")
     joined = (*shapes[0][:-1], sum(shape[-1] for shape in shapes))
     return _adding(_layer("ConcatV2", joined, *backs, attrs=Axis(len(joined) - 1)), max(backs))
 
 
-@_cached
 def softmax(shape: Shape, back: int) -> Addition:
     return _adding(_layer("Softmax", shape, back), back)
 
 
-@_cached
 def activation(shape: Shape, back: int, name: str) -> Addition:
     return _adding(_activation(shape, back, name), back)
 

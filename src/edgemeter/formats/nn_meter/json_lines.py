@@ -1,13 +1,12 @@
 """JSON Lines of models, as in nn-Meter's benchmark: each line has an `id`, a `graph` in its IR, and latencies."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
 
-from edgemeter.formats.nn_meter.reader import IR
 from edgemeter.formats.table import COLUMNS, column_to_ms
 from edgemeter.records.documents import decode_json
 from edgemeter.records.errors import EdgemeterError, brief, some
@@ -22,7 +21,7 @@ class Entry(NamedTuple):
     name: str
     fields: dict[str, Any]
 
-    def ir(self) -> IR:
+    def ir(self) -> Mapping[str, Any]:
         graph = self.fields.get("graph")
         if not isinstance(graph, dict):
             raise EdgemeterError(self.path, f"line {self.line} has no `graph`", "Give nn-Meter's IR under that key")
@@ -91,7 +90,7 @@ class Line(NamedTuple):
             raise _damaged(self.path, self.number, error) from error
         return Entry(self.path, self.number, str(fields.get("id", f"{self.path}:{self.number}")), fields)
 
-    def named_ir(self) -> tuple[str, IR]:
+    def named_ir(self) -> tuple[str, Mapping[str, Any]]:
         with suppress(msgspec.DecodeError, RecursionError):  # a stream of models is bound by this decoding
             whole = _WHOLE.decode(self.text)
             return str(whole.id), whole.graph

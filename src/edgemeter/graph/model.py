@@ -190,6 +190,8 @@ def checked_shape(dims: Any) -> Shape:
 def whole_numbers(given: Iterable[Any]) -> Shape:
     """From a format whose numbers have no types."""
     listed = tuple(given)
+    if {int}.issuperset(map(type, listed)):
+        return listed
     with suppress(TypeError, ValueError, OverflowError):
         if (whole := tuple(map(int, listed))) == listed:
             return whole

@@ -14,6 +14,7 @@ from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.files import text_lines
 
 BATCH = 32
+_LARGEST_BATCH, _QUICK_S = 256, 0.05  # models that are quick to predict share the cost models' calls more widely
 _ALONE_S = 1.0  # a stream that ends sooner is not worth a worker's start
 
 
@@ -48,6 +49,7 @@ def stream(
             return
         start = time.perf_counter()
         found = answer(engines, batch, options)
-        size = min(2 * size, BATCH)
-        spent = spent + time.perf_counter() - start
+        took = time.perf_counter() - start
+        spent += took
+        size = min(2 * size, _LARGEST_BATCH if took < _QUICK_S else BATCH)
         yield from found

@@ -76,7 +76,9 @@ def estimate_many(
     ):
         error_ms = math.hypot(math.sqrt(square), outside_ms * _OUTSIDE_SIGMA, fallback_ms * _FALLBACK_SIGMA)
         sigma = error_ms / total_ms if total_ms else 0.0
-        found.append(Times(total_ms, sigma, outside_ms, fallback_ms, {}, convolutions > 0, 0.0, priced[start:end]))
+        found.append(
+            Times(total_ms, sigma, outside_ms, fallback_ms, {}, convolutions > 0, 0.0, priced[start:end].copy())
+        )
     if any(times.fallback_ms for times in found):
         untimed = priced[:, FALLBACK_MS].nonzero()[0]
         for owner, row in zip(owners.take(untimed).tolist(), priced.take(untimed, 0).tolist(), strict=True):

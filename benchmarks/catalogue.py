@@ -22,41 +22,64 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts" / "catalogue"))
 import kin
+import networks
 import published
+import recipe_tables
 import refit
+import spot_checks
 
 import edgemeter
 from edgemeter.graph.counts import multiply_adds
+from edgemeter.predicting.predictor import stored_of
 from edgemeter.predictor.catalogue import catalogue_paths
 from edgemeter.predictor.cost_models import CostModels
 from edgemeter.predictor.estimating import estimate_known
+from edgemeter.records.quantities import Estimate
+from edgemeter.records.results.evaluation import Z90
 from edgemeter.training.fit.calibration import calibrate_from_kin
 from edgemeter.training.fit.dataset import Dataset
+from edgemeter.training.fit.energy_fit import fit_energy
 from edgemeter.training.fit.holdout import Timed
 from edgemeter.training.fit.prior import load_prior
 from edgemeter.training.fit.solver import fit
 
 WITHIN_10 = {"one core, float": 0.9, "one core, int8": 0.8, "several cores": 0.8, "GPUs": 0.8}
-MEDIAN_ERROR = {"NPUs": 0.15, "ncnn boards": 0.10}
+MEDIAN_ERROR = {"NPUs": 0.15, "ncnn boards": 0.10, "YOLOBench": 0.04, "TensorRT": 0.15, "recent phones": 0.15}
+MEDIAN_ERROR |= {"the Jetson Nano's CPU": 0.06, "the Jetson Nano's GPU": 0.12}
+MEDIAN_ERROR |= {"MLPerf's boards": 0.10, "MLPerf's energy": 0.12}
 CALIBRATED = {"cores": 0.7, "GPU": 0.5}
 COVERED = (0.80, 0.97)
 missed = []
 
 
+def newer_group(table, row):
+    if row.network.startswith("yolobench-"):
+        return "YOLOBench"
+    if table.credit == recipe_tables.DEEPLITE:
+        return f"the Jetson Nano's {table.kin[0].split()[1].upper()}"
+    if table.credit == recipe_tables.MLPERF:
+        return "MLPerf's boards"
+    if table.setup.runtime == "tensorrt":
+        return "TensorRT"
+    return "recent phones" if "recent phones" in table.kin else "other boards"
+
+
 def group_of(table, row):
     runtime, processor = table.kin[0].split()
-    if runtime == "ncnn":
+    if not table.teaches_widest:
+        group = newer_group(table, row)
+    elif runtime == "ncnn":
         group = "ncnn boards" if processor == "cpu" else "ncnn GPUs"
     elif processor != "cpu":
         group = f"{processor.upper()}s"
     else:
         group = "several cores" if table.setup.threads > 1 else f"one core, {row.precision or 'float'}"
-    return f"transformers: {group}" if row.family in published.TRANSFORMERS else group
+    return f"transformers: {group}" if row.family in networks.TRANSFORMERS else group
 
 
 @cache
 def macs(network):
-    return multiply_adds(published.graph(network))
+    return multiply_adds(networks.graph(network))
 
 
 def by_multiply_adds(table):
@@ -72,7 +95,7 @@ def by_multiply_adds(table):
 
 def alone(table):
     """With the prior that `fit` has when it knows no kin."""
-    data = Dataset([published.kernels(*row[:2]) for row in table.rows], [row.ms for row in table.rows])
+    data = Dataset([row.kernels for row in table.rows], [row.ms for row in table.rows])
     prior, families = load_prior("networks", data.members), np.array([row.family for row in table.rows])
     found = np.zeros(len(families))
     for family in set(families):
@@ -85,15 +108,28 @@ def scores(errors):
     return (np.mean(errors <= 0.1), np.median(errors)) if len(errors) else (np.nan, np.nan)
 
 
+def add_energy(errors, table, row, found, rough_ms):
+    """At the power of the other families."""
+    others = [Timed("", each.kernels, each.ms, each.mj) for each in table.rows if each.family != row.family]
+    time = Estimate(found.latency_ms, found.low_ms, found.high_ms)
+    energy = fit_energy(others).estimate(time, float(bool(row.precision)))
+    errors["catalogue"].append(energy.value / row.mj - 1)
+    errors["multiply-adds"].append(energy.value / time.value * rough_ms / row.mj - 1)
+    errors["covered"].append(energy.low <= row.mj <= energy.high)
+
+
 def left_out(tables, pool, every):
     predicted, errors = json.loads(refit.LEFT_OUT.read_text()), defaultdict(lambda: defaultdict(list))
-    sample = [
-        each for first in {t.kin[0] for t in tables} for each in [t for t in tables if t.kin[0] == first][::every]
-    ]
+    older = [each for each in tables if each.teaches_widest]
+    sample = [each for first in {t.kin[0] for t in older} for each in [t for t in older if t.kin[0] == first][::every]]
     fitted_alone = dict(zip((each.name for each in sample), pool.map(alone, sample), strict=True))
     for table in tables:
-        ours, rough = refit.comparisons(table, np.array(predicted[table.name])), by_multiply_adds(table)
-        for index, (row, found) in enumerate(zip(table.rows, ours, strict=True)):
+        rough = by_multiply_adds(table)
+        places = {id(row): index for index, row in enumerate(table.rows)}
+        for row, found in refit.comparisons(table, predicted):
+            index = places[id(row)]
+            if row.mj:
+                add_energy(errors["MLPerf's energy"], table, row, found, rough[index])
             own = errors[group_of(table, row)]
             own["catalogue"].append(found.latency_ms / row.ms - 1)
             own["multiply-adds"].append(rough[index] / row.ms - 1)
@@ -121,10 +157,10 @@ def calibrated(phone):
     catalogue = {each.name: refit.predictor(each, fits[each.name]) for each in others}
     errors, draw = defaultdict(list), np.random.default_rng(0)
     for table in (each for each in tables if each.setup.device == phone):
-        rows = [row for row in table.rows if not row.precision and row.family not in published.TRANSFORMERS]
+        rows = [row for row in table.rows if not row.precision and row.family not in networks.TRANSFORMERS]
         for _ in range(3 if rows else 0):
             chosen = [rows[index] for index in draw.permutation(len(rows))]
-            timed = [Timed(row.network, published.kernels(*row[:2]), row.ms) for row in chosen]
+            timed = [Timed(row.network, row.kernels, row.ms) for row in chosen]
             models = CostModels(calibrate_from_kin(catalogue, timed[:5], table.setup))
             own = errors["cores" if table.setup.threads else "GPU"]
             own += (estimate_known(models, each.kernels.rows()).total_ms / each.ms - 1 for each in timed[5:])
@@ -148,7 +184,11 @@ def calibration(pool):
 
 def cost():
     paths, seconds = catalogue_paths(), defaultdict(list)
-    devices = {edgemeter.Predictor.load(path).setup.device for path in paths}
+    predictors = list(map(edgemeter.Predictor.load, paths))
+    devices = {each.setup.device for each in predictors}
+    wide = np.mean([np.sinh(Z90 * stored_of(each).spread) > 0.5 for each in predictors])
+    print(f"{wide:.0%} of the predictors have a half-width over 50%")
+    missed.extend(["half-widths"] * bool(wide > 0.1))
     size = sum(path.stat().st_size for path in paths)
     with tempfile.TemporaryDirectory() as folder:
         edgemeter.example(model := Path(folder, "model.tflite"))
@@ -159,7 +199,7 @@ def cost():
             seconds[name].append(time.perf_counter() - start)
     one, every = (np.median(each) for each in seconds.values())
     print(f"{len(paths)} predictors, {len(devices)} devices, {size / 1e6:.1f} MB; all take {every / one:.1f} times one")
-    missed.extend(["size or speed"] * bool(len(paths) < 150 or len(devices) < 60 or size > 1e7 or every > 10 * one))
+    missed.extend(["size or speed"] * bool(len(paths) < 300 or len(devices) < 100 or size > 15e6 or every > 10 * one))
 
 
 def main():
@@ -169,6 +209,7 @@ def main():
     with ProcessPoolExecutor() as pool:
         left_out(tables, pool, every)
         calibration(pool)
+    missed.extend(["other sources"] * (spot_checks.covered() < 0.8))
     cost()
     if missed:
         sys.exit(f"missed: {', '.join(missed)}")

@@ -39,7 +39,7 @@ def test_a_near_miss_suggests_names(cli, examples):
 def test_a_pattern_gives_a_ranking_against_the_budget(cli, examples):
     slow, fast = (edgemeter.predict(examples["tflite"], each) for each in ("pi5-ncnn-1thread", NPU))
     assert fast.high_ms < slow.latency_ms / 2
-    options = "--predictor", "pi5-*thread*", "--predictor", NPU, "--max-ms", slow.latency_ms * 0.9
+    options = "--predictor", "pi5-ncnn-*thread*", "--predictor", NPU, "--max-ms", slow.latency_ms * 0.9
     result = cli("predict", examples["tflite"], *options)
     first, *_, last = result.out.splitlines()[1:]
     assert NPU in first and first.endswith("fits") and "pi5-ncnn-1thread" in last and "over" in last

@@ -82,7 +82,7 @@ def test_models_are_measured_or_read_from_a_measurement_file(cli, ladder):
 )
 def test_tables_as_people_save_them(data):
     Path("t.csv").write_bytes(data)
-    assert read_table("t.csv") == [("a.tflite", 1.5), ("b c.onnx", 1200)]
+    assert [row[:2] for row in read_table("t.csv")] == [("a.tflite", 1.5), ("b c.onnx", 1200)]
 
 
 @pytest.mark.parametrize(
@@ -113,4 +113,4 @@ def test_tables_that_are_refused(cli, text, cause):
 def test_any_table_reads_back(hundredths, style, ending, encoding):
     rows = [f"é{i}{style[0]}{value // 100}{style[1]}{value % 100:02}" for i, value in enumerate(hundredths)]
     Path("t.csv").write_bytes(ending.join([f"model{style[0]}latency_ms", *rows]).encode(encoding))
-    assert read_table("t.csv") == [(f"é{i}", value / 100) for i, value in enumerate(hundredths)]
+    assert [row[:2] for row in read_table("t.csv")] == [(f"é{i}", value / 100) for i, value in enumerate(hundredths)]

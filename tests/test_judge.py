@@ -54,7 +54,7 @@ def bounded(subject, ms, most_ms):
 def test_fits_means_that_the_whole_interval_is_within_the_budget(max_ms, ms, spread, factor, kind):
     doubt = bounded("a", ms, ms * factor) if kind == "bounded" else Doubt("over_ram", "grave", kind)
     high_ms = ms * spread + doubt.rise_ms
-    verdict = judge_predicted(TIME, max_ms, Estimate(ms, ms, high_ms), [doubt]).verdict
+    verdict = judge_predicted(TIME, max_ms, Estimate(ms, ms, high_ms), ms, [doubt]).verdict
     assert (verdict == "fits") == (kind == "bounded" and high_ms <= max_ms)
     assert verdict == "over" or kind != "certain"
     assert verdict != "close" or ms <= max_ms < high_ms

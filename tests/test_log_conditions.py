@@ -296,12 +296,12 @@ def test_cells_that_can_be_read_two_ways_are_refused(cli, text, cause):
 
 def test_a_cell_may_span_lines_and_a_column_may_name_its_unit():
     Path("t.csv").write_text('note,model,time (us)\n"two\nlines",a,1500\n')
-    assert read_table("t.csv", "time (us)") == [("a", 1.5)]
+    assert [row[:2] for row in read_table("t.csv", "time (us)")] == [("a", 1.5)]
 
 
 def test_rows_that_look_like_comments_or_totals_are_read_or_named(capsys):
     Path("t.csv").write_text("model,latency_ms\na,10\n#4,40\nmean,50\n# a remark\n")
-    assert read_table("t.csv") == [("a", 10)]
+    assert [row[:2] for row in read_table("t.csv")] == [("a", 10)]
     assert capsys.readouterr().err == "note: t.csv: left out as a comment or a total: #4 on line 3, mean on line 4\n"
     Path("#4").touch()
-    assert read_table("t.csv") == [("a", 10), ("#4", 40)]
+    assert [row[:2] for row in read_table("t.csv")] == [("a", 10), ("#4", 40)]

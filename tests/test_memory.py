@@ -68,10 +68,11 @@ def test_max_mb_gates_a_prediction(cli):
     assert gated(1000, "--max-ms", "1e-6") == gated(1e-3, "--max-ms", "1000") == (3, "over")
 
 
-def test_a_predictor_that_knows_no_memory_proves_no_budget(cli):
-    result = cli("predict", conv("tflite"), "--predictor", LITERT, "--max-mb", "1000", "--json")
-    (record,) = result.records
-    assert (result.status, record["verdict"], record["memory_mb"]) == (3, "unproven", None)
+def test_a_predictor_that_measured_no_memory_goes_by_its_runtimes_habits():
+    model = conv("tflite", size=(200, 200))
+    found = edgemeter.predict(model, LITERT, max_mb=1000)
+    assert found.verdict == "fits"
+    assert found.memory_low_mb < edgemeter.measure(model, duration=0.05).peak_memory_mb < found.memory_high_mb
 
 
 def test_max_mb_gates_a_measurement(cli):

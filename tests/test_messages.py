@@ -49,7 +49,7 @@ def test_verdicts_against_10_ms(latency, high, untimed, unsupported, verdict):
     ms = untimed * latency
     doubts = [Doubt("untimed_op", "rough", "bounded", "", ms, ms / 10, ms + high - latency)] if untimed else []
     doubts += [Doubt("unsupported_op", "unknown", "unbounded") for _ in unsupported]
-    assert judge_predicted(TIME, 10, Estimate(latency, latency, high), doubts).verdict == verdict
+    assert judge_predicted(TIME, 10, Estimate(latency, latency, high), latency, doubts).verdict == verdict
 
 
 def test_time_that_was_never_timed_proves_no_budget(cli):

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 import msgspec
-import published
+import networks
 from msgspec.structs import replace
 
 from edgemeter.predictor.bounds import BOUNDS, Bounds, Split, case_of
@@ -33,7 +33,7 @@ def over_stand_ins(table, stored):
     """For each kind of kernel: its case, and its fitted time over what its stand-in would give without it."""
     kernels, whole = defaultdict(list), CostModels(stored)
     for row in table.rows[::_EVERY]:
-        for kernel in published.kernels(*row[:2]).rows():
+        for kernel in row.kernels.rows():
             kernels[kernel[0]].append(kernel)
     for key, own in kernels.items():
         without = CostModels(
@@ -46,7 +46,7 @@ def over_stand_ins(table, stored):
 
 def split():
     """From Qualcomm's models that left the NPU in part on one runtime, and stayed on it on another."""
-    rows = [row for row in published.records("qai-hub/latency.csv.xz") if row["unit"] == "npu"]
+    rows = [row for row in networks.records("qai-hub/latency.csv.xz") if row["unit"] == "npu"]
     whole, parted = defaultdict(list), []
     for row in rows:
         job, left = (

@@ -4,13 +4,13 @@ Every step is the package's one `fit`. The coefficients of one step are the expe
 """
 
 from collections import Counter, defaultdict
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import published
 from msgspec.structs import replace
-from published import Row
+from networks import Row
 
 from edgemeter.training.fit.dataset import Dataset
 from edgemeter.training.fit.prior import kin_prior, load_prior
@@ -19,6 +19,8 @@ from edgemeter.training.fit.table_fit import ALWAYS
 
 _FULL_WEIGHT = 3  # networks of a family. Many more are variants of those, and say little more
 _NOISE = {"ncnn cpu": 0.1, "ncnn gpu": 0.08}  # its contributors timed under no common conditions
+# Arm NN's tables have only MobileNets, and TFLite's show what other layers cost on the same processors.
+_BORROWS_FROM = {"armnn cpu": "tflite cpu"}
 _KERNEL_WEIGHT = 0.05  # of one profiled GPU kernel, beside a network
 
 
@@ -52,10 +54,10 @@ def _dataset(names, family):
     tables = [each for each in published.tables() if each.name in names]
     kept = [each._replace(rows=[row for row in each.rows if row.family != family]) for each in tables]
     rows = pooled(kept) if len(tables) > 1 else tables[0].rows
-    models, ms = [published.kernels(*row[:2]) for row in rows], [row.ms for row in rows]
+    models, ms = [row.kernels for row in rows], [row.ms for row in rows]
     families = [{row.family} for row in rows]
     weight = weights([row.family for row in rows]).tolist()
-    if tables[0].kin[0] == "tflite gpu":
+    if tables[0].kin[0] == "tflite gpu" and tables[0].teaches_widest:
         phones = [each.setup.device for each in tables]
         for having, kernel, times in published.gpu_kernels():
             if times.keys() >= set(phones):
@@ -68,13 +70,14 @@ def _dataset(names, family):
 
 def fit_kin(tables, family=None, wanted=lambda table: True):
     """Each wanted table's fit by its name, and each widest group's. No step sees a row of `family`."""
-    found, groups = {}, {}
+    found, groups, priors = {}, {}, {}
 
     def step(group, depth, base, learned, kin_data):
         is_one = len(group) == 1
-        data, families = _dataset(tuple(each.name for each in group), None if is_one else family)
-        prior = kin_prior(base, learned) if learned else base
-        result = fit(data.only(np.flatnonzero([each != {family} for each in families])), prior)
+        teachers = _teachers(group) if depth == 1 else group
+        if not any(each.teaches_widest for each in group):
+            base = widest_prior(group, base if learned else None)
+        data, result = _fit_together(teachers, family, kin_prior(base, learned) if learned else base)
         if depth == 1:
             groups[group[0].kin[0]], kin_data = result.coefficients, data
         if is_one:
@@ -88,12 +91,54 @@ def fit_kin(tables, family=None, wanted=lambda table: True):
 
     for group in _split(tables, 0):
         if any(map(wanted, group)):
-            step(group, 1, widest_prior(group), None, None)
+            lender = _BORROWS_FROM.get(group[0].kin[0])
+            priors[group[0].kin[0]] = widest_prior(_teachers(group), priors.get(lender))
+            step(group, 1, priors[group[0].kin[0]], groups.get(lender), None)
     return found, groups
 
 
-def widest_prior(group):
-    keys = {key for each in group for row in each.rows for key in published.kernels(*row[:2]).keys}
+def _teachers(group):
+    """Where some tables were timed under one protocol, the others only learn from them."""
+    return [each for each in group if each.teaches_widest] or group
+
+
+def _fit_together(tables, family, prior):
+    """Tables that share few networks get their paces from a fit: first to the largest, and then to them all."""
+    names = tuple(each.name for each in tables)
+    if len(tables) == 1 or all(each.teaches_widest for each in tables):
+        data, families = _dataset(names, family if len(tables) > 1 else None)
+        return data, fit(data.only(np.flatnonzero([each != {family} for each in families])), prior)
+    data, rows, owners = _side_by_side(names)
+    kept = np.array([row.family != family for row in rows])
+    counts = Counter(row[:2] for row in rows)
+    weight = np.concatenate([weights([row.family for row in each.rows]) for each in tables])
+    weight /= [counts[row[:2]] for row in rows]  # a network counts once, however many tables have it
+    logs = np.log([row.ms for row in rows])
+    chosen = kept & (owners == np.bincount(owners, weight * kept).argmax())
+    paced = data.only(np.flatnonzero(kept))
+    paced.ms = np.exp(logs)
+    for _ in range(2):
+        paced.sample_weight = weight * chosen
+        errors = logs - np.log(fit(paced, prior).ms)
+        paces = [np.median(errors[own]) if (own := kept & (owners == i)).any() else 0 for i in range(len(tables))]
+        paced.ms = np.exp(logs - np.take(paces, owners))
+        chosen = kept
+    return data, fit(paced, prior)
+
+
+@cache
+def _side_by_side(names):
+    """The rows of these tables in one Dataset, and the place of each row's table."""
+    tables = [each for each in published.tables() if each.name in names]
+    rows = [row for each in tables for row in each.rows]
+    owners = np.arange(len(tables)).repeat([len(each.rows) for each in tables])
+    return Dataset([row.kernels for row in rows], [row.ms for row in rows]), rows, owners
+
+
+def widest_prior(group, wider=None):
+    """With the kinds of kernel that the group has, and those of a wider group's prior."""
+    keys = {key for each in group for row in each.rows for key in row.kernels.keys}
+    keys.update(term.key for term in (wider.costs if wider else ()))
     if group[0].kin[0] == "tflite gpu":
         keys.update(kernel.keys[0] for _, kernel, _ in published.gpu_kernels())
     prior = load_prior(group[0].kin[0].split()[1], sorted(keys.union(ALWAYS)))
@@ -103,7 +148,7 @@ def widest_prior(group):
 def _split(tables, depth):
     parts = defaultdict(list)
     for table in tables:
-        parts[(*table.kin, table.name)[depth]].append(table)
+        parts[table.kin[depth] if depth < len(table.kin) else table.name].append(table)
     return list(parts.values())
 
 

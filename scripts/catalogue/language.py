@@ -5,8 +5,8 @@ from collections import defaultdict
 from functools import cache
 from typing import NamedTuple
 
+import networks
 import numpy as np
-import published
 from msgspec.structs import replace
 
 from edgemeter import Setup
@@ -62,7 +62,7 @@ def sizes():
             *(int(row[key]) for key in keys),
             window=int(row["sliding_window"] or 0),
         )
-        for row in published.records("llm-edge/architectures.csv")
+        for row in networks.records("llm-edge/architectures.csv")
         if row["family"] != "gpt_oss"
     }
 
@@ -92,7 +92,7 @@ def _peak(given):
 
 def tables():
     grouped = defaultdict(list)
-    for row in published.records("llm-edge/throughput.csv.xz"):
+    for row in networks.records("llm-edge/throughput.csv.xz"):
         if row["source"] in CREDITS and row["arch"] in sizes() and row["weights"].upper() in _RECIPES:
             grouped[row["device"], row["runtime"]].append(row)
     for (product, runtime), given in grouped.items():
@@ -101,7 +101,7 @@ def tables():
             device = first["soc"].removeprefix("Apple").replace(" ", "").lower()
             known = {"runtime_version": first["runtime_version"], "delegate": first["unit"]}
             known["cpu"] = None if first["soc"] == product else first["soc"]
-            known["ram_bytes"] = published.ram_bytes(RAM_GB[device])
+            known["ram_bytes"] = networks.ram_bytes(RAM_GB[device])
             known["flash_attention"] = True if runtime == "llama.cpp" else None
             yield Table(
                 f"{device}-{runtime.removesuffix('-lm').replace('.', '')}-{first['unit']}",
@@ -138,10 +138,10 @@ def predictor(table):
         validation=replace(score(judged), models=(), raw=None),
         scope=f"{len(reaches)} language models, in {recipes}",
         credit=table.credit,
-        memory=replace(memory, coefficients=published.rounded(memory.coefficients | _ONLY_ON_CPUS)),
+        memory=replace(memory, coefficients=networks.rounded(memory.coefficients | _ONLY_ON_CPUS)),
         kinds={
             key: CostModel(
-                samples=len(data.members.get(key, ())), spread=0, limits={}, coefficients=published.rounded(each)
+                samples=len(data.members.get(key, ())), spread=0, limits={}, coefficients=networks.rounded(each)
             )
             for key, each in fit(data, load_prior("roofline", sorted(keys))).coefficients.items()
         },

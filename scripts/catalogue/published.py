@@ -2,26 +2,20 @@
 
 import ast
 import csv
-import json
-import lzma
 import re
 from collections import defaultdict
 from functools import cache
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
+
+import recipe_tables
+from networks import DATA, Row, Table, family_of, records
 
 from edgemeter import Setup
-from edgemeter.formats.ncnn.param import Layer, param_text
-from edgemeter.formats.reading import read_bytes
 from edgemeter.formats.writing import new_builder
-from edgemeter.lowering.dialects import ANY_FORMAT
 from edgemeter.lowering.kernels import lower
-from edgemeter.predictor.lowering import lower_for
+from edgemeter.records.hardware import known_hardware
 from edgemeter.training.fit.dataset import Kernels
-from edgemeter.training.fit.table_fit import RULES
-
-DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
 
 QED = (
     "Latencies from Li, Paolieri and Golubchik, A Benchmark for ML Inference Latency on Mobile Devices (EdgeSys 2024), "
@@ -29,29 +23,6 @@ QED = (
 )
 QAI = "Latencies from Qualcomm Technologies, github.com/qualcomm/ai-hub-models v0.47.0. BSD 3-Clause licence."
 NCNN = "Latencies from Tencent and ncnn's contributors, github.com/Tencent/ncnn. BSD 3-Clause licence."
-
-# The first pattern that a network's name has is its family, in every table.
-FAMILIES = {
-    "regnet": "regnet",
-    "resnext": "resnext",
-    "video": "r2plus1d|r3d|mc3",
-    "resnet": "resnet",
-    "mobilevit": "mobilevit",
-    "efficientvit": "efficientvit",
-    "vit": "^(deit|vit|beit|vision_transformer)",
-    "swin": "swin",
-    "levit": "levit",
-    "mobilenet_v3": "mobilenet_?v3",
-    "mobilenet_v2": "mobilenet_?v2",
-    "mobilenet": "mobilenet",
-    "mnasnet": "mnasnet|proxyless|fbnet|spnasnet",
-    "efficientnet": "efficientnet",
-    "shufflenet": "shufflenet|nanodet|FastestDet|fastestv2",
-    "inception": "inception|googlenet",
-    "plain": "vgg|alexnet|diracnet",
-    "dla": "^dla",
-}
-TRANSFORMERS = {"vit", "swin", "levit", "mobilevit", "efficientvit", "focalnet", "poolformer", "swiftformer"}
 
 # Each phone's name, and the cores of its clusters.
 PHONES = {
@@ -62,52 +33,9 @@ PHONES = {
     "iphonexs": ("Apple iPhone XS", {"large": "Vortex", "small": "Tempest"}, "Apple GPU"),
     "iphone7": ("Apple iPhone 7", {"large": "Hurricane"}, "Apple GPU"),
 }
-# The most that each is sold with. The boards' are in ncnn_devices.tsv.
-RAM_GB = {"pixel4": 6, "mi8se": 6, "onefusion": 6, "a03s": 4, "iphonexs": 4, "iphone7": 2}
-RAM_GB |= {"galaxy-s24": 12, "galaxy-s25": 12}
 # Its published graph has Gemm layers. Until 2026 they were InnerProduct, which is other code, and the runs are older.
 _CHANGED_SINCE = "vision_transformer"
 _LAYER_KEYS = ("Input_shape", "Input_channel", "Output_shape", "Stride", "Kernel", "Filter", "Group")
-
-
-class Row(NamedTuple):
-    network: str
-    precision: str | None  # that the graph is priced in
-    ms: float
-
-    @property
-    def family(self):
-        return family_of(self.network)
-
-
-class Table(NamedTuple):
-    name: str
-    setup: Setup
-    kin: tuple[str, ...]  # ever narrower groups of tables that behave alike
-    credit: str
-    date: str  # of the source
-    rows: list[Row]
-    note: str | None = None
-
-
-@cache
-def family_of(network):
-    name = network.split("-")[1] if network.startswith(("timm-", "pytorchcv-", "torchvision-")) else network
-    found = (family for family, pattern in FAMILIES.items() if re.search(pattern, name))
-    return next(found, re.match("[a-zA-Z]+", name)[0])
-
-
-def ram_bytes(gigabytes):
-    return None if gigabytes in (None, "-") else round(float(gigabytes) * 2**30)
-
-
-def rounded(values):
-    return {name: float(f"{value:.4g}") for name, value in values.items()}
-
-
-def records(path):
-    with (lzma.open if path.endswith(".xz") else open)(DATA / path, "rt", newline="") as file:
-        return list(csv.DictReader(file))
 
 
 def _recipes(folder):
@@ -118,36 +46,6 @@ def _recipes(folder):
         if row["match"] != "differs"
     }
     return {model: name for model, name in named.items() if (DATA / "graphs" / f"{name}.onnx.xz").exists()}
-
-
-@cache
-def _ncnn_graphs():
-    return {(each := json.loads(line))["model"]: each for line in (DATA / "ncnn-benchmark/graphs.jsonl").open()}
-
-
-def ncnn_param(network):
-    """The text of its `.param` file, and its input's shape."""
-    found = _ncnn_graphs()[network]
-    layers = [
-        Layer(n["op"], n["name"], n["inputs"], n["outputs"], {int(key): value for key, value in n["params"].items()})
-        for n in found["nodes"]
-    ]
-    return param_text(layers), (1, *found["input_chw"])
-
-
-@cache
-def graph(network):
-    if network in _ncnn_graphs():
-        text, shape = ncnn_param(network)
-        return read_bytes(network, text.encode(), {"": shape})
-    return read_bytes(network, lzma.decompress((DATA / "graphs" / f"{network}.onnx.xz").read_bytes()))
-
-
-@cache
-def kernels(network, precision):
-    """None for a network with an op that has no cost."""
-    lowered = lower_for(graph(network), frozenset(RULES), ANY_FORMAT, precision=precision)
-    return None if lowered.unpriced else Kernels.of([kernel.row() for kernel in lowered.kernels])
 
 
 def phones():
@@ -169,7 +67,7 @@ def phones():
             runtime_version=" and ".join(versions),
             delegate=None if threads else "gpu",
             threads=threads,
-            ram_bytes=ram_bytes(RAM_GB[device]),
+            ram_bytes=known_hardware()[device].ram_bytes,
         )
         width = "one core" if threads == 1 else "several cores"
         kin = (f"{runtime} gpu", core) if unit == "gpu" else (f"{runtime} cpu", width, core)
@@ -201,7 +99,7 @@ def npus():
             runtime={"tflite": "benchmark_model", "onnx": "onnxruntime"}.get(runtime, runtime),
             runtime_version=version and f"with QAIRT {version[1]}",
             delegate="npu",
-            ram_bytes=ram_bytes(RAM_GB.get(device)),
+            ram_bytes=known_hardware()[device].ram_bytes,
         )
         found = [Row(recipes[row["model"]], precisions[row["precision"]], float(row["latency_ms"])) for row in rows]
         yield Table(f"{device}-{runtime}-npu", setup, ("hexagon npu", chip), QAI, "2026-02", found)
@@ -223,14 +121,15 @@ def boards():
         if name in names or (not on_gpu and (threads > 8 or first["powersave"] == "1")):
             continue
         names.add(name)
+        hardware = known_hardware()[device["name"]]
         setup = Setup(
             device=device["name"],
-            product=device["product"],
+            product=hardware.product,
             cpu=device["gpu" if on_gpu else "cpu"],
             runtime="ncnn",
             delegate="vulkan" if on_gpu else "none",
             threads=None if on_gpu else threads,
-            ram_bytes=ram_bytes(device["ram_gb"]),
+            ram_bytes=hardware.ram_bytes,
         )
         width = "one core" if threads == 1 else "several cores"
         found = [Row(row["model"], None, float(row["avg_ms"])) for row in runs[first["run"]]]
@@ -271,5 +170,5 @@ def _kernel(operation, side, channels, result, stride, size, count, groups):
 
 @cache
 def tables():
-    found = (*phones(), *npus(), *boards())
-    return [each._replace(rows=[row for row in each.rows if kernels(*row[:2])]) for each in found]
+    found = (*phones(), *npus(), *boards(), *recipe_tables.tables())
+    return [each._replace(rows=[row for row in each.rows if row.kernels]) for each in found]

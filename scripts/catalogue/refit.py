@@ -3,9 +3,11 @@
 import argparse
 import math
 import os
+import re
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
+from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -13,6 +15,7 @@ import bounds
 import kin
 import language
 import msgspec
+import networks
 import numpy as np
 import published
 from msgspec.structs import replace
@@ -20,12 +23,16 @@ from msgspec.structs import replace
 from edgemeter.lowering.dialects import ANY_FORMAT
 from edgemeter.lowering.rows import WEIGHTED_FAMILIES, KernelKey
 from edgemeter.predictor.catalogue import SHIPPED, catalogue_paths
-from edgemeter.predictor.file import SUFFIX, CostModel, PredictorFile, write_predictor
+from edgemeter.predictor.file import SUFFIX, Caveat, CostModel, PredictorFile, read_predictor, write_predictor
 from edgemeter.records.results.evaluation import Z90, Scored, score
+from edgemeter.training.fit.domain import domain_of_families
+from edgemeter.training.fit.energy_fit import fit_energy
+from edgemeter.training.fit.holdout import Timed
 from edgemeter.training.fit.kinship import LEARNED
-from edgemeter.training.fit.table_fit import RULES
 
 MAX_MEDIAN_ERROR = 0.25  # on families left out. A table with more supports no useful predictor
+_THIN = 20  # rows
+_ON_THE_METER = "the whole board, its idle power too"  # in MLPerf, the one source of energies
 LEFT_OUT = Path(__file__).resolve().parents[2] / "build" / "benchmarks" / "catalogue.json"
 PRECISIONS = {None: "float", "int8": "int8", "int16": "16-bit activations"}
 
@@ -37,29 +44,70 @@ def spread(errors, families):
     return round(float(np.abs(errors)[order[reached]]) / Z90, 4)
 
 
-def comparisons(table, predicted):
+def timed_precisions(table):
+    """Those in which leaving out a family says something. With one family, nothing of that precision is left."""
+    families = defaultdict(set)
+    for row in table.rows:
+        families[row.precision].add(row.family)
+    return {precision for precision, own in families.items() if len(own) > 1 or table.teaches_widest}
+
+
+def left_out_errors(table, left_out):
+    """Logarithms, with their families. A thin table has too few, and takes those of its nearest kin too."""
+    is_thin = len(table.rows) < _THIN and not table.teaches_widest
+    tables = [each for each in published.tables() if each.kin == table.kin] if is_thin else [table]
+    pairs = [
+        (math.log(ms / row.ms), row.family)
+        for each in tables
+        for row, ms in zip(each.rows, left_out[each.name], strict=True)
+        if row.precision in timed_precisions(each)
+    ]
+    errors, families = zip(*pairs, strict=True)
+    return np.array(errors), np.array(families)
+
+
+def comparisons(table, left_out):
     """Each family is judged by the interval that the other families' errors set."""
-    families, errors = np.array([row.family for row in table.rows]), np.log(predicted / [row.ms for row in table.rows])
+    errors, families = left_out_errors(table, left_out)
     reaches = {each: math.exp(Z90 * spread(errors[families != each], families[families != each])) for each in families}
+    precisions = timed_precisions(table)
     return [
-        Scored(row.network, row.ms, ms, ms / reaches[row.family], ms * reaches[row.family])
-        for row, ms in zip(table.rows, predicted.tolist(), strict=True)
+        (row, Scored(row.network, row.ms, ms, ms / reaches[row.family], ms * reaches[row.family]))
+        for row, ms in zip(table.rows, map(float, left_out[table.name]), strict=True)
+        if row.precision in precisions
     ]
 
 
+def _sort_of(row):
+    if row.network.startswith(("yolobench-", "yolox-")):
+        return "YOLO detector"
+    return "vision transformer" if row.family in networks.TRANSFORMERS else "CNN"
+
+
 def scope(table):
-    networks = {row.network.removesuffix("_int8"): row.family in published.TRANSFORMERS for row in table.rows}
-    counts = {"CNN": len(networks) - sum(networks.values()), "vision transformer": sum(networks.values())}
+    """One detector at several sizes counts once."""
+    names = {re.sub(r"_int8$|(?<=^yolobench)(-.*)-[0-9]+$", r"\1", row.network): _sort_of(row) for row in table.rows}
+    counts = sorted(Counter(names.values()).items())
     precisions = {"int8" if row.network.endswith("_int8") else row.precision for row in table.rows}
-    seen = " and ".join(f"{count} {name}{'s' * (count > 1)}" for name, count in counts.items() if count)
+    seen = " and ".join(f"{count} {name}{'s' * (count > 1)}" for name, count in counts)
     seen += ", in " + " and ".join(name for key, name in PRECISIONS.items() if key in precisions)
     return f"{seen} ({table.note})" if table.note else seen
+
+
+def _is_in_timed_precision(table, key):
+    """How one precision compares with another is the device's own, so its kin can't vouch for one."""
+    precisions = timed_precisions(table)
+    if key.precision == "int8":
+        return "int8" in precisions
+    return None in precisions or key.op.family not in WEIGHTED_FAMILIES
 
 
 def cost_model(table, fitted, key):
     """A kind that only its kin ran counts as timed, except on an NPU, which may lack it."""
     sources = (fitted.data,) if table.setup.delegate == "npu" else (fitted.data, fitted.kin_data)
     data = next((each for each in sources if key in each.members), None)
+    if not (table.teaches_widest or _is_in_timed_precision(table, key)):
+        data = None
     samples, limits = 0, {}
     if data:
         samples, features = len(data.members[key]), data.features(data.members[key])
@@ -67,9 +115,16 @@ def cost_model(table, fitted, key):
     return CostModel(
         samples=samples,
         spread=0,
-        coefficients=published.rounded(fitted.coefficients[key]),
-        limits=published.rounded(limits),
+        coefficients=networks.rounded(fitted.coefficients[key]),
+        limits=networks.rounded(limits),
     )
+
+
+def familiar(table):
+    """Many of the newer tables hold one sort of network, and their errors say little of another."""
+    if table.teaches_widest:
+        return None
+    return domain_of_families([row.kernels for row in table.rows], [row.family for row in table.rows])
 
 
 def predictor(table, fitted, sigma=0.1, validation=None):
@@ -86,13 +141,23 @@ def predictor(table, fitted, sigma=0.1, validation=None):
         date=table.date,
         setup=table.setup,
         model_format=ANY_FORMAT,
-        rules=RULES,
+        rules=table.rows[0].rules,
         spread=sigma,
         validation=validation,
         scope=scope(table),
         credit=table.credit,
+        familiar=familiar(table),
+        energy=fit_energy([Timed(row.network, row.kernels, row.ms, row.mj) for row in table.rows], _ON_THE_METER),
         kinds=kinds,
     )
+
+
+def write_pi5_on_one_thread():
+    """NetsPresso states no threads. So its fit has this name too, with the most that one thread could cost."""
+    stored = read_predictor(SHIPPED / f"pi5-tflite-4threads{SUFFIX}")
+    message = "its source states no threads, and is faster than one core can be; one thread may take 4 times as long"
+    setup = replace(stored.setup, threads=1)
+    write_predictor(SHIPPED / f"pi5-tflite-1thread{SUFFIX}", replace(stored, setup=setup, caveat=Caveat(message, 4)))
 
 
 def main():
@@ -104,20 +169,20 @@ def main():
     LEFT_OUT.write_bytes(msgspec.json.encode({name: ms.tolist() for name, ms in left_out.items()}))
     fits, groups = kin.fit_kin(tables)
     learned = {
-        name: {str(key): published.rounded(each) for key, each in group.items()} for name, group in groups.items()
+        name: {str(key): networks.rounded(each) for key, each in group.items()} for name, group in groups.items()
     }
     LEARNED.write_bytes(msgspec.json.encode(learned) + b"\n")
     released = {path.stem for path in catalogue_paths()}  # users' programs name these, so they stay
     for path in catalogue_paths():
         path.unlink()
-    for table in tables:
-        found = replace(score(comparisons(table, left_out[table.name])), models=(), raw=None)
+    for table in (each for each in tables if each.is_shipped):
+        found = replace(score([scored for _, scored in comparisons(table, left_out)]), models=(), raw=None)
         if found.median_error > MAX_MEDIAN_ERROR and table.name not in released:
             print(f"left out {table.name}: median error {found.median_error:.0%}")
             continue
-        errors = np.log(left_out[table.name] / [row.ms for row in table.rows])
-        sigma = spread(errors, [row.family for row in table.rows])
+        sigma = spread(*left_out_errors(table, left_out))
         write_predictor(SHIPPED / f"{table.name}{SUFFIX}", predictor(table, fits[table.name], sigma, found))
+    write_pi5_on_one_thread()
     for table in language.tables():
         write_predictor(SHIPPED / f"{table.name}{SUFFIX}", language.predictor(table))
     bounds.write(tables)

@@ -5,7 +5,7 @@ from typing import Any, Unpack
 
 from edgemeter.api.arguments import OnProgress, RunArguments, reading_of, setup_of
 from edgemeter.formats.input_shapes import SharedShapes
-from edgemeter.predicting.options import options_from
+from edgemeter.predicting.options import PredictOptions, options_from
 from edgemeter.predicting.predictor import Predictor
 from edgemeter.records.files import StrPath
 from edgemeter.records.results.advice import Advice
@@ -14,6 +14,7 @@ from edgemeter.runtimes.loading import Model
 
 
 class DecidingArguments(RunArguments, total=False):
+    on: str | None
     op_costs: Mapping[str, float] | None
     threads: int | None
     device: str | None
@@ -24,6 +25,15 @@ class DecidingArguments(RunArguments, total=False):
 
 def measuring_of(given: DecidingArguments) -> dict[str, Any]:
     return setup_of(given, device=given.get("device"), duration=given.get("duration"), timeout=given.get("timeout"))
+
+
+def predictor_of(
+    model: Model, predictor: Predictor | StrPath | None, options: PredictOptions, given: DecidingArguments
+) -> Predictor | StrPath | None:
+    """With `on`, that device's best for the model."""
+    from edgemeter.jobs.by_device import best_predictor
+
+    return predictor if (on := given.get("on")) is None else best_predictor(model, on, predictor, options)
 
 
 def advise(
@@ -47,6 +57,7 @@ def advise(
     asked: dict[str, Any] = {"max_ms": max_ms, "prompt_tokens": prompt_tokens, "new_tokens": new_tokens}
     options = options_from(input_shapes=shapes, signature=signature, op_costs=arguments.get("op_costs"), **asked)
     measuring = measuring_of(arguments), arguments.get("on_progress")
+    predictor = predictor_of(model, predictor, options, arguments)
     return advising.advise(model, predictor, options, arguments.get("threads"), output, verify, *measuring)
 
 
@@ -67,4 +78,5 @@ def compare(
     shapes, signature = reading_of(arguments)
     options = options_from(input_shapes=SharedShapes(shapes), signature=signature, op_costs=arguments.get("op_costs"))
     measuring = measuring_of(arguments), arguments.get("on_progress")
+    predictor = predictor_of(base, predictor, options, arguments)
     return comparing.compare([base, new], predictor, options, arguments.get("threads"), max_slower, *measuring)

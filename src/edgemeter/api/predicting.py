@@ -1,6 +1,6 @@
 """Predicting, with a named predictor or with this machine's."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
 from edgemeter.formats.sweeps import Sizes, is_sweep, listed, points
@@ -20,6 +20,7 @@ def predict(
     model: Model,
     predictor: Predictor | StrPath | None = None,
     *,
+    on: str | Sequence[str] | None = None,
     dims: Mapping[str, Sizes] | None = None,
     threads: Sizes | None = None,
     **arguments: Unpack[PredictArguments],
@@ -27,9 +28,15 @@ def predict(
     """With no `predictor` this machine's is used, and is built first, in a minute, if there is none.
 
     A list in `dims` or for `threads` makes a sweep, and gives `Results` with a Prediction for each point.
+    `on` names devices, and gives `Results` from each of their predictors that runs the model, the best first.
     The other arguments are those of `Predictor.predict`.
     """
     options = options_from(**arguments)
+    if on is not None:
+        from edgemeter.jobs.by_device import check_alone, predictions_on
+
+        check_alone(predictor=predictor, threads=threads)
+        return Results(predictions_on(model, on, points(options.shapes, dims), options))
     counts = [None] if threads is None else listed("--threads", threads)
     named = None if predictor is None else as_predictor(predictor)
     results = Results(predict_sweep(model, named, options, points(options.shapes, dims), counts))

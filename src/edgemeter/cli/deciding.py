@@ -21,6 +21,7 @@ from edgemeter.reports import terminal
 @click.argument("base")
 @click.argument("new")
 @options.predictor
+@options.on_one_device
 @click.option("--max-slower", metavar="10%", help="Exit with 3 if NEW is slower by more.")
 @click.option("--format", "form", type=click.Choice(("text", "markdown")), help="Markdown suits a pull request.")
 @options.reading
@@ -60,6 +61,7 @@ def compare(base: str, new: str, form: str | None, top: int, as_json: bool, **se
 @click.argument("model")
 @click.option("--max-ms", type=float, required=True, metavar="X", help="The budget. Exit with 3 if nothing fits it.")
 @options.predictor
+@options.on_one_device
 @click.option("-o", "--output", metavar="DIR", help="Write each option there, as a file that runs.")
 @click.option("--verify", is_flag=True, help="Also measure each option.")
 @options.reading

@@ -196,12 +196,16 @@ max_ms = click.option(
     callback=_finite,
     help="Exit with 3 past this latency.",
 )
-max_mb = click.option(
-    "--max-mb",
-    type=click.FloatRange(0, min_open=True),
-    callback=_finite,
-    help="Exit with 3 past this peak memory.",
-)
+
+
+def _limit(flag: str, meaning: str) -> Any:
+    return click.option(flag, type=click.FloatRange(0, min_open=True), callback=_finite, help=f"Exit with 3 {meaning}.")
+
+
+max_mb = _limit("--max-mb", "past this peak memory")
+max_mj = _limit("--max-mj", "past this energy for one run")
+min_fps = _limit("--min-fps", "under this many runs a second")
+on_one_device = click.option("--on", metavar="DEVICE", help="Use this device's best predictor, as for pi5.")
 reply_tokens = together(
     click.option(
         "--prompt-tokens", type=int, metavar="P", help="The length of a language model's prompt.  [default: 512]"

@@ -25,6 +25,7 @@ _MAX_RANKED, _MAX_COLUMNS, _MAX_DESCRIBED = 100, 5, 3
 
 @click.command(
     epilog=options.example(
+        "predict model.onnx --on pi5,galaxy-s25 --min-fps 30",
         "predict model.tflite",
         "predict model.onnx --predictor 'pi5-*' --predictor galaxy-s25-qnn-npu --max-ms 30",
         "predict bert.onnx --dim sequence=32,64,128",
@@ -32,6 +33,7 @@ _MAX_RANKED, _MAX_COLUMNS, _MAX_DESCRIBED = 100, 5, 3
     )
 )
 @click.argument("models", nargs=-1, metavar="MODEL...")
+@click.option("--on", multiple=True, metavar="DEVICE,...", help="Devices, by name or by words such as 'android'.")
 @click.option(
     "--predictor",
     "names",
@@ -49,7 +51,9 @@ _MAX_RANKED, _MAX_COLUMNS, _MAX_DESCRIBED = 100, 5, 3
 @options.thread_counts("Which of the predictor's thread counts.  [default: its fewest]")
 @options.top
 @options.max_ms
+@options.min_fps
 @options.max_mb
+@options.max_mj
 @options.tokens
 @click.option("--weights", metavar="TYPE", help="Predict a language model with weights of this type, such as Q4_K_M.")
 @click.option(
@@ -60,6 +64,7 @@ _MAX_RANKED, _MAX_COLUMNS, _MAX_DESCRIBED = 100, 5, 3
 @options.as_json
 def predict(
     models: tuple[str, ...],
+    on: tuple[str, ...],
     names: tuple[str, ...],
     input_shapes: dict[str, tuple[int, ...]],
     dims: dict[str, tuple[int, ...]],
@@ -87,6 +92,12 @@ def predict(
     elif not models:
         raise click.UsageError("Missing argument 'MODEL...'")
     predict_options = options_from(input_shapes=every[0], **arguments)
+    if on:
+        from edgemeter.cli.by_device import predict_on
+        from edgemeter.jobs.by_device import check_alone
+
+        check_alone(predictor=names, threads=threads, ray=ray)
+        return predict_on(on, given, every, predict_options, Output(as_json))
     max_ms = predict_options.budget.max_ms
     if len(every) > 1:
         if ray:

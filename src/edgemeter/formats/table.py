@@ -18,12 +18,29 @@ _UNITS = {"ms": 1.0, "us": 0.001, "μs": 0.001, "ns": 1e-6, "s": 1000.0}
 _HEADER_WITHIN = 50  # lines
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _FIGURE = re.compile(r"[+.,]?[0-9][0-9.,e+\s'-]*(?:[mµμun]?s)?$", re.IGNORECASE)
+_OPTIONAL = ("dims", "precision", "energy_mj")
+_PRECISIONS = {name: name for name in ("fp32", "fp16", "int8", "dynamic", "int4")}
+_PRECISIONS |= {"float": "fp32", "float32": "fp32", "float16": "fp16", "uint8": "int8", "w8a8": "int8"}
 _SUMMARY_ROWS = frozenset(("total", "totals", "sum", "mean", "average", "median"))
 
 
 class Row(NamedTuple):
     model: str  # a path relative to the table, or an id
     latency_ms: float | None
+    dims: dict[str, int] = {}
+    precision: str | None = None  # that a float model was converted to
+    energy_mj: float | None = None
+
+
+class _Measure(NamedTuple):
+    """What a column of numbers holds, and the units that a cell may end in, with their factors."""
+
+    what: str
+    units: dict[str, float]
+
+
+_LATENCY = _Measure("a latency", _UNITS)
+_ENERGY = _Measure("an energy", {"mj": 1.0, "uj": 0.001, "μj": 0.001, "j": 1000.0})
 
 
 def column_to_ms(name: str) -> float:
@@ -33,14 +50,19 @@ def column_to_ms(name: str) -> float:
 
 
 def read_table(path: StrPath, column: str | None = None) -> list[Row]:
-    """A CSV with a `model` column and `latency_ms` or `latency_us`. Another `column` may have gaps."""
+    """A CSV with a `model` column and `latency_ms` or `latency_us`. Another `column` may have gaps.
+
+    The columns `dims`, `precision` and `energy_mj` may be there too, and may have gaps.
+    """
     lines = _lines(read_text(path))
     start, delimiter, names = _header(path, lines, (_name(column),) if column else COLUMNS)
     columns = [name for name in names if name in ((_name(column),) if column else COLUMNS)]
     if len(columns) > 1 or names.count("model") > 1:
         raise EdgemeterError(path, "more than one model or latency column", "Keep one of each")
+    if twice := [name for name in _OPTIONAL if names.count(name) > 1]:
+        raise EdgemeterError(path, f"more than one `{twice[0]}` column", "Keep one")
     model_at, latency_at = names.index("model" if "model" in names else "id"), names.index(columns[0])
-    cells: list[tuple[int, str, str]] = []
+    cells: list[tuple[int, str, str, dict[str, str]]] = []
     left_out = []
     for number, row in _records(path, lines, start + 1, delimiter, latency_at):
         if not any(row) or list(map(_name, row)) == names:
@@ -54,16 +76,24 @@ def read_table(path: StrPath, column: str | None = None) -> list[Row]:
             fix = "Put quotes around a value that holds the separator, such as a decimal comma"
             raise EdgemeterError(path, f"line {number} has more cells than the header", fix)
         if cells or not (_name(value) == columns[0][-2:] or not (_name(value) or model)):  # not a row of units
-            cells.append((number, model, value))
+            cells.append((number, model, value, dict(zip(names, row, strict=False))))
     if not cells:
         cause = (
             f"its rows all look like comments or totals ({some(left_out, 3)})" if left_out else "the table has no rows"
         )
         raise EdgemeterError(path, cause, "Add a line for each model")
-    mark, to_ms = _decimal_mark([value for _, _, value in cells], delimiter), column_to_ms(columns[0])
+    figures = [value for _, _, value, _ in cells] + [others.get("energy_mj", "") for *_, others in cells]
+    mark = _decimal_mark(figures, delimiter)
+    to_ms = column_to_ms(columns[0])
     rows = [
-        Row(_model(path, number, model), _latency(path, number, value, mark, to_ms) if value or not column else None)
-        for number, model, value in cells
+        Row(
+            model=_model(path, number, model),
+            latency_ms=_amount(path, number, value, mark, _LATENCY, to_ms) if value or not column else None,
+            dims=_dims(path, number, others.get("dims", "")),
+            precision=_precision(path, number, others.get("precision", "")),
+            energy_mj=_amount(path, number, mj, mark, _ENERGY) if (mj := others.get("energy_mj")) else None,
+        )
+        for number, model, value, others in cells
     ]
     if left_out:
         notify(f"{os.fspath(path)}: left out as a comment or a total: {some(left_out, 10)}")
@@ -133,10 +163,11 @@ def _decimal_mark(values: list[str], delimiter: str) -> str | None:
     return "." if delimiter == "," and not any("," in value for value in values) else None
 
 
-def _latency(path: StrPath, line: int, value: str, mark: str | None, to_ms: float) -> float:
+def _amount(path: StrPath, line: int, value: str, mark: str | None, measure: _Measure, factor: float = 1.0) -> float:
     text = unicodedata.normalize("NFKC", value).lower().strip("' ")
-    if unit := re.search(r"\s*(ms|us|μs|ns|s)$", text):
-        text, to_ms = text[: unit.start()], _UNITS[unit[1]]
+    if unit := re.search(rf"\s*({'|'.join(measure.units)})$", text):
+        text = text[: unit.start()]
+        factor = measure.units[unit[1]]
     if re.fullmatch(r"\+?[1-9][0-9]{0,2}([ '][0-9]{3})+([.,][0-9]*)?", text):  # spaces that can only group thousands
         text = re.sub("[ ']", "", text)
     if mark is None and re.search(r"[.,]", text):
@@ -146,10 +177,29 @@ def _latency(path: StrPath, line: int, value: str, mark: str | None, to_ms: floa
     if re.fullmatch(rf"[1-9][0-9]{{0,2}}([{group}][0-9]{{3}})+([{mark or '.'}][0-9]*)?", text):
         text = text.replace(group, "")
     readable = group not in text and re.fullmatch(r"\+?([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[+-]?[0-9]+)?", text)
-    ms = float(text.replace(",", ".")) * to_ms if readable else 0.0
-    if not 0 < ms < math.inf:
-        raise EdgemeterError(path, f"line {line}: {brief(value, 40)!r} is not a latency", "Write a positive number")
-    return ms
+    amount = float(text.replace(",", ".")) * factor if readable else 0.0
+    if not 0 < amount < math.inf:
+        raise EdgemeterError(
+            path, f"line {line}: {brief(value, 40)!r} is not {measure.what}", "Write a positive number"
+        )
+    return amount
+
+
+def _dims(path: StrPath, line: int, cell: str) -> dict[str, int]:
+    text = unicodedata.normalize("NFKC", cell)
+    pair = r"([^\s,;=]+) *= *([0-9]{1,9})(?![0-9])"
+    sizes = {name: int(size) for name, size in re.findall(pair, text)}
+    if re.sub(pair, "", text).strip(" ,;") or text.count("=") != len(sizes):
+        cause = f"line {line}: {brief(cell, 40)!r} is not the sizes of dimensions"
+        raise EdgemeterError(path, cause, "Write them as side=320, or height=240 width=320")
+    return sizes
+
+
+def _precision(path: StrPath, line: int, cell: str) -> str | None:
+    if cell and _name(cell) not in _PRECISIONS:
+        fix = "Use fp32, fp16, int8, dynamic or int4, or leave it empty"
+        raise EdgemeterError(path, f"line {line}: {brief(cell, 40)!r} is not a precision", fix)
+    return _PRECISIONS.get(_name(cell))
 
 
 def _model(path: StrPath, line: int, name: str) -> str:

@@ -78,16 +78,23 @@ def _inside(node: Node, folded: set[Tensor]) -> int:
 
 def parameters(graph: Graph) -> int:
     """Elements of the weights, each tensor once. Integer shapes, axes and indices don't count."""
+    # Some weights are stored several to a byte.
+    unpacked = {node.inputs[node.packed[0]]: node.packed[1] for node in graph.walk() if node.packed}
+    return sum(unpacked.get(tensor, tensor.size) for tensor in _weights(graph))
+
+
+def weights_bytes(graph: Graph) -> int:
+    """In the types that they are stored in."""
+    return round(sum(tensor.nbytes for tensor in _weights(graph)))
+
+
+def _weights(graph: Graph) -> list[Tensor]:
     weights: set[Tensor] = set()
-    unpacked: dict[Tensor, int] = {}  # the counts of weights that are stored several to a byte
     for node in graph.walk():
         weights.update(t for t in node.inputs if t.constant and _is_weight(t))
         if node.op == Op.FILL and node.inputs and all(t.constant for t in node.inputs):
             weights.update(t for t in node.outputs if _is_weight(t))
-        if node.packed:
-            slot, count = node.packed
-            unpacked[node.inputs[slot]] = count
-    return sum(unpacked.get(tensor, tensor.size) for tensor in weights if tensor.shape is not None)
+    return [tensor for tensor in weights if tensor.shape is not None]
 
 
 def _is_weight(tensor: Tensor) -> bool:

@@ -42,7 +42,8 @@ def evaluate(
         try:
             if isinstance(reference, EdgemeterError):
                 raise reference
-            prediction = msgspec.structs.replace(predict_as_measured(chosen, *reference), kernels=())
+            whole = predict_as_measured(chosen, reference.graph, reference.known, reference.precision)
+            prediction = msgspec.structs.replace(whole, kernels=())
         except EdgemeterError as error:
             fail(error)
             continue

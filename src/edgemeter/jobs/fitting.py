@@ -13,7 +13,7 @@ from edgemeter.graph.model import Graph
 from edgemeter.graph.workload import WHOLE, Step
 from edgemeter.jobs.predicting import as_predictor
 from edgemeter.lowering.dialects import ANY_FORMAT
-from edgemeter.lowering.kernel_graph import KernelGraph
+from edgemeter.lowering.kernel_graph import Rules
 from edgemeter.measuring.references import Reference, Source, Tables
 from edgemeter.measuring.request import Request, measure_request, request_like
 from edgemeter.predicting.predictor import Predictor, stored_of
@@ -34,7 +34,7 @@ from edgemeter.runtimes.replies import steps
 from edgemeter.training.fit.calibration import MAX_MEASUREMENTS, calibrate_from_kin, calibrate_stored
 from edgemeter.training.fit.dataset import Kernels
 from edgemeter.training.fit.holdout import Timed
-from edgemeter.training.fit.table_fit import MIN_NETWORKS, RULES, fit_table
+from edgemeter.training.fit.table_fit import MIN_NETWORKS, fit_table, rules_for
 
 OnError = Callable[[EdgemeterError], None]
 
@@ -47,7 +47,8 @@ def fit(
     on_error: OnError | None,
     on_progress: Callable[[int], None] | None,
 ) -> Predictor:
-    rows = _Rows(sources, tables, output, on_error, lambda graph: lower_for(graph, frozenset(RULES), ANY_FORMAT))
+    rules = rules_for(setup)
+    rows = _Rows(sources, tables, output, on_error, frozenset(rules), ANY_FORMAT)
     for reference in tables.references(sources):
         if isinstance(reference, Reference) and reference.known is None:
             raise UsageError(reference.graph.name, "this is a model, with no latency", "Give a table, or use `build`")
@@ -62,7 +63,7 @@ def fit(
             cause,
             f"Give at least {MIN_NETWORKS}, or use `edgemeter calibrate --predictor PREDICTOR TABLE -o FILE`",
         )
-    return rows.finish(fit_table(timed, rows.setup(setup)), yardstick_ms)
+    return rows.finish(fit_table(timed, rows.setup(setup), rules), yardstick_ms)
 
 
 def calibrate(
@@ -77,10 +78,11 @@ def calibrate(
     on_progress: Callable[[float], None] | None,
 ) -> Predictor:
     source = None if predictor is None else as_predictor(predictor)
-    rules, model_format = (stored_of(source).rules, stored_of(source).model_format) if source else (RULES, ANY_FORMAT)
+    rules = stored_of(source).rules if source else rules_for(setup)
+    model_format = stored_of(source).model_format if source else ANY_FORMAT
     if isinstance(predictor, str | os.PathLike):
         tables.files.add(str(locate(predictor)))
-    rows = _Rows(sources, tables, output, on_error, lambda graph: lower_for(graph, frozenset(rules), model_format))
+    rows = _Rows(sources, tables, output, on_error, frozenset(rules), model_format)
     pending: list[Graph] = []
     for reference in tables.references(sources):
         if isinstance(reference, Reference) and reference.known is None:
@@ -101,6 +103,7 @@ def calibrate(
         is_language = any(tokens_of(known) for _, known in rows.found)
         every = ((path.stem, read_predictor(path)) for path in catalogue_paths())
         catalogue = {name: each for name, each in every if is_for_language(each.model_format) == is_language}
+        catalogue = {name: each for name, each in catalogue.items() if is_language or each.rules == rules}
         stored = calibrate_from_kin(catalogue, timed, rows.setup(setup))
     return rows.finish(stored, yardstick_ms)
 
@@ -132,17 +135,20 @@ class _Rows:
         tables: Tables,
         output: StrPath | None,
         on_error: OnError | None,
-        lower: Callable[[Graph], KernelGraph],
+        rules: Rules,
+        model_format: str,
     ) -> None:
         self.started = time.monotonic()
         self.tables = tables
         self.output = output
         self.on_error = on_error
-        self.lower = lower
+        self.rules = rules
+        self.model_format = model_format
         paths = [os.fspath(each) for each in (*sources, tables.models_file) if isinstance(each, str | os.PathLike)]
         tables.files.update(paths)
         self.subject = paths[0] if paths else "the measurements"
         self.found: list[tuple[Kernels, Measurement]] = []
+        self.energies: list[float | None] = []  # one for each that was found
         self.errors: list[EdgemeterError] = []
         self.check_output()
 
@@ -155,18 +161,18 @@ class _Rows:
             if isinstance(reference, EdgemeterError):
                 raise reference
             if reference.known:
-                self.found += [
-                    (self._kernels(runs), known) for runs, known in _phases(reference.graph, reference.known)
-                ]
+                phases = _phases(reference.graph, reference.known)
+                self.found += [(self._kernels(runs, reference.precision), known) for runs, known in phases]
+                self.energies += [reference.energy_mj] * len(phases)
         except EdgemeterError as error:
             if self.on_error is None:
                 raise
             self.errors.append(error)
 
-    def _kernels(self, runs: Sequence[Step]) -> Kernels:
+    def _kernels(self, runs: Sequence[Step], precision: str | None) -> Kernels:
         rows = []
         for _, graph, times in runs:
-            lowered = self.lower(graph)
+            lowered = lower_for(graph, self.rules, self.model_format, precision=precision)
             if unpriced := list({node.source_op: None for node, _ in lowered.unpriced}):
                 cause = f"the time of {some(unpriced)} is unknown, and would be counted as that of its other ops"
                 raise EdgemeterError(graph.name, cause, "Leave this model out")
@@ -182,8 +188,8 @@ class _Rows:
         readings = [known.yardstick_ms or 0.0 for _, known in self.found]
         level = median(readings) if all(readings) else None
         return [
-            Timed(known.model, kernels, (known.latency_ms or 0.0) * (level / reading if level else 1))
-            for (kernels, known), reading in zip(self.found, readings, strict=True)
+            Timed(known.model, kernels, (known.latency_ms or 0.0) * (level / reading if level else 1), mj)
+            for (kernels, known), reading, mj in zip(self.found, readings, self.energies, strict=True)
         ], level
 
     def setup(self, stated: Setup | None) -> Setup:

@@ -5,11 +5,13 @@ from collections import Counter
 
 from edgemeter.formats.catalog import FORMATS
 from edgemeter.formats.denormals import denormal_weights
-from edgemeter.graph.counts import multiply_adds, parameters
+from edgemeter.graph.counts import multiply_adds, parameters, weights_bytes
 from edgemeter.graph.dependence import sizing_warning
 from edgemeter.graph.model import Graph, Node, Tensor
 from edgemeter.graph.ops import Op
-from edgemeter.records.errors import UsageError, some
+from edgemeter.lowering.footprint import peak_tensor_bytes
+from edgemeter.lowering.kernels import lower
+from edgemeter.records.errors import EdgemeterError, UsageError, some
 from edgemeter.records.files import StrPath, check_output, write_atomic
 from edgemeter.records.results.inspection import Inspection, Port
 from edgemeter.runtimes.loading import load_graph
@@ -33,12 +35,24 @@ def inspect(graph: Graph) -> Inspection:
         op_types=dict(Counter(node.source_op for node in nodes).most_common()),
         macs=multiply_adds(graph),
         parameters=parameters(graph),
+        weights_bytes=weights_bytes(graph),
+        peak_tensor_bytes=_peak_tensor_bytes(graph),
         inputs=tuple(map(port_of, graph.inputs)),
         outputs=tuple(map(port_of, graph.outputs)),
         signature=graph.signature,
         signatures=graph.signatures,
         warnings=tuple(warnings),
     )
+
+
+def _peak_tensor_bytes(graph: Graph) -> int | None:
+    """With the ops run one by one in the file's order, as a runtime that fuses nothing runs them."""
+    if graph.sized_by:
+        return None
+    try:
+        return peak_tensor_bytes(lower(graph, frozenset(["fold:constants"])))
+    except EdgemeterError:
+        return None
 
 
 def _is_opaque(node: Node) -> bool:

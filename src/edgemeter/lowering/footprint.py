@@ -120,3 +120,10 @@ def _allocations(graph: KernelGraph) -> list[tuple[float, int, int]]:
         start, end = spans.get(owner := owners.get(tensor, tensor), (first, last))
         spans[owner] = min(start, first), max(end, last)
     return [(tensor.nbytes / _MB, *span) for tensor, span in spans.items() if tensor.shape is not None]
+
+
+def peak_tensor_bytes(graph: KernelGraph) -> int | None:
+    """Of inputs and results that are needed at one time. None if the size of one is unknown."""
+    if graph.unpriced or any(tensor.shape is None for tensor, _, _ in buffers(graph)):
+        return None
+    return round(footprint(graph)["live_tensors"] * _MB)

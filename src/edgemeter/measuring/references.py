@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from edgemeter.formats.input_shapes import InputShapes, SharedShapes
+from edgemeter.formats.hub import is_named
+from edgemeter.formats.input_shapes import InputShapes, SharedShapes, with_dims
 from edgemeter.formats.nn_meter.json_lines import Entry, holds_many, read_entries
 from edgemeter.formats.reading import model_file, read_ir_named
 from edgemeter.formats.recognising import is_model_file
-from edgemeter.formats.table import read_table
+from edgemeter.formats.table import Row, read_table
 from edgemeter.graph.model import Graph
+from edgemeter.lowering.quantizers import is_quantized
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import StrPath, read_text, sha256
 from edgemeter.records.results.measurement import Measurement
@@ -24,6 +26,11 @@ Source = Model | Measurement
 class Reference(NamedTuple):
     graph: Graph
     known: Measurement | None  # None: still to be measured
+    precision: str | None = None  # that a float Graph was converted to, before it was timed
+    energy_mj: float | None = None
+
+
+_Pair = tuple[Model | Entry | EdgemeterError, Measurement | Row | None]
 
 
 def as_list(sources: Any) -> list[Source]:
@@ -82,11 +89,16 @@ class Tables:
         for source in sources:
             try:
                 for model, known in self._pairs(source):
-                    yield model if isinstance(model, EdgemeterError) else self._reference(model, known)
+                    if isinstance(model, EdgemeterError):
+                        yield model
+                    elif isinstance(known, Row):
+                        yield self._of_row(model, known)
+                    else:
+                        yield self._reference(model, known, self.shapes)
             except EdgemeterError as error:
                 yield error
 
-    def _pairs(self, source: Source) -> Iterator[tuple[Model | Entry | EdgemeterError, Measurement | None]]:
+    def _pairs(self, source: Source) -> Iterator[_Pair]:
         if isinstance(source, Measurement):
             yield source.model, source
         elif not isinstance(source, str | os.PathLike):
@@ -116,11 +128,13 @@ class Tables:
             except EdgemeterError as error:
                 yield error, None
 
-    def _rows(self, path: StrPath) -> Iterator[tuple[Model | Entry | EdgemeterError, Measurement | None]]:
-        wanted: dict[str, list[float]] = {}
+    def _rows(self, path: StrPath) -> Iterator[_Pair]:
+        wanted: dict[str, list[Row]] = {}
         for row in read_table(path, self.column):
             if row.latency_ms is None:
                 self.blanks += 1
+            elif self.models_file is None and is_named(row.model):
+                yield row.model, row
             elif self.models_file is None:
                 model = Path(path).parent / row.model.replace("\\", "/")
                 if not model.suffix and not model.exists():
@@ -129,24 +143,34 @@ class Tables:
                         None,
                     )
                 else:
-                    yield model, _stated(str(model), row.latency_ms)
+                    yield model, row._replace(model=str(model))
             else:
-                wanted.setdefault(row.model, []).append(row.latency_ms)
+                wanted.setdefault(row.model, []).append(row)
         if self.models_file is None:
             return
         for entry in read_entries(self.models_file):
             if isinstance(entry, EdgemeterError):
                 raise entry
-            yield from ((entry, _stated(entry.name, ms)) for ms in wanted.pop(entry.name, ()))
+            yield from ((entry, row) for row in wanted.pop(entry.name, ()))
             if not wanted:
                 break
         for name in wanted:
             yield EdgemeterError(name, f"no model in {self.models_file} has this id", "Check the table"), None
 
-    def _reference(self, model: Model | Entry, known: Measurement | None) -> Reference | EdgemeterError:
+    def _of_row(self, model: Model | Entry, row: Row) -> Reference | EdgemeterError:
+        """A file that is quantized already is in the precision that its row gives."""
+        found = self._reference(model, _stated(row.model, row.latency_ms), with_dims(self.shapes, row.dims))
+        if isinstance(found, EdgemeterError):
+            return found
+        is_as_stored = row.precision in (None, "fp32") or is_quantized(found.graph)
+        return found._replace(precision=None if is_as_stored else row.precision, energy_mj=row.energy_mj)
+
+    def _reference(
+        self, model: Model | Entry, known: Measurement | None, given_shapes: InputShapes | None
+    ) -> Reference | EdgemeterError:
         try:
             if isinstance(model, Entry):
-                return Reference(read_ir_named(model.name, model.ir(), self.shapes or {}), known)
+                return Reference(read_ir_named(model.name, model.ir(), given_shapes or {}), known)
             if known and not (known.latency_ms and known.latency_ms > 0):
                 raise EdgemeterError(known.model, "its measurement has no latency", "Measure it again")
             if (
@@ -159,7 +183,7 @@ class Tables:
                 raise EdgemeterError(model, "the file has changed since it was measured", "Measure it again")
             shapes, signature = conditions_of(known) if known else (None, None)
             graph = load_graph(
-                model, shapes or self.shapes, signature or (None if known and known.sha256 else self.signature)
+                model, shapes or given_shapes, signature or (None if known and known.sha256 else self.signature)
             )
         except EdgemeterError as error:
             return error
@@ -167,5 +191,5 @@ class Tables:
         return Reference(graph, known)
 
 
-def _stated(name: str, ms: float) -> Measurement:
+def _stated(name: str, ms: float | None) -> Measurement:
     return Measurement(model=name, setup=Setup(), latency_ms=ms, statistic=None)

@@ -20,6 +20,8 @@ class PredictArguments(TypedDict, total=False):
     op_costs: Mapping[str, float] | None
     max_ms: float | None
     max_mb: float | None
+    max_mj: float | None
+    min_fps: float | None
     precision: str | None
     prompt_tokens: int | None
     new_tokens: int | None
@@ -46,7 +48,13 @@ DEFAULTS = PredictOptions()
 def options_from(dims: Mapping[str, int] | None = None, **given: Unpack[PredictArguments]) -> PredictOptions:
     if not (dims or given):
         return DEFAULTS
-    budget = Budget(given.get("max_ms"), given.get("max_mb"), given.get("min_tokens_per_s")).checked()
+    budget = Budget(
+        max_ms=given.get("max_ms"),
+        max_mb=given.get("max_mb"),
+        max_mj=given.get("max_mj"),
+        min_fps=given.get("min_fps"),
+        min_tokens_per_s=given.get("min_tokens_per_s"),
+    ).checked()
     counts = given.get("prompt_tokens"), given.get("new_tokens"), given.get("context")
     precision = given.get("precision")
     if precision is not None and precision not in PRECISIONS:

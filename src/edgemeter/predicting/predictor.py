@@ -119,9 +119,10 @@ class Predictor:
     ) -> Prediction:
         """`op_costs` gives milliseconds for each op of a type or name, in place of a cost model.
 
-        With `max_ms` or `max_mb`, the prediction's `verdict` says whether it meets that budget. `precision` prices a
-        float model as if quantized, and `threads` is one of the predictor's. A language model reads `prompt_tokens`
-        and writes `new_tokens`, with a cache of `context` tokens and, if given, `weights` of another type.
+        With `max_ms`, `min_fps`, `max_mb` or `max_mj`, the prediction's `verdict` says whether it meets that budget.
+        `precision` prices a float model as if quantized, and `threads` is one of the predictor's. A language model
+        reads `prompt_tokens` and writes `new_tokens`, with a cache of `context` tokens and, if given, `weights` of
+        another type.
         """
         options = options_from(dims, **arguments)
         return predict_one(on_threads(self, threads), model, options)
@@ -156,9 +157,13 @@ def predict_one(predictor: Predictor, model: Model, options: PredictOptions) -> 
     return _or_raise(answer([predictor._engine], [model], options)[0])
 
 
-def predict_as_measured(predictor: Predictor, graph: Graph, known: Measurement | None) -> Prediction:
+def predict_as_measured(
+    predictor: Predictor, graph: Graph, known: Measurement | None, precision: str | None = None
+) -> Prediction:
     """A language model at the tokens of its measurement."""
-    return predict_one(predictor, graph, PredictOptions(tokens=tokens_of(known) if known else None))
+    return predict_one(
+        predictor, graph, PredictOptions(tokens=tokens_of(known) if known else None, precision=precision)
+    )
 
 
 def on_threads(predictor: Predictor, threads: int | None) -> Predictor:

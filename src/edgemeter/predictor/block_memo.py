@@ -14,9 +14,10 @@ from edgemeter.lowering.passes import Cut
 from edgemeter.lowering.sizing import size_kernels
 from edgemeter.predictor.file import PredictorFile
 from edgemeter.predictor.kernel_table import KernelTable, LoweredKernels
-from edgemeter.predictor.obstacles import is_far_within_ram, rough_bytes
+from edgemeter.predictor.obstacles import is_within_ram
 from edgemeter.predictor.prediction import KernelCost
 from edgemeter.predictor.prices import ID_BYTES, Prices
+from edgemeter.predictor.quantities.memory import MemoryModel
 
 Lower = Callable[[Graph, Cut | None], KernelGraph]
 
@@ -61,16 +62,16 @@ class _Lowered(msgspec.Struct, frozen=True, gc=False):
     ids: bytes
     layout: str | None  # of its result
     free: tuple[str, ...]  # the types of its ops that take no time
-    rough_bytes: float
-    holdings: Holdings | None  # for a predictor that knows memory
+    holdings: Holdings
     labels: list[tuple[str, str]]  # of its kernels, whose names count from the block's first layer
 
 
 class BlockMemo:
     """The first block of each structure is lowered as any model is. Others take its kernels, and are sized."""
 
-    def __init__(self, stored: PredictorFile, prices: Prices, lower: Lower) -> None:
+    def __init__(self, stored: PredictorFile, memory: MemoryModel, prices: Prices, lower: Lower) -> None:
         self._stored = stored
+        self._memory = memory
         self._prices = prices
         self._lower = lower
         self._period = channel_period(frozenset(stored.rules))
@@ -94,20 +95,15 @@ class BlockMemo:
             parts.append(part)
             layout = part.layout
             free += part.free
-        stored = self._stored
-        memory = None
-        if stored.memory:
-            memory = stored.memory.estimate(amounts_of([*(x.holdings for x in parts if x.holdings), OF_THE_CALL]))
-        if stored.setup.ram_bytes:
-            held_bytes = memory.high * (1 << 20) if memory else sum([part.rough_bytes for part in parts])
-            if not is_far_within_ram(held_bytes, stored):
-                return None
+        amounts = amounts_of([*[part.holdings for part in parts], OF_THE_CALL])
+        if not is_within_ram(amounts, self._stored):
+            return None
         ids = b"".join([part.ids for part in parts])
         if not (call := self._call(len(ids) // ID_BYTES)):
             return None
         listing = _Listing(network, parts, self._lower)
         counts = {op: free.count(op) for op in dict.fromkeys(free)}
-        return KernelTable(ids + call, None, listing, network.name, FORMAT, counts, memory)
+        return KernelTable(ids + call, None, listing, network.name, FORMAT, counts, self._memory.estimate(amounts))
 
     def _call(self, kernels: int) -> bytes:
         if kernels not in self._calls:
@@ -125,10 +121,8 @@ class BlockMemo:
             fused = self._fused[structure] = self._fuse(block, Cut(block[0].entering is not None, layout, continues))
         if not fused or (ids := self._prices.ids(fused.lowered.kernels)) is None:
             return None
-        held = holdings(fused.lowered) if self._stored.memory else None
-        rough = rough_bytes(fused.lowered) if self._stored.setup.ram_bytes else 0
         found = self._lowered[block, layout, continues] = _Lowered(
-            ids, fused.layout, fused.free, rough, held, fused.labels
+            ids, fused.layout, fused.free, holdings(fused.lowered), fused.labels
         )
         return found
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from edgemeter.predictor.file import SUFFIX
 from edgemeter.records.errors import EdgemeterError, some
 from edgemeter.records.files import StrPath, home
+from edgemeter.records.hardware import known_hardware
 from edgemeter.records.runtimes import facts_named
 from edgemeter.records.setup import Setup
 
@@ -79,20 +80,32 @@ def _terms(text: str) -> list[str]:
     return re.findall("[a-z]+|[0-9]+[a-z]*", text.lower())
 
 
+def device_part(name: str) -> str:
+    """Of a name that is DEVICE-RUNTIME-UNIT. Any other is its own device."""
+    return name.rsplit("-", 2)[0] if name.count("-") >= 2 else name
+
+
 def matches(words: Sequence[str], name: str, setup: Setup) -> bool:
-    """Whether each word is in the name or the setup. It may start a longer word, unless it is a small number."""
+    """Whether each word is in the name, the setup or the record of the device."""
     runtime = facts_named(setup.runtime).also_called
-    known = name, setup.product, setup.device, setup.cpu, setup.system, setup.runtime, runtime, setup.delegate
-    text = "|".join(f" {' '.join(_terms(each))} " for each in known if each)
+    known = [name, setup.product, setup.device, setup.cpu, setup.system, setup.runtime, runtime, setup.delegate]
+    if hardware := known_hardware().get(device_part(name)):
+        known += hardware._replace(cores=None).names()  # a predictor's own cores are in its setup
+    return has_words(" ".join(words), name, [each for each in known if each])
+
+
+def has_words(text: str, name: str, known: Sequence[str]) -> bool:
+    """A word may start a longer one, unless it is a small number. A number must follow the word that it followed."""
+    spaced = "|".join(f" {' '.join(_terms(each))} " for each in known)
 
     def has(word: str) -> bool:
         if _has_wildcard(word):
             return fnmatchcase(name.lower(), word.lower())
         terms = _terms(word)
         is_whole = bool(terms) and terms[-1].isdigit() and len(terms[-1]) < 3
-        return bool(terms) and f" {' '.join(terms)}{' ' * is_whole}" in text
+        return bool(terms) and f" {' '.join(terms)}{' ' * is_whole}" in spaced
 
-    return all(has(word) for each in words for word in each.split())
+    return all(map(has, re.split(r"\s+(?![0-9]+(?:\s|$))", text.strip()) if text.strip() else ()))
 
 
 def nothing_matches(words: Sequence[str]) -> EdgemeterError:
@@ -104,7 +117,7 @@ def _instead(name: str, stored: Sequence[Path]) -> str:
 
     def likeness(other: str) -> float:
         """A device's name alone is as near as a whole name."""
-        return max(SequenceMatcher(None, name[:80], each).ratio() for each in (other, other.rsplit("-", 2)[0]))
+        return max(SequenceMatcher(None, name[:80], each).ratio() for each in (other, device_part(other)))
 
     scores = {path.stem: likeness(path.stem.lower()) for path in stored}
     near = [each for each in sorted(scores, key=lambda each: -scores[each]) if scores[each] >= 0.6][:4]

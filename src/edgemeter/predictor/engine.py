@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from threading import Lock
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from msgspec.structs import replace
 
@@ -27,11 +27,14 @@ from edgemeter.predictor.lowering import blamed, lower_for, runs_unconverted
 from edgemeter.predictor.obstacles import about_model, about_ram, unsupported
 from edgemeter.predictor.prediction import KernelCost, KernelsOnDemand, Prediction
 from edgemeter.predictor.prices import Prices
+from edgemeter.predictor.quantities.energy import EnergyModel, is_integer
+from edgemeter.predictor.quantities.memory import usual_memory
 from edgemeter.predictor.replies import bandwidth, past_context, reply_fields
 from edgemeter.predictor.untimed import Untimed
 from edgemeter.predictor.workloads import Priced, Workload, combined
 from edgemeter.records.doubts import Doubt, worth_a_warning
 from edgemeter.records.errors import EdgemeterError
+from edgemeter.records.quantities import ENERGY, Estimate
 from edgemeter.records.runtimes import processor_of
 
 Outcome = Prediction | EdgemeterError
@@ -60,6 +63,7 @@ class Engine:
         self.rules = frozenset(stored.rules)
         self.cost_models = CostModels(stored)
         self._is_for_language = is_for_language(stored.model_format)
+        self._memory = stored.memory or usual_memory(stored.setup, is_for_language=self._is_for_language)
         self._untimed = Untimed(stored, self.cost_models)
         self._ood_score = OodScore(stored.familiar) if stored.familiar else None
         self._unit = processor_of(stored.setup)
@@ -70,7 +74,8 @@ class Engine:
     def _forget(self) -> None:
         """Ids mean nothing without their prices, so both go together."""
         self._prices = Prices(self.cost_models)
-        self._blocks = BlockMemo(self.stored, self._prices, partial(_lower_block, self.rules, self.stored.model_format))
+        lower = partial(_lower_block, self.rules, self.stored.model_format)
+        self._blocks = BlockMemo(self.stored, self._memory, self._prices, lower)
 
     def predict(self, workloads: Sequence[Workload | EdgemeterError], pricing: Pricing) -> list[Outcome]:
         """One that can't be predicted gives its error in its place."""
@@ -113,8 +118,9 @@ class Engine:
         lowered = pricing.lower(graph, self.rules, stored.model_format, frozenset(pricing.costs), pricing.precision)
         try:
             table = kernel_table(self._prices, graph, lowered, pricing.costs)
-            table.memory = stored.memory.estimate(footprint(lowered)) if stored.memory else None
-            table.doubts = *about_ram(graph, lowered, stored, table.memory), *about_model(graph, stored)
+            amounts = footprint(lowered)
+            table.memory = self._memory.estimate(amounts)
+            table.doubts = *about_ram(graph, amounts, stored), *about_model(graph, stored)
         except EdgemeterError:
             raise
         except Exception as error:
@@ -139,7 +145,8 @@ class Engine:
         curve = list(map(Priced, reply.curve, predictions[len(steps) :]))
         # A table of CNNs does not show how fast its device reads weights.
         bytes_per_ms = 0.0 if self.cost_models.is_from_table else bandwidth(self.cost_models)
-        return replace(combined(priced, past_context(reply)), **reply_fields(reply.tokens, priced, curve, bytes_per_ms))
+        fields = reply_fields(reply.tokens, priced, curve, bytes_per_ms)
+        return replace(combined(priced, past_context(reply)), fps=None, **fields)
 
     def _spread(self, table: KernelTable, times: Times) -> tuple[float, list[Doubt]]:
         """The sigma of the logarithm of a whole model's time, and the doubts that have widened it."""
@@ -169,7 +176,7 @@ class Engine:
         extra_ms = sum([cost.latency_ms for cost in table.supplied])
         kernels = KernelsOnDemand(_kernels, table, times, self._unit)
         memory_mb, memory_low_mb, memory_high_mb = table.memory or (None, None, None)
-        return Prediction(
+        found = Prediction(
             model=table.model,
             predictor=self.name,
             setup=self.stored.setup,
@@ -185,10 +192,20 @@ class Engine:
             dims=dict(table.dims or ()),
             untimed_share=min(times.fallback_ms / (total_ms + extra_ms), 1.0),
             precision=precision,
+            fps=1000 / (total_ms + extra_ms),
             memory_mb=memory_mb,
             memory_low_mb=memory_low_mb,
             memory_high_mb=memory_high_mb,
         )
+        return self._with_energy(found, times) if self.stored.energy else found
+
+    def _with_energy(self, found: Prediction, times: Times) -> Prediction:
+        model = cast(EnergyModel, self.stored.energy)
+        kernels = zip(times.numbers.tolist(), times.kernel_ms, strict=True)
+        integer_ms = sum(ms for number, ms in kernels if is_integer(self.cost_models.keys[number]))
+        energy = model.estimate(Estimate(found.latency_ms, found.low_ms, found.high_ms), integer_ms / found.latency_ms)
+        fields: dict[str, Any] = ENERGY.fields(energy)
+        return replace(found, energy_includes=model.includes, **fields)
 
 
 def _kernels(table: KernelTable, times: Times, unit: str | None) -> list[KernelCost]:

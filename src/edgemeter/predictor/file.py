@@ -15,7 +15,8 @@ from edgemeter.lowering.rows import KernelKey
 from edgemeter.lowering.rules.table import unknown_rules
 from edgemeter.predictor.domain import TrainingDomain
 from edgemeter.predictor.features import KNOWN
-from edgemeter.predictor.memory import MemoryModel
+from edgemeter.predictor.quantities.energy import EnergyModel
+from edgemeter.predictor.quantities.memory import MemoryModel
 from edgemeter.predictor.threads import Scaling
 from edgemeter.records.documents import decode_stored, encode_json
 from edgemeter.records.errors import EdgemeterError, UsageError, some
@@ -53,6 +54,14 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True):
     factor: float  # the median of measured over what the source predicted
     before: Scores  # the source's, on those measurements
     kin: dict[str, float] = {}  # where the source is a blend of the catalogue's predictors: each one's share
+    never_seen: tuple[str, ...] = ()  # sorts of layer that no measurement had, and whose costs are only scaled
+
+
+class Caveat(msgspec.Struct, frozen=True):
+    """Something that a table's source leaves open, and that would make every model slower."""
+
+    message: str
+    most: Annotated[float, msgspec.Meta(ge=1, le=1000)]  # times as long
 
 
 class PredictorFile(msgspec.Struct, frozen=True, kw_only=True):
@@ -68,10 +77,12 @@ class PredictorFile(msgspec.Struct, frozen=True, kw_only=True):
     validation: Evaluation | None = None
     calibration: Calibration | None = None
     notes: tuple[str, ...] = ()  # said with every prediction
+    caveat: Caveat | None = None
     scope: str | None = None  # what it was trained on, said when a model is outside that
     credit: str | None = None  # the source and licence of its data
     familiar: TrainingDomain | None = None
     memory: MemoryModel | None = None
+    energy: EnergyModel | None = None
     scalings: tuple[Scaling, ...] = ()  # to more threads. One with the threads of `setup` applies to every kernel
     kinds: dict[KernelKey, CostModel]
     tree_features: tuple[str, ...] = ()

@@ -1,17 +1,14 @@
 """The doubts that have no bound, and the certain failures: what keeps an estimate from settling a budget."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from edgemeter.formats.catalog import FORMATS, is_for_language
 from edgemeter.graph.dependence import sizing_warning
 from edgemeter.graph.model import Graph
 from edgemeter.lowering.dialects import ANY_FORMAT
-from edgemeter.lowering.footprint import footprint
-from edgemeter.lowering.kernel_graph import KernelGraph
 from edgemeter.predictor.file import PredictorFile
 from edgemeter.records.doubts import Doubt
 from edgemeter.records.errors import some
-from edgemeter.records.quantities import Estimate
 from edgemeter.records.runtimes import facts_of, runtime_title
 
 _MB = 1 << 20
@@ -51,34 +48,34 @@ def unsupported(ops: list[str]) -> Doubt:
     return Doubt("unsupported_op", message, "unbounded")
 
 
-def about_ram(graph: Graph, lowered: KernelGraph, stored: PredictorFile, memory: Estimate | None) -> Iterator[Doubt]:
-    """`memory` is the predicted peak, where the predictor has one."""
+def about_ram(graph: Graph, amounts: Mapping[str, float], stored: PredictorFile) -> Iterator[Doubt]:
     if not stored.setup.ram_bytes:
         return
-    if not (memory or graph.decoder) and is_far_within_ram(rough_bytes(lowered), stored):
-        return
     ram_mb = stored.setup.ram_bytes / _MB
-    needed_mb, most_mb = (memory.value, memory.high) if memory else _held_mb(graph, lowered)
+    needed_mb, most_mb = needed_ram(amounts, stored, is_for_language=bool(graph.decoder))
+    if most_mb <= ram_mb:
+        return
     device = f"{stored.setup.product or 'the device'} has {ram_mb:,.0f} MB of RAM"
     if needed_mb > ram_mb:
         message = f"it needs {needed_mb:,.0f} MB of memory, and {device}; use a smaller model or smaller weights"
         yield Doubt("over_ram", message, "certain")
-    elif most_mb > ram_mb:
+    else:
         message = f"it may need {most_mb:,.0f} MB of memory, and {device}; measure the model"
         yield Doubt("near_ram", message, "unbounded")
 
 
-def rough_bytes(lowered: KernelGraph) -> float:
-    """More than it can hold at once: its weights, and every result."""
-    return sum([kernel.size.weight_bytes + 8 * kernel.size.writes for kernel in lowered.kernels])
+def needed_ram(amounts: Mapping[str, float], stored: PredictorFile, *, is_for_language: bool) -> tuple[float, float]:
+    """The MB that it needs, and that it may need.
+
+    Where memory was never measured, only the weights and tensors are certain, and floats may be kept at half size.
+    """
+    if stored.memory:
+        peak = stored.memory.estimate(amounts)
+        return peak.value, peak.high
+    held = sum([amounts[name] for name in _HELD])
+    return held if is_for_language else held / 2, held
 
 
-def is_far_within_ram(held_bytes: float, stored: PredictorFile) -> bool:
-    return not stored.setup.ram_bytes or held_bytes < stored.setup.ram_bytes / 2
-
-
-def _held_mb(graph: Graph, lowered: KernelGraph) -> tuple[float, float]:
-    """The least and the most of the weights and tensors alone. A runtime may keep floats in half their size."""
-    amounts = footprint(lowered)
-    total = sum(amounts[name] for name in _HELD)
-    return total if graph.decoder else total / 2, total
+def is_within_ram(amounts: Mapping[str, float], stored: PredictorFile) -> bool:
+    ram_bytes = stored.setup.ram_bytes
+    return not ram_bytes or needed_ram(amounts, stored, is_for_language=False)[1] * _MB < ram_bytes / 2

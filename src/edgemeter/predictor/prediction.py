@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from edgemeter.records.budget import Budget, Verdict, judge_predicted, judge_speed, worst
+from edgemeter.records.budget import Budget, Verdict, judge_frame_rate, judge_predicted, judge_speed, worst
 from edgemeter.records.doubts import Doubt
 from edgemeter.records.results.shown import Shown
 from edgemeter.records.setup import Setup
@@ -81,9 +81,15 @@ class Prediction(Shown, frozen=True, kw_only=True):
     dims: dict[str, int] = {}  # the named dimensions that were given a size
     untimed_share: float | None = None  # of `latency_ms`, in kernels of a kind that the predictor never timed
     precision: str | None = None  # that a float model was priced in, if one was asked for
-    memory_mb: float | None = None  # a Measurement's `peak_memory_mb`, if the predictor knows its runtime's memory
+    device: str | None = None  # that was asked for with `on`
+    fps: float | None = None  # runs a second, one after the other. A language model has none
+    memory_mb: float | None = None  # a Measurement's `peak_memory_mb`
     memory_low_mb: float | None = None
     memory_high_mb: float | None = None
+    energy_mj: float | None = None  # of one run, if the predictor's table had energies
+    energy_low_mj: float | None = None
+    energy_high_mj: float | None = None
+    energy_includes: str | None = None
     # Of a language model, whose `latency_ms` is its whole reply.
     prompt_tokens: int | None = None
     new_tokens: int | None = None
@@ -105,7 +111,11 @@ class Prediction(Shown, frozen=True, kw_only=True):
 
 
 def judged(found: Prediction, budget: Budget) -> Prediction:
-    judgements = [judge_predicted(each, limit, each.of(found), found.doubts) for each, limit in budget.limits()]
+    judgements = [
+        judge_predicted(each, limit, each.of(found), found.latency_ms, found.doubts) for each, limit in budget.limits()
+    ]
+    if budget.min_fps is not None:
+        judgements.append(judge_frame_rate(budget.min_fps, found.fps, found.high_ms, found.doubts))
     if budget.min_tokens_per_s is not None:
         speeds = found.decode_tokens_per_s, found.decode_tokens_per_s_low
         judgements.append(judge_speed(budget.min_tokens_per_s, found.new_tokens, *speeds, found.doubts))

@@ -47,6 +47,7 @@ class Untimed:
         self._may_split = stored.setup.delegate == "npu" and not self._is_for_language
         self._knows_only_cnns = bool(stored.scope) and Op.MATMUL not in self._ops
         self._scope = stored.scope
+        self._caveat = stored.caveat
         self._cause = cache(self._cause_of)
 
     def doubts(self, found: Times, table: KernelTable) -> Iterator[Doubt]:
@@ -65,6 +66,9 @@ class Untimed:
                 continue
             message += f", and could be {cause.most:.3g} times as long; measure the model, or calibrate the predictor"
             yield Doubt(cause.code, message, "bounded", cause.subject, ms, ms * cause.least, ms * cause.most)
+        if caveat := self._caveat:
+            ms = found.total_ms
+            yield Doubt("unstated_conditions", caveat.message, "bounded", "", ms, ms, ms * caveat.most)
         if self._may_split and found.fallback_ms:
             yield from self._split(found, table)
         if found.outside_ms >= _NOTABLE_SHARE * found.total_ms:

@@ -70,6 +70,7 @@ def combined(steps: Sequence[Priced], more_doubts: Sequence[Doubt] = ()) -> Pred
         kernels=tuple(kernels.values()),
         warnings=(*notes, *(doubt.message for doubt in notable)),
         doubts=tuple(doubts),
+        fps=1000 / figures["latency_ms"],
         untimed_share=min(untimed_ms / figures["latency_ms"], 1.0),
         **figures,
     )

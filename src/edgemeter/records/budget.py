@@ -1,4 +1,4 @@
-"""Whether a latency or a peak of memory meets a budget. Every gate and ranking takes its verdict from here."""
+"""Whether a latency, a peak of memory or an energy meets a budget. Every verdict comes from here."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, get_args
 
 from edgemeter.records.doubts import Doubt, of_kind
 from edgemeter.records.errors import UsageError
-from edgemeter.records.quantities import QUANTITIES, TIME, Estimate, Quantity
+from edgemeter.records.quantities import QUANTITIES, Estimate, Quantity
 
 Verdict = Literal["fits", "close", "unproven", "over"]  # from best to worst
 
@@ -27,6 +27,8 @@ class Budget(NamedTuple):
     max_mb: float | None = None
     min_tokens_per_s: float | None = None
     percentile: float | None = None
+    max_mj: float | None = None
+    min_fps: float | None = None
 
     def limits(self) -> list[tuple[Quantity, float]]:
         return [(quantity, limit) for quantity in QUANTITIES if (limit := getattr(self, quantity.limit)) is not None]
@@ -36,6 +38,10 @@ class Budget(NamedTuple):
             if not 0 < limit < math.inf:
                 flag = "--" + quantity.limit.replace("_", "-")
                 raise UsageError(flag, f"{limit} is not a budget", f"Give a positive number of {quantity.unit}")
+        if self.min_fps is not None and not 0 < self.min_fps < math.inf:
+            raise UsageError(
+                "--min-fps", f"{self.min_fps} is not a budget", "Give a positive number of frames a second"
+            )
         if self.percentile is not None and not 0 <= self.percentile <= 100:
             raise UsageError("--percentile", f"{self.percentile} is out of range", "Use 0 to 100")
         if self.percentile is not None and self.max_ms is None:
@@ -76,16 +82,27 @@ def judge(limit: float, value: float, high: float, doubts: Sequence[Doubt], word
     return Judgement("close", f"the budget of {wording.limit} lies inside the interval; measure to be sure")
 
 
-def judge_predicted(quantity: Quantity, most: float, estimate: Estimate | None, doubts: Sequence[Doubt]) -> Judgement:
+def judge_predicted(
+    quantity: Quantity, most: float, estimate: Estimate | None, latency_ms: float, doubts: Sequence[Doubt]
+) -> Judgement:
     limit = f"{most:g} {quantity.unit}"
     if estimate is None:
-        fix = "make one that does with `edgemeter build`, or measure the model"
+        fix = f"use one that has, or fit one to a table with the column `{quantity.keys[0]}`"
         return _unknown(limit, f"the predictor has no data on {quantity.name}; {fix}", doubts)
-    if quantity is not TIME:  # a bound is of the time alone
-        doubts = [doubt for doubt in doubts if doubt.kind != "bounded"]
     over = f"{quantity.shown(estimate.value)} is over {limit}"
     wording = Wording(limit, over, f"the whole interval is within {limit}")
-    return judge(most, estimate.value, estimate.high, doubts, wording)
+    if quantity.is_peak:  # a bound is of the time, which a peak does not follow
+        return judge(most, estimate.value, estimate.high, [d for d in doubts if d.kind != "bounded"], wording)
+    to_ms = latency_ms / estimate.value
+    return judge(most * to_ms, latency_ms, estimate.high * to_ms, doubts, wording)
+
+
+def judge_frame_rate(min_fps: float, fps: float | None, high_ms: float, doubts: Sequence[Doubt]) -> Judgement:
+    limit = f"{min_fps:g} fps"
+    if fps is None:
+        return _unknown(limit, "a language model has no frames; use --min-tokens-per-s", doubts)
+    wording = Wording(limit, f"{fps:.3g} fps is under {min_fps:g}", f"the whole interval reaches {limit}")
+    return judge(1000 / min_fps, 1000 / fps, high_ms, doubts, wording)
 
 
 def judge_measured(
@@ -138,11 +155,16 @@ def _gravest(doubts: Sequence[Doubt]) -> Doubt:
     return max(doubts, key=lambda doubt: doubt.rise_ms)
 
 
+def rank(verdict: Verdict) -> int:
+    """The best has the lowest."""
+    return get_args(Verdict).index(verdict)
+
+
 def best(judgements: Sequence[Judgement]) -> Judgement:
-    return min(judgements, key=lambda each: get_args(Verdict).index(each.verdict))
+    return min(judgements, key=lambda each: rank(each.verdict))
 
 
 def worst(judgements: Sequence[Judgement]) -> Judgement:
     """With the reason of each that has the worst verdict."""
-    verdict = max((judgement.verdict for judgement in judgements), key=get_args(Verdict).index)
+    verdict = max((judgement.verdict for judgement in judgements), key=rank)
     return Judgement(verdict, "; ".join({each.verdict_reason: None for each in judgements if each.verdict == verdict}))

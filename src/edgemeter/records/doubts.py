@@ -12,6 +12,7 @@ Code = Literal[
     "untimed_form",
     "untimed_size",
     "unlike_training",
+    "unstated_conditions",
     "npu_fallback",
     "converted",
     # With none.

@@ -40,6 +40,11 @@ class Quantity(NamedTuple):
         return Estimate(*(float(sum(estimate[end] * calls for estimate, calls in known)) for end in range(3)))
 
 
+def _millijoules(value: float) -> str:
+    return f"{value:,.0f} mJ" if value >= 100 else f"{value:.3g} mJ"
+
+
 TIME = Quantity("time", "ms", "max_ms", ("latency_ms", "low_ms", "high_ms"), False, ms)
 MEMORY = Quantity("memory", "MB", "max_mb", ("memory_mb", "memory_low_mb", "memory_high_mb"), True, "{:.1f} MB".format)
-QUANTITIES = TIME, MEMORY
+ENERGY = Quantity("energy", "mJ", "max_mj", ("energy_mj", "energy_low_mj", "energy_high_mj"), False, _millijoules)
+QUANTITIES = TIME, MEMORY, ENERGY

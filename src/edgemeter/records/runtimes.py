@@ -8,29 +8,93 @@ from edgemeter.records.setup import Setup
 class RuntimeFacts(NamedTuple):
     title: str
     family: str  # of runtimes that share their kernels, as the catalogue groups its tables
-    takes: tuple[str, ...] = ()  # of the formats that are made for one runtime, those that it reads or converts
+    reads: tuple[str, ...] = ()  # of the formats that are made for one runtime
     in_vlab: str | None = None  # its name in VLab's reports
     also_called: str = ""  # words that a search for predictors finds it by
     is_past_catalogue: bool = False  # its kernels are newer than those of its family's published tables
+    converts: tuple[str, ...] = ()  # such formats that only its converter takes
+    fuses: tuple[str, ...] = ()  # rules for a table of its timings, beyond what every converter follows
+    context_mb: float = 300  # the most that its driver for a GPU or an NPU is taken to hold
 
+    @property
+    def takes(self) -> tuple[str, ...]:
+        return self.reads + self.converts
+
+
+_EPILOGUES = ("residual", "silu", "sigmoid", "hard_swish", "hard_sigmoid", "gelu", "leaky_relu")
+_COMPILERS_FUSE = ("chain:silu", *(f"{anchor}+{op}" for anchor in ("conv", "dense") for op in _EPILOGUES))
+_CUDA_CONTEXT_MB = 1900  # the most in NetsPresso's tables for six Jetsons
 
 _FACTS = {
     "litert": RuntimeFacts("LiteRT", "tflite", ("tflite",), "tflite", is_past_catalogue=True),
     "benchmark_model": RuntimeFacts("TFLite", "tflite", ("tflite",), "tflite", also_called="tflite litert"),
     "armnn": RuntimeFacts("Arm NN", "armnn", ("tflite",)),
-    "onnxruntime": RuntimeFacts("ONNX Runtime", "onnxruntime", ("ort",), "ort"),
+    "onnxruntime": RuntimeFacts(
+        "ONNX Runtime", "onnxruntime", ("ort",), "ort", is_past_catalogue=True, context_mb=_CUDA_CONTEXT_MB
+    ),
     "openvino": RuntimeFacts("OpenVINO", "openvino", ("tflite",)),
-    "tvm": RuntimeFacts("TVM", "tvm", ("tflite",)),
+    "tvm": RuntimeFacts("TVM", "tvm", converts=("tflite",)),
     "ncnn": RuntimeFacts("ncnn", "ncnn", ("ncnn",)),
-    "qnn": RuntimeFacts("QNN", "hexagon", ("tflite",)),
+    "qnn": RuntimeFacts("QNN", "hexagon", converts=("tflite",)),
     "pytorch-mobile": RuntimeFacts("PyTorch Mobile", "pytorch"),
     "executorch": RuntimeFacts("ExecuTorch", "executorch"),
-    "tensorrt": RuntimeFacts("TensorRT", "tensorrt"),
+    "tensorrt": RuntimeFacts("TensorRT", "tensorrt", fuses=_COMPILERS_FUSE, context_mb=_CUDA_CONTEXT_MB),
+    "pytorch": RuntimeFacts("PyTorch", "pytorch", context_mb=_CUDA_CONTEXT_MB),
+    "coreml": RuntimeFacts("Core ML", "coreml", fuses=_COMPILERS_FUSE, also_called="core ml"),
+    "bpu": RuntimeFacts("the BPU's runtime", "bpu"),
     "llama.cpp": RuntimeFacts("llama.cpp", "llama.cpp", ("gguf",)),
     "rkllm": RuntimeFacts("RKLLM", "rkllm", ("gguf",)),
-    "mlx": RuntimeFacts("MLX", "mlx"),
+    "mlx-lm": RuntimeFacts("MLX", "mlx"),
 }
-_PROCESSORS = {"gpu": "gpu", "vulkan": "gpu", "npu": "npu", "nnapi": "npu"}
+_PROCESSORS = {"gpu": "gpu", "vulkan": "gpu", "npu": "npu", "nnapi": "npu", "GpuAcc": "gpu"}
+
+# How many copies of each amount of data a runtime is expected to hold at its peak.
+MEMORY_HABITS: dict[str, dict[str, float]] = {
+    "litert": {
+        "model": 1.2,
+        "kernels": 0.002,
+        "op_types": 0.02,
+        "weights": 2,
+        "other_constants": 1,
+        "tables": 0.5,
+        "live_tensors": 1.4,
+    },
+    "onnxruntime": {
+        "model": 0.4,
+        "ops": 0.011,
+        "op_types": 0.02,
+        "weights": 1.24,
+        "reordered_weights": 2.7,
+        "other_constants": 1.2,
+        "tables": 1,
+        "loading": 0.55,
+        "live_tensors": 1.7,
+        "window_pointers": 0.8,
+        "first_weights": 0.5,
+        "first_tensors": 1.3,
+    },
+    "llama.cpp": {
+        "model": 60,
+        "weights": 1,
+        "other_constants": 1,
+        "tables": 1,
+        "live_tensors": 1.5,
+        "four_bit_weights": 0.2,
+        "widened_weights": 0.3,
+    },
+}
+OTHER_HABITS: dict[str, float] = {
+    "model": 3,
+    "kernels": 0.005,
+    "op_types": 0.1,
+    "weights": 2,
+    "reordered_weights": 2,
+    "other_constants": 2,
+    "tables": 1,
+    "loading": 0.3,
+    "live_tensors": 1.5,
+}
+_HABITS_BY_FAMILY = {"tflite": "litert", "onnxruntime": "onnxruntime"}
 
 
 def facts_of(setup: Setup) -> RuntimeFacts | None:
@@ -40,6 +104,13 @@ def facts_of(setup: Setup) -> RuntimeFacts | None:
 def facts_named(runtime: str | None) -> RuntimeFacts:
     """Of one that is not known, all that is known is its name."""
     return _FACTS.get(runtime or "") or RuntimeFacts(runtime or "", runtime or "")
+
+
+def memory_habits(setup: Setup, *, is_for_language: bool) -> dict[str, float] | None:
+    """Those of the runtime that this one shares its code with. None if there is none."""
+    if is_for_language:
+        return MEMORY_HABITS["llama.cpp"]
+    return MEMORY_HABITS.get(_HABITS_BY_FAMILY.get(facts_named(setup.runtime).family, ""))
 
 
 def runtime_in_vlab(name: str) -> str:

@@ -68,12 +68,14 @@ def inspection(found: "Inspection") -> list[str]:
         for side, ports in (("input", found.inputs), ("output", found.outputs))
         for port in ports
     ]
+    peak = "unknown" if found.peak_tensor_bytes is None else f"{found.peak_tensor_bytes:,} bytes"
     macs = "an unknown number of" if found.macs is None else f"{found.macs:,}"
     return [
         printable(
             f"{found.model}: {found.format}, {found.ops:,} ops, {macs} multiply-adds, {found.parameters:,} parameters"
         ),
         *table(rows, "<<<<"),
+        f"  weights: {found.weights_bytes:,} bytes; live tensors at their peak: {peak}",
         printable(f"  ops: {counts(found.op_types)}"),
     ]
 
@@ -205,6 +207,13 @@ def predictor_summary(name: str, predictor: "PredictorFile") -> list[str]:
             f"before: {scores(done.before)}",
             f"after, {lines[0]}",
         ]
+        if done.never_seen:
+            lines.append(f"the measurements had no {', no '.join(done.never_seen)}; add a model with those you use")
+    if energy := predictor.energy:
+        power = f"{energy.float_watts:.3g} W in float and {energy.integer_watts:.3g} W in integers"
+        lines.append(
+            f"energy, from {energy.samples} runs: {power}" + (f", for {energy.includes}" if energy.includes else "")
+        )
     for scaling in predictor.scalings:
         lines.append(
             f"with {scaling.threads} threads" + (f": {scores(scaling.validation)}" if scaling.validation else "")

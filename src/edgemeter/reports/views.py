@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from edgemeter.records.durations import ms
+from edgemeter.records.quantities import ENERGY
 from edgemeter.records.results.measurement import in_words
 from edgemeter.records.runtimes import processor_of, runtime_title
 from edgemeter.records.setup import Setup
@@ -177,6 +178,10 @@ def _prediction(found: "Prediction", top: int) -> View:
         interval = f"{found.memory_low_mb:.1f} to {found.memory_high_mb:.1f} MB"
         context = f", with room for {found.context:,} tokens" if found.context else ""
         rows.append(("memory", f"{found.memory_mb:.1f} MB at the peak (90% interval {interval}){context}"))
+    if energy := ENERGY.of(found):
+        mj, low, high = map(ENERGY.shown, energy)
+        includes = f", for {found.energy_includes}" if found.energy_includes else ""
+        rows.append(("energy", f"{mj} a run (90% interval {low} to {high}){includes}"))
     if found.free:
         rows.append(("takes no time", counts(found.free)))
     figure, caption = ms(found.latency_ms), f"90% interval {ms(found.low_ms)} to {ms(found.high_ms)}"

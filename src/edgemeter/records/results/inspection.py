@@ -24,6 +24,8 @@ class Inspection(Shown, frozen=True, kw_only=True):
     op_types: dict[str, int]
     macs: int | None
     parameters: int
+    weights_bytes: int
+    peak_tensor_bytes: int | None  # the most that inputs and results take at one time. None if a shape is unknown
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     signature: str | None

@@ -8,6 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from edgemeter.formats.catalog import is_for_language
+from edgemeter.graph.ops import Op
 from edgemeter.lowering.dialects import ANY_FORMAT
 from edgemeter.lowering.rows import WEIGHTED_FAMILIES, KernelKey
 from edgemeter.predictor.cost_models import CostModels
@@ -18,6 +19,7 @@ from edgemeter.records.results.evaluation import Scored, Scores, score
 from edgemeter.records.results.measurement import now
 from edgemeter.records.setup import Setup
 from edgemeter.training.fit.dataset import Dataset
+from edgemeter.training.fit.energy_fit import fit_energy
 from edgemeter.training.fit.holdout import Timed, folds, sigma_of, validation
 from edgemeter.training.fit.kinship import from_kin
 from edgemeter.training.fit.prior import Prior, Term, costs_of, load_prior
@@ -77,6 +79,10 @@ def _priors(stored: PredictorFile, data: Dataset) -> list[Prior]:
     ]
 
 
+_SORTED_PRECISIONS = {"float32": "float", "int8": "int8", "uint8": "int8", "qdq": "int8"}
+_SORTED_OPS = {Op.CONV: "convolutions", Op.DEPTHWISE_CONV: "depthwise convolutions", Op.MATMUL: "attention"}
+
+
 def calibrate_stored(source: str, stored: PredictorFile, timed: Sequence[Timed], setup: Setup) -> PredictorFile:
     """The freedom is chosen by cross-validation, and each network is judged by the choice that the others make."""
     cost_models = CostModels(stored)
@@ -105,6 +111,8 @@ def calibrate_stored(source: str, stored: PredictorFile, timed: Sequence[Timed],
         seconds=None,
         yardstick_ms=None,
         notes=(),
+        caveat=None,
+        energy=fit_energy(timed),
         scalings=(),
         memory=stored.memory if setup.runtime == stored.setup.runtime else None,
         kinds={
@@ -113,8 +121,27 @@ def calibrate_stored(source: str, stored: PredictorFile, timed: Sequence[Timed],
         },
         spread=max(sigma_of(errors), stored.spread),
         validation=found,
-        calibration=Calibration(source=source, count=len(timed), freedom=names[chosen], factor=factor, before=before),
+        calibration=Calibration(
+            source=source,
+            count=len(timed),
+            freedom=names[chosen],
+            factor=factor,
+            before=before,
+            never_seen=_never_seen(stored, timed),
+        ),
     )
+
+
+def _never_seen(stored: PredictorFile, timed: Sequence[Timed]) -> tuple[str, ...]:
+    """The sorts of layer with most of a model's arithmetic that the source prices, and that no timing had."""
+    seen = {_sort_of(key) for network in timed for key in network.kernels.keys}
+    return tuple(sorted(filter(None, {_sort_of(key) for key in stored.kinds} - seen)))
+
+
+def _sort_of(key: KernelKey) -> str | None:
+    precision = _SORTED_PRECISIONS.get(key.precision)
+    layers = _SORTED_OPS.get(key.op)
+    return f"{precision} {layers}" if precision and layers else None
 
 
 def _samples(stored: PredictorFile, timed: Sequence[Timed]) -> dict[KernelKey, int]:

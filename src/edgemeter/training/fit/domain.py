@@ -13,6 +13,7 @@ from edgemeter.records.results.evaluation import Z90
 from edgemeter.training.fit.dataset import Kernels
 
 _CENTRES, _CLUSTERS = 64, 10
+_CENTRES_OF_A_FAMILY = 4
 _MAX_ROWS = 2500
 _MIN_RADIUS = 0.03
 _MIN_SLOPE, _UNKNOWN_SLOPE, _MAX_SLOPE = 0.15, 0.4, 0.6
@@ -34,6 +35,23 @@ def learn_domain(models: Sequence[Kernels], ms: Array, sigma: float, refit: Refi
         strange = beyond > radius
         needed += (np.maximum((error[strange] / Z90) ** 2 - sigma**2, 0) / beyond[strange]).tolist()
     slope = max(float(np.percentile(needed, 92)) ** 0.5, _MIN_SLOPE) if len(needed) >= 20 else _UNKNOWN_SLOPE
+    return _domain(names, centres, radius, slope)
+
+
+def domain_of_families(models: Sequence[Kernels], families: Sequence[str]) -> TrainingDomain:
+    """For errors that were measured by leaving out a family: they hold as far as the families lie from each other."""
+    names, points = _described(models)
+    labels = np.array(families)
+    centres = {family: _centres(points[labels == family], _CENTRES_OF_A_FAMILY) for family in sorted(set(families))}
+    gaps = []
+    for family in centres:
+        others = np.concatenate([own for other, own in centres.items() if other != family])
+        gaps.append(np.median(_distances(points[labels == family], others).min(axis=1)))
+    radius = max(float(np.median(gaps)), _MIN_RADIUS)
+    return _domain(names, np.concatenate(list(centres.values())), radius, _UNKNOWN_SLOPE)
+
+
+def _domain(names: list[str], centres: Array, radius: float, slope: float) -> TrainingDomain:
     return TrainingDomain(
         centres=tuple({n: round(float(v), 4) for n, v in zip(names, centre, strict=True) if v} for centre in centres),
         radius=round(min(radius, 10), 4),

@@ -22,6 +22,7 @@ class Timed(NamedTuple):
     name: str
     kernels: Kernels
     ms: float
+    mj: float | None = None
 
 
 def folds(timed: Sequence[Timed], count: int) -> Iterator[tuple[NDArray[np.intp], NDArray[np.intp]]]:

@@ -7,14 +7,13 @@ import numpy as np
 from edgemeter.lowering.footprint import AMOUNTS
 from edgemeter.lowering.kernels import CALL_KEY
 from edgemeter.lowering.rows import SIZE_FIELDS
-from edgemeter.predictor.memory import SLACK_MB, MemoryModel
+from edgemeter.predictor.quantities.memory import EXACT, SLACK_MB, MemoryModel
 from edgemeter.training.fit.dataset import Dataset, Kernels
 from edgemeter.training.fit.holdout import UNKNOWN_SIGMA, sigma_of
 from edgemeter.training.fit.prior import knows_memory, memory_prior
 from edgemeter.training.fit.solver import fit
 from edgemeter.training.journal import Peak
 
-_EXACT = {"state": 1.0}  # probes have too little of it to tell, and a long context has a great deal
 _TOO_FEW = 5  # networks, to do better than what is known of the runtime
 
 
@@ -23,7 +22,7 @@ def fit_memory(peaks: Sequence[Peak], runtime: str | None) -> MemoryModel | None
     prior, rows = memory_prior(runtime, CALL_KEY), np.arange(len(peaks))
     if len(peaks) < _TOO_FEW and knows_memory(runtime):
         usual = {term.feature: copies for term, copies in prior.costs.items()}
-        return MemoryModel(samples=0, spread=UNKNOWN_SIGMA, coefficients=usual | _EXACT)
+        return MemoryModel(samples=0, spread=UNKNOWN_SIGMA, coefficients=usual | EXACT)
     if not peaks:
         return None
     whole = Kernels.of([(CALL_KEY, (0,) * len(SIZE_FIELDS), 1)])
@@ -31,5 +30,5 @@ def fit_memory(peaks: Sequence[Peak], runtime: str | None) -> MemoryModel | None
     data.columns = {name: np.array([peak.amounts.get(name, 0) for peak in peaks]) for name in AMOUNTS}
     held_out = np.array([fit(data.only(rows[rows != row]), prior).ms[row] for row in rows if len(rows) > 1])
     errors = np.log((held_out + SLACK_MB) / (data.ms[: len(held_out)] + SLACK_MB))
-    coefficients = fit(data, prior).coefficients[CALL_KEY] | _EXACT
+    coefficients = fit(data, prior).coefficients[CALL_KEY] | EXACT
     return MemoryModel(samples=len(peaks), spread=sigma_of(errors), coefficients=coefficients)

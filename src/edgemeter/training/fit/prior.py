@@ -12,7 +12,7 @@ import msgspec
 from edgemeter.formats.catalog import is_for_language
 from edgemeter.graph.ops import Op
 from edgemeter.lowering.rows import KernelKey
-from edgemeter.records.runtimes import facts_named
+from edgemeter.records.runtimes import MEMORY_HABITS, OTHER_HABITS, facts_named
 
 
 class Term(NamedTuple):
@@ -60,7 +60,6 @@ class _File(msgspec.Struct, forbid_unknown_fields=True):
     terms: dict[str, dict[str, tuple[str, float]]]
     fine_terms: dict[str, dict[str, tuple[str, float]]]
     threads: dict[str, tuple[float, float]]
-    memory: dict[str, dict[str, float]]
     priors: dict[str, Prior]
 
 
@@ -113,11 +112,11 @@ def thread_prior(keys: Iterable[KernelKey], share: float) -> Prior:
 
 
 def knows_memory(runtime: str | None) -> bool:
-    return runtime in _FILE.memory
+    return runtime in MEMORY_HABITS
 
 
 def memory_prior(runtime: str | None, key: KernelKey) -> Prior:
-    term, copies = next(iter(costs_of(key, False))), _FILE.memory.get(runtime or "", _FILE.memory["other"])
+    term, copies = next(iter(costs_of(key, False))), MEMORY_HABITS.get(runtime or "", OTHER_HABITS)
     usual = "memory" if knows_memory(runtime) else "unknown_memory"
     prior = _FILE.priors["decoder_memory" if any(map(is_for_language, facts_named(runtime).takes)) else usual]
     return msgspec.structs.replace(prior, costs={term._replace(feature=name): each for name, each in copies.items()})

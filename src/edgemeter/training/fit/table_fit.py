@@ -12,10 +12,12 @@ from edgemeter.lowering.rows import KernelKey
 from edgemeter.predictor.features import Array
 from edgemeter.predictor.file import PredictorFile
 from edgemeter.records.results.measurement import now
+from edgemeter.records.runtimes import facts_named
 from edgemeter.records.setup import Setup
 from edgemeter.training.fit.correction import Boosting, cost_models_of
 from edgemeter.training.fit.dataset import Dataset
 from edgemeter.training.fit.domain import learn_domain
+from edgemeter.training.fit.energy_fit import fit_energy
 from edgemeter.training.fit.holdout import Timed, folds, sigma_of, validation
 from edgemeter.training.fit.kinship import learned_prior
 from edgemeter.training.fit.prior import load_prior
@@ -55,12 +57,19 @@ _BOOSTING = Boosting(
 )
 
 
-def fit_table(timed: Sequence[Timed], setup: Setup) -> PredictorFile:
-    """Needs at least two distinct networks."""
+def rules_for(setup: Setup | None) -> tuple[str, ...]:
+    """With what the runtime is known to fuse. One that keeps SiLU whole does not spell it out."""
+    fuses = facts_named(setup.runtime if setup else None).fuses
+    return (*(rule for rule in RULES if not (rule == "convert:silu" and "chain:silu" in fuses)), *fuses)
+
+
+def fit_table(timed: Sequence[Timed], setup: Setup, rules: tuple[str, ...] = RULES) -> PredictorFile:
+    """Needs at least two distinct networks, which were lowered with `rules`."""
     data = Dataset([network.kernels for network in timed], [each.ms for each in timed])
     keys = dict.fromkeys((*data.members, *ALWAYS))
-    prior = (len(timed) < _THIN and learned_prior(setup, keys)) or load_prior("networks", keys)
-    base = PredictorFile(date=now(), setup=setup, model_format=ANY_FORMAT, rules=RULES, spread=0.0, kinds={})
+    can_borrow = len(timed) < _THIN and rules == rules_for(setup)
+    prior = (can_borrow and learned_prior(setup, keys)) or load_prior("networks", keys)
+    base = PredictorFile(date=now(), setup=setup, model_format=ANY_FORMAT, rules=rules, spread=0.0, kinds={})
 
     def trained_on(rows: NDArray[np.intp]) -> tuple[PredictorFile, Array]:
         some = np.random.default_rng(0).permutation(rows)[:_MAX_ADDITIVE_ROWS]
@@ -84,4 +93,4 @@ def fit_table(timed: Sequence[Timed], setup: Setup) -> PredictorFile:
         [network.kernels for network in timed], data.ms, sigma, lambda rows: fit(data.only(rows), middling).ms
     )
     checked = validation([timed[row] for row in held], np.array(predicted))
-    return replace(stored, spread=sigma, familiar=domain, validation=checked)
+    return replace(stored, spread=sigma, familiar=domain, validation=checked, energy=fit_energy(timed))

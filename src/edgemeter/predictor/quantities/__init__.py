@@ -1,0 +1,1 @@
+"""The models of the quantities other than time."""

@@ -1,0 +1,52 @@
+"""A model's peak memory, from the amounts of data that it holds."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated
+
+import msgspec
+
+from edgemeter.records.quantities import Estimate
+from edgemeter.records.results.evaluation import Z90
+from edgemeter.records.runtimes import OTHER_HABITS, facts_named, memory_habits, processor_of
+from edgemeter.records.setup import Setup
+
+SLACK_MB = 5.0  # a small model's peak is off by a few MB, and not by a share of itself
+EXACT = {"state": 1.0}  # probes have too little of it to tell, and a long context has a great deal
+_KNOWN_HABITS_SIGMA = 0.3
+_OTHER_HABITS_SIGMA = 0.65
+_IN_16_BITS = {"weights": 1.0, "other_constants": 1.0, "live_tensors": 0.75}  # as accelerators hold floats
+
+
+class MemoryModel(msgspec.Struct, frozen=True, kw_only=True):
+    """MB = sum(coefficient * amount). A coefficient says how many copies of that amount the runtime holds."""
+
+    samples: int
+    spread: Annotated[float, msgspec.Meta(ge=0, le=10)]  # of the logarithm of the peak plus SLACK_MB
+    coefficients: dict[str, Annotated[float, msgspec.Meta(ge=0, le=1e30)]]
+
+    def estimate(self, amounts: Mapping[str, float]) -> Estimate:
+        total = sum(value * amounts[name] for name, value in self.coefficients.items())
+        reach = math.exp(Z90 * self.spread)
+        return Estimate(total, max((total + SLACK_MB) / reach - SLACK_MB, 0), (total + SLACK_MB) * reach - SLACK_MB)
+
+
+class UsualMemory(MemoryModel, frozen=True, kw_only=True):
+    """For a predictor that measured no memory. An accelerator's driver may hold `context_mb` more."""
+
+    context_mb: float
+
+    def estimate(self, amounts: Mapping[str, float]) -> Estimate:
+        value, low, high = super().estimate(amounts)
+        return Estimate(value, low, high + self.context_mb)
+
+
+def usual_memory(setup: Setup, *, is_for_language: bool) -> UsualMemory:
+    is_on_cpu = processor_of(setup) in ("cpu", None)
+    habits = memory_habits(setup, is_for_language=is_for_language) if is_on_cpu or is_for_language else None
+    return UsualMemory(
+        samples=0,
+        spread=_KNOWN_HABITS_SIGMA if habits else _OTHER_HABITS_SIGMA,
+        coefficients=(habits or OTHER_HABITS | ({} if is_on_cpu else _IN_16_BITS)) | EXACT,
+        context_mb=0 if is_on_cpu else facts_named(setup.runtime).context_mb,
+    )

@@ -190,18 +190,13 @@ def complete_files(group: click.Group) -> None:
 models = click.argument("models", nargs=-1, required=True, metavar="MODEL...")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object per line.")
 top = click.option("--top", type=click.IntRange(0), default=10, show_default=True, help="Rows in the kernel table.")
-max_ms = click.option(
-    "--max-ms",
-    type=click.FloatRange(0, min_open=True),
-    callback=_finite,
-    help="Exit with 3 past this latency.",
-)
 
 
-def _limit(flag: str, meaning: str) -> Any:
+def _limit(flag: str, meaning: str) -> Callable[[F], F]:
     return click.option(flag, type=click.FloatRange(0, min_open=True), callback=_finite, help=f"Exit with 3 {meaning}.")
 
 
+max_ms = _limit("--max-ms", "past this latency")
 max_mb = _limit("--max-mb", "past this peak memory")
 max_mj = _limit("--max-mj", "past this energy for one run")
 min_fps = _limit("--min-fps", "under this many runs a second")

@@ -18,11 +18,15 @@ def buffers(graph: KernelGraph) -> list[Buffer]:
     """Of the tensors that change from run to run. What an op hands to one that is merged with it has none."""
     first: dict[Tensor, int] = {}
     last = dict.fromkeys(graph.inputs, -1)
+    has_aliases = bool(graph.views or graph.copies)
     for index, kernel in enumerate(graph.kernels):
-        last.update((graph.stored(tensor, kernel.input_layout), index) for tensor in kernel.inputs)
-        last.update((graph.stored(tensor, kernel.layout), index) for tensor in kernel.residuals)
+        for tensor in kernel.inputs:
+            last[graph.stored(tensor, kernel.input_layout) if has_aliases else tensor] = index
+        for tensor in kernel.residuals:
+            last[graph.stored(tensor, kernel.layout)] = index
         for tensor in kernel.outputs:
             first[tensor] = last[tensor] = index
     last.update((graph.stored(tensor, None), len(graph.kernels)) for tensor in graph.outputs)
-    changing = (tensor for tensor in last if not tensor.constant and tensor not in graph.static)
+    static = graph.static
+    changing = [tensor for tensor in last if not tensor.constant and tensor not in static]
     return [Buffer(tensor, first.get(tensor, -1), last[tensor]) for tensor in changing]

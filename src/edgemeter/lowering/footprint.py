@@ -53,31 +53,49 @@ def footprint(graph: KernelGraph) -> dict[str, float]:
 
 
 def holdings(graph: KernelGraph) -> Holdings:
-    sums = dict.fromkeys(_SUMS, 0.0)
-    constants = {
-        tensor: "state" if tensor.variable else _use(kernel)
-        for kernel in graph.kernels
-        for tensor in kernel.inputs
-        if tensor.constant or tensor in graph.static
-    }
-    sizes = [tensor.nbytes / _MB for tensor in constants]
-    for name, size in zip(constants.values(), sizes, strict=True):
-        sums[name] += size
-    widened = 0.0
-    for kernel in graph.kernels if sums["state"] else ():
-        if kernel.op is Op.DENSE and (weights := kernel.inputs[1]).dtype in BLOCK_DTYPES:
-            sums["four_bit_weights"] += weights.nbytes / _MB * (weights.dtype in _REORDERED)
-            if kernel.size.rows >= BLAS_ROWS and not kernel.attrs.experts:
-                widened = max(widened, 4 * weights.size / _MB)
-    changes = [0.0] * (len(graph.kernels) + 3)
-    for size, first, last in _allocations(graph):
-        changes[first + 1] += size
-        changes[last + 2] -= size
-    sums["kernels"] = len(graph.kernels)
-    sums["ops"] = len(graph.free) + sum(1 + len(kernel.merged) for kernel in graph.kernels)
-    pointers = max((_pointers(kernel) for kernel in graph.kernels if kernel.layout == "last"), default=0) / _MB
-    peaks = max(sizes, default=0), max(accumulate(changes)), pointers, widened
-    return Holdings(tuple(sums.values()), peaks, frozenset(kernel.op for kernel in graph.kernels))
+    return Lifetimes(graph).holdings()
+
+
+class Lifetimes:
+    """What a graph holds, and when. That stays the same when its tensors get other sizes."""
+
+    def __init__(self, graph: KernelGraph) -> None:
+        self._kernels = graph.kernels
+        self._constants: dict[Tensor, str] = {}  # with the amount that each counts for
+        static = graph.static
+        for kernel in graph.kernels:
+            for tensor in kernel.inputs:
+                if tensor.constant or tensor in static:
+                    self._constants[tensor] = "state" if tensor.variable else _use(kernel)
+        self._allocations = _allocations(graph)
+        self._channels_last = [kernel for kernel in graph.kernels if kernel.layout == "last"]
+        self._ops = frozenset([kernel.op for kernel in graph.kernels])
+        self._counts = dict.fromkeys(_SUMS, 0.0)
+        self._counts["kernels"] = len(graph.kernels)
+        self._counts["ops"] = len(graph.free) + sum([1 + len(kernel.merged) for kernel in graph.kernels])
+
+    def holdings(self) -> Holdings:
+        """At the sizes that the tensors have now."""
+        sums = self._counts.copy()
+        largest = 0.0
+        for tensor, name in self._constants.items():
+            size = tensor.nbytes / _MB
+            sums[name] += size
+            if size > largest:
+                largest = size
+        widened = 0.0
+        for kernel in self._kernels if sums["state"] else ():
+            if kernel.op is Op.DENSE and (weights := kernel.inputs[1]).dtype in BLOCK_DTYPES:
+                sums["four_bit_weights"] += weights.nbytes / _MB * (weights.dtype in _REORDERED)
+                if kernel.size.rows >= BLAS_ROWS and not kernel.attrs.experts:
+                    widened = max(widened, 4 * weights.size / _MB)
+        changes = [0.0] * (len(self._kernels) + 3)
+        for tensor, (first, last) in self._allocations:
+            size = tensor.nbytes / _MB
+            changes[first + 1] += size
+            changes[last + 2] -= size
+        pointers = max(map(_pointers, self._channels_last)) / _MB if self._channels_last else 0
+        return Holdings(tuple(sums.values()), (largest, max(accumulate(changes)), pointers, widened), self._ops)
 
 
 def amounts_of(parts: Sequence[Holdings]) -> dict[str, float]:
@@ -109,17 +127,18 @@ def _pointers(kernel: KernelNode) -> float:
     return 8 * size.rows * size.taps if kernel.family == "conv" and size.taps > 1 else 0
 
 
-def _allocations(graph: KernelGraph) -> list[tuple[float, int, int]]:
-    """Each one's MB, with its first and last kernel. A reshape's result shares its input's."""
+def _allocations(graph: KernelGraph) -> list[tuple[Tensor, tuple[int, int]]]:
+    """Each one's tensor, with its first and last kernel. A reshape's result shares its input's."""
     owners: dict[Tensor, Tensor] = {}
     for kernel in graph.kernels:
         if kernel.op is Op.RESHAPE:
             owners[kernel.outputs[0]] = owners.get(kernel.inputs[0], kernel.inputs[0])
     spans: dict[Tensor, tuple[int, int]] = {}
     for tensor, first, last in buffers(graph):
-        start, end = spans.get(owner := owners.get(tensor, tensor), (first, last))
-        spans[owner] = min(start, first), max(end, last)
-    return [(tensor.nbytes / _MB, *span) for tensor, span in spans.items() if tensor.shape is not None]
+        owner = owners.get(tensor, tensor)
+        earlier = spans.get(owner)
+        spans[owner] = (min(earlier[0], first), max(earlier[1], last)) if earlier else (first, last)
+    return [each for each in spans.items() if each[0].shape is not None]
 
 
 def peak_tensor_bytes(graph: KernelGraph) -> int | None:

@@ -6,7 +6,7 @@ import msgspec
 
 from edgemeter.formats.network.layers import FORMAT, Block, Layer, Layers
 from edgemeter.graph.model import Graph
-from edgemeter.lowering.footprint import OF_THE_CALL, Holdings, amounts_of, holdings
+from edgemeter.lowering.footprint import OF_THE_CALL, Holdings, Lifetimes, amounts_of
 from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode
 from edgemeter.lowering.kernels import CALL, CALL_KEY, call_size
 from edgemeter.lowering.layout import channel_period
@@ -27,6 +27,7 @@ class _Fused:
 
     def __init__(self, graph: Graph, lowered: KernelGraph, block: Block) -> None:
         self.lowered = lowered
+        self.lifetimes = Lifetimes(lowered)
         self.layout = lowered.producer[graph.outputs[0]].layout  # of its result
         self.free = tuple(node.source_op for node in lowered.free)
         self.labels = [(kernel.node.name, kernel.node.source_op) for kernel in lowered.kernels]
@@ -122,7 +123,7 @@ class BlockMemo:
         if not fused or (ids := self._prices.ids(fused.lowered.kernels)) is None:
             return None
         found = self._lowered[block, layout, continues] = _Lowered(
-            ids, fused.layout, fused.free, holdings(fused.lowered), fused.labels
+            ids, fused.layout, fused.free, fused.lifetimes.holdings(), fused.labels
         )
         return found
 

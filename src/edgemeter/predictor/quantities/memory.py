@@ -26,7 +26,7 @@ class MemoryModel(msgspec.Struct, frozen=True, kw_only=True):
     coefficients: dict[str, Annotated[float, msgspec.Meta(ge=0, le=1e30)]]
 
     def estimate(self, amounts: Mapping[str, float]) -> Estimate:
-        total = sum(value * amounts[name] for name, value in self.coefficients.items())
+        total = sum([value * amounts[name] for name, value in self.coefficients.items()])
         reach = math.exp(Z90 * self.spread)
         return Estimate(total, max((total + SLACK_MB) / reach - SLACK_MB, 0), (total + SLACK_MB) * reach - SLACK_MB)
 

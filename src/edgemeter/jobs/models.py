@@ -7,8 +7,9 @@ from edgemeter.formats.catalog import FORMATS
 from edgemeter.formats.denormals import denormal_weights
 from edgemeter.graph.counts import multiply_adds, parameters, weights_bytes
 from edgemeter.graph.dependence import sizing_warning
-from edgemeter.graph.model import Graph, Node, Tensor
+from edgemeter.graph.model import DamagedModel, Graph, Node, Tensor
 from edgemeter.graph.ops import Op
+from edgemeter.graph.verify import verify
 from edgemeter.lowering.footprint import peak_tensor_bytes
 from edgemeter.lowering.kernels import lower
 from edgemeter.records.errors import EdgemeterError, UsageError, some
@@ -50,8 +51,9 @@ def _peak_tensor_bytes(graph: Graph) -> int | None:
     if graph.sized_by:
         return None
     try:
+        verify(graph)
         return peak_tensor_bytes(lower(graph, frozenset(["fold:constants"])))
-    except EdgemeterError:
+    except (DamagedModel, EdgemeterError):
         return None
 
 

@@ -28,7 +28,7 @@ class MemoryModel(msgspec.Struct, frozen=True, kw_only=True):
     def estimate(self, amounts: Mapping[str, float]) -> Estimate:
         total = sum([value * amounts[name] for name, value in self.coefficients.items()])
         reach = math.exp(Z90 * self.spread)
-        return Estimate(total, max((total + SLACK_MB) / reach - SLACK_MB, 0), (total + SLACK_MB) * reach - SLACK_MB)
+        return Estimate(total, max((total + SLACK_MB) / reach - SLACK_MB, 0.0), (total + SLACK_MB) * reach - SLACK_MB)
 
 
 class UsualMemory(MemoryModel, frozen=True, kw_only=True):

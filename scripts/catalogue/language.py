@@ -14,6 +14,7 @@ from edgemeter.formats.language.header import TYPE_NUMBERS
 from edgemeter.formats.language.sizes import Sizes
 from edgemeter.lowering.rows import KernelKey
 from edgemeter.predictor.file import CostModel, PredictorFile
+from edgemeter.records.hardware import known_hardware
 from edgemeter.records.results.evaluation import Z90, Scored, score
 from edgemeter.records.tokens import Tokens
 from edgemeter.training.fit.dataset import Dataset, Kernels
@@ -28,8 +29,6 @@ CREDITS = {
     "mac-llm-bench": "Speeds from enescingoz and contributors, github.com/enescingoz/mac-llm-bench. MIT licence.",
     "rknn-llm": "Speeds from Rockchip, github.com/airockchip/rknn-llm. Rockchip's BSD-style licence.",
 }
-# Of the Macs that were timed, and the most that Rockchip's chips address.
-RAM_GB = {"m1": 16, "m2max": 32, "m5": 32, "rk3588": 32, "rk3576": 16}
 _LIKE_LLAMA = ("chatglm", "internlm2")  # but for their biases
 _RECIPES = ("Q4_K_M", "4BIT", "W8A8", "W4A16")
 _TYPED = ("gather/{}/", "dense/{}/", "dense/{}/vector", "dense/{}/routed")
@@ -101,7 +100,7 @@ def tables():
             device = first["soc"].removeprefix("Apple").replace(" ", "").lower()
             known = {"runtime_version": first["runtime_version"], "delegate": first["unit"]}
             known["cpu"] = None if first["soc"] == product else first["soc"]
-            known["ram_bytes"] = networks.ram_bytes(RAM_GB[device])
+            known["ram_bytes"] = known_hardware()[device].ram_bytes
             known["flash_attention"] = True if runtime == "llama.cpp" else None
             yield Table(
                 f"{device}-{runtime.removesuffix('-lm').replace('.', '')}-{first['unit']}",

@@ -95,10 +95,6 @@ def family_of(network):
     return next(found, re.match("[a-zA-Z]+", name)[0])
 
 
-def ram_bytes(gigabytes):
-    return None if gigabytes in (None, "-") else round(float(gigabytes) * 2**30)
-
-
 def rounded(values):
     return {name: float(f"{value:.4g}") for name, value in values.items()}
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 
 import recipe_tables
-from networks import DATA, Row, Table, family_of, records
+from networks import Row, Table, family_of, is_stored, records
 
 from edgemeter import Setup
 from edgemeter.formats.writing import new_builder
@@ -45,7 +45,7 @@ def _recipes(folder):
         for row in records(f"{folder}/models.csv")
         if row["match"] != "differs"
     }
-    return {model: name for model, name in named.items() if (DATA / "graphs" / f"{name}.onnx.xz").exists()}
+    return {model: name for model, name in named.items() if is_stored(name)}
 
 
 def phones():

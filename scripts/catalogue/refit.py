@@ -52,29 +52,28 @@ def timed_precisions(table):
     return {precision for precision, own in families.items() if len(own) > 1 or table.teaches_widest}
 
 
+def judged_rows(table, left_out):
+    """Each row of a timed precision, with its time from the fit that left out its family."""
+    precisions = timed_precisions(table)
+    pairs = zip(table.rows, map(float, left_out[table.name]), strict=True)
+    return [(row, ms) for row, ms in pairs if row.precision in precisions]
+
+
 def left_out_errors(table, left_out):
     """Logarithms, with their families. A thin table has too few, and takes those of its nearest kin too."""
     is_thin = len(table.rows) < _THIN and not table.teaches_widest
     tables = [each for each in published.tables() if each.kin == table.kin] if is_thin else [table]
-    pairs = [
-        (math.log(ms / row.ms), row.family)
-        for each in tables
-        for row, ms in zip(each.rows, left_out[each.name], strict=True)
-        if row.precision in timed_precisions(each)
-    ]
-    errors, families = zip(*pairs, strict=True)
-    return np.array(errors), np.array(families)
+    pairs = [pair for each in tables for pair in judged_rows(each, left_out)]
+    return np.array([math.log(ms / row.ms) for row, ms in pairs]), np.array([row.family for row, _ in pairs])
 
 
 def comparisons(table, left_out):
     """Each family is judged by the interval that the other families' errors set."""
     errors, families = left_out_errors(table, left_out)
     reaches = {each: math.exp(Z90 * spread(errors[families != each], families[families != each])) for each in families}
-    precisions = timed_precisions(table)
     return [
         (row, Scored(row.network, row.ms, ms, ms / reaches[row.family], ms * reaches[row.family]))
-        for row, ms in zip(table.rows, map(float, left_out[table.name]), strict=True)
-        if row.precision in precisions
+        for row, ms in judged_rows(table, left_out)
     ]
 
 

@@ -37,8 +37,8 @@ def answers_on(graph: Graph, devices: Sequence[AskedDevice], options: PredictOpt
         _of_device(device, own, [next(in_order) for _ in own] or [device.nothing_runs(graph)])
         for device, own in zip(devices, chosen, strict=True)
     ]
-    answered = sorted((each for each in found if each.predictions), key=lambda each: preference(each.predictions[0]))
-    return answered + [each for each in found if not each.predictions]
+    ranked = sorted((each for each in found if each.predictions), key=lambda each: preference(each.predictions[0]))
+    return ranked + [each for each in found if not each.predictions]
 
 
 def _of_device(

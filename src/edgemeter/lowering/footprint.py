@@ -49,11 +49,7 @@ OF_THE_CALL = Holdings((1, 1, *(0,) * (len(_SUMS) - 2)), (0, 0, 0, 0), frozenset
 
 
 def footprint(graph: KernelGraph) -> dict[str, float]:
-    return amounts_of([holdings(graph)])
-
-
-def holdings(graph: KernelGraph) -> Holdings:
-    return Lifetimes(graph).holdings()
+    return amounts_of([Lifetimes(graph).holdings()])
 
 
 class Lifetimes:

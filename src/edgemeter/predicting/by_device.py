@@ -9,6 +9,7 @@ from edgemeter.formats.catalog import FORMATS, is_for_language
 from edgemeter.graph.model import Graph
 from edgemeter.predicting.predictor import Predictor, stored_of
 from edgemeter.predictor.catalogue import device_part, has_words, stored_paths
+from edgemeter.predictor.obstacles import is_for_one_runtime
 from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.budget import rank
 from edgemeter.records.doubts import of_kind
@@ -31,7 +32,7 @@ class AskedDevice(NamedTuple):
         runtimes = some(list({_pair(each).runtime: None for each in self.predictors}))
         if graph.decoder:
             what, fix = "language models", "Build one there with `edgemeter build --runtime llama.cpp`"
-        elif _is_for_one_runtime(graph):
+        elif is_for_one_runtime(graph):
             what, fix = f"{FORMATS[graph.format].title} files", "Give the ONNX or PyTorch model that it was made from"
         else:
             what, fix = "such models", "Build one there with `edgemeter build`"
@@ -64,17 +65,11 @@ def _pair(predictor: Predictor) -> RuntimeOnUnit:
     return RuntimeOnUnit(runtime_title(predictor.setup) or "an unknown runtime", processor_of(predictor.setup) or "cpu")
 
 
-def _is_for_one_runtime(graph: Graph) -> bool:
-    """A language model's config is no file of its format."""
-    own = FORMATS.builtin.get(graph.format)
-    return bool(own and own.is_final) and not (graph.decoder and not graph.path)
-
-
 def _runs(predictor: Predictor, graph: Graph) -> bool:
     stored = stored_of(predictor)
     if bool(graph.decoder) != is_for_language(stored.model_format):
         return False
-    if not _is_for_one_runtime(graph):
+    if not is_for_one_runtime(graph):
         return True
     facts = facts_of(stored.setup)
     return graph.format in facts.reads if facts else graph.format == stored.model_format

@@ -33,14 +33,19 @@ def about_model(graph: Graph, stored: PredictorFile) -> Iterator[Doubt]:
         yield Doubt("unchecked_shapes", message, "unbounded")
 
 
-def _can_reach(graph: Graph, stored: PredictorFile) -> bool:
-    """Whether the model can get onto the predictor's runtime. A config is no file of its format."""
+def is_for_one_runtime(graph: Graph) -> bool:
+    """Whether it is a file in a format that was made for one runtime. A config is no file of its format."""
     own = FORMATS.builtin.get(graph.format)
-    if not (own and own.is_final) or (graph.decoder and not graph.path):
+    return bool(own and own.is_final) and not (graph.decoder and not graph.path)
+
+
+def _can_reach(graph: Graph, stored: PredictorFile) -> bool:
+    """Whether the model can get onto the predictor's runtime."""
+    if not is_for_one_runtime(graph):
         return True
     if facts := facts_of(stored.setup):
         return graph.format in facts.takes
-    return stored.model_format in (ANY_FORMAT, graph.format, own.packs)
+    return stored.model_format in (ANY_FORMAT, graph.format, FORMATS[graph.format].packs)
 
 
 def unsupported(ops: list[str]) -> Doubt:

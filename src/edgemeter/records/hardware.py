@@ -19,7 +19,7 @@ class Hardware(NamedTuple):
     kind: str | None = None  # such as `Android phone` or `board`
     chip: str | None = None
     cores: str | None = None
-    ram_bytes: int | None = None  # the most that it is sold with
+    ram_bytes: int | None = None  # of the unit that was timed, or else the most that it is sold with
     year: int | None = None
     also_called: str | None = None
     runs: tuple[RuntimeOnUnit, ...] = ()  # what models are usually shipped on, whether or not the catalogue has it

@@ -27,6 +27,7 @@ import published
 import recipe_tables
 import refit
 import spot_checks
+from intervals import Intervals
 
 import edgemeter
 from edgemeter.graph.counts import multiply_adds
@@ -53,6 +54,8 @@ missed = []
 
 
 def newer_group(table, row):
+    if table.setup.delegate == "npu" and "recent phones" not in table.kin:
+        return "other NPUs"
     if row.network.startswith("yolobench-"):
         return "YOLOBench"
     if table.credit == recipe_tables.DEEPLITE:
@@ -119,14 +122,14 @@ def add_energy(errors, table, row, found, rough_ms):
 
 
 def left_out(tables, pool, every):
-    predicted, errors = json.loads(refit.LEFT_OUT.read_text()), defaultdict(lambda: defaultdict(list))
+    intervals, errors = Intervals(json.loads(refit.LEFT_OUT.read_text())), defaultdict(lambda: defaultdict(list))
     older = [each for each in tables if each.teaches_widest]
     sample = [each for first in {t.kin[0] for t in older} for each in [t for t in older if t.kin[0] == first][::every]]
     fitted_alone = dict(zip((each.name for each in sample), pool.map(alone, sample), strict=True))
     for table in tables:
         rough = by_multiply_adds(table)
         places = {id(row): index for index, row in enumerate(table.rows)}
-        for row, found in refit.comparisons(table, predicted):
+        for row, found in intervals.comparisons(table):
             index = places[id(row)]
             if row.mj:
                 add_energy(errors["MLPerf's energy"], table, row, found, rough[index])

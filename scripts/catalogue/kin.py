@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 import published
 from msgspec.structs import replace
-from networks import Row
+from networks import pooled
 
 from edgemeter.training.fit.dataset import Dataset
-from edgemeter.training.fit.prior import kin_prior, load_prior
+from edgemeter.training.fit.prior import kin_prior, table_prior
 from edgemeter.training.fit.solver import fit
 from edgemeter.training.fit.table_fit import ALWAYS
 
@@ -21,6 +21,7 @@ _FULL_WEIGHT = 3  # networks of a family. Many more are variants of those, and s
 _NOISE = {"ncnn cpu": 0.1, "ncnn gpu": 0.08}  # its contributors timed under no common conditions
 # Arm NN's tables have only MobileNets, and TFLite's show what other layers cost on the same processors.
 _BORROWS_FROM = {"armnn cpu": "tflite cpu"}
+_WITH_STRAYS = ("tflite cpu", "pytorch cpu")  # a few of their many tables are far from the rest
 _KERNEL_WEIGHT = 0.05  # of one profiled GPU kernel, beside a network
 
 
@@ -36,24 +37,13 @@ def weights(families):
     return np.array([min(_FULL_WEIGHT / counts[family], 1) ** 0.5 for family in families])
 
 
-def pooled(tables):
-    """The rows of a typical device: each one's geometric mean, once every table's own pace is taken out."""
-    items = {item: index for index, item in enumerate(dict.fromkeys(row[:2] for each in tables for row in each.rows))}
-    logs, paces = np.full((len(tables), len(items)), np.nan), np.zeros(len(tables))
-    for own, table in zip(logs, tables, strict=True):
-        own[[items[row[:2]] for row in table.rows]] = np.log([row.ms for row in table.rows])
-    for _ in range(6):
-        typical = np.nanmean(logs - paces[:, None], axis=0)
-        paces = np.nanmean(logs - typical, axis=1)
-    return [Row(*item, ms) for item, ms in zip(items, np.exp(typical), strict=True)]
-
-
 @lru_cache(400)
 def _dataset(names, family):
     """Of these tables together. A family that is left out has no part in their paces either."""
     tables = [each for each in published.tables() if each.name in names]
     kept = [each._replace(rows=[row for row in each.rows if row.family != family]) for each in tables]
-    rows = pooled(kept) if len(tables) > 1 else tables[0].rows
+    average = np.nanmedian if tables[0].kin[0] in _WITH_STRAYS else np.nanmean
+    rows = pooled(kept, average) if len(tables) > 1 else tables[0].rows
     models, ms = [row.kernels for row in rows], [row.ms for row in rows]
     families = [{row.family} for row in rows]
     weight = weights([row.family for row in rows]).tolist()
@@ -141,7 +131,7 @@ def widest_prior(group, wider=None):
     keys.update(term.key for term in (wider.costs if wider else ()))
     if group[0].kin[0] == "tflite gpu":
         keys.update(kernel.keys[0] for _, kernel, _ in published.gpu_kernels())
-    prior = load_prior(group[0].kin[0].split()[1], sorted(keys.union(ALWAYS)))
+    prior = table_prior(group[0].kin[0], sorted(keys.union(ALWAYS)))
     return replace(prior, noise=_NOISE.get(group[0].kin[0], prior.noise))
 
 

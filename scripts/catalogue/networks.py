@@ -8,6 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+import constructors
+import numpy as np
 import recipes
 
 from edgemeter import Setup
@@ -21,12 +23,16 @@ from edgemeter.training.fit.table_fit import RULES
 
 DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
 
-_LIBRARIES = tuple(f"{each}-" for each in (*recipes.LIBRARIES, "pytorchcv", "yolobench", "ultralytics"))
+_LIBRARIES = tuple(f"{each}-" for each in (*constructors.LIBRARIES, "pytorchcv", "yolobench"))
 _ANY_SIDE = {"yolobench": "yolobench/graphs", "ultralytics": "ultralytics-graphs"}  # folders, by library
 
 # The first pattern that a network's name has is its family, in every table.
 FAMILIES = {
-    **{f"yolo{version}": f"^yolo{version}" for version in "345678x"},
+    **{f"yolo{version}": f"^yolo{version}" for version in "34567x"},
+    "yolo8": "^(yolo(v?8|v10|11|v3_tinyu|v5mu)|FastSAM)",  # Ultralytics' share their blocks and their head
+    "bert": "bert",
+    "detr": "detr",
+    "segformer": "(?i)segformer",
     "regnet": "regnet",
     "resnext": "resnext",
     "video": "r2plus1d|r3d|mc3",
@@ -36,7 +42,7 @@ FAMILIES = {
     "efficientformer": "efficientformer",
     "mobilevit": "mobilevit",
     "efficientvit": "efficientvit",
-    "vit": "^(deit|vit|beit|flexivit|vision_transformer)",
+    "vit": "^(deit|vit|beit|flexivit|vision_transformer|depth_anything)",
     "swin": "swin",
     "levit": "levit",
     "mobilenet_v3": "(?i)mobilenet_?v3",
@@ -58,6 +64,7 @@ FAMILIES = {
 }
 TRANSFORMERS = {"vit", "swin", "levit", "mobilevit", "efficientvit", "focalnet", "poolformer", "swiftformer"}
 TRANSFORMERS |= {"botnet", "cait", "coat", "crossvit", "edgenext", "gmlp", "maxvit", "pvt", "xcit"}
+TRANSFORMERS |= {"bert", "detr", "segformer"}
 
 
 class Row(NamedTuple):
@@ -95,6 +102,18 @@ def family_of(network):
     return next(found, re.match("[a-zA-Z]+", name)[0])
 
 
+def pooled(tables, average=np.nanmean):
+    """The rows of a typical device: each one's average, once every table's own pace is taken out."""
+    items = {item: index for index, item in enumerate(dict.fromkeys(row[:2] for each in tables for row in each.rows))}
+    logs, paces = np.full((len(tables), len(items)), np.nan), np.zeros(len(tables))
+    for own, table in zip(logs, tables, strict=True):
+        own[[items[row[:2]] for row in table.rows]] = np.log([row.ms for row in table.rows])
+    for _ in range(6):
+        typical = average(logs - paces[:, None], axis=0)
+        paces = average(logs - typical, axis=1)
+    return [Row(*item, ms, rules=tables[0].rows[0].rules) for item, ms in zip(items, np.exp(typical), strict=True)]
+
+
 def rounded(values):
     return {name: float(f"{value:.4g}") for name, value in values.items()}
 
@@ -125,10 +144,9 @@ def graph(network):
         text, shape = ncnn_param(network)
         return read_bytes(network, text.encode(), {"": shape})
     library, _, rest = network.partition("-")
-    if library in _ANY_SIDE:
-        constructor, _, side = rest.rpartition("-")
-        data = lzma.decompress((DATA / _ANY_SIDE[library] / f"{constructor}.onnx.xz").read_bytes())
-        return read_bytes(network, data, with_dims(None, {"side": int(side)}))
+    constructor, _, side = rest.rpartition("-")
+    if library in _ANY_SIDE and (path := DATA / _ANY_SIDE[library] / f"{constructor}.onnx.xz").exists():
+        return read_bytes(network, lzma.decompress(path.read_bytes()), with_dims(None, {"side": int(side)}))
     if not is_stored(network):
         return recipes.graph(network)
     return read_bytes(network, lzma.decompress((DATA / "graphs" / f"{network}.onnx.xz").read_bytes()))

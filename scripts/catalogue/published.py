@@ -8,14 +8,19 @@ from functools import cache
 from pathlib import Path
 from statistics import median
 
+import numpy as np
+import recipe_rows
 import recipe_tables
-from networks import Row, Table, family_of, is_stored, records
+from networks import Row, Table, family_of, graph, is_stored, pooled, records
+from recipes import Recipe
 
 from edgemeter import Setup
 from edgemeter.formats.writing import new_builder
+from edgemeter.graph.counts import parameters
 from edgemeter.lowering.kernels import lower
 from edgemeter.records.hardware import known_hardware
 from edgemeter.training.fit.dataset import Kernels
+from edgemeter.training.fit.table_fit import MIN_NETWORKS, rules_for
 
 QED = (
     "Latencies from Li, Paolieri and Golubchik, A Benchmark for ML Inference Latency on Mobile Devices (EdgeSys 2024), "
@@ -35,6 +40,8 @@ PHONES = {
 }
 # Its published graph has Gemm layers. Until 2026 they were InnerProduct, which is other code, and the runs are older.
 _CHANGED_SINCE = "vision_transformer"
+_SIZE_TOLERANCE = 0.06  # the source counts an export, which has constants beside the weights
+_STALL = 3  # times as long
 _LAYER_KEYS = ("Input_shape", "Input_channel", "Output_shape", "Stride", "Kernel", "Filter", "Group")
 
 
@@ -79,16 +86,39 @@ def phones():
         yield Table(f"{device}-{runtime}-{unit}", setup, kin, QED, "2024", found, note)
 
 
-def npus():
-    """Only rows that ran on the NPU alone. The SA7255P's are copies of the QCS8275's."""
-    recipes, grouped = _recipes("qai-hub"), defaultdict(list)
+def _more_of_qualcomms():
+    """Its text, segmentation and detection models."""
+    found = {}
+    for row in records("qai-hub-more/models.csv"):
+        constructor = row["model"] if row["library"] == "transformers" else row["constructor"].replace("-", "_")
+        if recipe := Recipe.of(row | {"constructor": constructor, "arguments": "", "input_nchw": row["source_input"]}):
+            found[row["model"]] = recipe_rows.wanted(recipe), row
+    recipe_rows.build_graphs()
+    return {model: name for model, (name, row) in found.items() if _has_listed_size(name, row)}
+
+
+def _has_listed_size(network, row):
+    """One figure is known to be wrong."""
+    listed = float(row["source_parameters"].removesuffix("M")) * 1e6
+    return "wrong" in row["note"] or abs(parameters(graph(network)) / listed - 1) < _SIZE_TOLERANCE
+
+
+def qualcomm():
+    """Only rows that ran on one unit alone. The SA7255P's are copies of the QCS8275's."""
+    recipes, grouped = _recipes("qai-hub") | _more_of_qualcomms(), defaultdict(list)
     precisions = {"float": None, "w8a8": "int8", "w8a16": "int16"}
     for row in records("qai-hub/latency.csv.xz"):
-        is_whole = row["unit"] == "npu" and row["layers_npu"] == row["layers_total"]
+        is_whole = row["unit"] != "gpu" and row[f"layers_{row['unit']}"] == row["layers_total"]
         if is_whole and row["model"] in recipes and row["precision"] in precisions and "SA7255P" not in row["device"]:
-            grouped[row["device"], row["runtime"].removesuffix("_dlc")].append(row)
-    for (product, runtime), rows in grouped.items():
+            grouped[row["device"], row["runtime"].removesuffix("_dlc"), row["unit"]].append(row)
+    for (product, runtime, unit), rows in grouped.items():
         device = "-".join(re.sub(r"Samsung|Snapdragon|CRD|QRD|[()]", "", product).lower().split())
+        found = [Row(recipes[row["model"]], precisions[row["precision"]], float(row["latency_ms"])) for row in rows]
+        if unit == "cpu":
+            if runtime == "onnx" and len(found := [row for row in found if row.precision == "int8"]) >= MIN_NETWORKS:
+                note = "the threads are not stated"
+                yield recipe_rows.table_of(f"{device}-onnx-cpu", ("Qualcomm",), QAI, "2026-02", found, note=note)
+            continue
         chip = rows[0]["chipset"].removeprefix("qualcomm-")
         version = re.search(r"qairt=([0-9]+\.[0-9]+)", rows[0]["tool_version"])
         setup = Setup(
@@ -101,8 +131,8 @@ def npus():
             delegate="npu",
             ram_bytes=known_hardware()[device].ram_bytes,
         )
-        found = [Row(recipes[row["model"]], precisions[row["precision"]], float(row["latency_ms"])) for row in rows]
-        yield Table(f"{device}-{runtime}-npu", setup, ("hexagon npu", chip), QAI, "2026-02", found)
+        found = [row._replace(rules=rules_for(setup)) for row in found]
+        yield Table(f"{device}-{runtime}-npu", setup, ("hexagon npu", runtime), QAI, "2026-02", found)
 
 
 def boards():
@@ -134,7 +164,9 @@ def boards():
         width = "one core" if threads == 1 else "several cores"
         found = [Row(row["model"], None, float(row["avg_ms"])) for row in runs[first["run"]]]
         found = [row for row in found if not (on_gpu and row.network.endswith("int8"))]  # those run on the CPU
-        yield Table(name, setup, ("ncnn gpu",) if on_gpu else ("ncnn cpu", device["core"], width), NCNN, "2026", found)
+        yield Table(
+            name, setup, ("ncnn gpu",) if on_gpu else ("ncnn cpu", device["core"], width), NCNN, "2019 to 2025", found
+        )
 
 
 @cache
@@ -168,7 +200,21 @@ def _kernel(operation, side, channels, result, stride, size, count, groups):
     return Kernels.of([lower(net.graph(), frozenset()).kernels[0].row()])
 
 
+def _without_stalls(tables):
+    """Without the rows that took several times as long as on the other chips of their runtime, at each one's pace."""
+    found = []
+    for table in tables:
+        if table.kin[0] == "hexagon npu":
+            alike = [each for each in tables if each.kin == table.kin]
+            typical = {row[:2]: row.ms for row in pooled(alike, np.nanmedian)}
+            ratios = [row.ms / typical[row[:2]] for row in table.rows]
+            most = _STALL * median(ratios)
+            table = table._replace(rows=[row for row, ratio in zip(table.rows, ratios, strict=True) if ratio < most])
+        found.append(table)
+    return found
+
+
 @cache
 def tables():
-    found = (*phones(), *npus(), *boards(), *recipe_tables.tables())
+    found = (*phones(), *_without_stalls(list(qualcomm())), *boards(), *recipe_tables.tables())
     return [each._replace(rows=[row for row in each.rows if row.kernels]) for each in found]

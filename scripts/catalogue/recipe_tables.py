@@ -1,18 +1,7 @@
 """The tables of boards, Jetsons and recent phones, most of which name their networks by a recipe."""
 
-import os
-import sys
-from collections import defaultdict
-from concurrent.futures import ProcessPoolExecutor
-from itertools import pairwise
-from statistics import median
-
-import recipes
-from networks import Row, Table, family_of, is_stored, records
-
-from edgemeter import Setup
-from edgemeter.records.hardware import known_hardware
-from edgemeter.training.fit.table_fit import rules_for
+from networks import family_of, records
+from recipe_rows import build_graphs, grouped, rows_of, steady, table_of
 
 DEEPLITE = "Latencies from Deeplite, github.com/Deeplite/deeplite-torch-zoo. Apache 2.0 licence."
 MLPERF = "Latencies and energies from Krai's submissions to MLPerf Inference (MLCommons). Apache 2.0 licence."
@@ -24,10 +13,10 @@ IFORMER = "More from Zheng, iFormer, retyped likewise."
 IPHONE_READMES = "Latencies from the authors of MobileOne and FastViT (Apple), RepViT and EfficientFormer (Snap)."
 IPHONE_READMES += " Figures only, from code under four licences."
 RDK = "Latencies from D-Robotics, github.com/D-Robotics/rdk_model_zoo. Apache 2.0 licence."
+RENESAS = "Latencies from Renesas, github.com/renesas-rz/rzv_drp-ai_tvm. Apache 2.0 licence."
+CTUNING = "Latencies from cTuning's submissions to MLPerf Inference (MLCommons). Apache 2.0 licence."
+PYTORCH = "Latencies from Tristan Rice, github.com/pytorch/tutorials, retyped. BSD 3-Clause licence."
 
-_RUNTIMES = {"tflite": "benchmark_model", "onnx": "onnxruntime"}  # by their names in a predictor's
-_KINS = {"onnx": "onnxruntime"}
-_PRECISIONS = {"int8": "int8", "uint8": "int8"}  # a float16 engine or file is priced from the float graph
 _LARGEST_MB = 90  # of a timm network on the Jetson Nano. Larger ones may have swapped
 _INFERRED = "the threads are inferred"
 # Krai's latest round that has energy.
@@ -47,71 +36,12 @@ _JETSONS |= {"Jetson NX": "jetson-xavier-nx", "Jetson TX2": "jetson-tx2", "Jetso
 _PHONES = {"Pixel 4": "pixel4", "Pixel 6": "pixel6", "Pixel 7": "pixel7", "Pixel 8": "pixel8"}
 _PHONES |= {"Galaxy S23": "galaxy-s23", "iPhone 13": "iphone13"}
 
-_wanted = {}  # the recipes that the tables name, in order
-
-
-def _rows(source):
-    """Rows of one graph in one precision become their median."""
-    twins = defaultdict(list)
-    for row in source:
-        if row["library"] == "deeplite-torch-zoo":
-            network = f"yolobench-{row['constructor']}-{row['input_nchw'].rpartition('x')[2]}"
-        elif recipe := recipes.Recipe.of(row):
-            network = recipe.name
-            _wanted[recipe] = None
-        else:
-            continue
-        twins[network, _PRECISIONS.get(row["precision"])].append(row)
-    return [Row(*key, _median(rows, "latency_ms"), _median(rows, "energy_mj")) for key, rows in twins.items()]
-
-
-def _median(rows, column):
-    values = [float(row[column]) for row in rows if row.get(column)]
-    return median(values) if values else None
-
-
-def _steady(rows):
-    """Without both rows of a step where a larger input was timed as faster."""
-    sizes = defaultdict(list)
-    for row in rows:
-        constructor, _, side = row.network.rpartition("-")
-        sizes[constructor].append((int(side), row))
-    steps = [(small, large) for own in sizes.values() for (_, small), (_, large) in pairwise(sorted(own))]
-    erratic = {row for small, large in steps if large.ms < small.ms for row in (small, large)}
-    return [row for row in rows if row not in erratic]
-
-
-def _table(name, kin, credit, date, rows, *, note=None, **setup):
-    device, runtime, unit = name.rsplit("-", 2)
-    record = known_hardware()[device]
-    processor = unit if unit in ("gpu", "npu") else "cpu"
-    stated = Setup(
-        device=device,
-        product=record.product,
-        cpu=record.cores if processor == "cpu" else record.chip,
-        runtime=_RUNTIMES.get(runtime, runtime),
-        delegate=None if setup.get("threads") else processor,
-        ram_bytes=record.ram_bytes,
-    )
-    widest = f"{_KINS.get(runtime, runtime)} {processor}"
-    stated = stated.updated(Setup(**setup))
-    rows = [row._replace(rules=rules_for(stated)) for row in rows]
-    return Table(name, stated, (widest, *kin), credit, date, rows, note, teaches_widest=False)
-
-
-def _grouped(folder, *columns):
-    groups = defaultdict(list)
-    for row in records(f"{folder}/latency.csv.xz"):
-        groups[tuple(row[column] for column in columns)].append(row)
-    return groups
-
 
 def deeplite():
-    detectors = {column: _steady(_rows(rows)) for (column,), rows in _grouped("yolobench", "source_column").items()}
+    detectors = {column: steady(rows_of(rows)) for (column,), rows in grouped("yolobench", "source_column").items()}
     classifiers = {
-        unit: _rows(row for row in rows if row["match"] == "same" and float(row["source_size_mb"]) < _LARGEST_MB)
-        for (device, unit), rows in _grouped("deeplite-timm", "device", "unit").items()
-        if device == "Jetson Nano"
+        unit: rows_of(row for row in rows if row["match"] == "same" and float(row["source_size_mb"]) < _LARGEST_MB)
+        for (unit,), rows in grouped("deeplite-timm", "unit").items()
     }
     for name, kin, date, rows in (
         ("pi5-onnx-4threads", ("several cores",), "2024", detectors["pi5_ort_latency"]),
@@ -119,30 +49,44 @@ def deeplite():
         ("jetson-nano-onnx-4threads", ("several cores", "A72"), "2023", classifiers["cpu"]),
         ("pi4-tflite-4threads", ("Pi 4",), "2023", detectors["raspi4_tflite_latency"]),
     ):
-        yield _table(name, kin, DEEPLITE, date, rows, note=_INFERRED, threads=4)
+        yield table_of(name, kin, DEEPLITE, date, rows, note=_INFERRED, threads=4)
     rows = detectors["nano_gpu_latency"] + classifiers["gpu"]
-    yield _table("jetson-nano-onnx-gpu", (), DEEPLITE, "2023", rows, note="in float32, with CUDA")
+    yield table_of("jetson-nano-onnx-gpu", (), DEEPLITE, "2023", rows, note="in float32, with CUDA")
+    rows = detectors["vim3_latency"] + classifiers["npu"]
+    yield table_of("vim3-vivante-npu", (), DEEPLITE, "2023", rows, note="quantized to 16 bits")
 
 
 def mlperf():
-    for (product, submitter, submission, backend), rows in _grouped(
+    for (product, submitter, submission, backend), rows in grouped(
         "mlperf-edge", "device", "submitter", "round", "backend"
     ).items():
         device, latest, cores = _MLPERF.get(product, (None, None, None))
         if submitter == "Krai" and submission == latest:
             unit = {"ruy": "ruy", "neon": "cpu", "opencl": "gpu"}[backend]
             is_gpu = unit == "gpu"
-            yield _table(
+            yield table_of(
                 f"{device}-{rows[0]['runtime']}-{unit}",
                 (backend,),
                 MLPERF,
                 _ROUND_YEARS[latest],
-                _rows(rows),
+                rows_of(rows),
                 note="the 90th percentile of the runs" + ("" if is_gpu else f"; {_INFERRED}"),
                 runtime_version=rows[0]["runtime_version"],
                 threads=None if is_gpu else cores,
                 delegate={"ruy": "none", "neon": "CpuAcc", "opencl": "GpuAcc"}[backend],
             )
+
+
+def ctuning():
+    """Its float TFLite is three times slower than Krai's on the same boards, so it presumably ran on one core."""
+    systems = grouped("mlperf-edge", "device", "round", "runtime", "runtime_version")
+    note = "the 90th percentile of the runs"
+    for product, device in (("MacBook Pro M1 Pro", "m1pro"), ("TRIGKEY mini PC", "ryzen-5560u")):
+        rows = rows_of(systems[product, "v4.0", "tflite", "master"])
+        name = f"{device}-tflite-1thread"
+        yield table_of(name, ("cTuning",), CTUNING, "2024", rows, note=f"{note}; {_INFERRED}", threads=1)
+    rows = rows_of(systems["MacBook Pro M1 Pro", "v4.0", "armnn", "23.11"])
+    yield table_of("m1pro-armnn-cpu", ("cTuning",), CTUNING, "2024", rows, note=note, delegate="CpuAcc")
 
 
 def _converted_well(row):
@@ -152,14 +96,14 @@ def _converted_well(row):
 
 
 def netspresso_and_torch2trt():
-    older = {key: _rows(rows) for key, rows in _grouped("torch2trt", "device", "runtime").items()}
-    for (product, version), source in _grouped("netspresso", "device", "runtime_version").items():
-        rows = _rows(source)
+    older = {key: rows_of(rows) for key, rows in grouped("torch2trt", "device", "runtime").items()}
+    for (product, version), source in grouped("netspresso", "device", "runtime_version").items():
+        rows = rows_of(source)
         if product in _PIS:
             # Its float speeds are above one core's peak, on the Pi 4 and on the Pi 5.
             name = f"{_PIS[product]}-tflite-4threads"
             rows = list(filter(_converted_well, rows))
-            table = _table(name, ("Pis",), NETSPRESSO, "2024", rows, note=_INFERRED, threads=4)
+            table = table_of(name, ("Pis",), NETSPRESSO, "2024", rows, note=_INFERRED, threads=4)
             is_yolobenchs = name == "pi4-tflite-4threads"
             yield table._replace(name="pi4-tflite-netspresso", is_shipped=False) if is_yolobenchs else table
         elif product in _JETSONS:
@@ -169,60 +113,59 @@ def netspresso_and_torch2trt():
                 credit += f" {TORCH2TRT}"
             kin = ("before tensor cores" if product in ("Jetson Nano", "Jetson TX2") else "tensor cores",)
             name = f"{_JETSONS[product]}-tensorrt-gpu"
-            yield _table(name, kin, credit, "2024", rows, note="in float16", runtime_version=version)
+            yield table_of(name, kin, credit, "2024", rows, note="in float16", runtime_version=version)
     rows = older["Jetson Xavier", "tensorrt"]
-    of_2019 = _table("jetson-agx-xavier-tensorrt-gpu", ("tensor cores",), TORCH2TRT, "2019", rows)
+    of_2019 = table_of("jetson-agx-xavier-tensorrt-gpu", ("tensor cores",), TORCH2TRT, "2019", rows)
     yield of_2019._replace(name="jetson-agx-xavier-tensorrt2019-gpu", is_shipped=False)
     for product in ("Jetson Nano", "Jetson Xavier"):
         name = f"{_JETSONS[product]}-pytorch-gpu"
-        yield _table(name, (), TORCH2TRT, "2019", older[product, "pytorch"], note="in float16")
+        yield table_of(name, (), TORCH2TRT, "2019", older[product, "pytorch"], note="in float16")
 
 
 def etbench():
-    for (product, runtime, unit), rows in _grouped("etbench", "device", "runtime", "unit").items():
+    for (product, runtime, unit), rows in grouped("etbench", "device", "runtime", "unit").items():
         device = "m1" if "M1" in product else "jetson-agx-orin"  # the only Orin with 12 cores
         name = f"{device}-{runtime.removesuffix('runtime')}-{'gpu' if unit == 'gpu' else '1thread'}"
         kin = () if unit == "gpu" else ("converted from PyTorch",)
-        yield _table(name, kin, ETBENCH, "2023", _rows(rows), threads=None if unit == "gpu" else 1)
+        yield table_of(name, kin, ETBENCH, "2023", rows_of(rows), threads=None if unit == "gpu" else 1)
 
 
 def recent_phones():
     """timm's FastViTs and larger MobileNetV4s are up to 11% larger than the papers'."""
-    papers = _grouped("phone-papers", "device", "runtime", "unit")
+    papers = grouped("phone-papers", "device", "runtime", "unit")
     papers["iPhone 13", "coreml", "npu"] += papers.pop(("iPhone 13", "coreml", ""))
     for (product, runtime, unit), source in papers.items():
         # Converting a FastViT to TFLite made it many times slower.
-        rows = [row for row in _rows(source) if runtime != "tflite" or family_of(row.network) != "fastvit"]
+        rows = [row for row in rows_of(source) if runtime != "tflite" or family_of(row.network) != "fastvit"]
         name = f"{_PHONES[product]}-{runtime}-{ {'cpu': '1large', 'dsp': 'npu'}.get(unit, unit) }"
         credit = MOBILENET_V4 if runtime == "tflite" else f"{MOBILENET_V4} {IFORMER}"
         note = {"cpu": _INFERRED, "dsp": "on its Hexagon DSP"}.get(unit)
-        yield _table(name, ("recent phones",), credit, "2024", rows, note=note, threads=1 if unit == "cpu" else None)
+        yield table_of(name, ("recent phones",), credit, "2024", rows, note=note, threads=1 if unit == "cpu" else None)
     a14 = [row for row in records("iphone-readmes/latency.csv.xz") if row["chip"] == "A14"]
     note = "three teams' figures; that they are the Neural Engine's is assumed"
-    yield _table("iphone12-coreml-npu", ("recent phones",), IPHONE_READMES, "2023", _rows(a14), note=note)
+    yield table_of("iphone12-coreml-npu", ("recent phones",), IPHONE_READMES, "2023", rows_of(a14), note=note)
+
+
+def pytorch_on_pi4():
+    rows = rows_of(records("pytorch-pi4/latency.csv.xz"))
+    yield table_of("pi4-pytorch-4threads", ("QNNPACK",), PYTORCH, "2022", rows, note="with QNNPACK", threads=4)
+
+
+def renesas():
+    for (product,), source in grouped("renesas-drpai", "device").items():
+        name = f"{product.lower().replace('/', '-')}-drpai-npu"
+        rows = rows_of(row for row in source if len(set(row["input_nchw"].split("x")[2:])) == 1)
+        kin = ("DRP-AI3" if product == "RZ/V2H" else "DRP-AI",)
+        yield table_of(name, kin, RENESAS, "2025", rows, note="with the ops that fall back to its CPU")
 
 
 def rdk():
-    rows = _rows(row for row in records("rdk-x5/latency.csv.xz") if row["match"] == "same")
-    yield _table("rdk-x5-bpu-npu", (), RDK, "2024", rows)
-
-
-def _build_graphs():
-    """The recipes that could not be built."""
-    missing = [recipe for recipe in _wanted if not (is_stored(recipe.name) or recipes.is_built(recipe.name))]
-    if not missing:
-        return set()
-    print(f"building {len(missing)} graphs in {recipes.CACHE}", file=sys.stderr)
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
-    with ProcessPoolExecutor() as pool:
-        causes = dict(zip(missing, pool.map(recipes.build, missing), strict=True))
-    for recipe, cause in causes.items():
-        if cause:
-            print(f"left out {recipe.name}: {cause}", file=sys.stderr)
-    return {recipe.name for recipe, cause in causes.items() if cause}
+    rows = rows_of(row for row in records("rdk-x5/latency.csv.xz") if row["match"] == "same")
+    yield table_of("rdk-x5-bpu-npu", (), RDK, "2024", rows)
 
 
 def tables():
-    found = [*deeplite(), *mlperf(), *netspresso_and_torch2trt(), *etbench(), *recent_phones(), *rdk()]
-    unbuilt = _build_graphs()
+    boards = deeplite, mlperf, ctuning, netspresso_and_torch2trt, etbench, pytorch_on_pi4, renesas, rdk
+    found = [table for source in (*boards, recent_phones) for table in source()]
+    unbuilt = build_graphs()
     return [each._replace(rows=[row for row in each.rows if row.network not in unbuilt]) for each in found]

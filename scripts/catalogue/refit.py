@@ -1,13 +1,12 @@
 """Refit the catalogue, and the prior that thin tables borrow, and the bounds of doubts, from `../shared/data`."""
 
 import argparse
-import math
 import os
 import re
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-from collections import Counter, defaultdict
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -16,65 +15,23 @@ import kin
 import language
 import msgspec
 import networks
-import numpy as np
 import published
+from intervals import Intervals, timed_precisions
 from msgspec.structs import replace
 
 from edgemeter.lowering.dialects import ANY_FORMAT
 from edgemeter.lowering.rows import WEIGHTED_FAMILIES, KernelKey
 from edgemeter.predictor.catalogue import SHIPPED, catalogue_paths
 from edgemeter.predictor.file import SUFFIX, Caveat, CostModel, PredictorFile, read_predictor, write_predictor
-from edgemeter.records.results.evaluation import Z90, Scored, score
-from edgemeter.training.fit.domain import domain_of_families
+from edgemeter.records.results.evaluation import score
 from edgemeter.training.fit.energy_fit import fit_energy
 from edgemeter.training.fit.holdout import Timed
 from edgemeter.training.fit.kinship import LEARNED
 
 MAX_MEDIAN_ERROR = 0.25  # on families left out. A table with more supports no useful predictor
-_THIN = 20  # rows
 _ON_THE_METER = "the whole board, its idle power too"  # in MLPerf, the one source of energies
 LEFT_OUT = Path(__file__).resolve().parents[2] / "build" / "benchmarks" / "catalogue.json"
 PRECISIONS = {None: "float", "int8": "int8", "int16": "16-bit activations"}
-
-
-def spread(errors, families):
-    """The sigma whose interval holds nine in ten of these logarithms."""
-    order, weights = np.argsort(np.abs(errors)), kin.weights(families)
-    reached = np.searchsorted(np.cumsum(weights[order]), 0.9 * weights.sum())
-    return round(float(np.abs(errors)[order[reached]]) / Z90, 4)
-
-
-def timed_precisions(table):
-    """Those in which leaving out a family says something. With one family, nothing of that precision is left."""
-    families = defaultdict(set)
-    for row in table.rows:
-        families[row.precision].add(row.family)
-    return {precision for precision, own in families.items() if len(own) > 1 or table.teaches_widest}
-
-
-def judged_rows(table, left_out):
-    """Each row of a timed precision, with its time from the fit that left out its family."""
-    precisions = timed_precisions(table)
-    pairs = zip(table.rows, map(float, left_out[table.name]), strict=True)
-    return [(row, ms) for row, ms in pairs if row.precision in precisions]
-
-
-def left_out_errors(table, left_out):
-    """Logarithms, with their families. A thin table has too few, and takes those of its nearest kin too."""
-    is_thin = len(table.rows) < _THIN and not table.teaches_widest
-    tables = [each for each in published.tables() if each.kin == table.kin] if is_thin else [table]
-    pairs = [pair for each in tables for pair in judged_rows(each, left_out)]
-    return np.array([math.log(ms / row.ms) for row, ms in pairs]), np.array([row.family for row, _ in pairs])
-
-
-def comparisons(table, left_out):
-    """Each family is judged by the interval that the other families' errors set."""
-    errors, families = left_out_errors(table, left_out)
-    reaches = {each: math.exp(Z90 * spread(errors[families != each], families[families != each])) for each in families}
-    return [
-        (row, Scored(row.network, row.ms, ms, ms / reaches[row.family], ms * reaches[row.family]))
-        for row, ms in judged_rows(table, left_out)
-    ]
 
 
 def _sort_of(row):
@@ -119,14 +76,7 @@ def cost_model(table, fitted, key):
     )
 
 
-def familiar(table):
-    """Many of the newer tables hold one sort of network, and their errors say little of another."""
-    if table.teaches_widest:
-        return None
-    return domain_of_families([row.kernels for row in table.rows], [row.family for row in table.rows])
-
-
-def predictor(table, fitted, sigma=0.1, validation=None):
+def predictor(table, fitted, sigma=0.1, validation=None, familiar=None):
     kinds = {key: cost_model(table, fitted, key) for key in fitted.coefficients}
     if any(
         key.precision == "dynamic" for key in kinds
@@ -145,7 +95,7 @@ def predictor(table, fitted, sigma=0.1, validation=None):
         validation=validation,
         scope=scope(table),
         credit=table.credit,
-        familiar=familiar(table),
+        familiar=familiar,
         energy=fit_energy([Timed(row.network, row.kernels, row.ms, row.mj) for row in table.rows], _ON_THE_METER),
         kinds=kinds,
     )
@@ -174,13 +124,14 @@ def main():
     released = {path.stem for path in catalogue_paths()}  # users' programs name these, so they stay
     for path in catalogue_paths():
         path.unlink()
+    intervals = Intervals(left_out)
     for table in (each for each in tables if each.is_shipped):
-        found = replace(score([scored for _, scored in comparisons(table, left_out)]), models=(), raw=None)
+        found = replace(score([scored for _, scored in intervals.comparisons(table)]), models=(), raw=None)
         if found.median_error > MAX_MEDIAN_ERROR and table.name not in released:
             print(f"left out {table.name}: median error {found.median_error:.0%}")
             continue
-        sigma = spread(*left_out_errors(table, left_out))
-        write_predictor(SHIPPED / f"{table.name}{SUFFIX}", predictor(table, fits[table.name], sigma, found))
+        stored = predictor(table, fits[table.name], intervals.spread(table), found, intervals.domain(table))
+        write_predictor(SHIPPED / f"{table.name}{SUFFIX}", stored)
     write_pi5_on_one_thread()
     for table in language.tables():
         write_predictor(SHIPPED / f"{table.name}{SUFFIX}", language.predictor(table))

@@ -8,7 +8,7 @@ import click
 
 from edgemeter.cli.output import Output
 from edgemeter.formats.input_shapes import InputShapes
-from edgemeter.jobs.by_device import DeviceAnswer, answered, answers_on
+from edgemeter.jobs.by_device import DeviceAnswer, answered, answers_on, unanswered
 from edgemeter.predicting.answers import swept
 from edgemeter.predicting.by_device import devices_named
 from edgemeter.predicting.options import PredictOptions
@@ -40,14 +40,13 @@ def _graphs(models: Iterable[Any], every: Sequence[InputShapes], options: Predic
 def _show(model: str, found: list[DeviceAnswer], out: Output) -> None:
     """A device meets the budget if its best unit does."""
     for each in answered(found):
-        for prediction in each.predictions:
+        for prediction in each.standalone():
             out.result(prediction, list)
         best = each.predictions[0]
         subject = f"{model} on {best.predictor}"
-        out.warn(subject, best.warnings[: len(best.warnings) - len(each.gaps)])
+        out.warn(subject, best.warnings)
         out.gate(subject, best.verdict, best.verdict_reason)
     if not out.as_json:
         out.result({}, partial(device_lines, model, [(each.hardware, each.predictions, each.gaps) for each in found]))
-    for each in found:
-        if each.error and each.is_named:
-            out.error(model, each.error, device=each.hardware.name)
+    for device, error in unanswered(found):
+        out.error(model, error, device=device)

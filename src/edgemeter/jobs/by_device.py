@@ -18,10 +18,15 @@ from edgemeter.records.hardware import Hardware
 
 class DeviceAnswer(NamedTuple):
     hardware: Hardware
-    is_named: bool
+    is_named: bool  # if not, a search found it, and it may go without an answer
     predictions: list[Prediction]  # the best first
-    gaps: list[str]  # each prediction's warnings end with these
+    gaps: list[str]  # units and runtimes that the device has, and that no prediction stands for
     error: EdgemeterError | None = None  # why there is no prediction
+
+    def standalone(self) -> list[Prediction]:
+        """The predictions, for a reader who gets them one by one: each warns of the gaps."""
+        gaps = [f"on {self.hardware.name}, {gap}" for gap in self.gaps]
+        return [replace(each, warnings=(*each.warnings, *gaps)) for each in self.predictions]
 
 
 def answers_on(graph: Graph, devices: Sequence[AskedDevice], options: PredictOptions) -> list[DeviceAnswer]:
@@ -50,10 +55,8 @@ def _of_device(
         return DeviceAnswer(
             hardware, device.is_named, [], [], next(e for e in outcomes if isinstance(e, EdgemeterError))
         )
-    gaps = device.gaps(predictors)
-    warnings = [f"on {hardware.name}, {gap}" for gap in gaps]
-    named = [replace(each, device=hardware.name, warnings=(*each.warnings, *warnings)) for each in predictions]
-    return DeviceAnswer(hardware, device.is_named, named, gaps)
+    named = [replace(each, device=hardware.name) for each in predictions]
+    return DeviceAnswer(hardware, device.is_named, named, device.gaps(predictors))
 
 
 def answered(found: Sequence[DeviceAnswer]) -> list[DeviceAnswer]:
@@ -61,6 +64,11 @@ def answered(found: Sequence[DeviceAnswer]) -> list[DeviceAnswer]:
     if found[0].error:
         raise found[0].error
     return [each for each in found if each.predictions]
+
+
+def unanswered(found: Sequence[DeviceAnswer]) -> list[tuple[str, EdgemeterError]]:
+    """The devices that were named and have no prediction, each with the cause."""
+    return [(each.hardware.name, each.error) for each in found if each.error and each.is_named]
 
 
 def check_alone(**others: object) -> None:
@@ -71,16 +79,15 @@ def check_alone(**others: object) -> None:
 
 
 def predictions_on(model: Any, on: On, every: Sequence[InputShapes], options: PredictOptions) -> Iterator[Prediction]:
-    """At each of the shapes. A device with no answer is an error if it was named, and not if a search found it."""
+    """At each of the shapes."""
     devices = devices_named(on)
     for graph in swept([model], every, options):
         if isinstance(graph, EdgemeterError):
             raise graph
         found = answers_on(graph, devices, options)
-        for each in found:
-            if each.error and each.is_named:
-                raise each.error
-        yield from (prediction for each in answered(found) for prediction in each.predictions)
+        for _, error in unanswered(found):
+            raise error
+        yield from (prediction for each in answered(found) for prediction in each.standalone())
 
 
 def best_predictor(model: Any, on: On, predictor: object, options: PredictOptions) -> Predictor:

@@ -15,16 +15,39 @@ OP_PLACES = {op: place for place, op in enumerate(Op)}
 DESCRIPTORS = (*map(str, Op), "(count)", "(size)", "(intensity)")
 Totals = tuple[int, float, float]  # of a model: its kernels, and all that they write and multiply
 
+_TRANSFORMERS_SHARE = 0.05
+_RAMP = 0.04
 _Figure = Annotated[float, msgspec.Meta(ge=-100, le=100)]
 _Reach = Annotated[float, msgspec.Meta(ge=0, le=10)]
 
 
 class TrainingDomain(msgspec.Struct, frozen=True, kw_only=True):
-    """Centres of the training networks' descriptors. Past `radius` from all of them, the error grows by `slope`."""
+    """Centres of the training networks' descriptors, and how the error grows with the distance from the nearest.
+
+    Families that were left out of the fit erred by `step` more past `near`, and transformers by `attention_step`.
+    Past `radius` there were too few of them to tell, and the error is taken to grow by `slope`.
+    """
 
     centres: Annotated[tuple[dict[str, _Figure], ...], msgspec.Meta(min_length=1, max_length=256)]
     radius: _Reach
     slope: _Reach
+    near: _Reach = 0
+    step: _Reach = 0
+    attention_step: _Reach = 0
+
+    @property
+    def largest_step(self) -> float:
+        return max(self.step, self.attention_step)
+
+
+def unfamiliarity(distance: float, near: float) -> float:
+    """From 0 to 1, with no jump at `near`."""
+    return min(max((distance - near) / _RAMP, 0), 1)
+
+
+def attentiveness(found: Array) -> list[float]:
+    """For each row of descriptors: from 0 for a CNN, to 1 where products of two activations are common."""
+    return np.minimum(found[:, OP_PLACES[Op.MATMUL]] / _TRANSFORMERS_SHARE, 1).tolist()  # type: ignore[no-any-return]
 
 
 def descriptors(owners: NDArray[np.intp], ops: NDArray[np.intp], totals: Sequence[Totals]) -> Array:
@@ -62,5 +85,9 @@ class OodScore:
         # A matrix product would round a model's figure differently in each size of batch.
         products = np.einsum("md,cd->mc", found.take(self._used, 1), self._doubled)
         squares = np.minimum.reduce(self._squares - products, 1) + np.add.reduce(found * found, 1)
-        slope, radius = self.domain.slope, self.domain.radius
-        return [slope * math.sqrt(max(math.sqrt(max(square, 0)) - radius, 0)) for square in squares.tolist()]
+        return list(map(self._sigma, squares.tolist(), attentiveness(found)))
+
+    def _sigma(self, square: float, attention: float) -> float:
+        domain, distance = self.domain, math.sqrt(max(square, 0))
+        unchecked = domain.slope * math.sqrt(max(distance - domain.radius, 0))
+        return max(domain.step * unfamiliarity(distance, domain.near), domain.attention_step * attention) + unchecked

@@ -25,7 +25,7 @@ from edgemeter.predictor.file import PredictorFile
 from edgemeter.predictor.kernel_table import KernelTable, kernel_table
 from edgemeter.predictor.lowering import blamed, lower_for, runs_unconverted
 from edgemeter.predictor.obstacles import about_model, about_ram, unsupported
-from edgemeter.predictor.prediction import KernelCost, KernelsOnDemand, Prediction
+from edgemeter.predictor.prediction import Basis, KernelCost, KernelsOnDemand, Prediction
 from edgemeter.predictor.prices import Prices
 from edgemeter.predictor.quantities.energy import EnergyModel, is_integer
 from edgemeter.predictor.quantities.memory import usual_memory
@@ -41,7 +41,7 @@ Outcome = Prediction | EdgemeterError
 
 MOST_REMEMBERED = 1 << 15  # kernels, and blocks, for each predictor. Past that it starts afresh
 _CONVERSION_SIGMA = 0.2
-_OOD_WARNING = 0.06  # the added sigma that is worth a warning
+_OOD_WARNING = 0.06  # the added sigma that is worth a warning, past what left-out families showed
 _UNLIKE = Doubt("unlike_training", "the model is unlike the networks that the predictor was fitted to", "bounded")
 
 
@@ -66,6 +66,7 @@ class Engine:
         self._memory = stored.memory or usual_memory(stored.setup, is_for_language=self._is_for_language)
         self._untimed = Untimed(stored, self.cost_models)
         self._ood_score = OodScore(stored.familiar) if stored.familiar else None
+        self._basis: Basis = "published" if stored.credit and not stored.calibration else "measured"
         self._unit = processor_of(stored.setup)
         self._takes_blocks = not (self._is_for_language or splits_models(self.rules))
         self._lock = Lock()
@@ -157,7 +158,7 @@ class Engine:
             sigma = math.hypot(sigma, _CONVERSION_SIGMA)
             message = f"the predictor is for {model_format} models, so this is an estimate for the converted model"
             doubts.append(Doubt("converted", message, "bounded"))
-        if times.ood_sigma >= _OOD_WARNING:
+        if self._ood_score and times.ood_sigma >= self._ood_score.domain.largest_step + _OOD_WARNING:
             doubts.append(_UNLIKE)
         return sigma, doubts
 
@@ -192,6 +193,7 @@ class Engine:
             dims=dict(table.dims or ()),
             untimed_share=min(times.fallback_ms / (total_ms + extra_ms), 1.0),
             precision=precision,
+            basis=self._basis,
             fps=1000 / (total_ms + extra_ms),
             memory_mb=memory_mb,
             memory_low_mb=memory_low_mb,

@@ -96,6 +96,7 @@ _DERIVED: dict[str, Callable[[Features], Array]] = {
     "macs_n32": lambda f: f["window_reads"] * _up(f["columns"], 32),
     "macs_n8_k8": lambda f: f["macs_n8"] * _up(f["depth"], 8) / f["depth"],
     "macs_n16_k4": lambda f: f["macs_n16"] * _up(f["depth"], 4) / f["depth"],
+    "macs_n32_k32": lambda f: f["macs_n32"] * _up(f["depth"], 32) / f["depth"],
     "macs_n16_m5": lambda f: f["macs_n16"] * _up(f["rows"], 5) / f["rows"],
     "macs_n16_m6": lambda f: f["macs_n16"] * _up(f["rows"], 6) / f["rows"],
     "macs_n4": lambda f: f["window_reads"] * _up(f["columns"], 4),
@@ -109,6 +110,8 @@ _DERIVED: dict[str, Callable[[Features], Array]] = {
     "macs_past_n8": lambda f: f["window_reads"] * (f["columns"] % 8),
     "macs_past_n16": lambda f: f["window_reads"] * (f["columns"] % 16),
     "macs_few_rows": lambda f: f["macs"] * np.interp(f["rows"], (64, 196), (1, 0)),
+    "macs_grouped": lambda f: f["macs"] * (f["groups"] > 1),
+    "macs_past_3x3": lambda f: f["macs"] * (f["taps"] > 9),
     "macs_strided": lambda f: f["macs"] * (f["stride"] > 1),
     # Winograd's method saves most of the arithmetic of a plain 3x3 convolution, and transforms its tensors and weights.
     "winograd": lambda f: (

@@ -11,6 +11,8 @@ from edgemeter.records.doubts import Doubt
 from edgemeter.records.results.shown import Shown
 from edgemeter.records.setup import Setup
 
+Basis = Literal["measured", "published"]  # whose timings a predictor rests on: its maker's own, or a public table
+
 
 class KernelCost(msgspec.Struct, frozen=True, gc=False):
     """`name` and `op` are the model's own. `fused` names the other ops that the kernel covers."""
@@ -81,6 +83,7 @@ class Prediction(Shown, frozen=True, kw_only=True):
     dims: dict[str, int] = {}  # the named dimensions that were given a size
     untimed_share: float | None = None  # of `latency_ms`, in kernels of a kind that the predictor never timed
     precision: str | None = None  # that a float model was priced in, if one was asked for
+    basis: Basis = "measured"
     device: str | None = None  # that was asked for with `on`
     fps: float | None = None  # runs a second, one after the other. A language model has none
     memory_mb: float | None = None  # a Measurement's `peak_memory_mb`

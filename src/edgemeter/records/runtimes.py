@@ -14,6 +14,8 @@ class RuntimeFacts(NamedTuple):
     is_past_catalogue: bool = False  # its kernels are newer than those of its family's published tables
     converts: tuple[str, ...] = ()  # such formats that only its converter takes
     fuses: tuple[str, ...] = ()  # rules for a table of its timings, beyond what every converter follows
+    on_gpu: tuple[str, ...] = ()  # more such rules, for a table of its timings on a GPU
+    on_npu: tuple[str, ...] = ("chain:silu",)
     context_mb: float = 300  # the most that its driver for a GPU or an NPU is taken to hold
 
     @property
@@ -30,7 +32,13 @@ _FACTS = {
     "benchmark_model": RuntimeFacts("TFLite", "tflite", ("tflite",), "tflite", also_called="tflite litert"),
     "armnn": RuntimeFacts("Arm NN", "armnn", ("tflite",)),
     "onnxruntime": RuntimeFacts(
-        "ONNX Runtime", "onnxruntime", ("ort",), "ort", is_past_catalogue=True, context_mb=_CUDA_CONTEXT_MB
+        "ONNX Runtime",
+        "onnxruntime",
+        ("ort",),
+        "ort",
+        is_past_catalogue=True,
+        on_gpu=("keep:padding",),
+        context_mb=_CUDA_CONTEXT_MB,
     ),
     "openvino": RuntimeFacts("OpenVINO", "openvino", ("tflite",)),
     "tvm": RuntimeFacts("TVM", "tvm", converts=("tflite",)),
@@ -39,9 +47,11 @@ _FACTS = {
     "pytorch-mobile": RuntimeFacts("PyTorch Mobile", "pytorch"),
     "executorch": RuntimeFacts("ExecuTorch", "executorch"),
     "tensorrt": RuntimeFacts("TensorRT", "tensorrt", fuses=_COMPILERS_FUSE, context_mb=_CUDA_CONTEXT_MB),
-    "pytorch": RuntimeFacts("PyTorch", "pytorch", context_mb=_CUDA_CONTEXT_MB),
+    "pytorch": RuntimeFacts("PyTorch", "pytorch", fuses=("chain:silu",), context_mb=_CUDA_CONTEXT_MB),
     "coreml": RuntimeFacts("Core ML", "coreml", fuses=_COMPILERS_FUSE, also_called="core ml"),
-    "bpu": RuntimeFacts("the BPU's runtime", "bpu"),
+    "bpu": RuntimeFacts("the BPU's runtime", "bpu", fuses=_COMPILERS_FUSE),
+    "drpai": RuntimeFacts("DRP-AI TVM", "drpai", also_called="drp-ai"),
+    "vivante": RuntimeFacts("the Vivante NPU's driver", "vivante", converts=("tflite",), also_called="tim-vx"),
     "llama.cpp": RuntimeFacts("llama.cpp", "llama.cpp", ("gguf",)),
     "rkllm": RuntimeFacts("RKLLM", "rkllm", ("gguf",)),
     "mlx-lm": RuntimeFacts("MLX", "mlx"),

@@ -220,7 +220,9 @@ def predictor_summary(name: str, predictor: "PredictorFile") -> list[str]:
         )
     lines += [f"it was fitted to {predictor.scope}"] if predictor.scope else []
     lines += (
-        [predictor.credit + (f" Dated {predictor.date[:10]}." if predictor.date else "")] if predictor.credit else []
+        [predictor.credit + (f" Dated {predictor.date.partition('T')[0]}." if predictor.date else "")]
+        if predictor.credit
+        else []
     )
     return [printable(f"{name}: {predictor.setup}"), *(printable(f"  {line}") for line in lines)]
 

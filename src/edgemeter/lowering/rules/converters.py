@@ -134,6 +134,8 @@ def _absorb_affine(match: Match) -> None:
 
 def _is_same_padding(match: Match) -> bool:
     """The only padding that a TFLite convolution can state."""
+    if "keep:padding" in match.graph.rules:
+        return False
     pad, attrs = match.kernels()[0], match.root.attrs
     sizes, padded = (spatial(tensor.dims, attrs.channels_last) for tensor in (pad.inputs[0], pad.outputs[0]))
     pads = same_pads(sizes, attrs.kernel, attrs.strides, attrs.dilations)

@@ -57,6 +57,7 @@ RULES = (
     Rule("drop:identity", Absorbed(30, _curve, then(unary("identity"), _curve), _curve), "profiler"),
     Rule("drop:duplicates", Absorbed(30, _once, _twice, _curve), "profiler"),
     Rule("drop:neutral", None),
+    Rule("keep:padding", None),  # that a converter would make part of a convolution
     Rule("layout:integer_last", Listed(32, depthwise, "uint8", "transpose", range(1, 100)), "profiler"),
     Rule("layout:mean_last", Listed(32, _gate, "uint8", "transpose", range(1, 3)), "profiler"),
     # Only float32 convolutions take the blocked layout.

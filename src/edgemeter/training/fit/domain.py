@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 from scipy.cluster.vq import kmeans2
 
@@ -13,7 +14,8 @@ from edgemeter.records.results.evaluation import Z90
 from edgemeter.training.fit.dataset import Kernels
 
 _CENTRES, _CLUSTERS = 64, 10
-_CENTRES_OF_A_FAMILY = 4
+_CENTRES_OF_A_FAMILY = 3
+_WITNESSES = 3  # families that must lie as far away, for their errors to speak for that distance
 _MAX_ROWS = 2500
 _MIN_RADIUS = 0.03
 _MIN_SLOPE, _UNKNOWN_SLOPE, _MAX_SLOPE = 0.15, 0.4, 0.6
@@ -38,17 +40,18 @@ def learn_domain(models: Sequence[Kernels], ms: Array, sigma: float, refit: Refi
     return _domain(names, centres, radius, slope)
 
 
-def domain_of_families(models: Sequence[Kernels], families: Sequence[str]) -> TrainingDomain:
-    """For errors that were measured by leaving out a family: they hold as far as the families lie from each other."""
+def domain_of_families(models: Sequence[Kernels], families: Sequence[str]) -> tuple[TrainingDomain, Array]:
+    """For errors that are measured by leaving out a family. With each model's distance from the other families."""
     names, points = _described(models)
     labels = np.array(families)
     centres = {family: _centres(points[labels == family], _CENTRES_OF_A_FAMILY) for family in sorted(set(families))}
-    gaps = []
+    distances = np.zeros(len(points))
     for family in centres:
         others = np.concatenate([own for other, own in centres.items() if other != family])
-        gaps.append(np.median(_distances(points[labels == family], others).min(axis=1)))
-    radius = max(float(np.median(gaps)), _MIN_RADIUS)
-    return _domain(names, np.concatenate(list(centres.values())), radius, _UNKNOWN_SLOPE)
+        distances[labels == family] = _distances(points[labels == family], others).min(axis=1)
+    gaps = sorted(max(float(np.median(distances[labels == family])), _MIN_RADIUS) for family in centres)
+    domain = _domain(names, np.concatenate(list(centres.values())), gaps[-_WITNESSES:][0], _UNKNOWN_SLOPE)
+    return replace(domain, near=round(float(np.median(gaps)), 4)), distances
 
 
 def _domain(names: list[str], centres: Array, radius: float, slope: float) -> TrainingDomain:
@@ -59,13 +62,17 @@ def _domain(names: list[str], centres: Array, radius: float, slope: float) -> Tr
     )
 
 
-def _described(models: Sequence[Kernels]) -> tuple[list[str], Array]:
-    """The descriptors that any of them has, with a row for each model."""
+def descriptors_of(models: Sequence[Kernels]) -> Array:
     owners = np.arange(len(models)).repeat([len(model.keys) for model in models])
     ops = np.array([OP_PLACES[key.op] for model in models for key in model.keys])
     features = Features(np.concatenate([model.sizes for model in models]), [])
     sums = (np.bincount(owners, weights).tolist() for weights in (None, features["writes"], features["macs"]))
-    found = descriptors(owners, ops, list(zip(*sums, strict=True)))
+    return descriptors(owners, ops, list(zip(*sums, strict=True)))
+
+
+def _described(models: Sequence[Kernels]) -> tuple[list[str], Array]:
+    """The descriptors that any of them has, with a row for each model."""
+    found = descriptors_of(models)
     used = sorted(np.flatnonzero(found.any(axis=0)), key=DESCRIPTORS.__getitem__)
     return [DESCRIPTORS[place] for place in used], found[:, used]
 

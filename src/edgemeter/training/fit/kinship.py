@@ -15,7 +15,7 @@ from edgemeter.predictor.file import PredictorFile
 from edgemeter.records.runtimes import facts_named, facts_of, processor_of
 from edgemeter.records.setup import Setup
 from edgemeter.training.fit.holdout import Timed
-from edgemeter.training.fit.prior import Prior, kin_prior, load_prior
+from edgemeter.training.fit.prior import Prior, kin_prior, table_prior
 
 LEARNED = Path(__file__).with_name("kin.json")  # the coefficients of each runtime on each kind of processor
 
@@ -39,7 +39,7 @@ def learned_prior(setup: Setup, keys: Iterable[KernelKey]) -> Prior | None:
     name = f"{kind['runtime']} {kind['processor']}"
     if name not in groups or facts_named(setup.runtime).is_past_catalogue or setup.delegate == "xnnpack":
         return None
-    return kin_prior(load_prior(str(kind["processor"]), keys), groups[name])
+    return kin_prior(table_prior(name, keys), groups[name])
 
 
 def from_kin(

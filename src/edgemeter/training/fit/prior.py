@@ -33,6 +33,11 @@ class Term(NamedTuple):
         """The feature, with one name for weights that outgrow either size of last-level cache."""
         return self.feature.replace("past_48mb", "past_16mb")
 
+    @property
+    def is_slow_path(self) -> bool:
+        """Of work that a runtime may have no fast code for, which makes it slower by any factor."""
+        return self.resource == "frames"
+
 
 class Effect(NamedTuple):
     fields: tuple[str, ...]
@@ -46,10 +51,11 @@ class Prior(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     slow_reach: float = 1.0
     max_evidence: float = math.inf
     fine: bool = False
-    term_set: str = ""  # of `kin.toml`, in place of the usual terms
+    term_sets: tuple[str, ...] = ()  # of `kin.toml`, in place of the usual terms. A later one overrides an earlier one
     scales: dict[str, float] = {}
     untyped: tuple[str, ...] = ()  # resources that cost the same in every precision
     like_sums: tuple[str, ...] = ()  # ops whose costs move with those of a sum of two tensors
+    in_kin: tuple[Effect, ...] = ()  # in place of the usual effects of those fields, for a narrower group
     costs: dict[Term, float] = {}
 
 
@@ -63,9 +69,17 @@ class _File(msgspec.Struct, forbid_unknown_fields=True):
     priors: dict[str, Prior]
 
 
+class _Differences(msgspec.Struct, forbid_unknown_fields=True):
+    term_sets: tuple[str, ...] = ()
+    scales: dict[str, float] = {}
+    effects: tuple[Effect, ...] = ()
+    in_kin: tuple[Effect, ...] = ()
+
+
 class _Kin(msgspec.Struct, forbid_unknown_fields=True):
     term_sets: dict[str, dict[str, dict[str, tuple[str, float]]]]
     priors: dict[str, Prior]
+    runtimes: dict[str, _Differences]
 
 
 _FILE = msgspec.toml.decode(Path(__file__).with_name("prior.toml").read_bytes(), type=_File)
@@ -76,16 +90,33 @@ Coefficients = Mapping[str, Mapping[str, float]]  # by kernel key and feature
 
 def load_prior(name: str, keys: Iterable[KernelKey]) -> Prior:
     """With the terms of these kernel keys."""
-    prior = (_FILE.priors | _KIN.priors)[name]
+    return _with_terms((_FILE.priors | _KIN.priors)[name], keys)
+
+
+def _with_terms(prior: Prior, keys: Iterable[KernelKey]) -> Prior:
     costs = {}
     for key in keys:
-        for term, cost in costs_of(key, prior.fine, prior.term_set).items():
+        for term, cost in costs_of(key, prior.fine, prior.term_sets).items():
             grouped = term._replace(precision="") if term.resource in prior.untyped else term
             if term.op in prior.like_sums:
                 grouped = grouped._replace(op=Op.ADD, kind=f"add/{term.precision}/same")
                 cost /= _FILE.passes.get(Op(term.op), 1) if _is_lookup(term) else 1
             costs[grouped] = cost * prior.scales.get(term.op, 1) * prior.scales.get(term.resource, 1)
     return msgspec.structs.replace(prior, costs=costs)
+
+
+def table_prior(group: str, keys: Iterable[KernelKey]) -> Prior:
+    """For a runtime on a kind of processor, as in `hexagon npu`."""
+    usual = _KIN.priors[group.rpartition(" ")[2]]
+    own = _KIN.runtimes.get(group, _Differences())
+    prior = msgspec.structs.replace(
+        usual,
+        term_sets=usual.term_sets + own.term_sets,
+        scales=usual.scales | own.scales,
+        effects=tuple(each + own.effects for each in usual.effects),
+        in_kin=own.in_kin,
+    )
+    return _with_terms(prior, keys)
 
 
 def _is_lookup(term: Term) -> bool:
@@ -98,7 +129,8 @@ def kin_prior(widest: Prior, learned: Coefficients) -> Prior:
     known = {term: cost for term in widest.costs if (cost := learned.get(term.key, {}).get(term.feature))}
     unit, prior = median(cost / widest.costs[term] for term, cost in known.items()), _KIN.priors["kin"]
     costs = {term: known.get(term, cost * unit) for term, cost in widest.costs.items()}
-    return msgspec.structs.replace(prior, costs=costs, noise=max(widest.noise, prior.noise))
+    effects = tuple({effect.fields: effect for effect in (*prior.effects[0], *widest.in_kin)}.values())
+    return msgspec.structs.replace(prior, costs=costs, effects=(effects,), noise=max(widest.noise, prior.noise))
 
 
 def thread_prior(keys: Iterable[KernelKey], share: float) -> Prior:
@@ -123,7 +155,7 @@ def memory_prior(runtime: str | None, key: KernelKey) -> Prior:
 
 
 @cache
-def costs_of(key: KernelKey, fine: bool, term_set: str = "") -> dict[Term, float]:
+def costs_of(key: KernelKey, fine: bool, term_sets: tuple[str, ...] = ()) -> dict[Term, float]:
     op, precision, variant = key.op, key.precision, key.variant
     work = name = str(op.family)
     if work == "recurrent" or (work == "matmul" and variant == "vector"):
@@ -137,7 +169,7 @@ def costs_of(key: KernelKey, fine: bool, term_set: str = "") -> dict[Term, float
     elif work == "reorder":
         name = "transpose"
     sets = _FILE.classes.get(name, _FILE.classes["stream"])
-    tables = [_FILE.fine_terms] * fine + [_KIN.term_sets.get(term_set, _FILE.terms)]
+    tables = [_FILE.fine_terms] * fine + ([_KIN.term_sets[each] for each in term_sets] or [_FILE.terms])
     found = {feature: term for table in tables for each in sets for feature, term in table.get(each, {}).items()}
     kernel, passes = (key, op, precision, precision in ("float32", "any"), work), _FILE.passes.get(op, 1)
     return {

@@ -12,7 +12,7 @@ from edgemeter.lowering.rows import KernelKey
 from edgemeter.predictor.features import Array
 from edgemeter.predictor.file import PredictorFile
 from edgemeter.records.results.measurement import now
-from edgemeter.records.runtimes import facts_named
+from edgemeter.records.runtimes import facts_named, processor_of
 from edgemeter.records.setup import Setup
 from edgemeter.training.fit.correction import Boosting, cost_models_of
 from edgemeter.training.fit.dataset import Dataset
@@ -27,10 +27,12 @@ MIN_NETWORKS = 10
 
 # A table shows nothing of what its runtime fuses, so padding is taken as part of the window that reads it.
 # An op that some formats spell out gets one form, so that a model costs the same from each.
+_PADDING = ("integer_pad+conv", "pad+average_pool", "pad+conv", "pad+max_pool")
 RULES = (
     *("chain:layer_norm", "chain:rms_norm", "unify:layer_norm", "unify:rms_norm", "convert:silu"),
-    *("integer_pad+conv", "pad+average_pool", "pad+conv", "pad+max_pool", "transpose+matmul"),
+    *(*_PADDING, "transpose+matmul"),
 )
+_REPLACES = {"chain:silu": ("convert:silu",), "keep:padding": _PADDING}  # by a runtime's own rule
 
 # Kernel keys that get a cost model, seen or not. All other ops have a fallback among them.
 _FLOAT_KEYS = """
@@ -58,9 +60,13 @@ _BOOSTING = Boosting(
 
 
 def rules_for(setup: Setup | None) -> tuple[str, ...]:
-    """With what the runtime is known to fuse. One that keeps SiLU whole does not spell it out."""
-    fuses = facts_named(setup.runtime if setup else None).fuses
-    return (*(rule for rule in RULES if not (rule == "convert:silu" and "chain:silu" in fuses)), *fuses)
+    """With what the runtime is known to fuse, or to keep apart."""
+    setup = setup or Setup()
+    facts = facts_named(setup.runtime)
+    on_unit = {"gpu": facts.on_gpu, "npu": facts.on_npu}.get(processor_of(setup) or "", ())
+    own = dict.fromkeys((*facts.fuses, *on_unit))
+    replaced = {rule for each in own for rule in _REPLACES.get(each, ())}
+    return (*(rule for rule in RULES if rule not in replaced), *own)
 
 
 def fit_table(timed: Sequence[Timed], setup: Setup, rules: tuple[str, ...] = RULES) -> PredictorFile:

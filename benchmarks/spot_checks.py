@@ -52,7 +52,7 @@ def covered():
         print(f"  {name}, {network}, {precision or 'float'}: {errors[-1]:+.0%} of {ms:.3g} ms ({interval})")
     median = np.median(np.abs(errors))
     print(f"{len(inside)} rows of other sources: {np.mean(inside):.0%} inside, median error {median:.0%}")
-    return np.mean(inside)
+    return float(np.mean(inside))
 
 
 def memory():

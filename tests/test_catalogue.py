@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from helpers import built, conv, random_candidate
+from helpers import LITERT, built, conv, random_candidate
 
 import edgemeter
 from edgemeter.predictor.catalogue import catalogue_paths
@@ -75,3 +75,41 @@ def test_five_latencies_find_a_devices_kin(cli):
 
 def test_a_language_models_predictor_refuses_a_cnn(cli):
     assert "is for language models" in cli("predict", conv("tflite"), "--predictor", "rk3588-rkllm-npu").error
+
+
+def half_width(found):
+    return (found.high_ms - found.low_ms) / 2 / found.latency_ms
+
+
+def test_a_transformer_on_an_npu_gets_a_wider_interval_than_a_familiar_cnn(examples):
+    import torch
+
+    block = torch.nn.TransformerEncoderLayer(192, 3, 768, batch_first=True)
+    transformer = edgemeter.predict(block, "galaxy-s24-qnn-npu", input_shapes={"src": (1, 197, 192)})
+    cnn = edgemeter.predict(examples["onnx"], "galaxy-s24-qnn-npu")
+    assert half_width(cnn) < 0.5 < half_width(transformer)
+
+
+def test_a_result_says_whose_timings_it_rests_on(examples):
+    assert edgemeter.predict(examples["tflite"], "pi4-tflite-ruy").basis == "published"
+    assert edgemeter.predict(examples["tflite"], LITERT).basis == "measured"
+
+
+def padded(net):
+    return net.conv(net.pad_edges(net.input((1, 16, 32, 32)), 1), 16, 3, same=False)
+
+
+@pytest.mark.parametrize(("name", "is_apart"), [("jetson-nano-onnx-gpu", True), ("jetson-nano-onnx-4threads", False)])
+def test_cuda_runs_padding_as_a_kernel(name, is_apart):
+    kinds = [kernel.kind for kernel in edgemeter.predict(built("onnx", padded), name).kernels]
+    assert any(kind.startswith("pad/") for kind in kinds) == is_apart
+
+
+@pytest.mark.parametrize("model_format", ["tflite", "onnx"])
+def test_an_int8_files_silu_is_the_one_that_the_npu_was_timed_with(model_format):
+    def build(net):
+        x = net.conv(net.input((1, 64, 64, 64)), 64, 3)
+        return net.conv(net.op("mul", [x, net.op("sigmoid", [x])]), 64, 3)
+
+    found = edgemeter.predict(built(model_format, build, "int8"), "galaxy-s24-tflite-npu")
+    assert "silu/int8/" in [kernel.kind for kernel in found.kernels]

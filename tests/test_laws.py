@@ -49,7 +49,9 @@ def test_sigmoids_are_not_most_of_a_detector(by_kind, precision):
     model = pinned.graph_of(pinned.detector)
     for predictor in by_kind[False]:
         found = predictor.predict(model, precision=precision)
-        assert sum(each.latency_ms for each in found.kernels if each.op == "Sigmoid") < found.latency_ms / 2, predictor
+        # A whole SiLU holds a multiplication too.
+        sigmoids = [each.latency_ms / (1 + len(each.fused)) for each in found.kernels if each.op == "Sigmoid"]
+        assert sum(sigmoids) < found.latency_ms / 2, predictor
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -125,3 +125,16 @@ def test_mutated_exports_give_a_result_or_an_error():
             assert 0 < predictor.predict("mutant.pt2").latency_ms < float("inf")
             answered += 1
     assert 0 < answered < 400
+
+
+class Patches(nn.Module):
+    def forward(self, image):
+        rows, columns = torch.meshgrid(torch.arange(24.0), torch.linspace(0, 1, 24), indexing="ij")
+        patches = functional.unfold(image + (rows + columns + torch.eye(24)), 2, stride=2)
+        return functional.fold(patches.relu(), (24, 24), 2, stride=2)
+
+
+def test_a_detectors_grid_is_a_constant_and_patches_are_copies():
+    found = edgemeter.predict(Patches(), PHONE, input_shapes={"image": IMAGE})
+    assert not found.unsupported and {"meshgrid", "eye", "linspace"} <= found.free.keys()
+    assert {"im2col", "col2im"} <= {kernel.op for kernel in found.kernels}

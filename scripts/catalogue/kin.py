@@ -22,6 +22,7 @@ _NOISE = {"ncnn cpu": 0.1, "ncnn gpu": 0.08}  # its contributors timed under no 
 # Arm NN's tables have only MobileNets, and TFLite's show what other layers cost on the same processors.
 _BORROWS_FROM = {"armnn cpu": "tflite cpu"}
 _WITH_STRAYS = ("tflite cpu", "pytorch cpu")  # a few of their many tables are far from the rest
+_SWEEP = 300  # rows. So many are one network at many sizes, whose timings are smoother than the usual
 _KERNEL_WEIGHT = 0.05  # of one profiled GPU kernel, beside a network
 
 
@@ -67,7 +68,10 @@ def fit_kin(tables, family=None, wanted=lambda table: True):
         teachers = _teachers(group) if depth == 1 else group
         if not any(each.teaches_widest for each in group):
             base = widest_prior(group, base if learned else None)
-        data, result = _fit_together(teachers, family, kin_prior(base, learned) if learned else base)
+        prior = kin_prior(base, learned) if learned else base
+        if learned and any(len(each.rows) > _SWEEP for each in group):
+            prior = replace(prior, noise=prior.noise / 2)
+        data, result = _fit_together(teachers, family, prior)
         if depth == 1:
             groups[group[0].kin[0]], kin_data = result.coefficients, data
         if is_one:

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from edgemeter.records.setup import Setup
 
+_WHOLE_SILU = ("chain:silu", "unify:silu")
+
 
 class RuntimeFacts(NamedTuple):
     title: str
@@ -15,7 +17,7 @@ class RuntimeFacts(NamedTuple):
     converts: tuple[str, ...] = ()  # such formats that only its converter takes
     fuses: tuple[str, ...] = ()  # rules for a table of its timings, beyond what every converter follows
     on_gpu: tuple[str, ...] = ()  # more such rules, for a table of its timings on a GPU
-    on_npu: tuple[str, ...] = ("chain:silu",)
+    on_npu: tuple[str, ...] = _WHOLE_SILU
     context_mb: float = 300  # the most that its driver for a GPU or an NPU is taken to hold
 
     @property
@@ -24,7 +26,7 @@ class RuntimeFacts(NamedTuple):
 
 
 _EPILOGUES = ("residual", "silu", "sigmoid", "hard_swish", "hard_sigmoid", "gelu", "leaky_relu")
-_COMPILERS_FUSE = ("chain:silu", *(f"{anchor}+{op}" for anchor in ("conv", "dense") for op in _EPILOGUES))
+_COMPILERS_FUSE = (*_WHOLE_SILU, *(f"{anchor}+{op}" for anchor in ("conv", "dense") for op in _EPILOGUES))
 _CUDA_CONTEXT_MB = 1900  # the most in NetsPresso's tables for six Jetsons
 
 _FACTS = {
@@ -47,7 +49,7 @@ _FACTS = {
     "pytorch-mobile": RuntimeFacts("PyTorch Mobile", "pytorch"),
     "executorch": RuntimeFacts("ExecuTorch", "executorch"),
     "tensorrt": RuntimeFacts("TensorRT", "tensorrt", fuses=_COMPILERS_FUSE, context_mb=_CUDA_CONTEXT_MB),
-    "pytorch": RuntimeFacts("PyTorch", "pytorch", fuses=("chain:silu",), context_mb=_CUDA_CONTEXT_MB),
+    "pytorch": RuntimeFacts("PyTorch", "pytorch", on_gpu=("chain:silu",), context_mb=_CUDA_CONTEXT_MB),
     "coreml": RuntimeFacts("Core ML", "coreml", fuses=_COMPILERS_FUSE, also_called="core ml"),
     "bpu": RuntimeFacts("the BPU's runtime", "bpu", fuses=_COMPILERS_FUSE),
     "drpai": RuntimeFacts("DRP-AI TVM", "drpai", also_called="drp-ai"),

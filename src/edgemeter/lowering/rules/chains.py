@@ -25,9 +25,12 @@ def _fuse(op: Op, match: Match) -> None:
     first.epilogue = ()
 
 
+def _is_activation(match: Match) -> bool:
+    return not match.graph.is_static(match.named["x"])
+
+
 def _is_float_activation(match: Match) -> bool:
-    is_float = match.named["first"].outputs[0].dtype.startswith("float")
-    return is_float and not match.graph.is_static(match.named["x"])
+    return match.named["first"].outputs[0].dtype.startswith("float") and _is_activation(match)
 
 
 def _keeps_last_axis(_: KernelGraph, kernel: KernelNode) -> bool:
@@ -117,6 +120,7 @@ def _chain(op: str, patterns: tuple[Pat, ...], spelled: Piece, native: Piece) ->
     return Rule(f"chain:{op}", probe, "profiler", "chain", patterns, partial(_fuse, Op(op)), _is_float_activation)
 
 
+_SILU = Pat("mul", Pat("sigmoid", _X, name="first"), _X)
 _CENTRED = Pat("sub", _X, Pat("mean", _X, name="first", where=_keeps_last_axis))
 
 RULES = (
@@ -128,7 +132,7 @@ RULES = (
     ),
     _chain("rms_norm", _normalized(_X, "first"), blocks.spelled_rms_norm, blocks.layer_norm),
     _chain("gelu", _gelus(), blocks.spelled_gelu, unary("gelu")),
-    _chain("silu", (Pat("mul", Pat("sigmoid", _X, name="first"), _X),), unary("silu"), lambda n, x: n.op("silu", [x])),
+    _chain("silu", (_SILU,), unary("silu"), lambda n, x: n.op("silu", [x])),
     _chain(
         "hard_swish",
         (Pat("mul", Pat("hard_sigmoid", _X, name="first"), _X),),
@@ -139,4 +143,6 @@ RULES = (
     # No runtime makes these. They give a norm one cost, however it is spelled, on a predictor fitted to a table.
     Rule("unify:layer_norm", None, "", "chain", _other_layer_norms(), partial(_fuse, Op.LAYER_NORM)),
     Rule("unify:rms_norm", None, "", "chain", _other_rms_norms(), partial(_fuse, Op.RMS_NORM)),
+    # A compiler makes one table of the two ops of a quantized SiLU.
+    Rule("unify:silu", None, "", "chain", (_SILU,), partial(_fuse, Op.SILU), _is_activation),
 )

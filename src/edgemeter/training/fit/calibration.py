@@ -56,11 +56,11 @@ def _as_source_sees(timed: Sequence[Timed], cost_models: CostModels) -> Dataset:
 def _priors(stored: PredictorFile, data: Dataset) -> list[Prior]:
     """One for each freedom: the source's coefficients, and a share of the usual terms besides."""
     costs: dict[Term, float] = {}
-    usual = "roofline" if is_for_language(stored.model_format) else ""
+    usual = ("roofline",) if is_for_language(stored.model_format) else ()
     for key, model in stored.kinds.items():
         known = {
             term.feature: term
-            for each in ("roofline", "decoder", "npu", "lean", "")
+            for each in (("roofline",), ("decoder",), ("npu",), ("lean", "cudnn"), ())
             for term in costs_of(key, True, each)
         }
         for name, value in model.coefficients.items():

@@ -72,6 +72,7 @@ class _File(msgspec.Struct, forbid_unknown_fields=True):
 class _Differences(msgspec.Struct, forbid_unknown_fields=True):
     term_sets: tuple[str, ...] = ()
     scales: dict[str, float] = {}
+    like_sums: tuple[str, ...] = ()
     effects: tuple[Effect, ...] = ()
     in_kin: tuple[Effect, ...] = ()
 
@@ -113,6 +114,7 @@ def table_prior(group: str, keys: Iterable[KernelKey]) -> Prior:
         usual,
         term_sets=usual.term_sets + own.term_sets,
         scales=usual.scales | own.scales,
+        like_sums=usual.like_sums + own.like_sums,
         effects=tuple(each + own.effects for each in usual.effects),
         in_kin=own.in_kin,
     )

@@ -1,147 +1,124 @@
-"""The published speeds of language models in `../shared/data/llm-edge`, as predictors for GGUF files and configs."""
+"""Predictors for GGUF files and configs, from the published speeds of language models."""
 
 import math
-from collections import defaultdict
-from functools import cache
-from typing import NamedTuple
+from statistics import median
 
+import language_tables
 import networks
 import numpy as np
+import published
+from language_tables import ONLY_ON_CPUS, priced
 from msgspec.structs import replace
 
-from edgemeter import Setup
 from edgemeter.formats.language.header import TYPE_NUMBERS
-from edgemeter.formats.language.sizes import Sizes
 from edgemeter.lowering.rows import KernelKey
 from edgemeter.predictor.file import CostModel, PredictorFile
-from edgemeter.records.hardware import known_hardware
 from edgemeter.records.results.evaluation import Z90, Scored, score
-from edgemeter.records.tokens import Tokens
-from edgemeter.training.fit.dataset import Dataset, Kernels
+from edgemeter.training.fit.dataset import Dataset
 from edgemeter.training.fit.memory_fit import fit_memory
 from edgemeter.training.fit.prior import load_prior
 from edgemeter.training.fit.solver import fit
-from edgemeter.training.journal import Peak
-from edgemeter.training.language_probing import reply_rows
 
-MIN_MODELS = 5  # of distinct sizes, each with both speeds
-CREDITS = {
-    "mac-llm-bench": "Speeds from enescingoz and contributors, github.com/enescingoz/mac-llm-bench. MIT licence.",
-    "rknn-llm": "Speeds from Rockchip, github.com/airockchip/rknn-llm. Rockchip's BSD-style licence.",
-}
-_LIKE_LLAMA = ("chatglm", "internlm2")  # but for their biases
-_RECIPES = ("Q4_K_M", "4BIT", "W8A8", "W4A16")
 _TYPED = ("gather/{}/", "dense/{}/", "dense/{}/vector", "dense/{}/routed")
-_ONLY_ON_CPUS = {"four_bit_weights": 0.0, "widened_weights": 0.0}
 _UNTYPED = ("layer_norm/float32/", "gelu/float32/", "softmax/float32/", "sum/float32/")
+_LEAST_SIGMA = 0.08  # where the cores' clocks follow their heat, as a Pi's and a phone's do
 
 
-class Row(NamedTuple):
-    model: str
-    recipe: str
-    tokens: Tokens  # a prompt or new tokens, and never both
-    ms: float
+def dataset(table):
+    return Dataset([priced(*row[:3])[0] for row in table.rows], [row.ms for row in table.rows])
 
 
-class Table(NamedTuple):
-    name: str
-    setup: Setup
-    credit: str
-    rows: list[Row]
-    peaks: list[Peak]
-
-
-@cache
-def sizes():
-    """By name, for the architectures that edgemeter reads."""
-    keys = "layers", "hidden", "ffn", "heads", "kv_heads", "head_dim", "vocab", "tied", "experts", "active_experts"
-    return {
-        row["arch"]: Sizes(
-            "llama" if row["family"] in _LIKE_LLAMA else row["family"],
-            *(int(row[key]) for key in keys),
-            window=int(row["sliding_window"] or 0),
-        )
-        for row in networks.records("llm-edge/architectures.csv")
-        if row["family"] != "gpt_oss"
-    }
-
-
-@cache
-def priced(model, recipe, tokens):
-    rows, amounts = reply_rows(sizes()[model].decoder(recipe).graph(model, 1), tokens)
-    return Kernels.of(rows), amounts
-
-
-def _rows(given):
-    """llama-bench starts its new tokens with an empty cache, and the others go on from the prompt."""
-    model, recipe, prompt = given["arch"], given["weights"].upper(), int(given["prompt_tokens"])
-    if given["first_token_ms"] or given["prefill_tokens_per_s"]:
-        ms = float(given["first_token_ms"] or 1000 * prompt / float(given["prefill_tokens_per_s"]))
-        yield Row(model, recipe, Tokens(prompt, 0), ms)
-    if given["decode_tokens_per_s"]:
-        tokens = Tokens(0, int(given["new_tokens"]), 0, 0 if given["runtime"] == "llama.cpp" else prompt)
-        yield Row(model, recipe, tokens, 1000 * tokens.new / float(given["decode_tokens_per_s"]))
-
-
-def _peak(given):
-    tokens = Tokens(0, 32) if given["runtime"] == "llama.cpp" else Tokens(int(given["prompt_tokens"]), 64)
-    amounts = priced(given["arch"], given["weights"].upper(), tokens)[1]
-    return Peak(float(given["memory_mb"]), amounts | _ONLY_ON_CPUS)
-
-
-def tables():
-    grouped = defaultdict(list)
-    for row in networks.records("llm-edge/throughput.csv.xz"):
-        if row["source"] in CREDITS and row["arch"] in sizes() and row["weights"].upper() in _RECIPES:
-            grouped[row["device"], row["runtime"]].append(row)
-    for (product, runtime), given in grouped.items():
-        if len({row["arch"] for row in given}) >= MIN_MODELS:
-            first = given[0]
-            device = first["soc"].removeprefix("Apple").replace(" ", "").lower()
-            known = {"runtime_version": first["runtime_version"], "delegate": first["unit"]}
-            known["cpu"] = None if first["soc"] == product else first["soc"]
-            known["ram_bytes"] = known_hardware()[device].ram_bytes
-            known["flash_attention"] = True if runtime == "llama.cpp" else None
-            yield Table(
-                f"{device}-{runtime.removesuffix('-lm').replace('.', '')}-{first['unit']}",
-                Setup(device=device, product=product, runtime=runtime, **known),
-                CREDITS[first["source"]],
-                [each for row in given for each in _rows(row)],
-                [_peak(row) for row in given if row["memory_mb"]],
-            )
-
-
-def predictor(table):
-    """Its validation leaves out one model at a time, with all its rows."""
-    data = Dataset([priced(*row[:3])[0] for row in table.rows], [row.ms for row in table.rows])
+def every_key(data):
     keys = {*data.members, *map(KernelKey, _UNTYPED)}
-    keys.update(KernelKey(each.format(dtype)) for each in _TYPED for dtype in TYPE_NUMBERS)
-    models, left_out = np.array([row.model for row in table.rows]), np.zeros(len(table.rows))
+    return sorted(keys.union(KernelKey(each.format(dtype)) for each in _TYPED for dtype in TYPE_NUMBERS))
+
+
+def left_out(table, prior):
+    """Each row's time from a fit without its model."""
+    data, models = dataset(table), np.array([row.model for row in table.rows])
+    found = np.zeros(len(models))
     for model in set(models):
-        found = fit(data.only(np.flatnonzero(models != model)), load_prior("roofline", data.members))
-        left_out[models == model] = found.ms[models == model]
-    errors = np.abs(np.log(left_out / data.ms))
-    reaches = {each: math.exp(np.quantile(errors[models != each], 0.9)) for each in set(models)}
+        found[models == model] = fit(data.only(np.flatnonzero(models != model)), prior).ms[models == model]
+    return found
+
+
+def predictor(table, prior, vouched=()):
+    """Its validation leaves out one model at a time. The kinds in `vouched` count as timed."""
+    data, models, predicted = dataset(table), np.array([row.model for row in table.rows]), left_out(table, prior)
+    errors = np.abs(np.log(predicted / data.ms))
+
+    def reach(own):
+        return max(float(np.quantile(own, 0.9)), Z90 * _LEAST_SIGMA * bool(table.setup.threads))
+
+    reaches = {each: math.exp(reach(errors[models != each])) for each in set(models)}
     judged = [
         Scored(row.model, row.ms, ms, ms / reaches[row.model], ms * reaches[row.model])
-        for row, ms in zip(table.rows, left_out.tolist(), strict=True)
+        for row, ms in zip(table.rows, predicted.tolist(), strict=True)
     ]
-    memory = fit_memory(table.peaks, "llama.cpp")
-    recipes = " and ".join(sorted({row.recipe for row in table.rows}))
+    recipes = sorted({row.recipe for row in table.rows})
+    types = " and ".join(recipes) if len(recipes) < 4 else f"{len(recipes)} types of weights"
     return PredictorFile(
-        date="2026",
+        date=table.date,
         setup=table.setup,
         model_format="gguf",
         rules=(),
-        spread=round(float(np.quantile(errors, 0.9)) / Z90, 4),
+        spread=round(reach(errors) / Z90, 4),
         validation=replace(score(judged), models=(), raw=None),
-        scope=f"{len(reaches)} language models, in {recipes}",
+        scope=f"{len(reaches)} language models, in {types}" + (f" ({table.note})" if table.note else ""),
         credit=table.credit,
-        memory=replace(memory, coefficients=networks.rounded(memory.coefficients | _ONLY_ON_CPUS)),
+        memory=_memory(table),
         kinds={
             key: CostModel(
-                samples=len(data.members.get(key, ())), spread=0, limits={}, coefficients=networks.rounded(each)
+                samples=len(data.members.get(key, ())) or int(key in vouched),
+                spread=0,
+                limits={},
+                coefficients=networks.rounded(each),
             )
-            for key, each in fit(data, load_prior("roofline", sorted(keys))).coefficients.items()
+            for key, each in fit(data, prior).coefficients.items()
         },
     )
+
+
+def _memory(table):
+    if not table.peaks:
+        return None
+    memory = fit_memory(table.peaks, "llama.cpp")
+    return replace(memory, coefficients=networks.rounded(memory.coefficients | ONLY_ON_CPUS))
+
+
+def _pi5_over_pi4():
+    """In time, on four threads, for the 8-bit networks of ncnn's benchmark."""
+    rows = {table.name: table.rows for table in published.tables()}
+    slower = {row.network: row.ms for row in rows["pi4-ncnn-4threads"] if row.network.endswith("_int8")}
+    return median(row.ms / slower[row.network] for row in rows["pi5-ncnn-4threads"] if row.network in slower)
+
+
+def _following(prior, learned):
+    """Expects the costs that another device showed."""
+    return replace(prior, costs={term: learned[term.key][term.feature] for term in prior.costs})
+
+
+def predictors():
+    """By name. The Pi 4's table has every type of weights, and the two thinner ones start from it."""
+    for table in language_tables.accelerators():
+        yield table.name, predictor(table, load_prior("roofline", every_key(dataset(table))))
+    pi4, pi5, phone = language_tables.pi4(), language_tables.pi5(), language_tables.pixel6a()
+    timed = dataset(pi4)
+    keys = every_key(timed)
+    prior = load_prior("roofline of cores", keys)
+    yield pi4.name, predictor(pi4, prior)
+    learned = fit(timed, prior).coefficients
+    decoding = [key for key in timed.members if key.variant or key.op != "dense"]
+    yield phone.name, predictor(phone, _following(prior, learned), [key for key in decoding if key.op != "dense"])
+    yield pi5.name, _with_prompts(predictor(pi5, _following(prior, learned), decoding), learned, _pi5_over_pi4())
+
+
+def _with_prompts(stored, learned, factor):
+    """For a table with no prompt: the arithmetic of many rows is another device's, times `factor`."""
+    name = "macs_past_one_row"
+    kinds = {
+        key: replace(kind, coefficients=kind.coefficients | networks.rounded({name: factor * learned[key][name]}))
+        for key, kind in stored.kinds.items()
+        if name in kind.coefficients
+    }
+    return replace(stored, kinds=stored.kinds | kinds)

@@ -133,8 +133,8 @@ def main():
         stored = predictor(table, fits[table.name], intervals.spread(table), found, intervals.domain(table))
         write_predictor(SHIPPED / f"{table.name}{SUFFIX}", stored)
     write_pi5_on_one_thread()
-    for table in language.tables():
-        write_predictor(SHIPPED / f"{table.name}{SUFFIX}", language.predictor(table))
+    for name, stored in language.predictors():
+        write_predictor(SHIPPED / f"{name}{SUFFIX}", stored)
     bounds.write(tables)
     print(f"{len(catalogue_paths())} predictors, {sum(path.stat().st_size for path in catalogue_paths()):,} bytes")
 

@@ -11,6 +11,7 @@ from edgemeter.records.errors import UsageError
 # The names that `--weights` takes, each with the type of most of its matrices.
 RECIPES = {name.upper(): name for name in "f16 bf16 q8_0 q6_k q5_1 q5_0 q4_1 q4_0 q2_k iq4_nl iq4_xs".split()} | {  # noqa: SIM905
     "F32": "float32",
+    **dict.fromkeys(("IQ3_XS", "IQ3_S", "IQ3_M"), "iq3_s"),
     **{f"Q{bits}_K_{size}": f"q{bits}_k" for bits, sizes in ((3, "SML"), (4, "SM"), (5, "SM")) for size in sizes},
     # Other runtimes', which give every matrix one type.
     "W8A8": "q8_0",
@@ -21,6 +22,7 @@ _ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M", "FP16": "F16",
 _PLAIN = ("F32", "F16", "BF16", "Q8_0", "W8A8", "W4A16", "4BIT")
 # For rows that are no whole number of a type's blocks.
 _SMALLER_BLOCKS = {"q2_k": "q4_0", "q3_k": "q4_0", "iq4_xs": "iq4_nl", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
+_SMALLER_BLOCKS |= {"iq3_s": "iq4_nl", "iq3_xxs": "iq4_nl"}
 
 
 class Sizes(NamedTuple):
@@ -118,6 +120,8 @@ def _mixed(decoder: Decoder, recipe: str, name: str) -> str | None:
         return None
     _, number, part, _ = name.split(".")
     layer, count = int(number), decoder.layers
+    if recipe.startswith("IQ3"):
+        return _in_three_bits(recipe, part, layer, decoder)
     is_favoured = layer < count // 8 or layer >= 7 * count // 8 or (layer - count // 8) % 3 == 2
     by_layer = dict.fromkeys(("Q4_K_M", "Q5_K_M"), "q6_k" if is_favoured else None)
     router = decoder.weights.get(f"blk.{number}.ffn_gate_inp.weight")
@@ -139,3 +143,14 @@ def _mixed(decoder: Decoder, recipe: str, name: str) -> str | None:
     if part == "attn_output" and has_eight:
         return "q5_k" if recipe.startswith(("Q2_K", "Q3_K_S", "Q3_K_M", "Q4_K", "IQ4")) else None
     return {"Q2_K": "q3_k", "Q3_K_M": "q4_k", "Q3_K_L": "q5_k"}.get(recipe) if part == "attn_output" else None
+
+
+def _in_three_bits(recipe: str, part: str, layer: int, decoder: Decoder) -> str | None:
+    is_early, is_late = layer < decoder.layers // 8, layer >= 7 * decoder.layers // 8
+    if part == "attn_v" and decoder.heads >= 4 * decoder.kv_heads:
+        return "q4_k"
+    if recipe == "IQ3_M":
+        is_raised = part in ("attn_v", "attn_qkv", "attn_output") or (part.startswith("ffn_down") and is_early)
+        return "q4_k" if is_raised else None
+    is_lowered = part in ("attn_q", "attn_k") or (part.startswith(("ffn_gate", "ffn_up")) and not (is_early or is_late))
+    return "iq3_xxs" if is_lowered and recipe == "IQ3_XS" else None

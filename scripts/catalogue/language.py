@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from edgemeter.formats.language.header import TYPE_NUMBERS
 from edgemeter.lowering.rows import KernelKey
-from edgemeter.predictor.file import CostModel, PredictorFile
+from edgemeter.predictor.file import Caveat, CostModel, PredictorFile
 from edgemeter.records.results.evaluation import Z90, Scored, score
 from edgemeter.training.fit.dataset import Dataset
 from edgemeter.training.fit.memory_fit import fit_memory
@@ -121,4 +121,7 @@ def _with_prompts(stored, learned, factor):
         for key, kind in stored.kinds.items()
         if name in kind.coefficients
     }
-    return replace(stored, kinds=stored.kinds | kinds)
+    # It is no slower than the older board, and its 8-bit dot products could make it as much faster again.
+    message = "products of many rows, whose speed is scaled from the Pi 4's"
+    caveat = Caveat(message, round(1 / factor, 1), round(factor, 2), tuple(key for key in kinds if key.op == "dense"))
+    return replace(stored, kinds=stored.kinds | kinds, caveat=caveat)

@@ -58,6 +58,7 @@ class CostModels:
         self._matches: dict[KernelKey, Match | None] = {key: Match(row, key) for row, key in enumerate(stored.kinds)}
         self._trained = {key: model.samples for key, model in stored.kinds.items()}
         self.own_keys = list(stored.kinds)
+        self.timed_keys = [key for key, samples in self._trained.items() if samples]
         self.is_from_table = stored.model_format == ANY_FORMAT
         # Every key that has been met has a number, and by it a cost model's row. None: no cost model stands in for it.
         self.numbers = _OnDemand(self._number)

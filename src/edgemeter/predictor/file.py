@@ -58,10 +58,12 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Caveat(msgspec.Struct, frozen=True):
-    """Something that a table's source leaves open, and that would make every model slower."""
+    """Something that a table's source leaves open: of the `kinds` of kernel that it never timed, or else of all."""
 
     message: str
     most: Annotated[float, msgspec.Meta(ge=1, le=1000)]  # times as long
+    least: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1
+    kinds: tuple[KernelKey, ...] = ()
 
 
 class PredictorFile(msgspec.Struct, frozen=True, kw_only=True):

@@ -24,7 +24,7 @@ _ITEM_BYTES = ITEM_BYTES | PACKED_PRECISIONS | {"dynamic": 1, "qdq": 1}
 def bandwidth(cost_models: CostModels) -> float:
     """Bytes for each ms: the fastest that the device reads weights of any type, when it multiplies one row by them."""
     rates = [0.0]
-    for key in cost_models.own_keys:
+    for key in cost_models.timed_keys:
         if key.op is Op.DENSE and key.variant == "vector":
             size = Size(1, _SIDE, _SIDE, reads=_SIDE, writes=_SIDE, item_bytes=4)
             size.weight_bytes = _SIDE**2 * _ITEM_BYTES[key.precision]

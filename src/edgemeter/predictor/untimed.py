@@ -66,9 +66,9 @@ class Untimed:
                 continue
             message += f", and could be {cause.most:.3g} times as long; measure the model, or calibrate the predictor"
             yield Doubt(cause.code, message, "bounded", cause.subject, ms, ms * cause.least, ms * cause.most)
-        if caveat := self._caveat:
+        if (caveat := self._caveat) and not caveat.kinds:
             ms = found.total_ms
-            yield Doubt("unstated_conditions", caveat.message, "bounded", "", ms, ms, ms * caveat.most)
+            yield Doubt("unstated_conditions", caveat.message, "bounded", "", ms, ms * caveat.least, ms * caveat.most)
         if self._may_split and found.fallback_ms:
             yield from self._split(found, table)
         if found.outside_ms >= _NOTABLE_SHARE * found.total_ms:
@@ -86,6 +86,8 @@ class Untimed:
     def _cause_of(self, number: int) -> Cause:
         """For a key whose cost model is another's."""
         key = self._key(number)
+        if (caveat := self._caveat) and key in caveat.kinds:
+            return Cause("unstated_conditions", "", caveat.message, caveat.least, caveat.most)
         never = "which the predictor never timed"
         precision = _USUAL_NAMES.get(key.precision, key.precision)
         if key.precision not in self._precisions | _NO_ARITHMETIC and not self._is_beside_blocks(key):

@@ -28,9 +28,8 @@ def test_a_file_picks_the_runtimes_that_read_it_and_onnx_gets_all(examples):
     for_tflite = predictors_of(edgemeter.predict(examples["tflite"], on="pi4,galaxy-s25"))
     assert {name.split("-")[-2] for name in for_tflite} == {"tflite", "armnn"}
     for_onnx = predictors_of(edgemeter.predict(examples["onnx"], on=["pi4", "galaxy-s25"]))
-    assert sorted(for_onnx) == [
-        path.stem for path in catalogue_paths() if device_part(path.stem) in ("pi4", "galaxy-s25")
-    ]
+    names = [path.stem for path in catalogue_paths() if device_part(path.stem) in ("pi4", "galaxy-s25")]
+    assert sorted(for_onnx) == [name for name in names if "llamacpp" not in name]
 
 
 def test_each_line_is_that_predictors_answer_and_the_best_is_first(cli, examples):

@@ -5,6 +5,8 @@ import json
 from helpers import FIXTURES
 
 import edgemeter
+from edgemeter.formats.language.forward import Batch
+from edgemeter.formats.language.forward import graph_of as graph_of_decoder
 from edgemeter.formats.language.sizes import Sizes
 from edgemeter.formats.reading import read_bytes
 from edgemeter.formats.writing import new_builder, write_model
@@ -84,7 +86,9 @@ def cases(for_language):
     """By name: a model, and the options that it is predicted with."""
     if for_language:
         decoders = {"dense": ONE_BILLION, "mixture": MIXTURE}
-        return {name: (sizes.decoder("Q4_K_M").graph(name, 1), {}) for name, sizes in decoders.items()}
+        return {
+            name: (graph_of_decoder(name, sizes.decoder("Q4_K_M"), Batch(1)), {}) for name, sizes in decoders.items()
+        }
     found = {network.__name__: (graph_of(network), {}) for network in NETWORKS}
     return found | {"mobile int8": (graph_of(mobile), {"precision": "int8"})}
 

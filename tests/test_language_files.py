@@ -14,6 +14,7 @@ from decoders import MAC, MIXTURE, SMALL, config, gguf_file, llama_tool
 from helpers import SHARED, needs_shared
 
 import edgemeter
+from edgemeter.formats.language.forward import Batch, graph_of
 from edgemeter.formats.language.header import TYPE_NUMBERS, stored_bytes
 from edgemeter.formats.language.sizes import Sizes
 from edgemeter.records.errors import InternalError
@@ -50,7 +51,7 @@ def test_published_models_have_their_published_parameters():
         rows = [row for row in csv.DictReader(file) if row["family"].startswith(("llama", "qwen", "gemma", "phi"))]
     assert len(rows) > 25
     for row in rows:
-        graph = Sizes(row["family"], *(int(row[key]) for key in keys)).decoder("Q4_K_M").graph("model", 1)
+        graph = graph_of("model", Sizes(row["family"], *(int(row[key]) for key in keys)).decoder("Q4_K_M"), Batch(1))
         assert edgemeter.inspect(graph).parameters == int(row["parameters"]), row["arch"]
 
 

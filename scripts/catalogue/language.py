@@ -57,6 +57,17 @@ def predictor(table, prior, vouched=()):
     ]
     recipes = sorted({row.recipe for row in table.rows})
     types = " and ".join(recipes) if len(recipes) < 4 else f"{len(recipes)} types of weights"
+    kinds = {
+        key: CostModel(
+            samples=len(data.members.get(key, ())) or int(key in vouched),
+            spread=0,
+            limits={},
+            coefficients=networks.rounded(each),
+        )
+        for key, each in fit(data, prior).coefficients.items()
+    }
+    if table.setup.flash_attention:  # so that is what its costs of attention are of
+        kinds[KernelKey("matmul/float32/flash")] = kinds[KernelKey("matmul/float32/")]
     return PredictorFile(
         date=table.date,
         setup=table.setup,
@@ -67,15 +78,7 @@ def predictor(table, prior, vouched=()):
         scope=f"{len(reaches)} language models, in {types}" + (f" ({table.note})" if table.note else ""),
         credit=table.credit,
         memory=_memory(table),
-        kinds={
-            key: CostModel(
-                samples=len(data.members.get(key, ())) or int(key in vouched),
-                spread=0,
-                limits={},
-                coefficients=networks.rounded(each),
-            )
-            for key, each in fit(data, prior).coefficients.items()
-        },
+        kinds=kinds,
     )
 
 

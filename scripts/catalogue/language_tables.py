@@ -8,6 +8,7 @@ from typing import NamedTuple
 import networks
 
 from edgemeter import Setup
+from edgemeter.formats.language.forward import Batch, graph_of
 from edgemeter.formats.language.sizes import Sizes
 from edgemeter.records.hardware import known_hardware
 from edgemeter.records.tokens import Tokens
@@ -64,7 +65,7 @@ def sizes():
 
 @cache
 def priced(model, recipe, tokens):
-    rows, amounts = reply_rows(sizes()[model].decoder(recipe).graph(model, 1), tokens)
+    rows, amounts = reply_rows(graph_of(model, sizes()[model].decoder(recipe), Batch(1)), tokens)
     return Kernels.of(rows), amounts
 
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from edgemeter.predicting.predictor import Predictor
     from edgemeter.predictor.prediction import Prediction
     from edgemeter.records.errors import EdgemeterError
+    from edgemeter.records.pipeline import Step
     from edgemeter.records.registry import Plugin
     from edgemeter.records.results.advice import Advice
     from edgemeter.records.results.comparison import Comparison
@@ -50,6 +51,7 @@ __all__ = [
     "Preparation",
     "Results",
     "Setup",
+    "Step",
     "TorchModel",
     "__version__",
     "advise",
@@ -94,6 +96,7 @@ _MODULES = {
     "predicting.predictor": "Predictor",
     "predictor.prediction": "Prediction",
     "records.errors": "EdgemeterError",
+    "records.pipeline": "Step",
     "records.registry": "Plugin",
     "records.results.advice": "Advice",
     "records.results.comparison": "Comparison",

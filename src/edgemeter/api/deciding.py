@@ -1,6 +1,6 @@
 """Advising on a model, and comparing it with its base."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 from edgemeter.api.arguments import OnProgress, RunArguments, reading_of, setup_of
@@ -8,6 +8,7 @@ from edgemeter.formats.input_shapes import SharedShapes
 from edgemeter.predicting.options import PredictOptions, options_from
 from edgemeter.predicting.predictor import Predictor
 from edgemeter.records.files import StrPath
+from edgemeter.records.pipeline import Step, check_no_calls, steps_of
 from edgemeter.records.results.advice import Advice
 from edgemeter.records.results.comparison import Comparison
 from edgemeter.runtimes.loading import Model
@@ -62,21 +63,28 @@ def advise(
 
 
 def compare(
-    base: Model,
-    new: Model,
+    base: Model | Sequence[Model | Step],
+    new: Model | Sequence[Model | Step],
     predictor: Predictor | StrPath | None = None,
     *,
+    pipeline: bool = False,
+    calls: Sequence[int] | None = None,
     max_slower: float | str | None = None,
     **arguments: Unpack[DecidingArguments],
 ) -> Comparison:
     """How much slower or faster `new` is than `base`, and in which modules.
 
     Both are predicted, or with `device` measured there in turn. `max_slower` is "10%" or 0.1, and sets `passed`.
+    With `pipeline`, each side is a list of models or `Step`s, and `calls` has how often each runs.
     """
     from edgemeter.jobs import comparing
 
     shapes, signature = reading_of(arguments)
     options = options_from(input_shapes=SharedShapes(shapes), signature=signature, op_costs=arguments.get("op_costs"))
     measuring = measuring_of(arguments), arguments.get("on_progress")
+    if pipeline:
+        sides, chosen = [steps_of(side, calls) for side in (base, new)], (predictor, arguments.get("on"))
+        return comparing.compare_pipelines(sides, *chosen, options, arguments.get("threads"), max_slower, *measuring)
+    check_no_calls(calls)
     predictor = predictor_of(base, predictor, options, arguments)
     return comparing.compare([base, new], predictor, options, arguments.get("threads"), max_slower, *measuring)

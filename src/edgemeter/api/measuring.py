@@ -12,6 +12,7 @@ from edgemeter.measuring.request import Request, measure_request, sweep_of
 from edgemeter.records.arguments import check_arguments
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import StrPath
+from edgemeter.records.pipeline import Step, check_no_calls, steps_of
 from edgemeter.records.results.device_report import DeviceReport
 from edgemeter.records.results.measurement import Measurement
 from edgemeter.records.results.shown import Results
@@ -32,11 +33,18 @@ class MeasureArguments(SetupArguments, total=False):
     new_tokens: int | None
     context: int | None
     min_tokens_per_s: float | None
+    cache_type: str | None
+    flash_attention: bool | None
+    audio_seconds: float | None
+    sample_rate: int | None
+    sustain: str | float | None
 
 
 def measure(
-    model: Model,
+    model: Model | Sequence[Model | Step],
     *,
+    pipeline: bool = False,
+    calls: Sequence[int] | None = None,
     device: str = "local",
     threads: Sizes = 1,
     dims: Mapping[str, Sizes] | None = None,
@@ -54,9 +62,15 @@ def measure(
     With `max_ms`, the `verdict` says whether that `percentile` of the runs, by default the 99th, meets the budget.
     `max_mb` is a budget for the peak memory. A language model reads `prompt_tokens` and writes `new_tokens`.
     A list in `dims` or for `threads` makes a sweep, and gives `Results` with a Measurement for each point.
+    With `pipeline`, `model` is a list of models or `Step`s, which are one job, and `calls` has how often each runs.
     """
     timing: dict[str, Any] = {"seed": seed, "pace_ms": pace_ms, "duration": duration, "timeout": timeout}
     timing |= {"profile": profile, "tune_trials": tune_trials, "threads": threads, "dims": dims}
+    if pipeline:
+        from edgemeter.measuring.pipelines import measure_steps
+
+        return measure_steps(steps_of(model, calls), output, None, device=device, **timing, **arguments)
+    check_no_calls(calls)
     results = measure_many([model], device=device, output=output, **timing, **arguments)
     for error in (result for result in results if isinstance(result, EdgemeterError)):
         raise error

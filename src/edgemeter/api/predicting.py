@@ -1,7 +1,7 @@
 """Predicting, with a named predictor or with this machine's."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 from edgemeter.formats.sweeps import Sizes, is_sweep, listed, points
 from edgemeter.jobs.predicting import answers, as_predictor, predict_sweep
@@ -12,14 +12,17 @@ from edgemeter.predictor.catalogue import matches, stored_paths
 from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import StrPath
+from edgemeter.records.pipeline import Step, check_no_calls, check_unswept, steps_of
 from edgemeter.records.results.shown import Results
 from edgemeter.runtimes.loading import Model
 
 
 def predict(
-    model: Model,
+    model: Model | Sequence[Model | Step],
     predictor: Predictor | StrPath | None = None,
     *,
+    pipeline: bool = False,
+    calls: Sequence[int] | None = None,
     on: str | Sequence[str] | None = None,
     dims: Mapping[str, Sizes] | None = None,
     threads: Sizes | None = None,
@@ -29,8 +32,16 @@ def predict(
 
     A list in `dims` or for `threads` makes a sweep, and gives `Results` with a Prediction for each point.
     `on` names devices, and gives `Results` from each of their predictors that runs the model, the best first.
+    With `pipeline`, `model` is a list of models or `Step`s, which are one job, and `calls` has how often each runs.
     The other arguments are those of `Predictor.predict`.
     """
+    if pipeline:
+        from edgemeter.jobs.pipelines import predict_steps
+
+        check_unswept(is_sweep(dims, threads))
+        options = options_from(cast("Mapping[str, int] | None", dims), **arguments)
+        return predict_steps(steps_of(model, calls), predictor, on, options, cast("int | None", threads))
+    check_no_calls(calls)
     options = options_from(**arguments)
     if on is not None:
         from edgemeter.jobs.by_device import check_alone, predictions_on

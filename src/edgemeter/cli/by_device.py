@@ -24,7 +24,7 @@ def predict_on(
     click.get_current_context().with_resource(out.grouping())
     for graph in _graphs(models, every, options, out):
         with out.guarding(graph.name):
-            _show(graph.name, answers_on(graph, devices, options), out)
+            show_devices(graph.name, answers_on(graph, devices, options), out)
     return out.status
 
 
@@ -37,7 +37,7 @@ def _graphs(models: Iterable[Any], every: Sequence[InputShapes], options: Predic
                 yield graph
 
 
-def _show(model: str, found: list[DeviceAnswer], out: Output) -> None:
+def show_devices(model: str, found: list[DeviceAnswer], out: Output) -> None:
     """A device meets the budget if its best unit does."""
     for each in answered(found):
         for prediction in each.standalone():

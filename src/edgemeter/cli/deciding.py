@@ -7,6 +7,7 @@ import click
 
 from edgemeter.cli import options
 from edgemeter.cli.output import Output
+from edgemeter.cli.pipelines import steps_in
 from edgemeter.cli.progress import progress
 from edgemeter.records.results.advice import best_judgement
 from edgemeter.reports import terminal
@@ -22,6 +23,7 @@ from edgemeter.reports import terminal
 @click.argument("new")
 @options.predictor
 @options.on_one_device
+@options.pipeline
 @click.option("--max-slower", metavar="10%", help="Exit with 3 if NEW is slower by more.")
 @click.option("--format", "form", type=click.Choice(("text", "markdown")), help="Markdown suits a pull request.")
 @options.reading
@@ -31,7 +33,7 @@ from edgemeter.reports import terminal
 @options.top
 @options.as_json
 def compare(base: str, new: str, form: str | None, top: int, as_json: bool, **settings: Any) -> int:
-    """Say how much slower a new model is than its base, and where."""
+    """Say how much slower a new model is than its base, and where. A pipeline's files have commas between them."""
     from edgemeter.api import deciding as api
     from edgemeter.reports.markdown import to_markdown
     from edgemeter.reports.views import view_of
@@ -39,9 +41,14 @@ def compare(base: str, new: str, form: str | None, top: int, as_json: bool, **se
     if form and as_json:
         raise click.UsageError("Give --format or --json, and not both")
     out = Output(as_json, spaced=form != "markdown")
+    sides: list[Any] = [base, new]
+    if steps := steps_in(base.split(","), settings):
+        if len(others := new.split(",")) != len(steps):
+            raise click.UsageError("The two pipelines must have as many steps")
+        sides = [steps, [step._replace(model=model) for step, model in zip(steps, others, strict=True)]]
     with out.guarding(new):
         with progress("measuring") as show:
-            found = api.compare(base, new, on_progress=show, **options.given(settings))
+            found = api.compare(*sides, pipeline=bool(steps), on_progress=show, **options.given(settings))
         view = view_of(found, top)
         out.result(
             found, partial(to_markdown, view, found.warnings) if form == "markdown" else partial(terminal.lines, view)

@@ -7,6 +7,7 @@ import click
 
 from edgemeter.cli import options
 from edgemeter.cli.output import Output
+from edgemeter.cli.pipelines import steps_in
 from edgemeter.cli.progress import progress
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.reports import terminal
@@ -28,6 +29,9 @@ from edgemeter.reports import terminal
 @options.percentile
 @options.max_mb
 @options.tokens
+@options.pipeline
+@options.audio
+@click.option("--sustain", metavar="TIME", help="Then keep it running this long, as for 10m, with no cooling.")
 @click.option("-o", "--output", metavar="FILE", help="Save the measurements, with their samples.")
 @options.as_json
 def measure(
@@ -41,6 +45,7 @@ def measure(
     from edgemeter.api.measuring import measure_many
     from edgemeter.records.results.measurement import Interrupted, Measurement, Unsaved
 
+    steps = steps_in(models, settings)
     settings["input_shapes"] = options.shared_by(models, settings["input_shapes"])
     out = Output(as_json)
     is_sweep = any(len(each or ()) > 1 for each in (settings["threads"], *settings["dims"].values()))
@@ -49,6 +54,17 @@ def measure(
         out.result(found.to_dict(), list if is_sweep else partial(terminal.result, found, top))
         out.warn(found.model, found.warnings)
 
+    if steps:
+        from edgemeter.measuring.pipelines import measure_steps
+
+        if settings.pop("ray") or len(settings["device"]) > 1:
+            raise click.UsageError("A pipeline runs on one device, so give one --device and no --ray")
+        settings["device"] = next(iter(settings["device"]), None)
+        with progress("measuring") as report:
+            whole = measure_steps(steps, output, report, **settings)
+        show(whole)
+        out.gate(whole.model, whole.verdict, whole.verdict_reason)
+        return out.status
     try:
         with progress("measuring") as report:
             results = measure_many(models, output=output, on_progress=report, **settings)

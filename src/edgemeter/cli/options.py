@@ -155,6 +155,21 @@ def _counts(context: click.Context, _: click.Parameter, value: str | None) -> tu
     return None if value is None else tuple(dict.fromkeys(map(int, value.replace(" ", "").split(","))))
 
 
+def _calls(context: click.Context, _: click.Parameter, value: str | None) -> tuple[int, ...] | None:
+    if value is not None and not re.fullmatch(r"[0-9]{1,9}(,[0-9]{1,9})*", value.replace(" ", "")):
+        raise click.BadParameter(f"{value!r} is not a list of whole numbers, such as 1,2")
+    return None if value is None else tuple(map(int, value.replace(" ", "").split(",")))
+
+
+def _units(context: click.Context, _: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+    units: dict[str, str] = {}
+    for value in values:
+        if not (found := re.fullmatch(r"([0-9]{1,3}:)(.+)", value)):
+            raise click.BadParameter(f"{value!r} is not STEP:UNIT, such as 2:npu")
+        _put_once(units, *found.groups())
+    return units
+
+
 def thread_counts(text: str) -> Callable[[F], F]:
     return click.option("--threads", metavar="N[,N...]", callback=_counts, help=text)
 
@@ -211,6 +226,31 @@ tokens = together(
     reply_tokens,
     click.option("--context", type=int, metavar="C", help="That its cache has room for.  [default: P + N]"),
     click.option("--min-tokens-per-s", type=float, metavar="X", help="Exit with 3 if it generates more slowly."),
+    click.option(
+        "--cache-type", metavar="TYPE", help="Of its keys and values: f16, q8_0, q4_0, or two as in q8_0/f16."
+    ),
+    click.option("--flash-attention/--no-flash-attention", default=None, help="As llama.cpp's option of that name."),
+)
+audio = together(
+    click.option("--audio-seconds", type=float, metavar="S", help="Of the audio in one job, for the real-time factor."),
+    click.option("--sample-rate", type=int, metavar="HZ", help="Of a voice's output, which then tells those seconds."),
+)
+pipeline = together(
+    click.option(
+        "--pipeline", is_flag=True, help="The models are the steps of one job. --dim 2:NAME=64 is for step 2."
+    ),
+    click.option("--calls", metavar="N,N...", callback=_calls, help="How often each step runs.  [default: once]"),
+    click.option(
+        "--unit",
+        "units",
+        multiple=True,
+        metavar="STEP:UNIT",
+        callback=_units,
+        help="Where one step runs: a predictor, cpu, gpu or npu with --on, or a delegate to measure with.",
+    ),
+)
+inputs = click.option(
+    "--input", "inputs", multiple=True, metavar="NAME=FILE.npy", callback=_files, help="Feed this array."
 )
 percentile = click.option(
     "--percentile",
@@ -300,10 +340,7 @@ duration = click.option(
 building = together(
     _devices, ray, _runtime, thread_counts("The runtime's threads. One predictor serves a list.  [default: 1]"), _cores
 )
-timing = together(
-    click.option("--input", "inputs", multiple=True, metavar="NAME=FILE.npy", callback=_files, help="Feed this array."),
-    duration,
-)
+timing = together(inputs, duration)
 tables = together(
     click.option("--column", metavar="NAME", help="The table's column or key that holds the latency, in ms."),
     click.option("--models", "models_file", metavar="FILE", help="JSON Lines, in which the table's names are ids."),

@@ -28,6 +28,8 @@ _MAX_RANKED, _MAX_COLUMNS, _MAX_DESCRIBED = 100, 5, 3
         "predict model.onnx --on pi5,galaxy-s25 --min-fps 30",
         "predict model.tflite",
         "predict model.onnx --predictor 'pi5-*' --predictor galaxy-s25-qnn-npu --max-ms 30",
+        "predict detector.onnx classifier.onnx --pipeline --calls 1,2 --on pi5 --max-ms 200",
+        "predict hf:openai/whisper-tiny --audio-seconds 30 --on pi5",
         "predict bert.onnx --dim sequence=32,64,128",
         "predict *.tflite --predictor pi.predictor --predictor laptop.predictor",
     )
@@ -55,6 +57,10 @@ _MAX_RANKED, _MAX_COLUMNS, _MAX_DESCRIBED = 100, 5, 3
 @options.max_mb
 @options.max_mj
 @options.tokens
+@options.pipeline
+@options.audio
+@options.inputs
+@click.option("--images", type=int, metavar="N", help="That a vision-language model reads.  [default: 1]")
 @click.option("--weights", metavar="TYPE", help="Predict a language model with weights of this type, such as Q4_K_M.")
 @click.option(
     "--workers", type=click.IntRange(1, 1024), metavar="N", help="Processes.  [default: all cores, for a long input]"
@@ -86,6 +92,13 @@ def predict(
 
     arguments = {name: flags.pop(name) for name in PredictArguments.__annotations__ if name in flags}
     given: Iterable[Any] = models
+    of_steps = {name: flags.pop(name) for name in ("pipeline", "calls", "units")}
+    steps = None
+    if any(of_steps.values()):
+        from edgemeter.cli.pipelines import steps_in
+
+        sizes = {"input_shapes": input_shapes, "dims": dims, "inputs": arguments["inputs"], "threads": threads}
+        steps = steps_in(models, of_steps | sizes)
     every = points(options.shared_by(models, input_shapes), dims)
     if flags := options.given(flags):
         given = nn_meter.named_models(flags, models, every[0], arguments["signature"])
@@ -93,10 +106,16 @@ def predict(
         raise click.UsageError("Missing argument 'MODEL...'")
     predict_options = options_from(input_shapes=every[0], **arguments)
     if on:
-        from edgemeter.cli.by_device import predict_on
         from edgemeter.jobs.by_device import check_alone
 
         check_alone(predictor=names, threads=threads, ray=ray)
+    if steps:
+        from edgemeter.cli.pipelines import predict_steps
+
+        return predict_steps(steps, on, names, threads[0] if threads else None, predict_options, top, Output(as_json))
+    if on:
+        from edgemeter.cli.by_device import predict_on
+
         return predict_on(on, given, every, predict_options, Output(as_json))
     max_ms = predict_options.budget.max_ms
     if len(every) > 1:

@@ -12,9 +12,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, BinaryIO
 
 from edgemeter.formats.foreign import PYTORCH_EXPORT, refuse_by_name
+from edgemeter.formats.tflite import bundles
 from edgemeter.records.errors import EdgemeterError, brief, some
 from edgemeter.records.files import write_error
 
@@ -24,6 +25,7 @@ MAX_UNPACKED_BYTES = 16 << 30
 
 # A published tarball often holds one network several times. The earliest ending here is read.
 _ENDINGS = ("saved_model.pb", ".pb", "saved_model.pbtxt", ".onnx", ".tflite", ".meta", ".pbtxt", ".gguf", ".param")
+_IN_A_BUNDLE = "tf_lite_prefill_decode"  # a language model, beside its embedder and its tokenizer
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError)
 _Members = dict[str, tuple[int, Callable[[], Any]]]  # each regular file's size, and a function that opens it
 
@@ -31,7 +33,7 @@ _Members = dict[str, tuple[int, Callable[[], Any]]]  # each regular file's size,
 def model_among(subject: str, names: Sequence[str]) -> str:
     """The one file that holds the model, among those of an archive or a folder."""
     visible = [name for name in names if not PurePosixPath(name).name.startswith((".", "fingerprint", "keras_meta"))]
-    for ending in _ENDINGS:
+    for ending in (_IN_A_BUNDLE, *_ENDINGS):
         if found := sorted(name for name in visible if name.lower().endswith(ending)):
             if len(found) > 1:
                 raise EdgemeterError(subject, f"it holds several models ({some(found)})", "Name one, unpacked")
@@ -76,8 +78,24 @@ def _choose(path: str, members: _Members, member: str | None) -> str:
     return chosen
 
 
+class _Span:
+    """Some of an open file's bytes."""
+
+    def __init__(self, file: BinaryIO, start: int, end: int) -> None:
+        self._file, self._end = file, end
+        file.seek(start)
+
+    def read(self, count: int = MAX_MEMBER_BYTES) -> bytes:
+        return self._file.read(min(count, self._end - self._file.tell()))
+
+
 @contextmanager
 def _members(path: str) -> Iterator[_Members]:
+    if bundles.is_bundle(path):
+        with open(path, "rb") as file:
+            spans = bundles.sections(path).items()
+            yield {name: (end - start, partial(_Span, file, start, end)) for name, (start, end) in spans}
+        return
     if not tarfile.is_tarfile(path):
         if not zipfile.is_zipfile(path):
             raise EdgemeterError(path, "this is a compressed file, but not a whole tarball", "Unpack it first")

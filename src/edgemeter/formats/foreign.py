@@ -12,7 +12,6 @@ CORE_ML_HEAD = rb"\x08[\x02-\x1f]\x12[\x80-\xff]*[\x01-\x7f]\n"
 PYTORCH_EXPORT = "Save the model with torch.export.save, or pass the nn.Module in Python"
 _SOURCE = "Give the ONNX, TFLite or PyTorch model that it was made from"
 _TO_ONNX = "Convert it to ONNX, and give that file"
-_BUNDLE = "Unpack it, and give the TFLite model inside"
 
 
 class Foreign(NamedTuple):
@@ -27,12 +26,6 @@ _FORMATS = (
         "an ExecuTorch program", "Give the .pt2 file or the nn.Module that it came from", (".pte",), b"....ET[0-9]"
     ),
     Foreign("a Core ML model", _SOURCE, (".mlmodel", "com.apple.coreml", "coremldata.bin"), CORE_ML_HEAD),
-    Foreign("a LiteRT-LM bundle", _BUNDLE, (".litertlm",), b"LITERTLM"),
-    Foreign(
-        "a MediaPipe language bundle",
-        f"{_BUNDLE}, which is its member TF_LITE_PREFILL_DECODE",
-        ("tf_lite_prefill_decode",),
-    ),
     Foreign("a TensorRT engine", _SOURCE, (".engine", ".plan", ".trt"), b"[fp]trt"),
     Foreign("an OpenVINO model", _SOURCE, (), rb"(<\?xml[^>]*>)?\s*<net\s"),
     Foreign("a model compiled for Rockchip's NPU", _SOURCE, (".rknn", ".rkllm"), b"RKNN"),

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from edgemeter.graph.attrs import Recurrent
 from edgemeter.graph.model import Graph, Shape, checked_shape
@@ -11,21 +11,30 @@ from edgemeter.records.errors import EdgemeterError, UsageError, some
 
 InputShapes = Mapping[str, Sequence[int]]
 Dims = Mapping[str, int]
+Arrays = Mapping[str, Any]  # by the input's name, or under "" for a model with one input
 Known = Mapping[str, tuple[Shape, str]]  # the shapes and types that a runtime reported, by tensor
 Declared = Sequence[int | str] | None  # a string is a free dimension: its name, or "" when it has none
 
-TOKENS, PAST = "(tokens)", "(past)"  # dimensions that stand for a decoder's, whatever it calls them
+# Dimensions that stand for a decoder's, whatever it calls them.
+TOKENS, PAST, ENCODED = "(tokens)", "(past)", "(encoded)"
+_SPECTROGRAM = 1, 80, 3000  # Whisper's, where an export leaves it free
 
 
 class Shapes(dict[str, Sequence[int]]):
-    """Shapes by the input's name, and in `dims` sizes by the dimension's name, which hold in every input."""
+    """Shapes by the input's name, and in `dims` sizes by the dimension's name, which hold in every input.
 
-    def __init__(self, shapes: InputShapes | None = None, dims: Dims | None = None) -> None:
+    `arrays` has real values of some inputs. They fix those inputs' free dimensions, and any sizes that follow values.
+    """
+
+    def __init__(
+        self, shapes: InputShapes | None = None, dims: Dims | None = None, arrays: Arrays | None = None
+    ) -> None:
         super().__init__(shapes or {})
         self.dims: dict[str, int] = {**dims_of(shapes), **(dims or {})}
+        self.arrays: dict[str, Any] = {**arrays_of(shapes), **(arrays or {})}
 
     def __bool__(self) -> bool:
-        return bool(len(self) or self.dims)
+        return bool(len(self) or self.dims or self.arrays)
 
 
 class SharedShapes(Shapes):
@@ -36,9 +45,17 @@ def dims_of(shapes: InputShapes | None) -> Dims:
     return shapes.dims if isinstance(shapes, Shapes) else {}
 
 
+def arrays_of(shapes: InputShapes | None) -> Arrays:
+    return shapes.arrays if isinstance(shapes, Shapes) else {}
+
+
+def with_arrays(shapes: InputShapes | None, arrays: Arrays) -> InputShapes | None:
+    return _class_of(shapes)(shapes, None, arrays) if arrays else shapes
+
+
 def dims_given(shapes: InputShapes | None) -> dict[str, int]:
     """Those that the user named."""
-    return {name: size for name, size in dims_of(shapes).items() if name not in (TOKENS, PAST)}
+    return {name: size for name, size in dims_of(shapes).items() if name not in (TOKENS, PAST, ENCODED)}
 
 
 def with_dims(shapes: InputShapes | None, dims: Dims | None) -> InputShapes | None:
@@ -75,6 +92,8 @@ def resolve_inputs(
     path: str, declared: Mapping[str, Declared], given: InputShapes, notes: list[str], *, resizable: bool
 ) -> dict[str, Shape]:
     """Each input's shape. A named dimension that is given for one input holds for all that share it."""
+    if arrays_of(given):
+        given = _of_arrays(declared, given)
     if TOKENS in dims_of(given):
         given = _of_decoder(declared, given)
     batches = {dims[0] for dims in declared.values() if dims and len(dims) > 1} - {"", "?"}
@@ -123,16 +142,33 @@ def resolve_inputs(
     return shapes
 
 
+def _of_arrays(declared: Mapping[str, Declared], given: InputShapes) -> Shapes:
+    """An array's shape is that of its input, where that has a free dimension and was given none."""
+    found = _class_of(given)(given)
+    for key, array in arrays_of(given).items():
+        name = key or next(iter(declared), "")
+        dims = declared.get(name, ())
+        is_free = dims is None or (len(dims) == array.ndim and str in map(type, dims))
+        if is_free and name not in given and "" not in given:
+            found[name] = array.shape
+    return found
+
+
 def _of_decoder(declared: Mapping[str, Declared], given: InputShapes) -> Shapes:
     """A decoder's inputs are told by their names: the cache, the mask over it and the new tokens, and those tokens."""
     dims, shapes = dict(dims_of(given)), dict(given)
-    tokens, past = dims.pop(TOKENS), dims.pop(PAST)
+    tokens, past, encoded = dims.pop(TOKENS), dims.pop(PAST), dims.pop(ENCODED, 0)
     for name, sizes in declared.items():
         if sizes and len(sizes) > 1 and any(isinstance(size, str) for size in sizes):
             is_cache = len(sizes) > 3 and "mask" not in name
             axis = len(sizes) - 2 if is_cache else 1 if len(sizes) < 4 else len(sizes) - 1
             shape = [size if isinstance(size, int) else dims.get(size, 1) for size in sizes]
-            if isinstance(sizes[axis], str):
+            if name == "input_features":
+                usual = zip(sizes, _SPECTROGRAM, strict=False)
+                shape = [size if isinstance(size, int) else dims.get(size, own) for size, own in usual]
+            elif isinstance(sizes[axis], str) and encoded and "encoder" in name:
+                shape[axis] = encoded
+            elif isinstance(sizes[axis], str):
                 shape[axis] = past if is_cache else past + tokens if "mask" in name else tokens
             shapes[name] = shape
     return _class_of(given)(shapes, dims)

@@ -19,7 +19,7 @@ from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import StrPath, decode_unicode, open_input, refuse_stand_in
 
 ZIP_HEAD = b"PK\x03\x04"
-ARCHIVE = Format(name="archive", title="archive", read=None)  # a zip file or a tarball
+ARCHIVE = Format(name="archive", title="archive", read=None)  # a zip file, a tarball or a LiteRT-LM bundle
 
 _EXPORT = (
     "Give a TFLite, ONNX, TensorFlow, Keras, .pt2, ncnn, GGUF or nn-Meter IR model, or install its format's plug-in"
@@ -41,7 +41,9 @@ def recognise(name: str, head: bytes) -> Format:
     if marked := next((each for each in FORMATS.added if each.marks(head)), None):  # it may be JSON, or a zip
         return marked
     refuse_by_content(name, head)
-    if head.startswith((ZIP_HEAD, b"\xfd7zXZ", b"\x1f\x8b", b"BZh")) or head[257:262] == b"ustar":
+    if head.startswith((ZIP_HEAD, b"\xfd7zXZ", b"\x1f\x8b", b"BZh", b"LITERTLM")) or head[257:262] == b"ustar":
+        return ARCHIVE
+    if head.lstrip(b"\0").startswith(ZIP_HEAD):  # MediaPipe aligns a bundle's members so
         return ARCHIVE
     refuse_stand_in(name, head)
     refuse_by_name(name, [name])

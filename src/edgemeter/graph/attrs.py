@@ -68,6 +68,12 @@ class Attention(Attrs, frozen=True):
     cached: int = 0  # the keys that come from the cache
     causal: bool = False
     projected_from: int = 0  # the width of the input, if the op also makes Q, K and V from it
+    is_flash: bool = False  # it is one kernel, which never holds all the scores
+    cache_dtype: str = ""  # of the keys, where it is not the runtime's usual one
+
+
+class Scan(Attrs, frozen=True):
+    depth: int  # the values of its state that each result is a sum over
 
 
 class Axis(Attrs, frozen=True):

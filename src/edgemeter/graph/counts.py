@@ -2,7 +2,7 @@
 
 from math import prod
 
-from edgemeter.graph.attrs import Attention, MatMul, Recurrent, Window
+from edgemeter.graph.attrs import Attention, MatMul, Recurrent, Scan, Window
 from edgemeter.graph.model import Graph, Node, Tensor
 from edgemeter.graph.ops import HEAVY_FAMILIES, Op
 
@@ -50,7 +50,7 @@ def _node(node: Node) -> int:
         if node.op == Op.CONV_TRANSPOSE:
             walked, other = other, walked
         return walked.size * prod(attrs.kernel) * other.dims[-1 if attrs.channels_last else 1] // attrs.groups
-    if isinstance(attrs, MatMul):
+    if isinstance(attrs, MatMul | Scan):
         return node.outputs[0].size * attrs.depth
     if isinstance(attrs, Recurrent):
         return attrs.steps * attrs.batch * attrs.directions * cell_products(node.op, attrs, node.inputs[0].dims[-1])

@@ -140,6 +140,7 @@ class Graph:
     given: Any = None  # the shapes and the named dimensions that it was read with
     bind: Callable[..., "Graph"] | None = None  # ReadOptions to the Graph at other shapes, with nothing parsed again
     decoder: Any = None  # of a language model that is only sizes and weights: what gives its Graph at any tokens
+    encoder_decoder: Any = None  # that this Graph is the encoder of
     hides_shapes: bool = False  # it has free dimensions and states no inner shapes, so a runtime knows few of them
     settled: bool = True  # False: some shapes are open or stale until the runtime has been asked
     conflict: Exception | None = None  # between shapes, by the format's schemas. It stands unless the runtime runs it

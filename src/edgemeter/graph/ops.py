@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, Self
 from edgemeter.graph import attrs
 
 Family = Literal[
-    "conv", "pool", "matmul", "recurrent", "attention", "lrn", "binary", "unary", "rows", "reduce", "resize",
+    "conv", "pool", "matmul", "recurrent", "attention", "scan", "lrn", "binary", "unary", "rows", "reduce", "resize",
     "transpose", "rearrange", "reshape", "copy", "detection", "reorder", "run", "control", "opaque",
 ]  # fmt: skip
 HEAVY_FAMILIES: tuple[Family, ...] = ("conv", "matmul", "recurrent", "attention")  # those that do the multiply-adds
@@ -27,6 +27,7 @@ _POOL = Schema("pool", (attrs.Window,), rank=3)
 _MATMUL = Schema("matmul", (attrs.MatMul,), inputs=2)
 _RECURRENT = Schema("recurrent", (attrs.Recurrent,), inputs=2, rank=1)
 _ATTENTION = Schema("attention", (attrs.Attention,), rank=1)
+_SCAN = Schema("scan", (attrs.Scan,), rank=2)
 _LRN = Schema("lrn", (attrs.Lrn,), rank=2)
 _BINARY = Schema("binary")
 _BATCH_NORM = Schema("binary", (attrs.BatchNorm,), rank=1)
@@ -78,6 +79,9 @@ class Op(StrEnum):
     GRU = "gru", _RECURRENT, "lstm"
     RNN = "rnn", _RECURRENT, "lstm"
     ATTENTION = "attention", _ATTENTION
+    CAUSAL_CONV = "causal_conv", _SCAN, "matmul"
+    SELECTIVE_SCAN = "selective_scan", _SCAN, "matmul"
+    DELTA_RULE = "delta_rule", _SCAN, "selective_scan"
     MAX_POOL = "max_pool", _POOL
     AVERAGE_POOL = "average_pool", _POOL, "max_pool"
     L2_POOL = "l2_pool", _POOL, "max_pool"
@@ -143,6 +147,7 @@ class Op(StrEnum):
     SELU = "selu", _UNARY, "elu"
     CELU = "celu", _UNARY, "elu"
     MISH = "mish", _UNARY, "softplus"
+    RANDOM = "random", _UNARY, "sin"
     COS = "cos", _UNARY, "sin"
     TAN = "tan", _UNARY, "sin"
     ATAN = "atan", _UNARY, "sin"
@@ -209,6 +214,7 @@ class Op(StrEnum):
     ONE_HOT = "one_hot", _COPY, "tile"
     GATHER_ND = "gather_nd", _GATHER, "gather"
     GATHER_ELEMENTS = "gather_elements", _COPY, "gather"
+    NON_ZERO = "non_zero", _COPY, "gather_elements"
     SCATTER = "scatter", _COPY, "slice"
     UPDATE_SLICE = "update_slice", _COPY, "slice"
     VARIABLE = "variable", _SOURCE, "slice"

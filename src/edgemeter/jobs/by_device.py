@@ -30,18 +30,22 @@ class DeviceAnswer(NamedTuple):
 
 
 def answers_on(graph: Graph, devices: Sequence[AskedDevice], options: PredictOptions) -> list[DeviceAnswer]:
-    """The devices are in the order of their best answers, and those with none are last."""
     chosen = [device.running(graph) for device in devices]
     engines = [engine_of(each) for own in chosen for each in own]
     loaded = options._replace(shapes={}, signature=None, weights=None)
     [(_, outcomes)] = answer(engines, [graph], loaded)
     if isinstance(outcomes, EdgemeterError):
         raise outcomes
-    in_order = iter(outcomes)
+    in_turn = iter(outcomes)
     found = [
-        _of_device(device, own, [next(in_order) for _ in own] or [device.nothing_runs(graph)])
+        _of_device(device, own, [next(in_turn) for _ in own] or [device.nothing_runs(graph)])
         for device, own in zip(devices, chosen, strict=True)
     ]
+    return in_order(found)
+
+
+def in_order(found: Sequence[DeviceAnswer]) -> list[DeviceAnswer]:
+    """By their best answers, with those that have none last."""
     ranked = sorted((each for each in found if each.predictions), key=lambda each: preference(each.predictions[0]))
     return ranked + [each for each in found if not each.predictions]
 
@@ -84,17 +88,25 @@ def predictions_on(model: Any, on: On, every: Sequence[InputShapes], options: Pr
     for graph in swept([model], every, options):
         if isinstance(graph, EdgemeterError):
             raise graph
-        found = answers_on(graph, devices, options)
-        for _, error in unanswered(found):
-            raise error
-        yield from (prediction for each in answered(found) for prediction in each.standalone())
+        yield from predictions_in(answers_on(graph, devices, options))
+
+
+def predictions_in(found: Sequence[DeviceAnswer]) -> list[Prediction]:
+    for _, error in unanswered(found):
+        raise error
+    return [prediction for each in answered(found) for prediction in each.standalone()]
 
 
 def best_predictor(model: Any, on: On, predictor: object, options: PredictOptions) -> Predictor:
     """Of one device, for a command that works with one predictor."""
     check_alone(predictor=predictor)
+    device = one_device(on)
+    best = answered(answers_on(load_for(model, options), [device], options))[0].predictions[0]
+    return next(each for each in device.predictors if each.name == best.predictor)
+
+
+def one_device(on: On) -> AskedDevice:
     devices = devices_named(on)
     if len(devices) > 1:
         raise UsageError("--on", f"it names {len(devices)} devices", f"Give one, such as {devices[0].hardware.name}")
-    best = answered(answers_on(load_for(model, options), devices, options))[0].predictions[0]
-    return next(each for each in devices[0].predictors if each.name == best.predictor)
+    return devices[0]

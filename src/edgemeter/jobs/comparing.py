@@ -22,6 +22,7 @@ from edgemeter.records.doubts import of_kind
 from edgemeter.records.durations import seconds
 from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.files import StrPath
+from edgemeter.records.pipeline import Step
 from edgemeter.records.results.comparison import Comparison
 from edgemeter.records.results.measurement import Measurement
 from edgemeter.runtimes.loading import Model
@@ -44,18 +45,67 @@ def compare(
 ) -> Comparison:
     """`given` has fields of a Request. With a device among them, the two models are measured."""
     limit = _share(max_slower)
-    if "device" in given:
-        from edgemeter.measuring.request import Request
-
-        if predictor is not None or options.costs:
-            raise UsageError("--device", "it measures, so it takes no predictor or op costs", "Give one or the other")
-        request = Request(threads=threads or 1, input_shapes=options.shapes, signature=options.signature, **given)
+    if request := _request(given, predictor, options, threads):
         return _measured(models, request, limit, on_progress)
-    for name in given:
-        raise UsageError(f"--{name}", "it is for measuring, and no device is given", "Name a device, such as local")
     graphs = [load_for(model, options) for model in models]
     chosen = local_predictor(graphs[0], threads=threads or 1) if predictor is None else as_predictor(predictor)
     old, now = (predict_one(on_threads(chosen, threads), graph, options) for graph in graphs)
+    return _predicted(graphs, old, now, limit)
+
+
+def compare_pipelines(
+    sides: Sequence[Sequence[Step]],
+    predictor: Predictor | StrPath | None,
+    on: str | None,
+    options: PredictOptions,
+    threads: int | None,
+    max_slower: float | str | None,
+    given: Mapping[str, Any],
+    on_progress: Callable[[float], None] | None,
+) -> Comparison:
+    """On a device, each side has its best units."""
+    from edgemeter.jobs.pipelines import predict_best
+    from edgemeter.predicting.pipelines import stages_of
+
+    limit = _share(max_slower)
+    if request := _request(given, predictor or on, options, threads):
+        from edgemeter.measuring.pipelines import MeasuredPipeline
+
+        pipelines = [MeasuredPipeline(steps, _for_a_round(request)) for steps in sides]
+        rounds = _rounds(lambda order, _: [pipelines[side].measure() for side in order], limit, on_progress)
+        old, now = (min(each, key=_latency) for each in rounds)
+        matches = paired(
+            *([KernelCost(f"step {i}", "step", x.latency_ms) for i, x in enumerate(y.steps, 1)] for y in (old, now))
+        )
+        graphs = [_as_one(each.graphs) for each in pipelines]
+        return _comparison(
+            graphs, old, now, noise(old, now, same_setup=False), matches, _PROFILE_NOISE * _latency(old), limit
+        )
+    stages = [stages_of(steps, options) for steps in sides]
+    before, after = (predict_best(own, predictor, on, options, threads) for own in stages)
+    return _predicted([_as_one([stage.graph for stage in own]) for own in stages], before, after, limit)
+
+
+def _as_one(graphs: Sequence[Graph]) -> Graph:
+    """With all of a pipeline's ops."""
+    return replace(graphs[0], nodes=[node for graph in graphs for node in graph.nodes])
+
+
+def _request(
+    given: Mapping[str, Any], predictor: object, options: PredictOptions, threads: int | None
+) -> "Request | None":
+    if "device" not in given:
+        for name in given:
+            raise UsageError(f"--{name}", "it is for measuring, and no device is given", "Name a device, such as local")
+        return None
+    from edgemeter.measuring.request import Request
+
+    if predictor is not None or options.costs:
+        raise UsageError("--device", "it measures, so it takes no predictor or op costs", "Give one or the other")
+    return Request(threads=threads or 1, input_shapes=options.shapes, signature=options.signature, **given)
+
+
+def _predicted(graphs: Sequence[Graph], old: Prediction, now: Prediction, limit: float | None) -> Comparison:
     matches = paired(old.kernels, now.kernels)
     return _comparison(graphs, old, now, predicted_reach(old, now, matches), matches, 0.0, limit)
 
@@ -74,16 +124,35 @@ def _share(given: float | str | None) -> float | None:
 def _measured(
     models: Sequence[Model], request: "Request", limit: float | None, on_progress: Callable[[float], None] | None
 ) -> Comparison:
-    """Each model counts at its fastest round. A miss of the limit is believed only when more rounds confirm it."""
     from edgemeter.measuring.request import measure_request
 
-    graphs = list(map(request.graph, models))
+    graphs, request = list(map(request.graph, models)), _for_a_round(request)
+
+    def measure(order: Sequence[int], is_first: bool) -> Sequence[Measurement | EdgemeterError]:
+        own = replace(request, profile=is_first and not graphs[0].decoder)
+        return measure_request([graphs[side] for side in order], own)
+
+    rounds = _rounds(measure, limit, on_progress)
+    old, now = (min(each, key=_latency) for each in rounds)
+    matches = paired(*(_profiled(graph, each[0]) for graph, each in zip(graphs, rounds, strict=True)))
+    reach = noise(old, now, same_setup=False)
+    return _comparison(graphs, old, now, reach, matches, _PROFILE_NOISE * _latency(old), limit)
+
+
+def _for_a_round(request: "Request") -> "Request":
+    return replace(request, duration=seconds(request.duration, "--duration") / _ROUNDS)
+
+
+def _rounds(
+    measure: Callable[[Sequence[int], bool], Sequence[Measurement | EdgemeterError]],
+    limit: float | None,
+    on_progress: Callable[[float], None] | None,
+) -> list[list[Measurement]]:
+    """Each side counts at its fastest round. A miss of the limit is believed only when more rounds confirm it."""
     rounds = [list[Measurement](), list[Measurement]()]
-    request = replace(request, duration=seconds(request.duration, "--duration") / _ROUNDS)
     for number in range(_MOST_ROUNDS):
         order = (1, 0) if number % 2 else (0, 1)
-        own = replace(request, profile=not number and not graphs[0].decoder)
-        for side, found in zip(order, measure_request([graphs[each] for each in order], own), strict=True):
+        for side, found in zip(order, measure(order, not number), strict=True):
             if isinstance(found, EdgemeterError):
                 raise found
             rounds[side].append(found)
@@ -95,9 +164,7 @@ def _measured(
         is_missed = limit is not None and _latency(now) / _latency(old) > 1 + limit
         if number + 1 >= _ROUNDS + 2 * is_missed and is_repeated:
             break
-    matches = paired(*(_profiled(graph, each[0]) for graph, each in zip(graphs, rounds, strict=True)))
-    reach = noise(old, now, same_setup=False)
-    return _comparison(graphs, old, now, reach, matches, _PROFILE_NOISE * _latency(old), limit)
+    return rounds
 
 
 def _latency(found: Prediction | Measurement) -> float:

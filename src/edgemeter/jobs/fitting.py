@@ -171,7 +171,7 @@ class _Rows:
 
     def _kernels(self, runs: Sequence[Step], precision: str | None) -> Kernels:
         rows = []
-        for _, graph, times in runs:
+        for _, graph, times, _ in runs:
             lowered = lower_for(graph, self.rules, self.model_format, precision=precision)
             if unpriced := list({node.source_op: None for node, _ in lowered.unpriced}):
                 cause = f"the time of {some(unpriced)} is unknown, and would be counted as that of its other ops"

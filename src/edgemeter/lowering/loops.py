@@ -110,6 +110,11 @@ def _recurrent(graph: KernelGraph, kernel: KernelNode) -> Sized:
     return "", Size(attrs.batch, columns, depth, steps, hidden=attrs.hidden)
 
 
+def _scan(graph: KernelGraph, kernel: KernelNode) -> Sized:
+    result = kernel.outputs[0]
+    return "", Size(result.size // result.dims[-1], result.dims[-1], kernel.attrs.depth)
+
+
 def _binary(graph: KernelGraph, kernel: KernelNode) -> Sized:
     result = kernel.outputs[0]
     size = result.size
@@ -294,6 +299,7 @@ SIZERS: dict[str, Callable[[KernelGraph, KernelNode], Sized]] = {
     "pool": _pool,
     "matmul": _matmul,
     "recurrent": _recurrent,
+    "scan": _scan,
     "binary": _binary,
     "unary": _unary,
     "rows": _rows,

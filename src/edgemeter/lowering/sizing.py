@@ -146,6 +146,9 @@ def _split_attention(graph: KernelGraph, whole: KernelNode, batch: int) -> None:
         (Op.SOFTMAX, Size(heads * queries, keys, reads=scores.size, writes=scores.size)),
         (Op.MATMUL, Size(queries, depth, keys, heads, reads=scores.size + shared * result.size, writes=result.size)),
     ]
+    if attrs.is_flash:
+        reads = parts[0][1].reads + shared * result.size
+        parts = [(Op.MATMUL, Size(queries, keys, key_depth + depth, heads, reads=reads, writes=result.size))]
     if features := attrs.projected_from:
         width = 3 * result.dims[-1]
         size = Size(3 * result.size // width, width, features, reads=whole.inputs[0].size, writes=3 * result.size)
@@ -157,9 +160,10 @@ def _split_attention(graph: KernelGraph, whole: KernelNode, batch: int) -> None:
     whole.dead = True
     for index, (op, size) in enumerate(parts, 1 - len(parts)):  # the last one's is 0
         part = graph.add(whole.node, whole.place + index / 16, whole.times)
-        part.inputs = whole.inputs if index < -1 else (*whole.inputs, scores)
+        part.inputs = whole.inputs if index < -1 or attrs.is_flash else (*whole.inputs, scores)
         part.outputs = {0: whole.outputs, -2: (scores,)}.get(index, ())
         part.op = op
         part.family = op.family
-        part.key = KernelKey.of(op, dtype)
+        reads_keys = attrs.is_flash or index == -2
+        part.key = KernelKey.of(op, (reads_keys and attrs.cache_dtype) or dtype, "flash" * attrs.is_flash)
         part.size = msgspec.structs.replace(size, item_bytes=ITEM_BYTES[dtype], operands=1, batch=batch)

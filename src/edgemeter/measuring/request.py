@@ -2,31 +2,36 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any
+
+import msgspec
 
 from edgemeter.devices.device import DEFAULT_TIMEOUT_S, Device
 from edgemeter.devices.spec import name_of
 from edgemeter.formats.catalog import EXPORTED
-from edgemeter.formats.input_shapes import InputShapes
+from edgemeter.formats.hub import is_named
+from edgemeter.formats.input_shapes import InputShapes, with_arrays
 from edgemeter.formats.language.reader import NotUnderstood
 from edgemeter.formats.sweeps import Sizes, at_each, listed, points
 from edgemeter.graph.model import Graph
-from edgemeter.graph.workload import WHOLE, Step
+from edgemeter.graph.workload import DECODE, WHOLE, Step
 from edgemeter.measuring.compiling import measure_compiled
-from edgemeter.prepare.converting import runnable
+from edgemeter.prepare.converting import runnable, with_file
 from edgemeter.records.budget import Budget
 from edgemeter.records.durations import seconds
 from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.files import StrPath, check_output
-from edgemeter.records.results.measurement import Measurement, of_reply, salvaging, save_measurements, with_budget
+from edgemeter.records.results.measurement import Measurement, Part, of_reply, salvaging, save_measurements, with_budget
+from edgemeter.records.results.steps import audio_fields
 from edgemeter.records.setup import Setup
 from edgemeter.records.tokens import Tokens
 from edgemeter.runtimes.catalog import RUNTIMES, runtime_for, runtime_named
-from edgemeter.runtimes.inputs import as_files
+from edgemeter.runtimes.inputs import as_files, read_inputs
 from edgemeter.runtimes.loading import Model
-from edgemeter.runtimes.replies import load_for_tokens, steps, tokens_for
+from edgemeter.runtimes.replies import load_job, steps, tokens_for
+from edgemeter.runtimes.speech import Audio
 from edgemeter.runtimes.target import Target, choose_target, implied_runtime
 from edgemeter.timing.job import DEFAULT_DURATION_S, Job
 from edgemeter.timing.on_device import measure_on_device
@@ -59,10 +64,23 @@ class Request:
     new_tokens: int | None = None
     context: int | None = None
     min_tokens_per_s: float | None = None
+    cache_type: str | None = None
+    flash_attention: bool | None = None
+    audio_seconds: float | None = None
+    sample_rate: int | None = None
+    sustain: str | float | None = None
 
     @property
     def tokens(self) -> Tokens | None:
-        return Tokens.of(self.prompt_tokens, self.new_tokens, self.context, self.min_tokens_per_s)
+        return Tokens.of({each.name: getattr(self, each.name) for each in fields(self)})
+
+    @property
+    def audio(self) -> Audio:
+        return Audio(self.audio_seconds, self.sample_rate).checked()
+
+    @property
+    def sustain_s(self) -> float:
+        return 0.0 if self.sustain is None else seconds(self.sustain, "--sustain")
 
     @property
     def budget(self) -> Budget:
@@ -85,22 +103,31 @@ class Request:
         except NotUnderstood as error:
             graph = error.graph
         runtime_for(graph.name, graph.format, self.runtime)
-        tokens_for(graph, self.tokens)
-        self.parts(graph)
+        self.tokens_of(graph)
+        if len(self.parts(graph)) > 1 and self.sustain_s:
+            raise UsageError("--sustain", "it keeps one model running, and this job has several", "Measure one of them")
         return graph
 
+    def tokens_of(self, graph: Graph) -> Tokens:
+        return tokens_for(graph, self.tokens, self.audio.seconds)
+
     def _runnable(self, model: Model, formats: Sequence[str]) -> Graph:
-        if self.tokens:
-            model = load_for_tokens(model, self.input_shapes, self.signature)
+        shapes = self.input_shapes
+        if isinstance(model, str | os.PathLike) and not is_named(model):
+            shapes = with_arrays(shapes, read_inputs(self.inputs))
+        model = load_job(model, shapes, self.signature, has_tokens=bool(self.tokens)) or model
+        if isinstance(model, Graph) and model.encoder_decoder:
+            return model
         if isinstance(model, Graph) and model.decoder and not model.path:
             raise EdgemeterError(
                 model.name, "a config has no weights to run", "Convert the model to GGUF, or predict it"
             )
-        return runnable(model, self.input_shapes or {}, self.signature, formats)
+        return runnable(model, shapes or {}, self.signature, formats)
 
     def parts(self, graph: Graph) -> list[Step]:
         """What is timed: the model, or the steps of a reply whose runtime knows nothing of tokens."""
-        return steps(graph, self.tokens) if self.tokens and not graph.decoder else [Step(WHOLE, graph)]
+        has_steps = graph.encoder_decoder or (self.tokens and not graph.decoder)
+        return steps(graph, self.tokens_of(graph)) if has_steps else [Step(WHOLE, graph)]
 
     def graphs(self, models: Sequence[Model], output: StrPath | None) -> list[Graph | EdgemeterError]:
         """A bad model gives its error in its place. `output` is checked against all that was read."""
@@ -182,10 +209,12 @@ def measure_request(
                 every = zip(graphs, threads or [request.threads] * len(graphs), strict=True)
                 keys = [(graph.format, count) for graph, count in every if isinstance(graph, Graph)]
                 targets = {key: replace(request, threads=key[1]).target(device, key[0]) for key in set(keys)}
-                settings = files, request.seed, request.pace_ms, request.profile, request.tokens
+                settings = files, request.seed, request.pace_ms, request.profile, request.tokens, request.sustain_s
                 plans = list(map(request.parts, readable))
                 jobs = [
-                    Job(x.graph, targets[key], *settings) for key, plan in zip(keys, plans, strict=True) for x in plan
+                    Job(step.graph if step.name == WHOLE else with_file(step.graph), targets[key], *settings)
+                    for key, plan in zip(keys, plans, strict=True)
+                    for step in plan
                 ]
                 jobs[0].target.occupy()
                 time = partial(
@@ -196,7 +225,10 @@ def measure_request(
                 )
                 compiles = jobs[0].target.runtime.tuned_delegate
                 timed = iter(measure_compiled(jobs, request.tune_trials, time) if compiles else time(jobs))
-                found = [_whole(plan, [next(timed) for _ in plan], request.tokens) for plan in plans]
+                found = [
+                    _whole(graph, plan, [next(timed) for _ in plan], request)
+                    for graph, plan in zip(readable, plans, strict=True)
+                ]
     except UsageError:
         raise
     except EdgemeterError as error:
@@ -208,9 +240,15 @@ def measure_request(
 
 
 def _whole(
-    plan: Sequence[Step], results: Sequence[Measurement | EdgemeterError], tokens: Tokens | None
+    graph: Graph, plan: Sequence[Step], results: Sequence[Measurement | EdgemeterError], request: Request
 ) -> Measurement | EdgemeterError:
-    parts = [(s.name, s.calls, each) for s, each in zip(plan, results, strict=True) if isinstance(each, Measurement)]
-    if tokens is None or plan[0].graph.decoder or len(parts) < len(plan):
-        return next((result for result in results if isinstance(result, EdgemeterError)), results[0])
-    return of_reply(tokens, parts)
+    parts = []
+    for step, result in zip(plan, results, strict=True):
+        if isinstance(result, EdgemeterError):
+            return result
+        parts.append(Part(step.name, step.calls, result, step.model))
+    found = parts[0].found
+    if plan[0].name != WHOLE:
+        found = of_reply(request.tokens_of(graph), parts, sum(step.calls for step in plan if step.name == DECODE))
+    audio_s = request.audio.seconds_of(graph) if plan[0].name == WHOLE else request.audio.seconds
+    return msgspec.structs.replace(found, **audio_fields(found.latency_ms, audio_s))

@@ -23,7 +23,7 @@ from edgemeter.records.collecting import collector_paused
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.tokens import Tokens
 from edgemeter.runtimes.loading import load_graph
-from edgemeter.runtimes.replies import load_for_tokens, longest_context, steps, tokens_for, with_weights
+from edgemeter.runtimes.replies import load_job, longest_context, steps, tokens_for, with_weights
 
 Answer = tuple[str, list[Outcome] | EdgemeterError]  # a model's name; each predictor's outcome, or why it can't be read
 
@@ -34,7 +34,8 @@ def load_for(model: Any, options: PredictOptions) -> Graph:
     """A model, or a line of JSON Lines."""
     if isinstance(model, Line):
         return read_ir_named(*model.named_ir(), options.shapes, options.signature)
-    graph = (load_for_tokens if options.tokens else load_graph)(model, options.shapes, options.signature)
+    reading = model, options.shapes, options.signature
+    graph = load_job(*reading, has_tokens=bool(options.tokens)) or load_graph(*reading)
     if graph.decoder and options.precision:
         raise EdgemeterError(graph.name, "--precision is for models that state their ops", "Use --weights")
     return with_weights(graph, options.weights) if options.weights else graph
@@ -49,17 +50,21 @@ def swept(models: Iterable[Any], points: Sequence[InputShapes], options: Predict
 def workload_of(model: Any, options: PredictOptions) -> Workload:
     is_as_described = not (options.shapes or options.signature is not None or options.tokens or options.weights)
     if isinstance(model, Network) and is_as_described:
-        return Workload(model.name, layers_of(model), None, True)
+        return Workload(model.name, layers_of(model), None, True, options.audio.seconds)
     graph = load_for(model, options)
-    if not (graph.decoder or options.tokens):
-        return Workload(graph.name, [Step(WHOLE, graph)], None, graph is model)
-    tokens = tokens_for(graph, options.tokens)
+    if not (graph.decoder or graph.encoder_decoder or options.tokens):
+        return Workload(graph.name, [Step(WHOLE, graph)], None, graph is model, options.audio.seconds_of(graph))
+    tokens = tokens_for(graph, options.tokens, options.audio.seconds)
     curve = []
     if graph.decoder and not graph.decoder.embeds:
         contexts = (round(max(tokens.room, _PLOTTED_CONTEXT) * share) for share in (1 / 16, 1 / 4, 1))
-        curve = [steps(graph, Tokens(0, 1, 0, context - 1))[0]._replace(calls=context) for context in contexts]
+        curve = [
+            steps(graph, Tokens(0, 1, 0, context - 1, tokens.cache))[0]._replace(calls=context) for context in contexts
+        ]
     parts = steps(graph, tokens)
-    return Workload(graph.name, parts, Reply(tokens, curve, longest_context(graph, parts)))
+    return Workload(
+        graph.name, parts, Reply(tokens, curve, longest_context(graph, parts), graph.path), False, options.audio.seconds
+    )
 
 
 def answer(engines: Sequence[Engine], models: Sequence[Any], options: PredictOptions) -> list[Answer]:

@@ -4,12 +4,14 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple, TypedDict, Unpack
 
-from edgemeter.formats.input_shapes import InputShapes, with_dims
-from edgemeter.formats.language.sizes import recipe_named
+from edgemeter.formats.input_shapes import InputShapes, with_arrays, with_dims
+from edgemeter.formats.language.recipes import recipe_named
 from edgemeter.lowering.quantizers import PRECISIONS
 from edgemeter.records.budget import NO_BUDGET, Budget
 from edgemeter.records.errors import UsageError
 from edgemeter.records.tokens import Tokens
+from edgemeter.runtimes.inputs import Inputs, read_inputs
+from edgemeter.runtimes.speech import NO_AUDIO, Audio
 
 
 class PredictArguments(TypedDict, total=False):
@@ -28,6 +30,12 @@ class PredictArguments(TypedDict, total=False):
     context: int | None
     weights: str | None
     min_tokens_per_s: float | None
+    cache_type: str | None
+    flash_attention: bool | None
+    images: int | None
+    inputs: Inputs | None
+    audio_seconds: float | None
+    sample_rate: int | None
 
 
 class PredictOptions(NamedTuple):
@@ -40,6 +48,7 @@ class PredictOptions(NamedTuple):
     tokens: Tokens | None = None  # None: only a model that can be nothing else is taken for a language model
     weights: str | None = None
     budget: Budget = NO_BUDGET
+    audio: Audio = NO_AUDIO
 
 
 DEFAULTS = PredictOptions()
@@ -55,19 +64,19 @@ def options_from(dims: Mapping[str, int] | None = None, **given: Unpack[PredictA
         min_fps=given.get("min_fps"),
         min_tokens_per_s=given.get("min_tokens_per_s"),
     ).checked()
-    counts = given.get("prompt_tokens"), given.get("new_tokens"), given.get("context")
     precision = given.get("precision")
     if precision is not None and precision not in PRECISIONS:
         raise UsageError("--precision", f"{precision!r} is not a precision", f"Use one of {', '.join(PRECISIONS)}")
     weights = given.get("weights")
     return PredictOptions(
-        shapes=with_dims(given.get("input_shapes"), dims) or {},
+        shapes=with_arrays(with_dims(given.get("input_shapes"), dims), read_inputs(given.get("inputs"))) or {},
         signature=given.get("signature"),
         costs=_costs(given.get("op_costs") or {}),
         precision=precision,
-        tokens=Tokens.of(*counts, budget.min_tokens_per_s),
+        tokens=Tokens.of(given),
         weights=weights and recipe_named(weights),
         budget=budget,
+        audio=Audio(given.get("audio_seconds"), given.get("sample_rate")).checked(),
     )
 
 

@@ -1,5 +1,6 @@
 """Predicting in other processes, and the messages that go to and from them."""
 
+import io
 import os
 import signal
 import time
@@ -11,8 +12,9 @@ from threading import Thread
 from typing import Any
 
 import msgspec
+import numpy as np
 
-from edgemeter.formats.input_shapes import Shapes, SharedShapes, dims_of
+from edgemeter.formats.input_shapes import Shapes, SharedShapes, arrays_of, dims_of
 from edgemeter.formats.nn_meter.json_lines import Line
 from edgemeter.formats.reading import named_ir
 from edgemeter.predicting.answers import Answer, answer
@@ -25,6 +27,7 @@ from edgemeter.records.collecting import collector_paused
 from edgemeter.records.documents import as_plain, from_text
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.tokens import Tokens
+from edgemeter.runtimes.speech import Audio
 
 _worker: list[tuple[list[Engine], PredictOptions]] = []  # set once in each worker process
 
@@ -111,12 +114,14 @@ class _WorkerConfig(msgspec.Struct):
     shapes: dict[str, list[int]]
     dims: dict[str, int]
     shared: bool
+    arrays: dict[str, bytes]  # as .npy files
     signature: str | None
     costs: dict[str, float]
     precision: str | None
     tokens: Tokens | None
     weights: str | None
     budget: Budget
+    audio: Audio
 
 
 def pack_config(engines: Sequence[Engine], options: PredictOptions) -> bytes:
@@ -129,16 +134,23 @@ def pack_config(engines: Sequence[Engine], options: PredictOptions) -> bytes:
             shapes,
             dict(dims_of(options.shapes)),
             isinstance(options.shapes, SharedShapes),
+            {name: _as_npy(array) for name, array in arrays_of(options.shapes).items()},
             *options._replace(budget=Budget(*(limit and float(limit) for limit in options.budget)))[1:],
         ),
         enc_hook=as_plain,
     )
 
 
+def _as_npy(array: Any) -> bytes:
+    np.save(saved := io.BytesIO(), array, allow_pickle=False)
+    return saved.getvalue()
+
+
 def unpack_config(data: bytes) -> tuple[list[Engine], PredictOptions]:
     config = msgspec.msgpack.decode(data, type=_WorkerConfig, dec_hook=from_text)
-    shapes = (SharedShapes if config.shared else Shapes)(config.shapes, config.dims)
-    options = PredictOptions(shapes, *msgspec.structs.astuple(config)[4:])
+    arrays = {name: np.load(io.BytesIO(data), allow_pickle=False) for name, data in config.arrays.items()}
+    shapes = (SharedShapes if config.shared else Shapes)(config.shapes, config.dims, arrays)
+    options = PredictOptions(shapes, *msgspec.structs.astuple(config)[5:])
     return [Engine(*predictor) for predictor in config.predictors], options
 
 

@@ -29,12 +29,13 @@ from edgemeter.predictor.prediction import Basis, KernelCost, KernelsOnDemand, P
 from edgemeter.predictor.prices import Prices
 from edgemeter.predictor.quantities.energy import EnergyModel, is_integer
 from edgemeter.predictor.quantities.memory import usual_memory
-from edgemeter.predictor.replies import bandwidth, past_context, reply_fields
+from edgemeter.predictor.replies import bandwidth, check_command, other_attention, past_context, reply_fields
 from edgemeter.predictor.untimed import Untimed
 from edgemeter.predictor.workloads import Priced, Workload, combined
 from edgemeter.records.doubts import Doubt, worth_a_warning
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.quantities import ENERGY, Estimate
+from edgemeter.records.results.steps import audio_fields
 from edgemeter.records.runtimes import processor_of
 
 Outcome = Prediction | EdgemeterError
@@ -137,6 +138,10 @@ class Engine:
                 fix = "Check that it runs, and export it again"
                 return EdgemeterError(table.model, "its sizes give no finite time", fix)
             predictions.append(self._prediction(table, times, pricing.precision, workload.is_held))
+        found = self._whole(workload, predictions)
+        return replace(found, **audio_fields(found.latency_ms, workload.audio_s)) if workload.audio_s else found
+
+    def _whole(self, workload: Workload, predictions: list[Prediction]) -> Prediction:
         steps, reply = workload.steps, workload.reply
         if isinstance(steps, Layers) or (len(steps) == steps[0].calls == 1 and not reply):
             return predictions[0]
@@ -147,7 +152,10 @@ class Engine:
         # A table of CNNs does not show how fast its device reads weights.
         bytes_per_ms = 0.0 if self.cost_models.is_from_table else bandwidth(self.cost_models)
         fields = reply_fields(reply.tokens, priced, curve, bytes_per_ms)
-        return replace(combined(priced, past_context(reply)), fps=None, **fields)
+        setup = reply.tokens.cache.stated_in(self.stored.setup)
+        doubts = [*past_context(reply), *other_attention(reply, self.stored.setup)]
+        command = check_command(reply, setup) if steps[0].graph.decoder else None
+        return replace(combined(priced, doubts), fps=None, setup=setup, check_command=command, **fields)
 
     def _spread(self, table: KernelTable, times: Times) -> tuple[float, list[Doubt]]:
         """The sigma of the logarithm of a whole model's time, and the doubts that have widened it."""

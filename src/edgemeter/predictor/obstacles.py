@@ -26,7 +26,7 @@ def about_model(graph: Graph, stored: PredictorFile) -> Iterator[Doubt]:
         fix = f"use a predictor for a runtime that reads {title}, or give the model that this file was made from"
         yield Doubt("wrong_format", f"{message}; {fix}", "unbounded", graph.format)
     if graph.sized_by:
-        message = f"{sizing_warning(graph.sized_by)}; measure it on real ones, with --input NAME=FILE.npy"
+        message = f"{sizing_warning(graph.sized_by)}; give real ones with --input NAME=FILE.npy"
         yield Doubt("data_dependent_size", message, "unbounded")
     if graph.has_stale_shapes:
         message = "its shapes are the stored ones, which a run may change; give a file that its runtime loads"

@@ -9,6 +9,7 @@ import msgspec
 from edgemeter.records.budget import Budget, Verdict, judge_frame_rate, judge_predicted, judge_speed, worst
 from edgemeter.records.doubts import Doubt
 from edgemeter.records.results.shown import Shown
+from edgemeter.records.results.steps import StepTime
 from edgemeter.records.setup import Setup
 
 Basis = Literal["measured", "published"]  # whose timings a predictor rests on: its maker's own, or a public table
@@ -93,6 +94,9 @@ class Prediction(Shown, frozen=True, kw_only=True):
     energy_low_mj: float | None = None
     energy_high_mj: float | None = None
     energy_includes: str | None = None
+    steps: tuple[StepTime, ...] = ()  # of a job that has several
+    audio_seconds: float | None = None
+    real_time_factor: float | None = None  # seconds of work for each second of audio
     # Of a language model, whose `latency_ms` is its whole reply.
     prompt_tokens: int | None = None
     new_tokens: int | None = None
@@ -109,6 +113,7 @@ class Prediction(Shown, frozen=True, kw_only=True):
     prefill_limit: Literal["bandwidth", "compute"] | None = None
     decode_limit: Literal["bandwidth", "compute"] | None = None
     decode_by_context: tuple[tuple[int, float], ...] = ()  # tokens in the cache, and tokens a second after them
+    check_command: str | None = None  # that times the same tokens on the device
     verdict: Verdict | None = None  # against the budget, if one was given
     verdict_reason: str | None = None
 

@@ -1,5 +1,6 @@
 """What a language model's prediction has besides: its speeds, and what limits them."""
 
+import shlex
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -8,13 +9,16 @@ from msgspec.structs import astuple
 from edgemeter.graph.dtypes import ITEM_BYTES
 from edgemeter.graph.model import Graph
 from edgemeter.graph.ops import Op
+from edgemeter.graph.workload import DECODE
 from edgemeter.lowering.rows import PACKED_PRECISIONS, Size
 from edgemeter.predictor.cost_models import CostModels
 from edgemeter.predictor.estimating import estimate_known
 from edgemeter.predictor.workloads import Priced, Reply, summed
 from edgemeter.records.doubts import Doubt
 from edgemeter.records.quantities import TIME
-from edgemeter.records.tokens import Tokens
+from edgemeter.records.runtimes import facts_named
+from edgemeter.records.setup import Setup
+from edgemeter.records.tokens import Cache, Tokens
 
 _SIDE, _MATRICES = 8192, 8  # far more weights than any cache holds
 _NEAR_BANDWIDTH = 0.6
@@ -58,13 +62,34 @@ def past_context(reply: Reply) -> list[Doubt]:
     return [Doubt("past_context", message, "unbounded")]
 
 
+def other_attention(reply: Reply, timed: Setup) -> list[Doubt]:
+    if reply.tokens.cache.flash_attention is not False or not timed.flash_attention:
+        return []
+    return [Doubt("unstated_conditions", "the predictor was timed with flash attention, and never without", "bounded")]
+
+
+def check_command(reply: Reply, setup: Setup) -> str | None:
+    """Of the four tests that it runs, ours are the prompt with an empty cache, and the new tokens after the prompt."""
+    if not (program := facts_named(setup.runtime).checked_by):
+        return None
+    tokens = reply.tokens
+    words = [program, "-m", reply.path or "MODEL.gguf", "-p", tokens.read, "-n", tokens.new]
+    if tokens.new and (depth := tokens.cached + tokens.read):
+        words += "-d", f"{tokens.cached},{depth}" if tokens.read else depth
+    words += ("-t", setup.threads) if setup.threads else ()
+    words += ("-ngl", 0) if setup.delegate == "none" else ()
+    words += Cache(tokens.cache.dtype, setup.flash_attention).arguments()
+    return shlex.join(map(str, words))
+
+
 def reply_fields(
     tokens: Tokens, steps: Sequence[Priced], curve: Sequence[Priced], bytes_per_ms: float
 ) -> dict[str, Any]:
     """With no `bytes_per_ms`, what limits each phase is unknown."""
-    prefill, decode = ([step for step in steps if step.step.name == name] for name in ("prefill", "decode"))
+    prefill, decode = ([step for step in steps if (step.step.name == DECODE) == is_so] for is_so in (False, True))
+    decoded = sum(step.calls for step, _ in decode)
     prefill_sums, decode_sums = summed(prefill), summed(decode)
-    likely, fastest, slowest = (tokens.speeds(prefill_sums[key], decode_sums[key]) for key in TIME.keys)
+    likely, fastest, slowest = (tokens.speeds(prefill_sums[key], decode_sums[key], decoded) for key in TIME.keys)
     fields: dict[str, Any] = dict(likely)
     for name in likely:
         low, high = (fastest, slowest) if name.endswith("_ms") else (slowest, fastest)

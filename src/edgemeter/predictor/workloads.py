@@ -1,6 +1,7 @@
 """What is predicted: named steps with counts of calls. And the prediction of the whole, from those of its steps."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -9,8 +10,10 @@ from msgspec.structs import replace
 from edgemeter.formats.network.layers import Layers
 from edgemeter.graph.workload import Step
 from edgemeter.predictor.prediction import KernelCost, Prediction
-from edgemeter.records.doubts import Doubt, worth_a_warning
-from edgemeter.records.quantities import QUANTITIES
+from edgemeter.records.doubts import Doubt, of_kind, worth_a_warning
+from edgemeter.records.quantities import QUANTITIES, added
+from edgemeter.records.results.steps import step_times
+from edgemeter.records.setup import Setup
 from edgemeter.records.tokens import Tokens
 
 _DURING = {"prefill": "in reading the prompt", "decode": "in generating"}
@@ -23,6 +26,7 @@ class Reply(NamedTuple):
     tokens: Tokens
     curve: Sequence[Step]  # of decoding at several contexts, each of which stands in place of its `calls`
     longest_context: int | None  # that the model was made for
+    path: str | None = None  # of the model's file
 
 
 class Workload(msgspec.Struct, frozen=True, gc=False):
@@ -30,6 +34,7 @@ class Workload(msgspec.Struct, frozen=True, gc=False):
     steps: Sequence[Step] | Layers  # a described network is one step, whose Graph is made only if it is needed
     reply: Reply | None = None
     is_held: bool = False  # the caller keeps the model, so its kernels can be listed later at no cost in memory
+    audio_s: float | None = None  # that it hears or makes
 
 
 class Priced(NamedTuple):
@@ -41,22 +46,26 @@ def summed(steps: Sequence[Priced]) -> dict[str, Any]:
     """The fields of a prediction that hold each quantity."""
     fields: dict[str, Any] = {}
     for quantity in QUANTITIES:
-        fields |= quantity.fields(quantity.total((quantity.of(own), step.calls) for step, own in steps))
+        models = {step.model: None for step, _ in steps} if quantity.is_peak else {None: None}
+        parts = ([(quantity.of(own), x.calls) for x, own in steps if model in (None, x.model)] for model in models)
+        fields |= quantity.fields(added([(quantity.total(part), 1) for part in parts]))
     return fields
 
 
 def combined(steps: Sequence[Priced], more_doubts: Sequence[Doubt] = ()) -> Prediction:
     figures = summed(steps)
-    kernels: dict[tuple[str, str], KernelCost] = {}
+    kernels: dict[tuple[str, str, str], KernelCost] = {}
     for step, own in steps:
         for cost in own.kernels:
-            earlier = kernels.get(key := (cost.name, cost.op)) or KernelCost("", "", 0)
+            earlier = kernels.get(key := (step.model, cost.name, cost.op)) or KernelCost("", "", 0)
             macs = (earlier.macs or 0) + (cost.macs or 0) * step.calls
             kernels[key] = replace(cost, latency_ms=earlier.latency_ms + cost.latency_ms * step.calls, macs=macs)
     unsupported = {op: None for _, own in steps for op in own.unsupported}
     untimed_ms = sum((own.untimed_share or 0) * own.latency_ms * step.calls for step, own in steps)
     largest = max((own for _, own in steps), key=lambda own: own.memory_mb or 0)
     doubts = [*_doubts_of_whole(largest, steps), *more_doubts]
+    if len({step.model for step, _ in steps}) > 1 and not of_kind("certain", doubts):
+        doubts += _past_ram(largest.setup, figures)
     notable = worth_a_warning(doubts, figures["latency_ms"])
     for name in dict.fromkeys(step.name for step, _ in steps):
         named = [step for step in steps if step.step.name == name]
@@ -70,10 +79,20 @@ def combined(steps: Sequence[Priced], more_doubts: Sequence[Doubt] = ()) -> Pred
         kernels=tuple(kernels.values()),
         warnings=(*notes, *(doubt.message for doubt in notable)),
         doubts=tuple(doubts),
+        steps=step_times((step.name, step.calls, own.latency_ms) for step, own in steps),
         fps=1000 / figures["latency_ms"],
         untimed_share=min(untimed_ms / figures["latency_ms"], 1.0),
         **figures,
     )
+
+
+def _past_ram(setup: Setup, figures: Mapping[str, Any]) -> Iterator[Doubt]:
+    """Of models that are held together."""
+    ram_mb = (setup.ram_bytes or math.inf) / 2**20
+    if (figures["memory_mb"] or 0) > ram_mb:
+        message = f"its models need {figures['memory_mb']:,.0f} MB together, and the device has {ram_mb:,.0f} MB of RAM"
+        is_certain = figures["memory_low_mb"] > ram_mb
+        yield Doubt("over_ram", message, "certain") if is_certain else Doubt("near_ram", message, "unbounded")
 
 
 def _is_of_a_step(doubt: Doubt) -> bool:

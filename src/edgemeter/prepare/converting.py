@@ -94,6 +94,17 @@ def runnable(model: Model, shapes: InputShapes, signature: str | None, formats: 
     return graph
 
 
+def with_file(graph: Graph) -> Graph:
+    """One that a builder made is written, with made-up weights."""
+    if graph.path:
+        return graph
+    source = Source(graph.name, target := FORMATS[graph.format])
+    found = read_result(source, target.name, resolve_name(target.write or "")(graph), {})
+    found.origin = source
+    found.notes.append(f"it was written as .{target.name} files, with made-up weights")
+    return found
+
+
 def _first_that_converts(source: Source, choices: Choices, formats: Sequence[str]) -> Graph:
     failures = []
     best = source.format.converts_best_to

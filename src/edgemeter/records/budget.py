@@ -127,7 +127,7 @@ def judge_speed(
         limit, f"{per_s:.3g} tokens/s is under {min_per_s:g}", f"{per_s:.3g} tokens/s reaches {min_per_s:g}"
     )
     limit_ms, decode_ms, high_ms = (1000 * tokens / speed for speed in (min_per_s, per_s, low))
-    return judge(limit_ms, decode_ms, high_ms, [doubt for doubt in doubts if doubt.phase != "prefill"], wording)
+    return judge(limit_ms, decode_ms, high_ms, [doubt for doubt in doubts if doubt.phase in (None, "decode")], wording)
 
 
 def judge_change(max_slower: float, ratio: float, worst_ratio: float, doubts: Sequence[Doubt]) -> Judgement:

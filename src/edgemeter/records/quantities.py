@@ -1,6 +1,6 @@
 """What is estimated and measured of a workload. Each quantity is a row here, and all go the same way."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from edgemeter.records.durations import ms
@@ -31,13 +31,17 @@ class Quantity(NamedTuple):
         return dict(zip(self.keys, estimate or (None, None, None), strict=True))
 
     def total(self, steps: Iterable[tuple[Estimate | None, int]]) -> Estimate | None:
-        """Of steps, each with its count of calls. Their errors are taken to move together."""
-        known = [(estimate, calls) for estimate, calls in steps if estimate]
-        if not known:
-            return None
-        if self.is_peak:
-            return max(estimate for estimate, _ in known)
-        return Estimate(*(float(sum(estimate[end] * calls for estimate, calls in known)) for end in range(3)))
+        """Of one model's steps, each with its count of calls."""
+        listed = list(steps)
+        return max((each for each, _ in listed if each), default=None) if self.is_peak else added(listed)
+
+
+def added(parts: Sequence[tuple[Estimate | None, int]]) -> Estimate | None:
+    """Each so many times. Their errors are taken to move together, and one that is unknown leaves the sum so."""
+    known = [(estimate, times) for estimate, times in parts if estimate]
+    if not known or len(known) < len(parts):
+        return None
+    return Estimate(*(float(sum(estimate[end] * times for estimate, times in known)) for end in range(3)))
 
 
 def _millijoules(value: float) -> str:

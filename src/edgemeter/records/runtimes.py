@@ -18,6 +18,7 @@ class RuntimeFacts(NamedTuple):
     fuses: tuple[str, ...] = ()  # rules for a table of its timings, beyond what every converter follows
     on_gpu: tuple[str, ...] = ()  # more such rules, for a table of its timings on a GPU
     on_npu: tuple[str, ...] = _WHOLE_SILU
+    checked_by: str | None = None  # the program that times a language model on it
     context_mb: float = 300  # the most that its driver for a GPU or an NPU is taken to hold
 
     @property
@@ -54,7 +55,7 @@ _FACTS = {
     "bpu": RuntimeFacts("the BPU's runtime", "bpu", fuses=_COMPILERS_FUSE),
     "drpai": RuntimeFacts("DRP-AI TVM", "drpai", also_called="drp-ai"),
     "vivante": RuntimeFacts("the Vivante NPU's driver", "vivante", converts=("tflite",), also_called="tim-vx"),
-    "llama.cpp": RuntimeFacts("llama.cpp", "llama.cpp", ("gguf",)),
+    "llama.cpp": RuntimeFacts("llama.cpp", "llama.cpp", ("gguf",), checked_by="llama-bench"),
     "rkllm": RuntimeFacts("RKLLM", "rkllm", ("gguf",)),
     "mlx-lm": RuntimeFacts("MLX", "mlx"),
 }

@@ -30,6 +30,7 @@ def device_lines(model: str, answers: Sequence[Answer]) -> list[str]:
         header, *rows = _rows([each for _, own, _ in answered for each in own])
         for hardware, own, gaps in answered:
             lines += ["", _title(hardware), header, *rows[: len(own)], *(f"  {gap}" for gap in gaps)]
+            lines += [f"  to check it: {own[0].check_command}"] if own[0].check_command else []
             del rows[: len(own)]
     if others := [hardware.name for hardware, own, _ in answers if not own]:
         lines.append(f"No predictor runs this model on {some(others, 8)}")
@@ -66,8 +67,9 @@ def _cells(found: Prediction) -> dict[str, str]:
         "predictor": found.predictor,
         "latency": total(found),
         "90% interval": f"{ms(found.low_ms)} to {ms(found.high_ms)}",
-        "fps": f"{found.fps:,.1f}" if found.fps else "",
+        "fps": f"{found.fps:,.1f}" if found.fps and not found.real_time_factor else "",
         "tokens/s": f"{found.decode_tokens_per_s:,.1f}" if found.decode_tokens_per_s else "",
+        "real-time factor": f"{found.real_time_factor:.3g}" if found.real_time_factor else "",
         "memory": f"{found.memory_mb:,.0f} MB" if found.memory_mb else "",
         "energy": ENERGY.shown(found.energy_mj) if found.energy_mj else "",
         "budget": _VERDICTS.get(found.verdict or "", ""),

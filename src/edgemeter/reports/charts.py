@@ -87,6 +87,15 @@ def speed(points: Sequence[tuple[int, float]]) -> str | None:
     return _svg("speed", 3.0, draw) if points else None
 
 
+def over_time(seconds: Sequence[float], values: Sequence[float], unit: str) -> str:
+    def draw(axes: Any) -> None:
+        axes.plot(seconds, values, color=_FIRST)
+        axes.set(xlabel="seconds of running", ylabel=unit, xlim=(0, None), ylim=(0, 1.1 * max(values)))
+        axes.grid(axis="y")
+
+    return _svg(f"over time in {unit}", 2.2, draw)
+
+
 def curves(series: Mapping[str, Sequence[tuple[float, float]]], across: str) -> str:
     """Latency against a size or a count, with a line for each label."""
 

@@ -19,7 +19,7 @@ from edgemeter.records.setup import Setup
 from edgemeter.records.version import VERSION
 from edgemeter.reports import charts, findings
 from edgemeter.reports.sheets import Cell, Sheet, sheet_of
-from edgemeter.reports.views import TOP, View, overview, view_of
+from edgemeter.reports.views import TOP, View, overview, series_of, view_of
 
 _FOLDER = Path(__file__).with_name("templates")
 _MAX_ROWS = 200
@@ -73,13 +73,21 @@ def sweep_chart(results: Sequence[Any]) -> str | None:
     return charts.curves(curves, varied[0])
 
 
+def _sustained(found: Measurement) -> dict[str, str | None]:
+    seconds = [moment.seconds for moment in found.timeline]
+    return {f"Sustained {name}": charts.over_time(seconds, values, unit) for name, unit, values in series_of(found)}
+
+
 def _result(found: Result) -> Article:
     view = view_of(found, 2 * TOP)
     return Article(
-        view=view._replace(tables=view.tables[:-1]),  # the sheet has every kernel
+        view=view._replace(
+            tables=[each for each in view.tables if each.title != "Slowest kernels"]
+        ),  # the sheet has every kernel
         findings=ranked(single.findings_in(found)),
         warnings=found.warnings,
         charts={
+            **(_sustained(found) if isinstance(found, Measurement) else {}),
             "Runs over time": charts.runs({"runs": found}) if isinstance(found, Measurement) else None,
             "Speed against context": charts.speed(found.decode_by_context) if isinstance(found, Prediction) else None,
             "Time by op type": charts.op_types({"": by_type(layers_of(found))}),

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from edgemeter.records.results.measurement import Delegation, Layer, Measurement
 
 TOP = 10
+_BARS, _SPARKS = "▁▂▃▄▅▆▇█", 40
 
 
 class Table(NamedTuple):
@@ -75,7 +76,56 @@ def speeds(found: "Measurement | Prediction") -> list[tuple[str, str]]:
 
     rows = [("generates", speed("decode", found.new_tokens))] if found.decode_tokens_per_s else []
     rows += [("reads the prompt", speed("prefill", found.prompt_tokens))] if found.prefill_tokens_per_s else []
-    return rows + ([("first token", ms(found.first_token_ms))] if found.first_token_ms else [])
+    rows += [("first token", ms(found.first_token_ms))] if found.first_token_ms else []
+    if factor := found.real_time_factor:
+        pace = "faster" if factor < 1 else "slower"
+        rows.insert(
+            0, ("real-time factor", f"{factor:.3g}, for {found.audio_seconds:.3g} s of audio: {pace} than real time")
+        )
+    return rows
+
+
+def _steps(found: "Measurement | Prediction") -> list[Table]:
+    """A reply's two phases are among its speeds already."""
+    if {step.name for step in found.steps} <= {"prefill", "decode"}:
+        return []
+    shares = [step.latency_ms / (found.latency_ms or 1) for step in found.steps]
+    has_units = len({step.unit for step in found.steps}) > 1
+    rows = [
+        (step.name, *[step.unit or ""] * has_units, f"{step.calls:,}", f"{step.latency_ms:.3f}", f"{share:.1%}")
+        for step, share in zip(found.steps, shares, strict=True)
+    ]
+    return [
+        Table(
+            "Steps", ("step", *["on"] * has_units, "calls", "ms", "share"), rows, "<" * (1 + has_units) + ">>>", shares
+        )
+    ]
+
+
+def _sustained(found: "Measurement") -> list[tuple[str, str]]:
+    if not (found.sustained_ms and found.sustained_start_ms):
+        return []
+    change = (
+        f"{found.sustained_ms / found.sustained_start_ms - 1:+.0%} on the {ms(found.sustained_start_ms)} at its start"
+    )
+    rows = [("sustained", f"{ms(found.sustained_ms)} after {found.timeline[-1].seconds:,.0f} s, {change}")]
+    for name, unit, values in series_of(found):
+        rows.append((f"  {name}", f"{_sparkline(values)}  {min(values):.4g} to {max(values):.4g} {unit}"))
+    return rows
+
+
+def series_of(found: "Measurement") -> list[tuple[str, str, list[float]]]:
+    """Of a sustained run: the name, the unit and the values of each figure that the device gave throughout."""
+    fields = {"latency_ms": ("time", "ms"), "clock_mhz": ("clock", "MHz"), "temperature_c": ("temperature", "°C")}
+    every = [(*label, [getattr(moment, name) for moment in found.timeline]) for name, label in fields.items()]
+    return [each for each in every if each[2] and None not in each[2]]
+
+
+def _sparkline(values: Sequence[float]) -> str:
+    """Its height is at least a tenth of the values, so that a steady run looks flat."""
+    low, step = min(values), -(-len(values) // _SPARKS)
+    height = max(max(values) - low, low / 10) or 1
+    return "".join(_BARS[round((each - low) / height * (len(_BARS) - 1))] for each in values[::step])
 
 
 def total(found: "Prediction | Measurement") -> str:
@@ -127,6 +177,7 @@ def _modules(found: "Prediction", top: int) -> list[Table]:
 def _measurement(found: "Measurement", top: int) -> View:
     spread = {"min": found.min_ms, **(found.percentiles_ms or {}), "max": found.max_ms}
     rows = [
+        *_sustained(found),
         *speeds(found),
         *_dims(found),
         ("setup", str(found.setup)),
@@ -156,7 +207,12 @@ def _measurement(found: "Measurement", top: int) -> View:
     if found.temperature_c is not None:
         rows.append(("heat", f"{found.temperature_c:.0f} °C at the end" + (", throttled" if found.throttled else "")))
     return View(
-        "Measurement", found.model, ms(found.latency_ms), in_words(found.statistic), rows, _kernels(found.layers, top)
+        "Measurement",
+        found.model,
+        ms(found.latency_ms),
+        in_words(found.statistic),
+        rows,
+        _steps(found) + _kernels(found.layers, top),
     )
 
 
@@ -182,12 +238,21 @@ def _prediction(found: "Prediction", top: int) -> View:
         mj, low, high = map(ENERGY.shown, energy)
         includes = f", for {found.energy_includes}" if found.energy_includes else ""
         rows.append(("energy", f"{mj} a run (90% interval {low} to {high}){includes}"))
+    if found.check_command:
+        rows.append(("to check it", found.check_command))
     if found.free:
         rows.append(("takes no time", counts(found.free)))
     figure, caption = ms(found.latency_ms), f"90% interval {ms(found.low_ms)} to {ms(found.high_ms)}"
     if found.unsupported:
         figure += f" plus the unknown time of {', '.join(found.unsupported)}"
-    return View("Prediction", found.model, figure, caption, rows, _modules(found, top) + _kernels(found.kernels, top))
+    return View(
+        "Prediction",
+        found.model,
+        figure,
+        caption,
+        rows,
+        _steps(found) + _modules(found, top) + _kernels(found.kernels, top),
+    )
 
 
 def _comparison(found: "Comparison", top: int) -> View:

@@ -11,6 +11,7 @@ from edgemeter.graph.model import Graph
 from edgemeter.records.errors import EdgemeterError, RunError
 from edgemeter.records.files import StrPath
 from edgemeter.records.results.measurement import Measurement, summary
+from edgemeter.records.tokens import Cache
 from edgemeter.runtimes.target import Target
 
 Loaded = TypeVar("Loaded")  # a driver's own handle on a model
@@ -39,6 +40,7 @@ class Runs:
     prompts: Sequence[int] = ()
     new_tokens: int = 0
     cached: int = 0
+    cache: Cache = field(default_factory=Cache)
 
 
 class Driver(ABC, Generic[Loaded]):

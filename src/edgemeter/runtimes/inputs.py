@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,19 +54,39 @@ def read_array(path: StrPath) -> NDArray[Any]:
             refuse_stand_in(path, head)
             raise EdgemeterError(path, "not a .npy file", "Save the input with numpy.save")
     try:
-        return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+        return cast(NDArray[Any], np.load(path, mmap_mode="r", allow_pickle=False))
     except Exception as error:  # the header parser raises many types
         raise EdgemeterError(path, f"not a plain array ({brief(error)})", "Save numbers with numpy.save") from error
 
 
+def read_inputs(given: Inputs | None) -> dict[str, NDArray[Any]]:
+    return {name: _array(each) for name, each in named_inputs(given).items()}
+
+
+def _array(given: Any) -> NDArray[Any]:
+    if isinstance(given, str | os.PathLike):
+        return read_array(given)
+    return given if isinstance(given, np.memmap) else as_array("inputs", given)
+
+
+def fitted_inputs(graph: Graph, given: Mapping[str, Any]) -> dict[str, Any]:
+    """These files or arrays by their inputs' names, once each is known to fit."""
+    tensors = {tensor.name: tensor for tensor in graph.inputs}
+    only = next(iter(tensors)) if len(tensors) == 1 else ""
+    if "" in given and only and only in given:
+        raise UsageError("--input", f"input {only} is given two files", "Give it one")
+    named = {name or only: each for name, each in given.items()}
+    for name, each in named.items():
+        if name not in tensors:
+            raise EdgemeterError(graph.name, f"no input is called {name!r}", f"Use one of: {some(list(tensors), 10)}")
+        subject = each if isinstance(each, str | os.PathLike) else getattr(each, "filename", None) or "inputs"
+        _check_array(subject, _array(each), tensors[name])
+    return named
+
+
 def describe_inputs(graph: Graph, files: InputFiles, seed: int) -> list[dict[str, Any]]:
     """What the child process needs to make each input."""
-    names = [tensor.name for tensor in graph.inputs]
-    if "" in files and len(names) == 1 and names[0] in files:
-        raise UsageError("--input", f"input {names[0]} is given two files", "Give it one")
-    files = {name or (names[0] if len(names) == 1 else ""): path for name, path in files.items()}
-    for name in files.keys() - set(names):
-        raise EdgemeterError(graph.name, f"no input is called {name!r}", f"Use one of: {some(names, 10)}")
+    files = fitted_inputs(graph, files)
     for tensor in (*graph.inputs, *(t for node in graph.nodes for t in node.outputs if t.shape is not None)):
         if tensor.nbytes > MAX_TENSOR_BYTES:
             cause = f"tensor {tensor.name} of shape {list(tensor.dims)} is over the {MAX_TENSOR_BYTES >> 30} GB limit"
@@ -75,7 +95,6 @@ def describe_inputs(graph: Graph, files: InputFiles, seed: int) -> list[dict[str
     for position, tensor in enumerate(graph.inputs):
         spec: dict[str, Any] = {"name": tensor.name, "slot": tensor.slot, "shape": tensor.dims, "dtype": tensor.dtype}
         if tensor.name in files:
-            _check_file(files[tensor.name], tensor)
             spec["file"] = os.path.abspath(files[tensor.name])
         else:
             spec.update(seed=[seed, position], range=_valid_range(graph, tensor))
@@ -83,8 +102,7 @@ def describe_inputs(graph: Graph, files: InputFiles, seed: int) -> list[dict[str
     return specs
 
 
-def _check_file(path: StrPath, tensor: Tensor) -> None:
-    array = read_array(path)
+def _check_array(path: StrPath, array: NDArray[Any], tensor: Tensor) -> None:
     if array.shape != tensor.shape:
         cause = f"its shape {list(array.shape)} is not input {tensor.name}'s {list(tensor.dims)}"
         raise EdgemeterError(path, cause, "Reshape the array")
@@ -105,6 +123,8 @@ def _valid_range(graph: Graph, tensor: Tensor) -> tuple[float, float]:
     if tensor.dtype in ("int8", "uint8", "int16") and "mask" not in tensor.name.lower():
         limits = np.iinfo(tensor.dtype)
         return limits.min, limits.max
+    if tensor.dtype == "bool" and tensor.value is not None:
+        return (int(tensor.value.any()),) * 2
     if tensor.dtype == "bool":
         return (0, 1) if tensor.size > 1 else (0, 0)
     if "int" not in tensor.dtype:

@@ -28,6 +28,7 @@ class Job:
     pace_ms: float = 0.0
     profile: bool = False
     tokens: Tokens | None = None  # for a runtime that runs a language model's whole reply
+    sustain_s: float = 0.0
 
     @property
     def model(self) -> ModelFile:
@@ -40,7 +41,7 @@ class Job:
             "model": graph.name,
             "sha256": sha256(graph.source_files()[0]),
             "model_bytes": sum(map(os.path.getsize, graph.files())),
-            "macs": None if graph.sized_by and self.files else multiply_adds(graph),  # they are for generated values
+            "macs": multiply_adds(graph),
             "parameters": parameters(graph),
             "signature": graph.signature,
             "input_shapes": {tensor.name: tensor.dims for tensor in graph.inputs},
@@ -51,8 +52,7 @@ class Job:
         }
 
     def doubts(self) -> tuple[Doubt, ...]:
-        given = {name or self.graph.inputs[0].name for name in self.files}
-        if generated := tuple(name for name in self.graph.sized_by if name not in given):
+        if generated := self.graph.sized_by:
             message = f"{sizing_warning(generated)}; give real ones with --input NAME=FILE.npy"
             return (Doubt("data_dependent_size", message, "unbounded"),)
         return ()

@@ -18,6 +18,7 @@ from edgemeter.timing.drivers import open_driver
 from edgemeter.timing.job import Job
 from edgemeter.timing.protocol import AT_ONCE_REMOTELY, measure_jobs
 from edgemeter.timing.replies import measure_reply
+from edgemeter.timing.sustained import sustain
 
 Result = Measurement | EdgemeterError
 
@@ -44,7 +45,7 @@ def measure_on_device(
 
     for take_turns, alike in groupby(jobs, lambda job: job.target.uses_worker):
         waiting = list(alike)
-        size = 1 if not take_turns else len(waiting) if device.is_local else AT_ONCE_REMOTELY
+        size = 1 if not take_turns or jobs[0].sustain_s else len(waiting) if device.is_local else AT_ONCE_REMOTELY
         for start in range(0, len(waiting), size):
             group = waiting[start : start + size]
             try:
@@ -70,9 +71,15 @@ def _group(
     jobs: list[Job], seconds: float, yardstick_ms: float | None, report: Callable[[float], None]
 ) -> list[Result]:
     target = jobs[0].target
-    before, too_hot = cool_down(target.device)
+    is_sustained = bool(jobs[0].sustain_s)
+    before, too_hot = (target.device.state(), None) if is_sustained else cool_down(target.device)
     report(0)
-    results = measure_jobs(jobs, seconds, yardstick_ms, report) if target.uses_worker else _by_driver(jobs[0], seconds)
+    if target.uses_worker:
+        results = measure_jobs(jobs, seconds, yardstick_ms, None if is_sustained else report)
+    else:
+        results = _by_driver(jobs[0], seconds)
+    if is_sustained and isinstance(results[0], Measurement):
+        results = [sustain(jobs[0], results[0], report)]
     target.device.check_link()  # a clock pinned by a link that has since dropped is not pinned
     after = target.device.state()
     slowed = after.throttling(before, target.cpus)

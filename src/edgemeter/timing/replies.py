@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from edgemeter.records.errors import EdgemeterError
-from edgemeter.records.results.measurement import Measurement, of_reply, summary
+from edgemeter.records.results.measurement import Measurement, Part, of_reply, summary
 from edgemeter.runtimes.driver import Driver, Runs
 from edgemeter.runtimes.replies import tokens_for
 from edgemeter.timing.job import Job
@@ -22,9 +22,9 @@ def measure_reply(driver: Driver[Any], job: Job, seconds: float) -> Measurement:
         cause = f"{job.target.runtime.program} runs its own tokens, back to back and with no profile"
         raise EdgemeterError(job.graph.name, cause, "Leave out --input, --pace-ms and --profile")
     model = driver.load(job.model)
-    phases = {"prefill": Runs(_RUNS, prompts=[tokens.prompt])} if tokens.prompt else {}
+    phases = {"prefill": Runs(_RUNS, prompts=[tokens.prompt], cache=tokens.cache)} if tokens.prompt else {}
     if tokens.new:
-        phases["decode"] = Runs(_RUNS, new_tokens=tokens.new, cached=tokens.prompt)
+        phases["decode"] = Runs(_RUNS, new_tokens=tokens.new, cached=tokens.prompt, cache=tokens.cache)
     visits: dict[str, list[Measurement]] = {phase: [] for phase in phases}
     start = time.monotonic()
     waiting = list(phases)
@@ -34,7 +34,7 @@ def measure_reply(driver: Driver[Any], job: Job, seconds: float) -> Measurement:
         spent = (time.monotonic() - start) / seconds
         is_early = spent < 1 or min(map(len, visits.values())) < _LEAST_VISITS
         waiting = [each for each in phases if is_early or (spent < PATIENCE and _pooled(visits[each]).noisy)]
-    found = of_reply(tokens, [(phase, 1, _pooled(each)) for phase, each in visits.items()])
+    found = of_reply(tokens, [Part(phase, 1, _pooled(each)) for phase, each in visits.items()], tokens.new)
     warnings = job.warnings()
     if tokens.context > tokens.prompt + tokens.new:
         warnings.append("llama-bench makes its cache only as large as its tokens, so the peak leaves out the rest")

@@ -112,7 +112,7 @@ class LanguageProber:
 
     def _run(self, placed: _Placed) -> list[Measurement]:
         probe = placed.probe
-        runs = Runs(_RUNS, prompts=probe.prompts, new_tokens=probe.new, cached=probe.cached)
+        runs = Runs(_RUNS, prompts=probe.prompts, new_tokens=probe.new, cached=probe.cached, cache=probe.cache)
         return self.driver.time_tokens(placed.loaded, runs)
 
 

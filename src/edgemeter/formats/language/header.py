@@ -22,11 +22,13 @@ TYPE_NUMBERS |= {"iq4_nl": 20, "iq3_s": 21, "iq2_s": 22, "iq4_xs": 23, "iq1_m": 
 TYPE_NUMBERS |= {"tq2_0": 35, "mxfp4": 39, "nvfp4": 40, "q1_0": 41}
 
 _TYPES = {number: name for name, number in TYPE_NUMBERS.items()}
-_UINT32, _FLOAT32, _STRING, _LIST = 4, 6, 8, 9
+_UINT32, _INT32, _FLOAT32, _BOOL, _STRING, _LIST = range(4, 10)
 _SCALARS = {kind: struct.Struct(f"<{code}") for kind, code in enumerate("BbHhIif?  Qqd") if code != " "}
 _LENGTH = struct.Struct("<Q")
 _ABSURD_COUNT = 1 << 24  # which only damage explains
 _LONGEST_KEPT = 4096  # of a list or a string. Longer ones are vocabularies and templates
+
+Value = int | float | str | tuple[int, ...]  # of the metadata that edgemeter writes
 
 
 class Header(NamedTuple):
@@ -111,20 +113,24 @@ def read_header(data: Bytes) -> Header:
     return Header(metadata, {name: weights for name, weights, _ in listed}, size)
 
 
-def header_bytes(metadata: Mapping[str, int | float | str], weights: Mapping[str, Weights]) -> bytes:
+def header_bytes(metadata: Mapping[str, Value], weights: Mapping[str, Weights]) -> bytes:
     """The tensors' data follows in this order, each padded to the alignment."""
 
     def text(value: str) -> bytes:
         return _LENGTH.pack(len(encoded := value.encode())) + encoded
 
+    def typed(value: Value) -> bytes:
+        if isinstance(value, str):
+            return struct.pack("<I", _STRING) + text(value)
+        if isinstance(value, tuple):
+            kind, code = (_BOOL, "?") if isinstance(value[0], bool) else (_INT32, "i")
+            return struct.pack(f"<IIQ{len(value)}{code}", _LIST, kind, len(value), *value)
+        kind = _FLOAT32 if isinstance(value, float) else _UINT32
+        return struct.pack("<I", kind) + _SCALARS[kind].pack(value)
+
     parts, offset = [MAGIC, struct.pack("<IQQ", 3, len(weights), len(metadata))], 0
     for key, value in metadata.items():
-        kind = _STRING if isinstance(value, str) else _FLOAT32 if isinstance(value, float) else _UINT32
-        parts += (
-            text(key),
-            struct.pack("<I", kind),
-            text(value) if isinstance(value, str) else _SCALARS[kind].pack(value),
-        )
+        parts += text(key), typed(value)
     for name, each in weights.items():
         rank = len(each.shape)
         parts += text(name), struct.pack(f"<I{rank}QIQ", rank, *each.shape[::-1], TYPE_NUMBERS[each.dtype], offset)

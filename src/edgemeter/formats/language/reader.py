@@ -9,8 +9,10 @@ from typing import Any
 from edgemeter.formats.format import ReadOptions
 from edgemeter.formats.hub import has_file
 from edgemeter.formats.input_shapes import PAST, TOKENS, InputShapes, Shapes, dims_of, resolve_inputs
+from edgemeter.formats.language.architectures import ARCHITECTURES
 from edgemeter.formats.language.config import read_config
-from edgemeter.formats.language.decoder import ARCHITECTURES, MAX_LAYERS, Decoder, UnknownTensor, every_but_last
+from edgemeter.formats.language.decoder import MAX_LAYERS, ByLayer, Decoder, every_but_last
+from edgemeter.formats.language.forward import Batch, UnknownTensor, graph_of
 from edgemeter.formats.language.header import UNKNOWN_TYPE, Header, read_header
 from edgemeter.formats.tflite.flatbuffer import Bytes
 from edgemeter.graph.model import DamagedModel, Graph, Node, PastLimit, Tensor
@@ -84,39 +86,48 @@ def _opaque(name: str, header: Header) -> Graph:
 
 
 def _decoder(name: str, header: Header) -> Decoder:
-    def count(key: str, default: Any = None, least: int = 1) -> int:
-        found = header.metadata.get(f"{architecture}.{key}", default)
-        if isinstance(found, list) and found:  # one for each layer
-            if len(set(found)) > 1:
-                raise NotUnderstood(
-                    name, f"its {key} differs from layer to layer, which edgemeter can't price", _MEASURE
-                )
-            found = found[0]
+    def checked(key: str, found: Any, least: int) -> int:
         if type(found) is not int or found < least:
             raise DamagedModel(f"its {key} is {brief(found, 40)}, and not a number from {least} up")
         return found
 
+    def count(key: str, default: Any = None, least: int = 1) -> int:
+        return checked(key, header.metadata.get(f"{architecture}.{key}", default), least)
+
+    def by_layer(key: str, default: ByLayer | None = None) -> ByLayer:
+        """A layer with a recurrence may have no heads."""
+        least = 0 if ARCHITECTURES[architecture].recurrence else 1
+        found = header.metadata.get(f"{architecture}.{key}", default)
+        if isinstance(found, list | tuple) and len(found) == stored_layers:
+            return tuple(checked(key, each, least) for each in found)
+        return checked(key, found, least)
+
     if (architecture := str(header.metadata.get("general.architecture"))) not in ARCHITECTURES:
-        fix = f"{_MEASURE}, or use one of: {some(sorted(ARCHITECTURES), 20)}"
+        fix = f"{_MEASURE}, or use one of: {some(list(ARCHITECTURES), 12)}"
         raise NotUnderstood(name, f"edgemeter does not know the architecture {brief(architecture, 40)}", fix)
     if unknown := next((key for key, each in header.weights.items() if each.dtype == UNKNOWN_TYPE), None):
         cause = f"{brief(unknown, 60)} has a type that edgemeter does not know"
         raise NotUnderstood(name, cause, f"{_MEASURE}, or give another quantization")
-    if (layers := count("block_count")) > MAX_LAYERS:
+    if (stored_layers := count("block_count")) > MAX_LAYERS:
         raise PastLimit(f"it has more than {MAX_LAYERS:,} layers")
-    heads, pattern = count("attention.head_count"), header.metadata.get(f"{architecture}.{_PATTERN}")
-    is_listed = isinstance(pattern, list) and len(pattern) == layers
+    layers = max(stored_layers - count("nextn_predict_layers", 0, 0), 1)  # the last only draft further tokens
+    drafting = tuple(f"blk.{layer}." for layer in range(layers, stored_layers))
+    heads, pattern = by_layer("attention.head_count"), header.metadata.get(f"{architecture}.{_PATTERN}")
+    is_listed = isinstance(pattern, list) and len(pattern) == stored_layers
+    own_caches = ARCHITECTURES[architecture].own_caches
     return Decoder(
         architecture,
         layers,
         heads,
-        count("attention.head_count_kv", heads),
-        header.weights,
+        by_layer("attention.head_count_kv", heads),
+        {key: each for key, each in header.weights.items() if not key.startswith(drafting)},
         count("expert_used_count", 0, 0),
         count("attention.sliding_window", 0, 0),
         windowed=tuple(map(bool, pattern or ())) if is_listed else every_but_last(count(_PATTERN, 0, 0), layers),
         max_tokens=count("context_length", 0, 0),
         embeds=_embeds(header),
+        state_size=count("ssm.state_size", 0, 0),
+        shared_caches=max(layers - own_caches, 0) if own_caches else count("attention.shared_kv_layers", 0, 0),
     )
 
 
@@ -126,7 +137,7 @@ def _bound(name: str, decoder: Decoder, shapes: InputShapes) -> Graph:
     given = (type(shapes) if isinstance(shapes, Shapes) else Shapes)(dict(shapes), {"sequence": 1} | dims)
     _, tokens = resolve_inputs(name, {"tokens": [1, "sequence"]}, given, notes, resizable=False)["tokens"]
     try:
-        graph = decoder.graph(name, max(tokens, 1))
+        graph = graph_of(name, decoder, Batch(max(tokens, 1)))
     except UnknownTensor as error:
         cause = f"its tensor {brief(error, 60)} is no part of the {decoder.architecture} that edgemeter knows"
         raise NotUnderstood(name, cause, _MEASURE) from error

@@ -62,6 +62,7 @@ ALIASES = {
     Op.IDENTITY: "Identity Dropout",
     Op.SHAPE: "Shape Size",
     Op.BROADCAST: "Expand",
+    Op.RANDOM: "RandomNormalLike RandomUniformLike Bernoulli",
     Op.FILL: "ConstantOfShape EyeLike",
     Op.GATHER_ND: "GatherND",
     Op.SCATTER: "ScatterND ScatterElements Scatter TensorScatter",

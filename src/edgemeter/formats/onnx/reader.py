@@ -9,7 +9,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from edgemeter.formats.format import ReadOptions
-from edgemeter.formats.input_shapes import Declared, check_batches, resolve_inputs
+from edgemeter.formats.input_shapes import Declared, arrays_of, check_batches, resolve_inputs
 from edgemeter.formats.onnx.attrs import describe
 from edgemeter.formats.onnx.messages import READABLE, array_of, attributes_of, dtype_of, fixed_shape, pb
 from edgemeter.formats.onnx.ops import is_channels_last, operand_slots, to_op
@@ -74,6 +74,8 @@ def bind(path: str, model: pb.ModelProto, model_format: str, options: ReadOption
     declared = {info.name: _declared(info.type) for info in free}
     shapes = resolve_inputs(path, declared, input_shapes, notes, resizable=False)
     inputs = [Tensor(str(i.name), shapes[i.name], dtype_of(i.type.tensor_type.elem_type)) for i in free]
+    for switch in (tensor for tensor in inputs if tensor.dtype == "bool" and tensor.size == 1):
+        switch.value = arrays_of(input_shapes).get(switch.name)  # which may pick a branch
     reader = _Reader(path, model, known or {})
     graph = reader.graph(model.graph, inputs, ChainMap())
     can_ask = known is None and model_format == "onnx"  # the runtime shows no shapes inside an .ort file

@@ -2,11 +2,11 @@
 
 import math
 import os
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -26,8 +26,9 @@ from edgemeter.records.errors import EdgemeterError, notify, some
 from edgemeter.records.files import StrPath, read_text, without_comments, write_atomic
 from edgemeter.records.quantities import MEMORY, TIME, Quantity
 from edgemeter.records.results.shown import Shown
+from edgemeter.records.results.steps import StepTime, step_times
 from edgemeter.records.setup import Setup
-from edgemeter.records.tokens import MAX_TOKENS, Tokens
+from edgemeter.records.tokens import CACHE_TYPES, MAX_TOKENS, Cache, Tokens
 
 FORMAT_VERSION = 1
 STEADY = "low quantile of burst medians"  # the `statistic` of our own measurements
@@ -70,6 +71,15 @@ class Compilation(msgspec.Struct, frozen=True, kw_only=True):
     tuned_kernels: int = 0
     records: str | None = None
     untuned_ms: float | None = None
+
+
+class Moment(msgspec.Struct, frozen=True):
+    """The end of one stretch of a sustained run."""
+
+    seconds: float
+    latency_ms: float
+    clock_mhz: float | None
+    temperature_c: float | None
 
 
 class Measurement(Shown, frozen=True, kw_only=True):
@@ -117,6 +127,12 @@ class Measurement(Shown, frozen=True, kw_only=True):
     burst_lengths: tuple[int, ...] = ()
     burst_yardsticks_ms: tuple[tuple[float, float], ...] = ()
     vlab: dict[str, Any] | None = None  # the values of an imported VLab report that have no field here
+    steps: tuple[StepTime, ...] = ()  # of a job that has several
+    audio_seconds: float | None = None
+    real_time_factor: float | None = None  # seconds of work for each second of audio
+    sustained_ms: float | None = None  # the median at the end of a long run with no pause
+    sustained_start_ms: float | None = None  # and at its start
+    timeline: tuple[Moment, ...] = ()  # of that run
     # Of a language model. `latency_ms` is that of the prompt and the new tokens, which follow those in the cache.
     prompt_tokens: int | None = None
     new_tokens: int | None = None
@@ -172,33 +188,54 @@ def tokens_of(found: Measurement) -> Tokens | None:
     counts = found.prompt_tokens or 0, found.new_tokens or 0, 0, found.cached_tokens or 0
     if not 0 <= min(counts) <= max(counts) <= MAX_TOKENS:
         raise EdgemeterError(found.model, "its counts of tokens are out of range", "Measure it again")
-    return Tokens(*counts) if any(counts[:2]) else None
+    cache = Cache(found.setup.cache_type, found.setup.flash_attention)
+    return Tokens(*counts, cache if set(cache.dtypes) <= set(CACHE_TYPES) else Cache(), 0) if any(counts[:2]) else None
 
 
-def of_reply(tokens: Tokens, parts: Sequence[tuple[str, int, Measurement]]) -> Measurement:
-    """From measurements of a reply's parts, each with its phase and how often it runs."""
+class Part(NamedTuple):
+    """A measured step of a job."""
 
-    def total(name: str, phases: Container[str] = ("prefill", "decode")) -> float | None:
-        terms = [(times, getattr(found, name)) for phase, times, found in parts if phase in phases]
-        return None if any(ms is None for _, ms in terms) else float(sum(times * ms for times, ms in terms))
+    name: str
+    calls: int
+    found: Measurement
+    model: str = ""  # parts of several models are all held at once
 
-    last = parts[-1][2]
-    each = [found for *_, found in parts]
-    sums: dict[str, Any] = {name: total(name) for name in ("latency_ms", "mean_ms", "min_ms", "max_ms")}
-    sums |= tokens.speeds(total("latency_ms", ["prefill"]), total("latency_ms", ["decode"]))
-    if len(parts) > 1 or parts[0][1] > 1:  # no run was of the whole reply
+
+def of_parts(parts: Sequence[Part]) -> Measurement:
+    """Each figure is the sum of the parts'. For a percentile that errs on the slow side."""
+    each = [part.found for part in parts]
+    sums: dict[str, Any] = {name: _total(parts, name) for name in ("latency_ms", "mean_ms", "min_ms", "max_ms")}
+    if len(parts) > 1 or parts[0].calls > 1:  # no run was of the whole
         sums |= dict.fromkeys(("samples_ms", "warmup_ms", "burst_lengths", "burst_yardsticks_ms", "layers"), ())
-        sums |= dict.fromkeys(("std_ms", "percentiles_ms", "first_run_ms", "leading_warmups"))
+        sums |= dict.fromkeys(("std_ms", "first_run_ms", "leading_warmups"))
+        shared = [name for name in each[0].percentiles_ms or () if all(name in (x.percentiles_ms or ()) for x in each)]
+        percentiles = {name: sum(x.calls * (x.found.percentiles_ms or {})[name] for x in parts) for name in shared}
+        sums["percentiles_ms"] = percentiles or None
+    if all(found.macs is not None for found in each):
+        sums["macs"] = sum(part.calls * (part.found.macs or 0) for part in parts)
+    models = {part.model for part in parts}
+    peaks = [max(part.found.peak_memory_mb or 0 for part in parts if part.model == model) for model in models]
     return msgspec.structs.replace(
-        last,
-        prompt_tokens=tokens.prompt,
-        new_tokens=tokens.new,
-        cached_tokens=tokens.cached,
-        peak_memory_mb=max(found.peak_memory_mb or 0 for found in each) or None,
-        noisy=any(found.noisy for found in each) or last.noisy,
+        each[-1],
+        steps=step_times((part.name, part.calls, part.found.latency_ms or 0.0) for part in parts),
+        peak_memory_mb=sum(peaks) if all(peaks) else None,
+        noisy=any(found.noisy for found in each) or each[-1].noisy,
+        doubts=tuple({doubt: None for found in each for doubt in found.doubts}),
         warnings=tuple({warning: None for found in each for warning in found.warnings}),
         **sums,
     )
+
+
+def _total(parts: Iterable[Part], name: str) -> float | None:
+    terms = [(part.calls, getattr(part.found, name)) for part in parts]
+    return None if any(ms is None for _, ms in terms) else float(sum(times * ms for times, ms in terms))
+
+
+def of_reply(tokens: Tokens, parts: Sequence[Part], decoded: int) -> Measurement:
+    """`decoded` is how many of the new tokens the parts called `decode` make."""
+    phases = (_total((x for x in parts if (x.name == "decode") == is_so), "latency_ms") for is_so in (False, True))
+    counts: dict[str, Any] = {"prompt_tokens": tokens.prompt, "new_tokens": tokens.new, "cached_tokens": tokens.cached}
+    return msgspec.structs.replace(of_parts(parts), **counts, **tokens.speeds(next(phases), next(phases), decoded))
 
 
 def with_budget(found: Measurement, budget: Budget) -> Measurement:
@@ -208,6 +245,8 @@ def with_budget(found: Measurement, budget: Budget) -> Measurement:
     figures[MEMORY] = "the peak", found.peak_memory_mb
     with suppress(EdgemeterError):
         figures[TIME] = f"p{percent:g}", found.percentile(percent)
+    if found.sustained_ms and found.sustained_ms > (figures[TIME][1] or 0):
+        figures[TIME] = "the sustained time", found.sustained_ms
     judgements = [judge_measured(each, limit, *figures[each], found.doubts) for each, limit in budget.limits()]
     if budget.min_tokens_per_s is not None:
         per_s = found.decode_tokens_per_s

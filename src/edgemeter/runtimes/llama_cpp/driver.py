@@ -39,7 +39,7 @@ class LlamaBench(Program):
         runs = call.runs
         words = ["-m", call.path, "-t", str(self.target.threads), "-r", str(runs.count), "-o", "jsonl"]
         words += ["-p", ",".join(map(str, runs.prompts)) or "0", "-n", str(runs.new_tokens)]
-        words += ["-fa", "0"]  # its default differs from build to build
+        words += runs.cache.arguments()
         if runs.cached:
             words += ["-d", str(runs.cached)]
         if call.graph.decoder.embeds:

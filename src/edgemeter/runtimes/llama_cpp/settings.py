@@ -1,7 +1,7 @@
 """What `llama-bench` was set to for one test, as a Setup and warnings."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 from unicodedata import normalize
@@ -76,7 +76,7 @@ def conditions(row: Mapping[str, Any]) -> tuple[Setup, list[str]]:
     warnings = []
     if accelerator in ("gpu", "npu") and not layers:
         warnings.append(f"with -ngl 0 the {accelerator.upper()} may still do part of the work; add `--device none`")
-    if unpriced := list(_unpriced(setup, options)):
+    if unpriced := [f"{name} {options[name]}" for name in _NOT_PRICED if name in options]:
         warnings.append(f"it ran with {', '.join(unpriced)}, which a prediction does not price")
     return setup, warnings
 
@@ -91,11 +91,3 @@ def _accelerator(stated: Mapping[str, str]) -> str | None:
     if stated.get("gpu_info") == "":
         return "none"
     return "gpu" if backends & _GPUS or stated.get("gpu_info") else None
-
-
-def _unpriced(setup: Setup, options: Mapping[str, str]) -> Iterator[str]:
-    if setup.cache_type != "f16":
-        yield f"a cache in {setup.cache_type}"
-    if setup.flash_attention:
-        yield "flash attention"
-    yield from (f"{name} {options[name]}" for name in _NOT_PRICED if name in options)

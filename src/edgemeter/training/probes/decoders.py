@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
-from edgemeter.formats.language.decoder import Decoder
-from edgemeter.formats.language.sizes import Sizes
+from edgemeter.formats.language.decoder import Decoder, every_but_last, of_layer
+from edgemeter.formats.language.sizes import Recurrent, Sizes
 from edgemeter.graph.dtypes import DTYPES
 from edgemeter.lowering.rows import BLAS_ROWS
+from edgemeter.records.tokens import Cache
 from edgemeter.training.probes.sampling import Sampler
 
 # In the order of their probes: all that files commonly hold, and the commonest of those again.
@@ -14,7 +15,10 @@ TYPES = (
     *("q4_k", "q6_k", "q8_0", "q4_0", "f16", "q5_k", "q5_0", "q4_1", "float32", "mxfp4"),
 )
 _ARCHITECTURES = ("llama", "qwen2", "qwen3", "gemma3", "phi3")
-_KINDS = ("wide", "wide", "vocabulary", "wide", "deep", "cache", "experts")  # each seed's, in turn
+_HYBRIDS = ("qwen35", "granitehybrid", "qwen35", "lfm2", "granitehybrid")
+_CACHES = (Cache("f16", True), Cache("q8_0", True), Cache("f16", True), Cache("q4_0", True))
+# Each seed's, in turn.
+_KINDS = ("wide", "wide", "vocabulary", "wide", "deep", "cache", "experts", "hybrid", "wide", "flash", "hybrid")
 _WEIGHTS, _PROMPT_MACS, _FEW_ROWS_MACS, _ATTENTION_MACS = 1e8, 4e9, 4e8, 1e9  # of a probe at full scale
 
 
@@ -25,6 +29,7 @@ class Probe(NamedTuple):
     prompts: list[int]
     new: int
     cached: int
+    cache: Cache = Cache()
 
 
 def _sizes(draw: Sampler, kind: str, scale: float) -> Sizes:
@@ -47,22 +52,44 @@ def _sizes(draw: Sampler, kind: str, scale: float) -> Sizes:
     )
 
 
+def _hybrid(draw: Sampler, architecture: str, sizes: Sizes) -> Sizes:
+    """With few weights beside its recurrences, whose cost would else be lost among theirs."""
+    layers = 4 * draw.randint(1, 2)
+    recurs = every_but_last(4, layers)
+    head_size = 128 if architecture == "qwen35" else 64
+    channels = 512 * draw.randint(1, 4)
+    groups = max(channels // head_size // draw.choice((1, 2)), 1) if architecture == "qwen35" else 1
+    recurrent = Recurrent(recurs, 3 if architecture == "lfm2" else 4, channels, 128, channels // head_size, groups)
+    if architecture != "qwen35":  # llama.cpp takes Mamba's to be twice as wide as the model
+        recurrent = recurrent._replace(channels=2 * sizes.hidden, heads=2 * sizes.hidden // head_size)
+    kv_heads = tuple(0 if each else of_layer(sizes.kv_heads, 0) for each in recurs)
+    ffn = sizes.hidden
+    return sizes._replace(
+        architecture=architecture, layers=layers, ffn=ffn, kv_heads=kv_heads, window=0, recurrent=recurrent
+    )
+
+
 def draw_probe(seed: int, scale: float) -> Probe:
     """`scale` multiplies its weights and its work."""
     draw, kind, dtype = Sampler(f"decoder/{seed}"), _KINDS[seed % len(_KINDS)], TYPES[seed % len(TYPES)]
-    sizes = _sizes(draw, kind, scale)
+    turn = seed // len(_KINDS)
+    cache = _CACHES[turn % len(_CACHES)] if kind == "flash" else Cache()
+    sizes = _sizes(draw, {"flash": "cache", "hybrid": "deep"}.get(kind, kind), scale)
+    ffn, head_size = of_layer(sizes.ffn, 0), of_layer(sizes.head_size, 0)
+    if kind == "hybrid":
+        sizes = _hybrid(draw, _HYBRIDS[(2 * turn + seed % 2) % len(_HYBRIDS)], sizes)
     decoder = sizes.decoder("F16")
     weights = {
         name: each._replace(dtype=dtype) if each.dtype == "f16" else each for name, each in decoder.weights.items()
     }
     assert all(weight.shape[-1] % DTYPES[weight.dtype].block_elements == 0 for weight in weights.values())
-    per_token = sizes.layers * sizes.hidden * (3 * sizes.ffn * (sizes.active_experts or 1) + 3 * sizes.hidden)
+    per_token = sizes.layers * sizes.hidden * (3 * ffn * (sizes.active_experts or 1) + 3 * sizes.hidden)
     most = min(max(_PROMPT_MACS * scale / per_token, 2 * BLAS_ROWS), 512) if kind != "experts" else 2 * BLAS_ROWS
     prompts = [draw.spread(BLAS_ROWS if seed % 2 else most / 2, most)]
     if draw.chance(0.5):
         prompts.append(draw.spread(3, min(max(_FEW_ROWS_MACS * scale / per_token, 6), BLAS_ROWS - 1)))
-    cached, width = 0, sizes.layers * sizes.heads * sizes.head_size
-    if kind == "cache":  # filling it takes the square of its length
+    cached, width = 0, sizes.layers * sizes.heads * head_size
+    if kind in ("cache", "flash"):  # filling it takes the square of its length
         cached = min(draw.spread(300, 3000), round((_ATTENTION_MACS * scale / width) ** 0.5))
         prompts[0] = min(prompts[0], max(cached // 5, BLAS_ROWS))
-    return Probe(kind, sizes, decoder._replace(weights=weights), prompts[:1] if cached else prompts, 4, cached)
+    return Probe(kind, sizes, decoder._replace(weights=weights), prompts[:1] if cached else prompts, 4, cached, cache)

@@ -55,10 +55,14 @@ def zoo_rows(name):
         return list(csv.DictReader(table, delimiter="\t", quoting=csv.QUOTE_NONE))
 
 
-def zoo_paths(name, runtime, scratch):
-    """Architectures from timm and transformers, which the zoo's script exports once. It names those that fail."""
+def zoo_paths(name, runtime, scratch, only=None):
+    """Architectures from timm and transformers, which the zoo's script exports once. It names those that fail.
+
+    `only` names a few, which are wanted in float.
+    """
     folder, suffix = scratch / "zoo" / name, f".{FORMATS[runtime]}"
     rows = [row | {"forms": " ".join(f for f in row["forms"].split() if f.endswith(suffix))} for row in zoo_rows(name)]
+    rows = [row | {"forms": f"float{suffix}"} for row in rows if row["name"] in only] if only else rows
     paths = [folder / f"{row['name']}.{form}" for row in rows for form in row["forms"].split()]
     if not all(path.exists() for path in paths):
         folder.mkdir(parents=True, exist_ok=True)

@@ -14,6 +14,9 @@ import judged
 import numpy as np
 
 import edgemeter
+from edgemeter.formats.language.config_keys import text_config
+from edgemeter.formats.language.config_sizes import sizes_of
+from edgemeter.formats.language.defaults import MODEL_TYPES
 from edgemeter.formats.language.header import stored_bytes
 from edgemeter.formats.language.sizes import Sizes
 from edgemeter.formats.language.writer import write_gguf
@@ -33,19 +36,79 @@ TUNING = {
     "tuning-c": (Sizes("gemma3", 12, 768, 3072, 4, 2, 256, 128000, True, window=512), ("Q5_K_M", "F16")),
     "tuning-d": (Sizes("qwen2", 4, 2304, 7168, 18, 2, 128, 48000), ("Q4_K_M",)),
 }
-PROMPTS, NEW = (16, 256), 8
+
+
+def recent(model_type, recipe="Q4_K_M", **keys):
+    architecture, defaults = MODEL_TYPES[model_type]
+    usual = {"hidden_size": 1024, "num_attention_heads": 8, "num_key_value_heads": 2, "vocab_size": 65536}
+    sizes = sizes_of(model_type, architecture, text_config(usual | keys, defaults), tied=True)
+    return sizes, (recipe,)
+
+
+# With the proportions of small models of each architecture, cut to a few hundred million weights.
+_MAMBA = {"mamba_n_heads": 32, "mamba_d_head": 64, "mamba_d_state": 128}
+RECENT = {
+    "qwen35": recent("qwen3_5_text", num_hidden_layers=12, intermediate_size=3584, linear_num_value_heads=16),
+    "lfm2": recent("lfm2", "Q8_0", num_hidden_layers=16, intermediate_size=6656, full_attn_idxs=[2, 5, 8, 10, 12, 14]),
+    "smollm3": recent("smollm3", num_hidden_layers=4, hidden_size=2048, num_attention_heads=16),
+    "granite": recent("granite", "Q4_0", num_hidden_layers=14, intermediate_size=2048),
+    "granitehybrid": recent(
+        "granitemoehybrid",
+        num_hidden_layers=12,
+        full_attn_idxs=[5, 10],
+        num_local_experts=0,
+        shared_intermediate_size=2048,
+        **_MAMBA,
+    ),
+    "gpt-oss": recent("gpt_oss", "MXFP4", num_hidden_layers=6, intermediate_size=1024, num_local_experts=16),
+    "falcon-h1": recent("falcon_h1", "Q8_0", num_hidden_layers=12, intermediate_size=2048, mamba_d_ssm=2048, **_MAMBA),
+    "nemotron_h": recent(
+        "nemotron_h", hybrid_override_pattern="M-M-M*-M-M-M*-", intermediate_size=4096, mamba_num_heads=32
+    ),
+    "mamba2": recent("mamba2", "Q8_0", num_hidden_layers=24, num_heads=32, n_groups=1),
+    "gemma3n": recent(
+        "gemma3n_text",
+        num_hidden_layers=25,
+        num_kv_shared_layers=0,
+        intermediate_size=2048,
+        num_attention_heads=4,
+        vocab_size=16384,
+        vocab_size_per_layer_input=16384,
+    ),
+    "gemma4": recent(
+        "gemma4_text",
+        num_hidden_layers=12,
+        num_kv_shared_layers=6,
+        intermediate_size=3072,
+        num_key_value_heads=1,
+        vocab_size=32768,
+        vocab_size_per_layer_input=32768,
+    ),
+}
+# The arguments of each reply that is measured.
+REPLIES = [{"prompt_tokens": 16}, {"prompt_tokens": 256}]
+RECENT_REPLIES = [{"prompt_tokens": 64}]
+CACHED_REPLIES = [{"prompt_tokens": 768, "flash_attention": True}, {"prompt_tokens": 768, "cache_type": "q8_0"}]
+CACHED = {"narrow": (Sizes("llama", 8, 576, 1536, 9, 3, 64, 16384, True), ("Q8_0",))}
+SETS = {
+    "report": (MODELS, REPLIES),
+    "tuning": (TUNING, REPLIES),
+    "recent": (RECENT, RECENT_REPLIES),
+    "caches": (CACHED, CACHED_REPLIES),
+}
+NEW = 8
 WITHIN_10, MEDIAN_ERROR, MEMORY = 0.8, 0.05, 0.9
 MAX_TIME_RATIO, MAX_MB = 2, 150
 missed = []
 
 
-def measured(folder, name, sizes, recipe):
-    """At each prompt. Only the results are kept."""
+def measured(folder, name, sizes, recipe, replies):
+    """For each reply. Only the results are kept."""
     saved, model = folder / f"{name}-{recipe}.json", folder / f"{name}-{recipe}.gguf"
     if not saved.exists():
         with open(model, "wb") as file:
             file.writelines(write_gguf(sizes, sizes.decoder(recipe)))
-        found = [edgemeter.measure(model, prompt_tokens=prompt, new_tokens=NEW) for prompt in PROMPTS]
+        found = [edgemeter.measure(model, new_tokens=NEW, **reply) for reply in replies]
         saved.write_text("".join(json.dumps(each.to_dict()) + "\n" for each in found))
     without_data(model, sizes, recipe)
     return model, edgemeter.Measurement.load(saved)
@@ -57,7 +120,7 @@ def without_data(path, sizes, recipe):
     header = next(write_gguf(sizes, decoder))
     with open(path, "wb") as file:
         file.write(header)
-        file.truncate(len(header) + sum(stored_bytes(each) + 32 for each in decoder.weights.values()))
+        file.truncate(len(header) + sum(stored_bytes(each) + 32 for each in decoder.weights.values()) + 4096)
 
 
 def with_vocabulary(path):
@@ -103,17 +166,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--budget", default="10m")
     parser.add_argument("--folder", type=Path, default=Path("build/benchmarks/language"))
-    parser.add_argument("--tuning", action="store_true", help="use the tuning sizes, and print each one's errors")
+    parser.add_argument("--set", choices=SETS, default="report", help="all others print each model's errors")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     if not (path := options.folder / f"{options.budget}.predictor").exists():
         edgemeter.build(path, runtime="llama.cpp", budget=options.budget, keep_journal=True)
     errors, inside = {"prefill": [], "decode": [], "memory": []}, []
-    for name, (sizes, recipes) in (TUNING if options.tuning else MODELS).items():
+    models, replies = SETS[options.set]
+    for name, (sizes, recipes) in models.items():
         for recipe in recipes:
-            model, results = measured(options.folder, name, sizes, recipe)
-            for known in results:
-                found = edgemeter.predict(model, path, prompt_tokens=known.prompt_tokens, new_tokens=known.new_tokens)
+            model, results = measured(options.folder, name, sizes, recipe, replies)
+            for known, reply in zip(results, replies, strict=True):
+                found = edgemeter.predict(model, path, new_tokens=NEW, **reply)
                 for phase in ("prefill", "decode"):
                     ours, real = (getattr(each, f"{phase}_tokens_per_s") for each in (found, known))
                     low, high = (getattr(found, f"{phase}_tokens_per_s_{end}") for end in ("low", "high"))
@@ -121,7 +185,7 @@ def main():
                     inside.append(low <= real <= high)
                 errors["memory"].append(found.memory_mb / known.peak_memory_mb - 1)
                 latest = ", ".join(f"{key} {each[-1]:+.1%}" for key, each in errors.items())
-                if options.tuning:
+                if options.set != "report":
                     print(f"  {model.stem}, {known.prompt_tokens} tokens: {latest}", flush=True)
     for key, each in errors.items():
         within, median = np.mean(np.abs(each) <= 0.1), np.median(np.abs(each))
@@ -129,7 +193,7 @@ def main():
         is_missed = within < MEMORY if key == "memory" else within < WITHIN_10 or median > MEDIAN_ERROR
         missed.extend([key] * bool(is_missed))
     print(f"{np.mean(inside):.0%} of the speeds are inside their interval")
-    if not options.tuning:
+    if options.set == "report":
         cost(options.folder, path)
     if missed:
         sys.exit(f"missed: {', '.join(missed)}")

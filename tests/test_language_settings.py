@@ -120,8 +120,9 @@ def test_a_multimodal_config_takes_its_text_models_defaults_and_the_outer_tie():
 def test_head_counts_for_each_layer(cli):
     equal = with_keys({"attention.head_count": [8] * 3, "attention.head_count_kv": [2] * 3})
     assert edgemeter.load(equal).decoder == edgemeter.load(with_keys({}, path="plain.gguf")).decoder
-    error = cli("inspect", with_keys({"attention.head_count_kv": [2, 4, 2]})).error
-    assert "damaged" not in error and "easure" in error
+    assert "do not fit" in cli("inspect", with_keys({"attention.head_count_kv": [2, 4, 2]})).error
+    varied = gguf_file(SMALL._replace(kv_heads=(2, 4, 2), ffn=(512, 256, 768)), path="varied.gguf")
+    assert edgemeter.inspect(varied).parameters == edgemeter.inspect("plain.gguf").parameters + 2 * 64 * 256
 
 
 @pytest.mark.parametrize("name", ["NVFP4", "Q1_0"])
@@ -138,8 +139,8 @@ def test_a_llama_of_80_layers_gets_finer_values():
 
 
 def test_an_architecture_with_no_graph_is_still_measured(cli):
-    model = with_keys({}, SMALL._replace(tied=True), "smollm3")
-    assert "smollm3" in cli("predict", model, "--predictor", MAC).error
+    model = with_keys({}, SMALL._replace(kv_heads=8), "xverse")
+    assert "xverse" in cli("predict", model, "--predictor", MAC).error
     found = edgemeter.measure(model, binary=llama_tool("llama-bench"), duration=0.05, **SHORT)
     assert found.decode_tokens_per_s > 0 and (found.setup.delegate, found.setup.flash_attention) == ("none", False)
 

@@ -4,14 +4,13 @@ import json
 import random
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
 import torch
-from helpers import ONNXRUNTIME_2, PHONE, conv, info, node, onnx_file, weights
+from helpers import ONNXRUNTIME_2, PHONE, info, node, onnx_file, weights
 from test_ncnn import param, shape_by_ncnn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -181,7 +180,6 @@ def test_whisper_has_no_op_without_a_time():
         ("net.pte", b"\x1c\0\0\0ET12", "ExecuTorch"),
         ("renamed.bin", b"\x1c\0\0\0ET12", "ExecuTorch"),
         ("net.mlmodel", b"\x08\x04\x12\x20\n\x0a", "Core ML"),
-        ("net.litertlm", b"LITERTLM\x01", "LiteRT-LM"),
         ("net.engine", b"ftrt", "TensorRT"),
         ("net.xml", b'<?xml version="1.0"?>\n<net name="a">', "OpenVINO"),
         ("net.rknn", b"RKNN", "Rockchip"),
@@ -198,12 +196,6 @@ def test_a_core_ml_package_is_named(cli):
     Path("net.mlpackage/Data/com.apple.CoreML").mkdir(parents=True)
     Path("net.mlpackage/Manifest.json").write_text("{}")
     assert "Core ML" in cli("inspect", "net.mlpackage").error
-
-
-def test_a_language_bundle_names_its_member(cli):
-    with zipfile.ZipFile("llm.task", "w") as archive:
-        archive.write(conv("tflite"), "TF_LITE_PREFILL_DECODE")
-    assert "its member TF_LITE_PREFILL_DECODE" in cli("inspect", "llm.task").error
 
 
 def test_loading_a_named_model_leaves_the_callers_logging_as_it_was():

@@ -66,7 +66,7 @@ def test_rows_that_differ_in_a_setting_have_two_setups(column, values):
     rows = [("llama", "tg128", speed, value) for speed, value in zip((40, 20), values, strict=True)]
     usual, other = read(table(*rows, **{column: None}, backend="CUDA"))
     assert usual.setup.differences(other.setup) and not usual.warnings
-    assert "a prediction does not price" in other.warnings[0]
+    assert any("a prediction does not price" in each for each in other.warnings) == (column not in ("type_k", "fa"))
 
 
 def test_the_type_of_the_cache_is_named_as_the_difference(cli):

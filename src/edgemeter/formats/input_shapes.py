@@ -149,7 +149,8 @@ def _of_arrays(declared: Mapping[str, Declared], given: InputShapes) -> Shapes:
         name = key or next(iter(declared), "")
         dims = declared.get(name, ())
         is_free = dims is None or (len(dims) == array.ndim and str in map(type, dims))
-        if is_free and name not in given and "" not in given:
+        is_stated = name in given or "" in given or not dims_of(given).keys().isdisjoint(dims or ())
+        if is_free and not is_stated:
             found[name] = array.shape
     return found
 

@@ -7,6 +7,7 @@ from edgemeter.graph.model import Graph, Node, Tensor
 from edgemeter.graph.ops import HEAVY_FAMILIES, Op
 
 GATES = {Op.LSTM: 4, Op.GRU: 3, Op.RNN: 1}
+_NEVER_FOLDED = Op.FILL, Op.VARIABLE, Op.RANDOM, Op.CUSTOM, Op.UNKNOWN
 
 
 def multiply_adds(graph: Graph) -> int | None:
@@ -24,7 +25,7 @@ def _total(graph: Graph, folded: set[Tensor]) -> int:
     total = 0
     convolved: dict[Tensor, int] = {}  # the multiply-adds of the convolution that each tensor comes straight from
     for node in graph.nodes:
-        is_foldable = node.inputs and not node.bodies and node.op not in (Op.FILL, Op.VARIABLE, Op.CUSTOM, Op.UNKNOWN)
+        is_foldable = node.inputs and not node.bodies and node.op not in _NEVER_FOLDED
         if is_foldable and all(tensor.constant or tensor in folded for tensor in node.inputs):
             folded.update(node.outputs)
             continue

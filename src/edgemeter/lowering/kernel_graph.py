@@ -237,7 +237,7 @@ class KernelGraph:
             if (first := self._seen.setdefault(key, node)) is not node:
                 self._same.update(zip(node.outputs, first.outputs, strict=True))
                 return True
-        if op is _SHAPE or (self.is_static(inputs[0]) and all(map(self.is_static, inputs))):
+        if op is _SHAPE or (self.is_static(inputs[0]) and all(map(self.is_static, inputs)) and op is not Op.RANDOM):
             unpacks = op == Op.DENSIFY or (op == Op.DEQUANTIZE and node.source_op != "DequantizeLinear")
             if ("fold:weights" if unpacks else "fold:dequantize" if op == Op.DEQUANTIZE else "fold:constants") in rules:
                 self.static.update(node.outputs)

@@ -99,7 +99,8 @@ def _decoder(name: str, header: Header) -> Decoder:
         least = 0 if ARCHITECTURES[architecture].recurrence else 1
         found = header.metadata.get(f"{architecture}.{key}", default)
         if isinstance(found, list | tuple) and len(found) == stored_layers:
-            return tuple(checked(key, each, least) for each in found)
+            counts = tuple(checked(key, each, least) for each in found)
+            return counts if len(set(counts)) > 1 else counts[0]
         return checked(key, found, least)
 
     if (architecture := str(header.metadata.get("general.architecture"))) not in ARCHITECTURES:

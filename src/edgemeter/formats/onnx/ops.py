@@ -52,7 +52,7 @@ ALIASES = {
     Op.GROUP_NORM: "GroupNormalization",
     Op.L2_NORM: "LpNormalization",
     Op.CUMSUM: "CumSum",
-    Op.FFT: "DFT",
+    Op.FFT: "DFT STFT",
     Op.MEAN: "ReduceMean",
     Op.SUM: "ReduceSum",
     Op.REDUCE_NORM: "ReduceL2 ReduceL1 ReduceSumSquare ReduceLogSum",

@@ -62,7 +62,8 @@ def _hybrid(draw: Sampler, architecture: str, sizes: Sizes) -> Sizes:
     recurrent = Recurrent(recurs, 3 if architecture == "lfm2" else 4, channels, 128, channels // head_size, groups)
     if architecture != "qwen35":  # llama.cpp takes Mamba's to be twice as wide as the model
         recurrent = recurrent._replace(channels=2 * sizes.hidden, heads=2 * sizes.hidden // head_size)
-    kv_heads = tuple(0 if each else of_layer(sizes.kv_heads, 0) for each in recurs)
+    kv_heads = tuple(int(not each) for each in recurs)
+    sizes = sizes._replace(heads=sizes.hidden // of_layer(sizes.head_size, 0))
     ffn = sizes.hidden
     return sizes._replace(
         architecture=architecture, layers=layers, ffn=ffn, kv_heads=kv_heads, window=0, recurrent=recurrent

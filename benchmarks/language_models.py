@@ -41,7 +41,7 @@ TUNING = {
 def recent(model_type, recipe="Q4_K_M", **keys):
     architecture, defaults = MODEL_TYPES[model_type]
     usual = {"hidden_size": 1024, "num_attention_heads": 8, "num_key_value_heads": 2, "vocab_size": 65536}
-    sizes = sizes_of(model_type, architecture, text_config(usual | keys, defaults), tied=True)
+    sizes = sizes_of(model_type, architecture, text_config(usual | keys, defaults), tied=model_type != "gpt_oss")
     return sizes, (recipe,)
 
 

@@ -18,6 +18,7 @@ from helpers import LITERT, need_part, node, onnx_file, random_candidate, weight
 from PIL import Image
 from replays import benchmark_model, sysfs
 from servers import SSHD, Sshd
+from speech import voice, whisper_config
 from tf_models import mobilenet_v2, noise, saved, tf, v1
 
 import edgemeter
@@ -38,6 +39,7 @@ Inference timings in us: Init: 1000, First inference: 9000, Warmup (avg): 5200, 
 # Long runs are cut short, and a phone is played by this machine. Tuning and Ray have tests of their own.
 STAND_INS = {
     r"--budget \d+m": "--budget 10s",
+    r"--sustain \d+m": "--sustain 0.2",
     r"--tune-trials \d+| --ray \S+": "",
     r"--cpus 4-5": "--cpus 0",
     r"adb://\S*": "local?sysfs={folder}/sys",
@@ -100,7 +102,7 @@ def files(tmp_path_factory):
             Path(name).write_text(LOG)
         for name, delegate in (("model.json", None), ("before.json", None), ("after.json", "none")):
             edgemeter.measure("model.tflite", delegate=delegate, duration=0.02, profile=True, output=name)
-        for name, blocks in (("main.onnx", 2), ("branch.onnx", 3)):
+        for name, blocks in (("main.onnx", 2), ("branch.onnx", 3), ("detector.onnx", 2), ("classifier.onnx", 1)):
             edgemeter.convert(residual(blocks), name)
         onnx_file(
             [node("MatMul", ["x", "w"], ["y"])],
@@ -110,6 +112,8 @@ def files(tmp_path_factory):
         )
         gguf_file()
         one_billion("llama")
+        whisper_config()
+        voice()
         for index, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (8, 32, 32, 3), np.uint8)):
             Image.fromarray(pixels).save(f"images/{index}.png")
         with tf.Graph().as_default() as graph, v1.Session() as session:

@@ -1,13 +1,16 @@
 """Reading models, and listing what can read and run them."""
 
-from typing import Unpack
+from collections.abc import Mapping
+from typing import Any, Unpack
 
 from edgemeter.api.arguments import ModelArguments, reading_of
+from edgemeter.formats.input_shapes import with_arrays
 from edgemeter.graph.model import Graph
 from edgemeter.jobs import models
 from edgemeter.records.files import StrPath
 from edgemeter.records.registry import Plugin
 from edgemeter.records.results.inspection import Inspection
+from edgemeter.runtimes.inputs import read_inputs
 from edgemeter.runtimes.loading import Model, load_graph
 
 
@@ -16,9 +19,12 @@ def load(path: Model, **arguments: Unpack[ModelArguments]) -> Graph:
     return load_graph(path, *reading_of(arguments))
 
 
-def inspect(model: Model, **arguments: Unpack[ModelArguments]) -> Inspection:
-    """A model's inputs, outputs, ops and size."""
-    return models.inspect(load(model, **arguments))
+def inspect(
+    model: Model, *, inputs: Mapping[str, Any] | None = None, **arguments: Unpack[ModelArguments]
+) -> Inspection:
+    """A model's inputs, outputs, ops and size. `inputs` settles the sizes that follow an input's values."""
+    shapes, signature = reading_of(arguments)
+    return models.inspect(load_graph(model, with_arrays(shapes, read_inputs(inputs)), signature))
 
 
 def example(path: StrPath) -> None:

@@ -162,6 +162,7 @@ def _read_container(path: str, found: Format, options: ReadOptions) -> Graph:
 
     member, data = read_member(path)
     graph = _without_file(read_bytes(path, data, options.input_shapes, options.signature))
+    graph.archive = path
     graph.notes.append(f"its member {member} was read")
     return graph
 

@@ -132,6 +132,7 @@ class Graph:
     inputs: list[Tensor]
     outputs: list[Tensor]
     path: str | None = None
+    archive: str | None = None  # that it was read from, in which case it has no path
     signature: str | None = None
     signatures: tuple[str, ...] = ()
     external_files: tuple[str, ...] = ()

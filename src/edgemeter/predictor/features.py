@@ -9,7 +9,7 @@ from functools import cached_property, partial
 import numpy as np
 from numpy.typing import NDArray
 
-from edgemeter.lowering.rows import BLAS_ROWS, SIZE_FIELDS
+from edgemeter.lowering.rows import BLAS_ROWS, FLASH_TILE_ROWS, SIZE_FIELDS
 
 Array = NDArray[np.float64]
 
@@ -133,6 +133,8 @@ _DERIVED: dict[str, Callable[[Features], Array]] = {
     "cache_elements": lambda f: f["matrix_elements"] * (f["weight_bytes"] == 0),  # attention's second operand
     "macs_unbatched": lambda f: f["macs"] * (f["rows"] > 1) * (1 - f["is_batched"]),
     "macs_batched": lambda f: f["macs"] * f["is_batched"],
+    "macs_by_query": lambda f: f["macs"] * (f["rows"] < FLASH_TILE_ROWS),
+    "macs_in_query_tiles": lambda f: f["macs"] - f["macs_by_query"],
     "weights_unbatched": lambda f: f["matrix_elements"] * (1 - f["is_batched"]),
     "weights_batched": lambda f: f["matrix_elements"] * f["is_batched"],
     "large_weights_batched": lambda f: f["weights_batched"] * _ramp(4 * f["matrix_elements"], 8, 48),

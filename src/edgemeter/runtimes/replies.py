@@ -172,14 +172,14 @@ def _of_free_sizes(graph: Graph, tokens: Tokens) -> list[Step]:
 def _of_signatures(graph: Graph, tokens: Tokens) -> list[Step]:
     """Each prefill signature takes a fixed count of tokens, and the cache has a fixed size."""
     names = {phase: [name for name in graph.signatures if phase in name.lower()] for phase in ("prefill", "decode")}
-    if not (graph.path and all(names.values())):
+    if not ((path := graph.path or graph.archive) and all(names.values())):
         cause = "it has no signatures called `prefill` and `decode`"
         raise EdgemeterError(graph.name, cause, "Leave out the options for tokens, and choose one with --signature")
-    prefills = {_tokens_in(each): each for each in (load_graph(graph.path, None, name) for name in names["prefill"])}
+    prefills = {_tokens_in(each): each for each in (load_graph(path, None, name) for name in names["prefill"])}
     full, rest = divmod(tokens.prompt, max(prefills))
     found = [Step("prefill", prefills[max(prefills)], full)]
     found.append(Step("prefill", prefills[min(count for count in prefills if count >= rest)], int(rest > 0)))
-    found.append(Step(DECODE, load_graph(graph.path, None, names["decode"][0]), tokens.new))
+    found.append(Step(DECODE, load_graph(path, None, names["decode"][0]), tokens.new))
     return [step for step in found if step.calls]
 
 

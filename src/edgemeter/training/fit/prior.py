@@ -164,6 +164,8 @@ def costs_of(key: KernelKey, fine: bool, term_sets: tuple[str, ...] = ()) -> dic
         work = name = "vector"
     elif op == Op.DEPTHWISE_CONV:
         work = name = op.value
+    elif variant == "flash":
+        work, name = "conv", "flash"
     elif work in ("conv", "matmul"):
         work, name = "conv", "window" if work == "conv" and variant != "pointwise" else "product"
     elif work in ("unary", "binary"):

@@ -54,7 +54,7 @@ def exported(folder="exported"):
 
 
 def voice(path="voice.onnx", frames=400):
-    """Like Piper's: a vocoder over as many frames as an input's value says, with its sample rate in a file beside it."""
+    """Like Piper's: a vocoder over as many frames as an input says, with its sample rate in a file beside it."""
     nodes = [
         node("ConstantOfShape", ["input_lengths"], ["line"]),
         node("Reshape", ["line", "column"], ["frames"]),

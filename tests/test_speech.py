@@ -1,10 +1,12 @@
 """Encoder-decoders, and models whose length follows their input."""
 
 import os
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from helpers import FIXTURES
+from helpers import FIXTURES, node, onnx_file, weights
 from speech import HOP, WIDTH, exported, voice, whisper_config
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -121,3 +123,19 @@ def test_listening_and_speaking_on_a_pi_is_one_command(cli):
 )
 def test_refusals(cli, arguments, words):
     assert words in cli("predict", voice(), "--predictor", ORT, *arguments.split()).error
+
+
+@pytest.mark.parametrize("asked", [("--on", "pi5"), ("--predictor", ORT)])
+def test_an_input_fixes_its_free_dimensions(cli, asked):
+    model = onnx_file([node("MatMul", ["x", "w"], ["y"])], {"x": [1, "phonemes", 8]}, constants={"w": weights(8, 8)})
+    np.save("x.npy", weights(1, 70, 8))
+    record = cli("predict", model, "--input", "x=x.npy", *asked, "--json").records[0]
+    assert sum(kernel["macs"] or 0 for kernel in record["kernels"]) == 70 * 8 * 8
+
+
+def test_a_voices_damaged_settings_are_named(cli):
+    command = "predict", voice(), *LENGTHS, "--predictor", ORT
+    Path("voice.onnx.json").write_text('{"audio": {"sample_rate": 16000,}}')
+    assert "voice.onnx.json" in cli(*command).error
+    Path("voice.onnx.json").write_text('{"latency_ms": 1}')
+    assert cli(*command, "--json").records[0]["audio_seconds"] is None

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from edgemeter.formats.input_shapes import InputShapes
+from edgemeter.formats.input_shapes import InputShapes, arrays_of, with_arrays
 from edgemeter.formats.network.network import Network, layers_of
 from edgemeter.formats.nn_meter.json_lines import Line
 from edgemeter.formats.reading import read_ir_named
@@ -43,8 +43,9 @@ def load_for(model: Any, options: PredictOptions) -> Graph:
 
 def swept(models: Iterable[Any], points: Sequence[InputShapes], options: PredictOptions) -> Iterator[Any]:
     """Each model's Graph at each of the shapes, or an error in its place."""
+    fed = [with_arrays(each, arrays_of(options.shapes)) or {} for each in points]
     for model in models:
-        yield from at_each(model, points, lambda each, shapes: load_for(each, options._replace(shapes=shapes)))
+        yield from at_each(model, fed, lambda each, shapes: load_for(each, options._replace(shapes=shapes)))
 
 
 def workload_of(model: Any, options: PredictOptions) -> Workload:

@@ -2,21 +2,20 @@
 
 import math
 import os
-from contextlib import suppress
 from typing import Annotated, NamedTuple
 
 import msgspec
 
 from edgemeter.graph.model import Graph
 from edgemeter.records.documents import decode_json
-from edgemeter.records.errors import EdgemeterError, UsageError
+from edgemeter.records.errors import EdgemeterError, UsageError, brief
 from edgemeter.records.files import read_text
 
 _MOST_SECONDS = 1e6
 
 
 class _Sound(msgspec.Struct):
-    sample_rate: Annotated[int, msgspec.Meta(gt=0, le=1 << 24)]
+    sample_rate: Annotated[float, msgspec.Meta(gt=0, le=1 << 24)]
 
 
 class _Voice(msgspec.Struct):
@@ -49,8 +48,12 @@ class Audio(NamedTuple):
 NO_AUDIO = Audio()
 
 
-def _stated_rate(graph: Graph) -> int | None:
-    if graph.path and os.path.isfile(beside := f"{graph.path}.json"):
-        with suppress(EdgemeterError, msgspec.DecodeError):  # the file is something else
-            return int(decode_json(read_text(beside), _Voice).audio.sample_rate)
+def _stated_rate(graph: Graph) -> float | None:
+    """A file of that name which states no rate is something else, such as a stored measurement."""
+    if graph.path and os.path.isfile(beside := f"{graph.path}.json") and "sample_rate" in (text := read_text(beside)):
+        try:
+            return float(decode_json(text, _Voice).audio.sample_rate)
+        except msgspec.DecodeError as error:
+            cause = f"its sample rate can't be read ({brief(error, 80)})"
+            raise EdgemeterError(beside, cause, "Mend it, or give --sample-rate") from error
     return None

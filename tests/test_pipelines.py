@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from decoders import one_billion
 from helpers import LITERT, conv, node, onnx_file, weights, with_custom_op
+from speech import whisper_config
 
 import edgemeter
 from edgemeter import Step
@@ -64,6 +65,13 @@ def test_a_step_has_its_own_sizes(cli):
 def test_a_shared_size_is_for_the_steps_that_have_it(cli, pair):
     result = cli("predict", pair[0], text_model(), "--pipeline", "--dim", "sequence=8", "--predictor", PI, "--json")
     assert result.status == 0 and len(result.records[0]["steps"]) == 2
+
+
+@pytest.mark.parametrize("writer", [whisper_config, one_billion])
+def test_a_shared_size_leaves_a_reply_whole(writer):
+    model = writer()
+    found = edgemeter.predict([model, text_model()], PI, pipeline=True, dims={"sequence": 8})
+    assert found.steps[0].latency_ms == pytest.approx(edgemeter.predict(model, PI).latency_ms)
 
 
 def test_a_step_has_its_own_unit(cli, pair):

@@ -16,7 +16,7 @@ from edgemeter.records.results.measurement import Measurement, Part, of_parts, s
 from edgemeter.records.results.steps import StepTime, audio_fields
 from edgemeter.runtimes.inputs import named_inputs
 from edgemeter.runtimes.loading import shapes_of_step
-from edgemeter.runtimes.replies import writes_tokens
+from edgemeter.runtimes.replies import shared_with, writes_tokens
 
 _FOR_TOKENS = ("prompt_tokens", "new_tokens", "context", "cache_type", "flash_attention")
 _OF_ONE_MODEL = """
@@ -93,7 +93,7 @@ def measure_steps(
 
 
 def _own(step: Step, request: Request) -> Request:
-    shapes = shapes_of_step(step, request.input_shapes)
+    shapes = shapes_of_step(step, shared_with(step.model, request.input_shapes))
     cleared: dict[str, Any] = dict.fromkeys(("max_ms", "max_mb", "percentile"))
     if not writes_tokens(step.model, shapes):
         cleared |= dict.fromkeys(_FOR_TOKENS)

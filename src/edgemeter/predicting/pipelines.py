@@ -18,7 +18,7 @@ from edgemeter.records.pipeline import Step, distinct_names
 from edgemeter.records.quantities import QUANTITIES
 from edgemeter.records.results.steps import StepTime, audio_fields
 from edgemeter.runtimes.loading import shapes_of_step
-from edgemeter.runtimes.replies import writes_tokens
+from edgemeter.runtimes.replies import shared_with, writes_tokens
 
 # Of two models' errors on one device. Part of each is the device's own, and part is the model's.
 _CORRELATION = 0.5
@@ -43,7 +43,7 @@ def stages_of(steps: Sequence[Step], options: PredictOptions) -> list[Stage]:
         raise UsageError("--min-tokens-per-s", "it is a limit for one language model", "Give the pipeline --max-ms")
     loaded = []
     for step in steps:
-        own = options._replace(shapes=shapes_of_step(step, options.shapes), budget=NO_BUDGET)
+        own = options._replace(shapes=shapes_of_step(step, shared_with(step.model, options.shapes)), budget=NO_BUDGET)
         if not writes_tokens(step.model, own.shapes):
             own = own._replace(tokens=None, weights=None)
         loaded.append((load_for(step.model, own), step, own._replace(shapes={}, signature=None, weights=None)))

@@ -44,6 +44,11 @@ def writes_tokens(model: Model, shapes: InputShapes | None) -> bool:
     return load_encoder_decoder(model, shapes, is_asked=False) is not None
 
 
+def shared_with(model: Model, shapes: InputShapes | None) -> InputShapes | None:
+    """What one step takes of a whole pipeline's sizes. Those would turn a model that writes tokens into one pass."""
+    return None if shapes and writes_tokens(model, None) else shapes
+
+
 def load_for_tokens(model: Model, shapes: InputShapes | None, signature: str | None) -> Graph:
     """A decoder, whose free dimensions need not be given."""
     return load_graph(model, with_dims(shapes, {TOKENS: 1, PAST: 1}), signature)
@@ -51,7 +56,8 @@ def load_for_tokens(model: Model, shapes: InputShapes | None, signature: str | N
 
 def with_weights(graph: Graph, recipe: str) -> Graph:
     if graph.decoder is None:
-        raise EdgemeterError(graph.name, "--weights is for GGUF files and hf: folders", "Use --precision")
+        cause = "--weights is for GGUF files, and for the configs of language models with no encoder"
+        raise EdgemeterError(graph.name, cause, "Use --precision")
     return replace(graph, decoder=quantized(graph.decoder, recipe))
 
 

@@ -6,14 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import FIXTURES, node, onnx_file, weights
+from helpers import ONNXRUNTIME, node, onnx_file, weights
 from speech import HOP, WIDTH, exported, voice, whisper_config
 from torch.utils.flop_counter import FlopCounterMode
 
 import edgemeter
 from edgemeter.formats.extras import need
 
-ORT = FIXTURES / "onnxruntime_v1.predictor"
 LENGTHS = "--input", "input_lengths=lengths.npy"
 
 
@@ -36,7 +35,7 @@ def test_whisper_by_name_does_the_work_of_transformers():
     config = transformers.WhisperConfig(**sizes, attn_implementation="eager")
     config.save_pretrained("whisper")
     real = macs_of_a_real_run(transformers.WhisperForConditionalGeneration(config).eval(), torch.ones(1, 80, 100), 9)
-    assert macs(edgemeter.predict("hf:whisper", ORT, new_tokens=9)) == pytest.approx(real, rel=0.002)
+    assert macs(edgemeter.predict("hf:whisper", ONNXRUNTIME, new_tokens=9)) == pytest.approx(real, rel=0.002)
 
 
 @pytest.mark.parametrize("ffn", ["relu", "gated-gelu"])
@@ -47,29 +46,31 @@ def test_t5_by_name_does_the_work_of_transformers(ffn):
     config.save_pretrained("t5")
     model = transformers.T5ForConditionalGeneration(config).eval()
     real = macs_of_a_real_run(model, torch.ones(1, 20, dtype=torch.int64), 9)
-    assert macs(edgemeter.predict("hf:t5", ORT, prompt_tokens=20, new_tokens=9)) == pytest.approx(real, rel=0.002)
+    assert macs(edgemeter.predict("hf:t5", ONNXRUNTIME, prompt_tokens=20, new_tokens=9)) == pytest.approx(
+        real, rel=0.002
+    )
 
 
 def test_exported_files_make_the_keys_once():
-    found = edgemeter.predict(exported(), ORT, new_tokens=10)
+    found = edgemeter.predict(exported(), ONNXRUNTIME, new_tokens=10)
     assert [(step.name, step.calls) for step in found.steps] == [("encoder", 1), ("first token", 1), ("decode", 9)]
     assert macs(found) == 3000 * WIDTH * (80 + WIDTH + 10)
-    by_file = edgemeter.predict("exported/decoder_model.onnx", ORT, new_tokens=10)
+    by_file = edgemeter.predict("exported/decoder_model.onnx", ONNXRUNTIME, new_tokens=10)
     assert by_file.latency_ms == found.latency_ms
 
 
 def test_an_encoder_alone_is_one_model():
-    assert edgemeter.predict(f"{exported()}/encoder_model.onnx", ORT).new_tokens is None
+    assert edgemeter.predict(f"{exported()}/encoder_model.onnx", ONNXRUNTIME).new_tokens is None
 
 
 def test_an_export_with_no_cache_is_refused(cli):
     os.remove(f"{exported()}/decoder_with_past_model.onnx")
-    assert "-with-past" in cli("predict", "exported", "--predictor", ORT).error
+    assert "-with-past" in cli("predict", "exported", "--predictor", ONNXRUNTIME).error
 
 
 def test_long_audio_is_encoded_once_for_each_window():
     model = whisper_config()
-    short, long = (edgemeter.predict(model, ORT, audio_seconds=seconds, new_tokens=30) for seconds in (5, 61))
+    short, long = (edgemeter.predict(model, ONNXRUNTIME, audio_seconds=seconds, new_tokens=30) for seconds in (5, 61))
     assert [step.calls for step in long.steps] == [3, 3, 27]
     assert long.steps[0].latency_ms == pytest.approx(3 * short.steps[0].latency_ms)
     assert short.real_time_factor == pytest.approx(short.latency_ms / 5000)
@@ -84,7 +85,7 @@ def test_exported_files_are_measured(cli):
 
 
 def test_an_input_settles_the_length_of_a_voice(cli):
-    command = "predict", voice(), "--predictor", ORT, "--max-ms", "1000", "--json"
+    command = "predict", voice(), "--predictor", ONNXRUNTIME, "--max-ms", "1000", "--json"
     (guessed,), (known,) = cli(*command).records, cli(*command, *LENGTHS).records
     assert (guessed["verdict"], guessed["real_time_factor"]) == ("unproven", None)
     assert "data_dependent_size" not in [doubt["code"] for doubt in known["doubts"]]
@@ -122,10 +123,10 @@ def test_listening_and_speaking_on_a_pi_is_one_command(cli):
     ],
 )
 def test_refusals(cli, arguments, words):
-    assert words in cli("predict", voice(), "--predictor", ORT, *arguments.split()).error
+    assert words in cli("predict", voice(), "--predictor", ONNXRUNTIME, *arguments.split()).error
 
 
-@pytest.mark.parametrize("asked", [("--on", "pi5"), ("--predictor", ORT)])
+@pytest.mark.parametrize("asked", [("--on", "pi5"), ("--predictor", ONNXRUNTIME)])
 def test_an_input_fixes_its_free_dimensions(cli, asked):
     model = onnx_file([node("MatMul", ["x", "w"], ["y"])], {"x": [1, "phonemes", 8]}, constants={"w": weights(8, 8)})
     np.save("x.npy", weights(1, 70, 8))
@@ -134,7 +135,7 @@ def test_an_input_fixes_its_free_dimensions(cli, asked):
 
 
 def test_a_voices_damaged_settings_are_named(cli):
-    command = "predict", voice(), *LENGTHS, "--predictor", ORT
+    command = "predict", voice(), *LENGTHS, "--predictor", ONNXRUNTIME
     Path("voice.onnx.json").write_text('{"audio": {"sample_rate": 16000,}}')
     assert "voice.onnx.json" in cli(*command).error
     Path("voice.onnx.json").write_text('{"latency_ms": 1}')

@@ -7,6 +7,7 @@ from edgemeter.graph.model import Graph
 
 WHOLE = "model"  # the name of a plain model's only step
 DECODE = "decode"  # the steps that each make one token. All others come before the first
+FRAMES_PER_S = 100  # of Whisper's spectrogram
 
 
 class Step(NamedTuple):

@@ -10,13 +10,12 @@ import numpy as np
 from edgemeter.formats.hub import config_of, is_named
 from edgemeter.formats.input_shapes import ENCODED, PAST, TOKENS, InputShapes, Shapes, with_dims
 from edgemeter.graph.model import Graph
-from edgemeter.graph.workload import EncoderDecoder
+from edgemeter.graph.workload import FRAMES_PER_S, EncoderDecoder
 from edgemeter.records.errors import EdgemeterError, some
 from edgemeter.runtimes.loading import Model, load_graph
 
 # The ending tells a precision, as in `encoder_model_quantized.onnx`.
 _FILE = re.compile(r"(?:encoder_model|decoder_model(_merged)?|decoder_with_past_model)(.*\.onnx)")
-_FRAMES_PER_S = 100
 
 
 def load_encoder_decoder(model: Model, shapes: InputShapes | None, *, is_asked: bool) -> Graph | None:
@@ -58,7 +57,7 @@ def _of_files(name: str, shapes: InputShapes | None) -> EncoderDecoder | None:
         cause = f"it has neither {merged.name} nor both {first.name} and {later.name}"
         raise EdgemeterError(name, cause, "Export it with a task that ends in -with-past")
     heard = load_graph(encoder, with_dims(shapes, {TOKENS: 1, PAST: 0}))
-    window_s = heard.inputs[0].dims[-1] / _FRAMES_PER_S if heard.inputs[0].name == "input_features" else 0.0
+    window_s = heard.inputs[0].dims[-1] / FRAMES_PER_S if heard.inputs[0].name == "input_features" else 0.0
     return EncoderDecoder(
         partial(_encoder, name, encoder, shapes), partial(_decoder, name, first, later), window_s, None, first != later
     )

@@ -12,10 +12,8 @@ from edgemeter.formats.writing import new_builder
 from edgemeter.graph import blocks
 from edgemeter.graph.attrs import Axis, MatMul
 from edgemeter.graph.model import Graph, Tensor
-from edgemeter.graph.workload import EncoderDecoder
+from edgemeter.graph.workload import FRAMES_PER_S, EncoderDecoder
 from edgemeter.records.errors import EdgemeterError, brief
-
-FRAMES_PER_S = 100  # of Whisper's spectrogram
 
 _SWAP = 0, 2, 1, 3  # of the tokens and the heads
 

@@ -15,8 +15,14 @@ SHARED = Path(__file__).resolve().parents[2] / "shared" / "models"
 ZOO = SHARED.with_name("zoo")
 SETS = ("shared", "tuning", "report")
 FORMATS = {"litert": "tflite", "onnxruntime": "onnx"}
+OTHER_FORMATS = {"openvino": "onnx", "ncnn": "ncnn"}  # of runtimes that have no target
+DOWNLOADS = {
+    "minilm.onnx": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+    "minilm_quantized.onnx": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+}
 INPUT_SHAPES = {
     "minilm.onnx": {"input_ids": (1, 128)},
+    "minilm_quantized.onnx": {"input_ids": (1, 128)},
     "ppocr_v3_det.onnx": {"x": (1, 3, 320, 320)},
     "silero_vad.onnx": {"input": (1, 576), "state": (2, 1, 128)},
     "tiny_gpt2_past.onnx": {"input_ids": (1, 8), "attention_mask": (1, 12), "past_0": (2, 1, 4, 4, 8)},
@@ -28,7 +34,9 @@ def model_paths(runtime, scratch):
     if not SHARED.is_dir():
         sys.exit(f"The real models are not at {SHARED}.")
     scratch.mkdir(parents=True, exist_ok=True)
-    suffix = FORMATS[runtime]
+    suffix = (FORMATS | OTHER_FORMATS)[runtime]
+    if suffix == "ncnn":
+        return ncnn_paths(scratch / "ncnn")
     paths = {path.name: path for path in (SHARED / suffix).glob(f"*.{suffix}")}
     if suffix == "tflite":
         for packed in (SHARED / "keras").glob("*.xz"):
@@ -38,12 +46,28 @@ def model_paths(runtime, scratch):
     else:
         light = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
         paths = {path.name: path for path in light.glob("*.onnx")} | paths
-        paths["minilm.onnx"] = scratch / "minilm.onnx"
-        if not paths["minilm.onnx"].exists():
-            from huggingface_hub import hf_hub_download
+        for name, source in DOWNLOADS.items():
+            paths[name] = scratch / name
+            if not paths[name].exists():
+                from huggingface_hub import hf_hub_download
 
-            shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), paths["minilm.onnx"])
+                shutil.copy(hf_hub_download(*source), paths[name])
     return [paths[name] for name in sorted(paths)]
+
+
+def ncnn_paths(folder):
+    """The networks of ncnn's own benchmark. It runs them with no weights."""
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts" / "catalogue"))
+    import networks
+
+    folder.mkdir(exist_ok=True)
+    paths = []
+    for name in networks.ncnn_graphs():
+        text, shape = networks.ncnn_param(name)
+        paths.append(path := folder / f"{name}.param")
+        path.write_text(text)
+        INPUT_SHAPES[path.name] = {"": shape}
+    return paths
 
 
 def load(path):
@@ -60,20 +84,22 @@ def zoo_paths(name, runtime, scratch, only=None):
 
     `only` names a few, which are wanted in float.
     """
-    folder, suffix = scratch / "zoo" / name, f".{FORMATS[runtime]}"
+    folder, suffix = scratch / "zoo" / name, f".{(FORMATS | OTHER_FORMATS)[runtime]}"
     rows = [row | {"forms": " ".join(f for f in row["forms"].split() if f.endswith(suffix))} for row in zoo_rows(name)]
     rows = [row | {"forms": f"float{suffix}"} for row in rows if row["name"] in only] if only else rows
     paths = [folder / f"{row['name']}.{form}" for row in rows for form in row["forms"].split()]
     if not all(path.exists() for path in paths):
         folder.mkdir(parents=True, exist_ok=True)
-        table = folder / "wanted.tsv"
+        table = folder / f"wanted{suffix}.tsv"
         table.write_text("".join("\t".join(cells) + "\n" for cells in (rows[0], *(row.values() for row in rows))))
         subprocess.run([sys.executable, ZOO / "export.py", table, folder], check=False)
     return [path for path in paths if path.exists()]
 
 
 def paths_in(name, runtime, scratch):
-    return model_paths(runtime, scratch) if name == "shared" else zoo_paths(name, runtime, scratch)
+    if name == "shared":
+        return model_paths(runtime, scratch)
+    return [] if runtime == "ncnn" else zoo_paths(name, runtime, scratch)
 
 
 def group_of(name, path):

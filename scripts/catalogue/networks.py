@@ -124,13 +124,13 @@ def records(path):
 
 
 @cache
-def _ncnn_graphs():
+def ncnn_graphs():
     return {(each := json.loads(line))["model"]: each for line in (DATA / "ncnn-benchmark/graphs.jsonl").open()}
 
 
 def ncnn_param(network):
     """The text of its `.param` file, and its input's shape."""
-    found = _ncnn_graphs()[network]
+    found = ncnn_graphs()[network]
     layers = [
         Layer(n["op"], n["name"], n["inputs"], n["outputs"], {int(key): value for key, value in n["params"].items()})
         for n in found["nodes"]
@@ -140,7 +140,7 @@ def ncnn_param(network):
 
 @cache
 def graph(network):
-    if network in _ncnn_graphs():
+    if network in ncnn_graphs():
         text, shape = ncnn_param(network)
         return read_bytes(network, text.encode(), {"": shape})
     library, _, rest = network.partition("-")

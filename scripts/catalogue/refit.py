@@ -66,7 +66,7 @@ def cost_model(table, fitted, key):
         data = None
     samples, limits = 0, {}
     if data:
-        samples, features = len(data.members[key]), data.features(data.members[key])
+        samples, features = len(data.members[key]), data.features(key)
         limits = {name: features[name].max() for name in ("macs", "traffic", "taps")}
     return CostModel(
         samples=samples,

@@ -19,6 +19,7 @@ from edgemeter.devices.state import Policy, State, read_state
 from edgemeter.devices.transport import Files, NoSpace, Transport, files_of, last_line
 from edgemeter.records.errors import EdgemeterError, LinkError, UsageError, notify
 from edgemeter.records.files import home, sha256
+from edgemeter.records.quantities import MB
 from edgemeter.records.setup import Setup
 
 T = TypeVar("T")
@@ -263,7 +264,7 @@ class Device:
             folder = self.put(files, hashlib.sha256(digests.encode()).hexdigest()[:20])
         except NoSpace as error:
             size = sum(file.stat().st_size for file in files.values())
-            raise NoSpace(path, f"{self.name} has no space left for its {size / 1e6:.3g} MB", error.fix) from error
+            raise NoSpace(path, f"{self.name} has no space left for its {size / MB:.3g} MB", error.fix) from error
         self._copies[os.path.abspath(path)] = folder
         return f"{folder}/{name}"
 

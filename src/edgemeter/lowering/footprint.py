@@ -10,6 +10,7 @@ from edgemeter.graph.ops import Op
 from edgemeter.lowering.buffers import buffers
 from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode
 from edgemeter.lowering.rows import BLAS_ROWS, WEIGHTED_FAMILIES
+from edgemeter.records.quantities import MB
 
 # Files store these by name, so a name's meaning never changes. The first four are counts, and the rest are MB.
 AMOUNTS = (
@@ -32,7 +33,6 @@ AMOUNTS = (
     "widened_weights",  # the largest matrix that many rows are multiplied by, in float32, as BLAS needs it
 )
 _SUMS = "kernels", "ops", "weights", "reordered_weights", "other_constants", "tables", "state", "four_bit_weights"
-_MB = 1 << 20
 _REORDERED = ("q4_0", "q4_k", "iq4_nl", "mxfp4")
 _FIRST_WEIGHTS_MB, _FIRST_TENSORS_MB = 10, 2.5
 
@@ -75,22 +75,22 @@ class Lifetimes:
         sums = self._counts.copy()
         largest = 0.0
         for tensor, name in self._constants.items():
-            size = tensor.nbytes / _MB
+            size = tensor.nbytes / MB
             sums[name] += size
             if size > largest:
                 largest = size
         widened = 0.0
         for kernel in self._kernels if sums["state"] else ():
             if kernel.op is Op.DENSE and (weights := kernel.inputs[1]).dtype in BLOCK_DTYPES:
-                sums["four_bit_weights"] += weights.nbytes / _MB * (weights.dtype in _REORDERED)
+                sums["four_bit_weights"] += weights.nbytes / MB * (weights.dtype in _REORDERED)
                 if kernel.size.rows >= BLAS_ROWS and not kernel.attrs.experts:
-                    widened = max(widened, 4 * weights.size / _MB)
+                    widened = max(widened, 4 * weights.size / MB)
         changes = [0.0] * (len(self._kernels) + 3)
         for tensor, (first, last) in self._allocations:
-            size = tensor.nbytes / _MB
+            size = tensor.nbytes / MB
             changes[first + 1] += size
             changes[last + 2] -= size
-        pointers = max(map(_pointers, self._channels_last)) / _MB if self._channels_last else 0
+        pointers = max(map(_pointers, self._channels_last)) / MB if self._channels_last else 0
         return Holdings(tuple(sums.values()), (largest, max(accumulate(changes)), pointers, widened), self._ops)
 
 
@@ -141,4 +141,4 @@ def peak_tensor_bytes(graph: KernelGraph) -> int | None:
     """Of inputs and results that are needed at one time. None if the size of one is unknown."""
     if graph.unpriced or any(tensor.shape is None for tensor, _, _ in buffers(graph)):
         return None
-    return round(footprint(graph)["live_tensors"] * _MB)
+    return round(footprint(graph)["live_tensors"] * MB)

@@ -1,6 +1,6 @@
 """A predictor's cost models as arrays, so that any number of kernels is estimated in one call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from itertools import compress, product
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from edgemeter.predictor import threads
 from edgemeter.predictor.domain import OP_PLACES
 from edgemeter.predictor.features import Array, Features, reads_whole_model
 from edgemeter.predictor.file import TREE_NODE, PredictorFile
+from edgemeter.predictor.machine import USUAL_MACHINE, USUAL_TILE
 
 _RANGE_SLACK = 2.0  # the additive part carries this far past the largest probe
 _MAX_CORRECTION = 3.0
@@ -52,6 +53,8 @@ class CostModels:
         self.coefficients = np.array([[model.coefficients.get(t, 0.0) for t in self.terms] for model in models])
         self.limits = np.array([[model.limits.get(name, np.inf) for name in self.ranged] for model in models])
         self._reach = (self.limits * _RANGE_SLACK + 4096 * (self.limits == 0)).T.copy()
+        self.machine = stored.machine or USUAL_MACHINE
+        self._tiles = np.array([self.machine.tile_of(key) for key in stored.kinds]) if stored.machine else None
         self.sigmas = np.array([model.spread for model in models])
         scaling = next((scaling for scaling in stored.scalings if scaling.threads == stored.setup.threads), None)
         self._scaling = np.array([scaling.kinds[key] for key in stored.kinds]) if scaling else None
@@ -126,6 +129,10 @@ class CostModels:
                 best = max(found, key=lambda key: (_likeness(key.variant, wanted.variant), self._trained[key]))
                 return self._matches[best]
         return None
+
+    def features(self, rows: NDArray[np.intp], sizes: Array, wholes: Sequence[Array]) -> Features:
+        """Of kernels whose cost models are in `rows`."""
+        return Features(sizes, wholes, self.machine, USUAL_TILE if self._tiles is None else self._tiles.take(rows, 0))
 
     def estimate(self, rows: NDArray[np.intp], features: Features, factors: Array | None = None) -> Array:
         """Milliseconds for kernels whose cost models are in `rows`. `factors` are their corrections, if known."""

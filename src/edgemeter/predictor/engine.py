@@ -28,7 +28,7 @@ from edgemeter.predictor.obstacles import about_model, about_ram, unsupported
 from edgemeter.predictor.prediction import Basis, KernelCost, KernelsOnDemand, Prediction
 from edgemeter.predictor.prices import Prices
 from edgemeter.predictor.quantities.energy import EnergyModel, is_integer
-from edgemeter.predictor.quantities.memory import usual_memory
+from edgemeter.predictor.quantities.memory import runtime_memory, usual_memory
 from edgemeter.predictor.replies import bandwidth, check_command, other_attention, past_context, reply_fields
 from edgemeter.predictor.untimed import Untimed
 from edgemeter.predictor.workloads import Priced, Workload, combined
@@ -65,6 +65,7 @@ class Engine:
         self.cost_models = CostModels(stored)
         self._is_for_language = is_for_language(stored.model_format)
         self._memory = stored.memory or usual_memory(stored.setup, is_for_language=self._is_for_language)
+        self._runtime_mb = runtime_memory(stored.memory, stored.setup)
         self._untimed = Untimed(stored, self.cost_models)
         self._ood_score = OodScore(stored.familiar) if stored.familiar else None
         self._basis: Basis = "published" if stored.credit and not stored.calibration else "measured"
@@ -206,6 +207,7 @@ class Engine:
             memory_mb=memory_mb,
             memory_low_mb=memory_low_mb,
             memory_high_mb=memory_high_mb,
+            runtime_memory_mb=self._runtime_mb,
         )
         return self._with_energy(found, times) if self.stored.energy else found
 

@@ -1,22 +1,31 @@
 """The numbers that cost models read, for many kernels at once.
 
-Predictor files name the features that they use, so a name's meaning never changes: add a new one instead.
+A feature is a product of factors, as in `macs*past(traffic,1,4,l2)`. A factor is a field of a kernel's Size, a name
+in `_DERIVED`, or one of `_FAMILIES` with its arguments. Predictor files store features as this text, so the meaning
+of a name never changes: add a new one instead.
 """
 
+import re
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial, reduce
+from operator import mul
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edgemeter.lowering.rows import BLAS_ROWS, FLASH_TILE_ROWS, SIZE_FIELDS
+from edgemeter.predictor.machine import USUAL_MACHINE, USUAL_TILE, Machine
+from edgemeter.records.quantities import MB
 
 Array = NDArray[np.float64]
 
-_MB = float(1 << 20)
 _WHOLES = ("footprint", "model_traffic")
 _GROW_WITH_BATCH = ("rows", "reads", "writes")
 _PLACES = {name: place for place, name in enumerate(SIZE_FIELDS)}
+# What grows faster than the batch. A table of single runs shows nothing of that, so there each sample counts alone.
+_BY_SAMPLE = "by_sample:"
+_MAX_FACTORS = 6
 
 
 def bytes_of(sizes: Array) -> tuple[Array, Array]:
@@ -31,47 +40,84 @@ class Features(dict[str, Array]):
     """Columns by name, each worked out on first use.
 
     `wholes` has `bytes_of`, summed over each kernel's model. It is empty where nothing reads those.
+    `tiles` has a row for each kernel, or is one Tile for all.
     """
 
-    def __init__(self, sizes: Array, wholes: Sequence[Array]) -> None:
+    def __init__(
+        self, sizes: Array, wholes: Sequence[Array], machine: Machine = USUAL_MACHINE, tiles: Any = USUAL_TILE
+    ) -> None:
         super().__init__(zip(_WHOLES, wholes, strict=False))
         self._fields = np.ascontiguousarray(sizes.T)
+        self.machine = machine
+        self.tiles = tiles
 
     def __missing__(self, name: str) -> Array:
-        self[name] = column = self._fields[_PLACES[name]] if name in _PLACES else _DERIVED[name](self)
+        self[name] = column = self._fields[_PLACES[name]] if name in _PLACES else _formula(name)(self)
         return column
 
     @cached_property
     def of_one_sample(self) -> "Features":
         """The same kernels at a batch of one."""
         sizes = [self[name] / self["batch"] if name in _GROW_WITH_BATCH else self[name] for name in SIZE_FIELDS]
-        return Features(np.transpose(sizes), [self[name] for name in _WHOLES if name in self])
+        wholes = [self[name] for name in _WHOLES if name in self]
+        return Features(np.transpose(sizes), wholes, self.machine, self.tiles)
 
-    def of_one_row(self, places: NDArray[np.intp]) -> "Features":
-        """Those kernels, with one row each."""
+    def of_one_row(self, places: NDArray[np.intp]) -> tuple[Array, list[Array]]:
+        """The sizes and the wholes of those kernels, with one row each."""
         sizes = {name: self[name][places] for name in SIZE_FIELDS}
         sizes |= {name: sizes[name] / sizes["rows"] for name in _GROW_WITH_BATCH}
         sizes["batch"] = np.ones(len(places))
-        return Features(np.transpose(list(sizes.values())), [self[name][places] for name in _WHOLES if name in self])
+        return np.transpose(list(sizes.values())), [self[name][places] for name in _WHOLES if name in self]
 
     def matrix(self, names: Sequence[str]) -> Array:
         """One row for each name."""
         return np.array([self[name] for name in names])
 
 
-def _up(values: Array, tile: int) -> Array:
-    return np.ceil(values / tile) * tile
+def _side(f: Features, side: str) -> Any:
+    """A number, or `m`, `n` or `k` for the rows, columns or depth of each kernel's own tile."""
+    return int(side) if side.isdigit() else np.asarray(f.tiles)[..., "mnk".index(side)]
 
 
-def _ramp(size: Array, low_mb: float, high_mb: float) -> Array:
-    """From 0 to 1 as `size` outgrows a cache. The fit finds out which of these steps a device has."""
-    return np.interp(size, (low_mb * _MB, high_mb * _MB), (0, 1))
+def _up(values: Array, tile: Any) -> Array:
+    return np.asarray(np.ceil(values / tile) * tile)
 
 
-def _line_padding(f: Features, tile: int) -> Array:
+def _rounded(name: str, side: str, f: Features) -> Array:
+    """Up to whole tiles."""
+    return f[name] if side == "1" else _up(f[name], _side(f, side))
+
+
+def _tiled(m: str, n: str, k: str, f: Features) -> Array:
+    """Multiply-adds, with the product's three sizes rounded up to whole tiles."""
+    return _rounded("rows", m, f) * f["groups"] * f["taps"] * _rounded("depth", k, f) * _rounded("columns", n, f)
+
+
+def _leftover(side: str, f: Features) -> Array:
+    """The columns past the last whole tile. Some kernels take those one at a time."""
+    return np.asarray(f["columns"] % _side(f, side))
+
+
+def _line_padding(side: str, f: Features) -> Array:
     """How much larger an image gets when its lines are whole tiles. A matrix's rows are one line."""
     line = np.where(f["width"] > 1, f["width"], f["rows"])
-    return _up(line, tile) / line
+    return _up(line, _side(f, side)) / line
+
+
+def _past(name: str, low: str, high: str, unit: str, f: Features) -> Array:
+    """From 0 to 1, as a count of bytes grows from `low` to `high` times a cache's size, or from so many MB."""
+    size = MB if unit == "mb" else getattr(f.machine, unit).size_bytes
+    return np.interp(f[name], (float(low) * size, float(high) * size), (0, 1))
+
+
+_NAME, _NUMBER, _SIDE = "([a-z_]+)", r"([0-9]{1,4}(?:\.[0-9]{1,8})?)", "([mnk]|[1-9][0-9]{0,3})"
+_FAMILIES: dict[str, Callable[..., Array]] = {
+    rf"tiled\({_SIDE},{_SIDE},{_SIDE}\)": _tiled,
+    rf"rounded\({_NAME},{_SIDE}\)": _rounded,
+    rf"leftover\({_SIDE}\)": _leftover,
+    rf"line_padding\({_SIDE}\)": _line_padding,
+    rf"past\({_NAME},{_NUMBER},{_NUMBER},(mb|l2|l3)\)": _past,
+}
 
 
 def _alignment(values: Array) -> Array:
@@ -85,122 +131,64 @@ _DERIVED: dict[str, Callable[[Features], Array]] = {
     "stride": lambda f: f["window_stride"] * f["axis_step"] * f["zoom"] * f["moved_blocks"] * (1 + f["transposed"]),
     "dilation": lambda f: f["window_dilation"] + f["scattered"],
     "edge": lambda f: f["padded"] + f["uneven"] + f["rescaled"],
+    # Counts of work.
     "calls": lambda f: np.ones_like(f["rows"]),
     "runs": lambda f: f["rows"] * f["groups"],
     "window_reads": lambda f: f["runs"] * f["taps"] * f["depth"],
     "matrix_elements": lambda f: f["groups"] * f["taps"] * f["depth"] * f["columns"],
     "macs": lambda f: f["window_reads"] * f["columns"],
-    # Micro-kernels work on whole tiles of columns, depth and rows.
-    "macs_n8": lambda f: f["window_reads"] * _up(f["columns"], 8),
-    "macs_n16": lambda f: f["window_reads"] * _up(f["columns"], 16),
-    "macs_n32": lambda f: f["window_reads"] * _up(f["columns"], 32),
-    "macs_n8_k8": lambda f: f["macs_n8"] * _up(f["depth"], 8) / f["depth"],
-    "macs_n16_k4": lambda f: f["macs_n16"] * _up(f["depth"], 4) / f["depth"],
-    "macs_n32_k32": lambda f: f["macs_n32"] * _up(f["depth"], 32) / f["depth"],
-    "macs_n16_m5": lambda f: f["macs_n16"] * _up(f["rows"], 5) / f["rows"],
-    "macs_n16_m6": lambda f: f["macs_n16"] * _up(f["rows"], 6) / f["rows"],
-    "macs_n4": lambda f: f["window_reads"] * _up(f["columns"], 4),
-    "macs_n4_k4": lambda f: f["macs_n4"] * _up(f["depth"], 4) / f["depth"],
-    "macs_n8_k4": lambda f: f["macs_n8"] * _up(f["depth"], 4) / f["depth"],
-    "macs_n8_m8": lambda f: f["macs_n8"] * _up(f["rows"], 8) / f["rows"],
-    "macs_n16_m16": lambda f: f["macs_n16"] * _up(f["rows"], 16) / f["rows"],
-    "macs_n8_w8": lambda f: f["macs_n8_k4"] * _line_padding(f, 8),
-    "macs_n8_w16": lambda f: f["macs_n8_k4"] * _line_padding(f, 16),
-    # Some take the channels past the last whole vector one at a time.
-    "macs_past_n8": lambda f: f["window_reads"] * (f["columns"] % 8),
-    "macs_past_n16": lambda f: f["window_reads"] * (f["columns"] % 16),
-    "macs_few_rows": lambda f: f["macs"] * np.interp(f["rows"], (64, 196), (1, 0)),
-    "macs_grouped": lambda f: f["macs"] * (f["groups"] > 1),
-    "macs_past_3x3": lambda f: f["macs"] * (f["taps"] > 9),
-    "macs_strided": lambda f: f["macs"] * (f["stride"] > 1),
+    "reduction": lambda f: f["depth"] * f["taps"],
+    "elements": lambda f: f["reads"] + f["writes"],
+    "weight_elements": lambda f: f["weight_bytes"] / np.maximum(f["item_bytes"], 1),
+    "cache_elements": lambda f: f["matrix_elements"] * (f["weight_bytes"] == 0),  # attention's second operand
+    "macs_past_one_row": lambda f: f["macs"] - f["matrix_elements"],
+    # An accelerator's arithmetic takes time only where it outlasts the fetching of the weights.
+    "macs_past_fetch": lambda f: f["matrix_elements"] * np.maximum(f["rows"] - 256, 0),
+    # Counts of bytes.
+    "traffic": lambda f: f["elements"] * f["item_bytes"],
+    # The lines of input and output that one pass of the window needs at once, in float32.
+    "band": lambda f: 4 * f["span"] * f["width"] * (f["depth"] + f["columns"]),
+    # With many rows, the next weights arrive while the last are still in use.
+    "waited_weights": lambda f: f["weight_bytes"] / (1 + f["rows"] / 32),
+    # Between two runs of a kernel, the rest of its model pushes its code and its buffers out of the caches.
+    "others": lambda f: f["footprint"] + f["model_traffic"] - f["weight_bytes"] - f["traffic"],
+    # Factors, most of which say from 0 to 1 whether a kernel takes some path.
+    "few_rows": lambda f: np.interp(f["rows"], (64, 196), (1, 0)),
+    "one_row": lambda f: 1.0 * (f["rows"] == 1),
+    "batched": lambda f: 1.0 * (f["rows"] >= BLAS_ROWS),
+    "unbatched": lambda f: 1 - f["batched"],
+    "some_rows": lambda f: f["unbatched"] * (f["rows"] > 1),
+    "by_query": lambda f: 1.0 * (f["rows"] < FLASH_TILE_ROWS),
+    "in_query_tiles": lambda f: 1 - f["by_query"],
+    "grouped": lambda f: 1.0 * (f["groups"] > 1),
+    "strided": lambda f: 1.0 * (f["stride"] > 1),
+    "windowed": lambda f: 1.0 * (f["taps"] > 1),
+    "wide_window": lambda f: 1.0 * (f["taps"] > 9),
+    "wide": lambda f: np.interp(f["columns"], (128, 1024), (0, 1)),
+    "long_sum": lambda f: np.interp(f["reduction"], (1024, 8192), (0, 1)),
+    "capped_span": lambda f: np.minimum(f["span"], 11),
+    "per_line": lambda f: 1 / f["width"],
+    "stacked": lambda f: 1.0 * (f["width"] > 1) * (f["rows"] > 3 * f["width"] ** 2),  # far more lines than a square has
+    "volume": lambda f: 1.0 * (f["frames"] > 1),
     # Winograd's method saves most of the arithmetic of a plain 3x3 convolution, and transforms its tensors and weights.
     "winograd": lambda f: (
         1.0 * (f["taps"] == 9) * (f["span"] == 3) * (f["stride"] * f["dilation"] == 1) * (f["depth"] > 8)
     ),
-    "macs_direct": lambda f: f["macs"] * (1 - f["winograd"]),
-    "macs_winograd": lambda f: f["macs"] * f["winograd"] * _line_padding(f, 4) ** 2,
-    "winograd_elements": lambda f: f["elements"] * f["winograd"],
-    "winograd_weights": lambda f: f["matrix_elements"] * f["winograd"],
-    # An accelerator's arithmetic takes time only where it outlasts the fetching of the weights, or its tensors spill.
-    "macs_past_fetch": lambda f: f["matrix_elements"] * np.maximum(f["rows"] - 256, 0),
-    "weight_elements": lambda f: f["weight_bytes"] / np.maximum(f["item_bytes"], 1),
-    "macs_by_frames": lambda f: f["macs"] * (f["width"] > 1) * (f["rows"] > 3 * f["width"] ** 2),
-    "macs_in_3d": lambda f: f["macs"] * (f["frames"] > 1),
-    "macs_spilled": lambda f: f["macs"] * _ramp(f["traffic"], 4, 32),
-    "is_batched": lambda f: np.where(f["rows"] >= BLAS_ROWS, 1.0, 0.0),
-    "macs_one_row": lambda f: f["macs"] * (f["rows"] == 1),
-    "macs_past_one_row": lambda f: f["macs"] - f["matrix_elements"],
-    "cache_elements": lambda f: f["matrix_elements"] * (f["weight_bytes"] == 0),  # attention's second operand
-    "macs_unbatched": lambda f: f["macs"] * (f["rows"] > 1) * (1 - f["is_batched"]),
-    "macs_batched": lambda f: f["macs"] * f["is_batched"],
-    "macs_by_query": lambda f: f["macs"] * (f["rows"] < FLASH_TILE_ROWS),
-    "macs_in_query_tiles": lambda f: f["macs"] - f["macs_by_query"],
-    "weights_unbatched": lambda f: f["matrix_elements"] * (1 - f["is_batched"]),
-    "weights_batched": lambda f: f["matrix_elements"] * f["is_batched"],
-    "large_weights_batched": lambda f: f["weights_batched"] * _ramp(4 * f["matrix_elements"], 8, 48),
-    "weights_past_96mb": lambda f: f["weight_bytes"] * _ramp(f["footprint"], 8, 96),
-    "macs_by_span": lambda f: f["macs"] * np.minimum(f["span"], 11),
-    "macs_long_sum": lambda f: f["macs"] * np.interp(f["reduction"], (1024, 8192), (0, 1)),
-    "macs_large_traffic": lambda f: f["macs"] * _ramp(f["traffic"], 1, 4),
-    "macs_large_matrix": lambda f: f["macs"] * _ramp(4 * f["matrix_elements"], 0.03, 0.5),
-    # The band is the lines of input and output that one pass of the window needs at once.
-    "macs_large_band": lambda f: f["macs"] * _ramp(4 * f["span"] * f["width"] * (f["depth"] + f["columns"]), 0, 2),
-    "macs_inside": lambda f: f["macs_n8"] * f["valid"],
-    "macs_at_edge": lambda f: f["macs_n8"] * f["edge"],
-    "macs_per_line": lambda f: f["macs_n8"] / f["width"],
-    "tiles_n8": lambda f: f["runs"] * _up(f["columns"], 8),
-    "tiles_n16": lambda f: f["runs"] * _up(f["columns"], 16),
-    "tap_tiles": lambda f: f["tiles_n16"] * f["taps"],
-    # Some kernels make a pass over their results for each channel of the input.
-    "passes": lambda f: f["tiles_n16"] * f["depth"],
-    "large_passes": lambda f: f["passes"] * _ramp(4 * f["writes"], 0.5, 2),
-    "taps_visited": lambda f: f["runs"] * f["taps"],
-    "lines": lambda f: f["runs"] * f["columns"] / f["width"],
-    "large_matrix_elements": lambda f: f["matrix_elements"] * _ramp(4 * f["matrix_elements"], 0.25, 2),
-    "large_window_reads": lambda f: f["window_reads"] * _ramp(4 * f["window_reads"], 0.25, 2),
-    "wide_writes": lambda f: f["writes"] * np.interp(f["columns"], (128, 1024), (0, 1)),
-    "strided_columns": lambda f: f["columns"] * (f["stride"] > 1) * (f["taps"] > 1),
-    "elements": lambda f: f["reads"] + f["writes"],
-    "unaligned_elements": lambda f: f["elements"] * (f["columns"] % 4 > 0),
-    "scattered_writes": lambda f: f["writes"] * (f["dilation"] > 1),
-    "scattered_runs": lambda f: f["runs"] * (f["dilation"] > 1),
-    "rescaled_writes": lambda f: f["writes"] * f["edge"],
-    # Steps of a large power of two bytes all land in the same few sets of a cache.
-    "step_alignment": lambda f: np.max([f[f"{name}_alignment"] for name in ("rows", "columns", "span")], axis=0),
-    "aliased_writes": lambda f: f["writes"] * np.interp(f["step_alignment"] * f["item_bytes"], (256, 2048), (0, 1)),
-    "large_aliased_writes": lambda f: f["aliased_writes"] * _ramp(f["traffic"], 0.5, 3),
-    "large_elements": lambda f: f["elements"] * _ramp(f["traffic"], 1, 4),
+    "direct": lambda f: 1 - f["winograd"],
     # A pool either slides, or has one window as wide as its image.
-    "sliding_elements": lambda f: f["elements"] * (f["width"] > 1),
-    "sliding_macs": lambda f: f["macs"] * (f["width"] > 1),
-    "pooled_reads": lambda f: f["reads"] * (f["width"] == 1),
-    "pooled_taps": lambda f: f["taps"] * (f["width"] == 1),
-    "clamped": lambda f: f["writes"] * (f["clamp"] > 0),
-    "clamped_apart": lambda f: f["writes"] * (f["clamp"] > 1),
-    "curved": lambda f: f["writes"] * f["curve"],
-    "summed": lambda f: f["writes"] * f["residual"],
-    "traffic": lambda f: (f["reads"] + f["writes"]) * f["item_bytes"],
-    "traffic_past_1mb": lambda f: f["traffic"] * _ramp(f["traffic"], 0.25, 1),
-    "traffic_past_3mb": lambda f: f["traffic"] * _ramp(f["traffic"], 1, 3),
-    "traffic_past_32mb": lambda f: f["traffic"] * _ramp(f["traffic"], 4, 32),
-    "past_1mb": lambda f: _ramp(f["footprint"], 0.25, 1),
-    "weights_past_1mb": lambda f: f["weight_bytes"] * f["past_1mb"],
-    "weights_past_16mb": lambda f: f["weight_bytes"] * _ramp(f["footprint"], 4, 16),
-    "weights_past_48mb": lambda f: f["weight_bytes"] * _ramp(f["footprint"], 16, 48),
-    # With many rows, the next weights arrive while the last are still in use.
-    "waited_weights": lambda f: f["weight_bytes"] / (1 + f["rows"] / 32),
-    "waited_weights_past_1mb": lambda f: f["waited_weights"] * f["past_1mb"],
-    "waited_weights_past_16mb": lambda f: f["waited_weights"] * _ramp(f["footprint"], 4, 16),
-    "waited_weights_past_48mb": lambda f: f["waited_weights"] * _ramp(f["footprint"], 16, 48),
-    "runs_past_1mb": lambda f: f["runs"] * f["past_1mb"],
-    # Between two runs of a kernel, the rest of its model pushes its code and its buffers out of the caches.
-    "others": lambda f: f["footprint"] + f["model_traffic"] - f["weight_bytes"] - f["traffic"],
-    "cold": lambda f: _ramp(f["others"], 4, 24),
-    "colder": lambda f: _ramp(f["others"], 32, 160),
-    "cold_traffic": lambda f: f["traffic"] * f["cold"],
-    "colder_traffic": lambda f: f["traffic"] * f["colder"],
-    "cold_weights": lambda f: f["weight_bytes"] * f["cold"],
-    "reduction": lambda f: f["depth"] * f["taps"],
+    "sliding": lambda f: 1.0 * (f["width"] > 1),
+    "pooled": lambda f: 1.0 * (f["width"] == 1),
+    "one_block": lambda f: 1.0 * (f["rows"] <= f["reduced"]),  # no axis before the reduced ones has several elements
+    "unaligned": lambda f: 1.0 * (f["columns"] % 4 > 0),
+    "gapped": lambda f: 1.0 * (f["dilation"] > 1),
+    "clamping": lambda f: 1.0 * (f["clamp"] > 0),
+    "clamping_apart": lambda f: 1.0 * (f["clamp"] > 1),
+    # Steps of a large power of two bytes all land in the same few sets of a cache.
+    "aliased": lambda f: np.interp(
+        np.max([f[f"{name}_alignment"] for name in ("rows", "columns", "span")], axis=0) * f["item_bytes"],
+        (256, 2048),
+        (0, 1),
+    ),
     "rows_alignment": lambda f: _alignment(f["rows"]),
     "columns_alignment": lambda f: _alignment(f["columns"]),
     "depth_alignment": lambda f: _alignment(f["depth"]),
@@ -209,25 +197,37 @@ _DERIVED: dict[str, Callable[[Features], Array]] = {
 }
 
 
-def _by_sample(name: str, f: Features) -> Array:
-    return f["batch"] * f.of_one_sample[name]
+@lru_cache(1 << 10)
+def _formula(name: str) -> Callable[[Features], Array]:
+    """Raises KeyError for text that is no feature."""
+    if name in _DERIVED:
+        return _DERIVED[name]
+    if name.startswith(_BY_SAMPLE) and ":" not in (inner := name.removeprefix(_BY_SAMPLE)):
+        return lambda f: f["batch"] * f.of_one_sample[inner]
+    if 1 < len(factors := name.split("*", _MAX_FACTORS)) <= _MAX_FACTORS:
+        return lambda f: reduce(mul, map(f.__getitem__, factors))
+    for pattern, family in _FAMILIES.items():
+        if called := re.fullmatch(pattern, name):
+            return partial(family, *called.groups())
+    raise KeyError(name)
 
 
-# These grow faster than the batch. A table of single runs shows nothing of that, so there each sample counts alone.
-_SPILLS = """
-traffic_past_3mb traffic_past_32mb large_elements macs_large_traffic large_window_reads macs_past_fetch macs_spilled
-"""
-_DERIVED |= {f"{name}_by_sample": partial(_by_sample, name) for name in _SPILLS.split()}
-KNOWN = frozenset((*SIZE_FIELDS, *_WHOLES, *_DERIVED))
+def _can_compute(names: Sequence[str], wholes: Sequence[Array]) -> bool:
+    try:
+        Features(np.ones((1, len(SIZE_FIELDS))), wholes).matrix(names)
+    except KeyError:
+        return False
+    return True
+
+
+@lru_cache(1 << 10)
+def is_feature(name: str) -> bool:
+    return _can_compute([name], [np.ones(1)] * len(_WHOLES))
 
 
 def reads_whole_model(names: Sequence[str]) -> bool:
     """Whether any of these features depends on more than its own kernel."""
-    try:
-        Features(np.ones((1, len(SIZE_FIELDS))), []).matrix(names)
-    except KeyError:
-        return True
-    return False
+    return not _can_compute(names, [])
 
 
 _TREE_FEATURES = """

@@ -3,6 +3,9 @@
 import math
 import os
 from collections.abc import Iterable
+from functools import cache
+from itertools import filterfalse
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -14,7 +17,8 @@ from edgemeter.lowering.footprint import AMOUNTS
 from edgemeter.lowering.rows import KernelKey
 from edgemeter.lowering.rules.table import unknown_rules
 from edgemeter.predictor.domain import TrainingDomain
-from edgemeter.predictor.features import KNOWN
+from edgemeter.predictor.features import is_feature
+from edgemeter.predictor.machine import Machine
 from edgemeter.predictor.quantities.energy import EnergyModel
 from edgemeter.predictor.quantities.memory import MemoryModel
 from edgemeter.predictor.threads import Scaling
@@ -24,7 +28,7 @@ from edgemeter.records.files import StrPath, check_output, decode_unicode, read_
 from edgemeter.records.results.evaluation import Evaluation, Scores
 from edgemeter.records.setup import Setup
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 SUFFIX = ".predictor"
 TREE_NODE = np.dtype([("feature", "<u2"), ("child", "<u4"), ("number", "<f4")])
 MAX_TREE_DEPTH = 16
@@ -86,6 +90,7 @@ class PredictorFile(msgspec.Struct, frozen=True, kw_only=True):
     memory: MemoryModel | None = None
     energy: EnergyModel | None = None
     scalings: tuple[Scaling, ...] = ()  # to more threads. One with the threads of `setup` applies to every kernel
+    machine: Machine | None = None
     kinds: dict[KernelKey, CostModel]
     tree_features: tuple[str, ...] = ()
     tree_depth: Annotated[int, msgspec.Meta(ge=0, le=MAX_TREE_DEPTH)] = 0
@@ -111,9 +116,10 @@ def read_predictor(path: StrPath) -> PredictorFile:
 
 def _parsed(path: StrPath, text: str) -> PredictorFile:
     stored = decode_stored(path, text, "predictor", FORMAT_VERSION, PredictorFile, _REBUILD)
+    stored = _from_version_2(stored) if stored.version <= 2 else stored
     used = {name for kind in stored.kinds.values() for name in (*kind.coefficients, *kind.limits)}
     amounts = stored.memory.coefficients.keys() - AMOUNTS if stored.memory else ()
-    if unknown := sorted((used.union(stored.tree_features) - KNOWN).union(amounts)):
+    if unknown := sorted({*filterfalse(is_feature, used.union(stored.tree_features)), *amounts}):
         raise EdgemeterError(path, f"it uses features that this release lacks ({some(unknown)})", "Upgrade edgemeter")
     if unknown := unknown_rules(stored.rules):
         raise EdgemeterError(path, f"it has rules that this release lacks ({some(unknown)})", "Upgrade edgemeter")
@@ -124,6 +130,24 @@ def _parsed(path: StrPath, text: str) -> PredictorFile:
     if not (has_costs and _trees_hold(stored) and all(s.kinds.keys() >= stored.kinds.keys() for s in stored.scalings)):
         raise EdgemeterError(path, "the predictor's cost models are damaged", _REBUILD)
     return stored
+
+
+@cache
+def _version_2_features() -> dict[str, str]:
+    """Until then, each tile and each size of cache had features with names of their own."""
+    lines = Path(__file__).with_name("version_2_features.tsv").read_text("utf-8").splitlines()
+    return dict(line.split("\t") for line in lines)
+
+
+def _from_version_2(stored: PredictorFile) -> PredictorFile:
+    spelled = _version_2_features()
+
+    def respelled(model: CostModel) -> CostModel:
+        coefficients = {spelled.get(name, name): value for name, value in model.coefficients.items()}
+        return msgspec.structs.replace(model, coefficients=coefficients)
+
+    kinds = {key: respelled(model) for key, model in stored.kinds.items()}
+    return msgspec.structs.replace(stored, version=FORMAT_VERSION, kinds=kinds)
 
 
 def check_predictor_output(path: StrPath, inputs: Iterable[StrPath] = ()) -> None:

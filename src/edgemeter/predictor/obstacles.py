@@ -7,11 +7,12 @@ from edgemeter.graph.dependence import sizing_warning
 from edgemeter.graph.model import Graph
 from edgemeter.lowering.dialects import ANY_FORMAT
 from edgemeter.predictor.file import PredictorFile
+from edgemeter.predictor.quantities.memory import runtime_memory
 from edgemeter.records.doubts import Doubt
 from edgemeter.records.errors import some
+from edgemeter.records.quantities import MB
 from edgemeter.records.runtimes import facts_of, runtime_title
 
-_MB = 1 << 20
 _HELD = ("weights", "reordered_weights", "other_constants", "tables", "state", "live_tensors")
 
 
@@ -56,7 +57,7 @@ def unsupported(ops: list[str]) -> Doubt:
 def about_ram(graph: Graph, amounts: Mapping[str, float], stored: PredictorFile) -> Iterator[Doubt]:
     if not stored.setup.ram_bytes:
         return
-    ram_mb = stored.setup.ram_bytes / _MB
+    ram_mb = stored.setup.ram_bytes / MB
     needed_mb, most_mb = needed_ram(amounts, stored, is_for_language=bool(graph.decoder))
     if most_mb <= ram_mb:
         return
@@ -70,17 +71,18 @@ def about_ram(graph: Graph, amounts: Mapping[str, float], stored: PredictorFile)
 
 
 def needed_ram(amounts: Mapping[str, float], stored: PredictorFile, *, is_for_language: bool) -> tuple[float, float]:
-    """The MB that it needs, and that it may need.
+    """The MB that it needs, and that it may need, with the runtime's own.
 
     Where memory was never measured, only the weights and tensors are certain, and floats may be kept at half size.
     """
+    runtime_mb = runtime_memory(stored.memory, stored.setup) or 0
     if stored.memory:
         peak = stored.memory.estimate(amounts)
-        return peak.value, peak.high
+        return peak.value + runtime_mb, peak.high + runtime_mb
     held = sum([amounts[name] for name in _HELD])
-    return held if is_for_language else held / 2, held
+    return held if is_for_language else held / 2, held + runtime_mb
 
 
 def is_within_ram(amounts: Mapping[str, float], stored: PredictorFile) -> bool:
     ram_bytes = stored.setup.ram_bytes
-    return not ram_bytes or needed_ram(amounts, stored, is_for_language=False)[1] * _MB < ram_bytes / 2
+    return not ram_bytes or needed_ram(amounts, stored, is_for_language=False)[1] * MB < ram_bytes / 2

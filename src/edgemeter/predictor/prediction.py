@@ -90,6 +90,7 @@ class Prediction(Shown, frozen=True, kw_only=True):
     memory_mb: float | None = None  # a Measurement's `peak_memory_mb`
     memory_low_mb: float | None = None
     memory_high_mb: float | None = None
+    runtime_memory_mb: float | None = None  # that the runtime itself takes at its first model, besides
     energy_mj: float | None = None  # of one run, if the predictor's table had energies
     energy_low_mj: float | None = None
     energy_high_mj: float | None = None

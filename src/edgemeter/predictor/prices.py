@@ -73,7 +73,8 @@ class Prices:
         elif cost_models.trees_read_whole_model:
             learned = np.column_stack((rows, np.ones(len(rows))))
         else:
-            factors = cost_models.correction(cost_models.rows[rows[:, 0].astype(np.intp)], Features(rows[:, 1:], []))
+            chosen = cost_models.rows[rows[:, 0].astype(np.intp)]
+            factors = cost_models.correction(chosen, cost_models.features(chosen, rows[:, 1:], []))
             learned = np.column_stack((rows, factors))
         end = len(self._ids)
         if end > len(self._table):
@@ -84,8 +85,8 @@ class Prices:
     def _priced(self, rows: Array, wholes: list[Array], factors: Array | None) -> Array:
         cost_models = self.cost_models
         numbers = rows[:, 0].astype(np.intp)
-        features = Features(rows[:, 1:], wholes)
         chosen = cost_models.rows[numbers]
+        features = cost_models.features(chosen, rows[:, 1:], wholes)
         ms = cost_models.estimate(chosen, features, factors)
         falls_back = cost_models.falls_back[numbers]
         if cost_models.is_from_table and (np.count_nonzero(falls_back) or np.count_nonzero(features["batch"] > 1)):
@@ -107,6 +108,7 @@ def _bound_by_one_row(cost_models: CostModels, numbers: NDArray[np.intp], featur
         return
     singles = np.array([cost_models.for_one_row(number) for number in numbers[unfitted].tolist()], np.intp)
     if len(places := unfitted[singles >= 0]):
-        one_ms = cost_models.estimate(cost_models.rows[singles[singles >= 0]], features.of_one_row(places))
+        chosen = cost_models.rows[singles[singles >= 0]]
+        one_ms = cost_models.estimate(chosen, cost_models.features(chosen, *features.of_one_row(places)))
         most_ms = np.where(is_batch[places], one_ms * features["rows"][places], np.inf)
         ms[places] = np.clip(ms[places], one_ms, most_ms)

@@ -11,7 +11,7 @@ from edgemeter.formats.network.layers import Layers
 from edgemeter.graph.workload import Step
 from edgemeter.predictor.prediction import KernelCost, Prediction
 from edgemeter.records.doubts import Doubt, of_kind, worth_a_warning
-from edgemeter.records.quantities import QUANTITIES, added
+from edgemeter.records.quantities import MB, QUANTITIES, added
 from edgemeter.records.results.steps import step_times
 from edgemeter.records.setup import Setup
 from edgemeter.records.tokens import Tokens
@@ -65,7 +65,7 @@ def combined(steps: Sequence[Priced], more_doubts: Sequence[Doubt] = ()) -> Pred
     largest = max((own for _, own in steps), key=lambda own: own.memory_mb or 0)
     doubts = [*_doubts_of_whole(largest, steps), *more_doubts]
     if len({step.model for step, _ in steps}) > 1 and not of_kind("certain", doubts):
-        doubts += _past_ram(largest.setup, figures)
+        doubts += _past_ram(largest.setup, figures, largest.runtime_memory_mb or 0)
     notable = worth_a_warning(doubts, figures["latency_ms"])
     for name in dict.fromkeys(step.name for step, _ in steps):
         named = [step for step in steps if step.step.name == name]
@@ -86,12 +86,12 @@ def combined(steps: Sequence[Priced], more_doubts: Sequence[Doubt] = ()) -> Pred
     )
 
 
-def _past_ram(setup: Setup, figures: Mapping[str, Any]) -> Iterator[Doubt]:
-    """Of models that are held together."""
-    ram_mb = (setup.ram_bytes or math.inf) / 2**20
-    if (figures["memory_mb"] or 0) > ram_mb:
-        message = f"its models need {figures['memory_mb']:,.0f} MB together, and the device has {ram_mb:,.0f} MB of RAM"
-        is_certain = figures["memory_low_mb"] > ram_mb
+def _past_ram(setup: Setup, figures: Mapping[str, Any], runtime_mb: float) -> Iterator[Doubt]:
+    """Of models that are held together, by one runtime."""
+    ram_mb = (setup.ram_bytes or math.inf) / MB
+    if figures["memory_mb"] and (needed_mb := figures["memory_mb"] + runtime_mb) > ram_mb:
+        message = f"its models need {needed_mb:,.0f} MB together, and the device has {ram_mb:,.0f} MB of RAM"
+        is_certain = figures["memory_low_mb"] + runtime_mb > ram_mb
         yield Doubt("over_ram", message, "certain") if is_certain else Doubt("near_ram", message, "unbounded")
 
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from edgemeter.records.durations import ms
 
+MB = 1 << 20  # bytes, of memory and of files alike
+
 
 class Estimate(NamedTuple):
     """With the ends of its 90% interval. A measured value is its own ends."""

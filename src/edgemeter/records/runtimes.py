@@ -20,6 +20,7 @@ class RuntimeFacts(NamedTuple):
     on_npu: tuple[str, ...] = _WHOLE_SILU
     checked_by: str | None = None  # the program that times a language model on it
     context_mb: float = 300  # the most that its driver for a GPU or an NPU is taken to hold
+    own_mb: float | None = None  # that it takes at its first model, whatever the model
 
     @property
     def takes(self) -> tuple[str, ...]:
@@ -31,8 +32,8 @@ _COMPILERS_FUSE = (*_WHOLE_SILU, *(f"{anchor}+{op}" for anchor in ("conv", "dens
 _CUDA_CONTEXT_MB = 1900  # the most in NetsPresso's tables for six Jetsons
 
 _FACTS = {
-    "litert": RuntimeFacts("LiteRT", "tflite", ("tflite",), "tflite", is_past_catalogue=True),
-    "benchmark_model": RuntimeFacts("TFLite", "tflite", ("tflite",), "tflite", also_called="tflite litert"),
+    "litert": RuntimeFacts("LiteRT", "tflite", ("tflite",), "tflite", is_past_catalogue=True, own_mb=10),
+    "benchmark_model": RuntimeFacts("TFLite", "tflite", ("tflite",), "tflite", also_called="tflite litert", own_mb=10),
     "armnn": RuntimeFacts("Arm NN", "armnn", ("tflite",)),
     "onnxruntime": RuntimeFacts(
         "ONNX Runtime",
@@ -42,6 +43,7 @@ _FACTS = {
         is_past_catalogue=True,
         on_gpu=("keep:padding",),
         context_mb=_CUDA_CONTEXT_MB,
+        own_mb=20,
     ),
     "openvino": RuntimeFacts("OpenVINO", "openvino", ("tflite",)),
     "tvm": RuntimeFacts("TVM", "tvm", converts=("tflite",)),

@@ -12,6 +12,7 @@ from edgemeter.diagnosis.layers import Result, by_type, layers_of
 from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.durations import ms
 from edgemeter.records.errors import printable
+from edgemeter.records.quantities import MB
 from edgemeter.records.results.evaluation import Evaluation
 from edgemeter.records.results.explanation import Explanation, Finding, ranked
 from edgemeter.records.results.measurement import Measurement, in_words
@@ -165,7 +166,7 @@ def _text(name: str, value: object) -> str:
     if isinstance(value, list | tuple):
         return ", ".join(_text(name, each) for each in value)
     if isinstance(value, int) and name.endswith("_bytes"):
-        return f"{value / 1e9:.1f} GB"
+        return f"{value / MB / 1024:.1f} GB"
     return "unknown" if value is None else {True: "yes", False: "no"}[value] if isinstance(value, bool) else str(value)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from edgemeter.records.durations import ms
 from edgemeter.records.errors import printable, some
+from edgemeter.records.quantities import MB
 from edgemeter.records.results.graph_listing import GraphListing
 from edgemeter.records.results.inspection import Port
 from edgemeter.records.results.preparation import Check, Preparation
@@ -56,7 +57,7 @@ def _agreement(check: Check) -> str:
 
 
 def _size(count: int) -> str:
-    return f"{count / 1e6:.2f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
+    return f"{count / MB:.2f} MB" if count >= MB else f"{count / 1024:.1f} KB"
 
 
 def _ports(side: str, ports: Iterable[Port]) -> list[tuple[str, str]]:

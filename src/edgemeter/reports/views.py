@@ -174,7 +174,12 @@ def _modules(found: "Prediction", top: int) -> list[Table]:
     return [Table("Time by module", columns, rows, "<>>>", shares, cuts_names=False)] if len(rows) > 1 else []
 
 
+def _runtimes_own(found: "Measurement | Prediction") -> str:
+    return f", and {found.runtime_memory_mb:.0f} MB for the runtime itself" if found.runtime_memory_mb else ""
+
+
 def _measurement(found: "Measurement", top: int) -> View:
+    peak_mb = found.peak_memory_mb
     spread = {"min": found.min_ms, **(found.percentiles_ms or {}), "max": found.max_ms}
     rows = [
         *_sustained(found),
@@ -184,10 +189,7 @@ def _measurement(found: "Measurement", top: int) -> View:
         ("start", f"load {ms(found.load_ms)}, first run {ms(found.first_run_ms)}"),
         ("runs", f"{found.runs or 'unknown'}, mean {ms(found.mean_ms)}, deviation {ms(found.std_ms)}"),
         ("spread", ", ".join(f"{name} {ms(value)}" for name, value in spread.items())),
-        (
-            "memory",
-            "unknown" if found.peak_memory_mb is None else f"{found.peak_memory_mb:.1f} MB at the peak",
-        ),
+        ("memory", "unknown" if peak_mb is None else f"{peak_mb:.1f} MB at the peak{_runtimes_own(found)}"),
     ]
     if found.pace_ms:
         rows.append(("pacing", f"{ms(found.pace_ms)} before each run"))
@@ -233,7 +235,7 @@ def _prediction(found: "Prediction", top: int) -> View:
     if found.memory_mb is not None:
         interval = f"{found.memory_low_mb:.1f} to {found.memory_high_mb:.1f} MB"
         context = f", with room for {found.context:,} tokens" if found.context else ""
-        rows.append(("memory", f"{found.memory_mb:.1f} MB at the peak (90% interval {interval}){context}"))
+        rows.append(("memory", f"{found.memory_mb:.1f} MB at the peak (90% interval {interval}){context}{_runtimes_own(found)}"))
     if energy := ENERGY.of(found):
         mj, low, high = map(ENERGY.shown, energy)
         includes = f", for {found.energy_includes}" if found.energy_includes else ""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from edgemeter.records.errors import printable
+from edgemeter.records.quantities import MB
 from edgemeter.records.results.measurement import Measurement
 from edgemeter.records.runtimes import facts_named
 from edgemeter.reports import terminal
@@ -56,7 +57,7 @@ def vlab_report(found: Measurement) -> dict[str, Any]:
         "nb_parameters_model": found.parameters,
         "postprocess_time": _times(None, None, None, None),
         "preprocess_time": _times(None, None, None, None),
-        "ram_peak_usage": _percent(found.peak_memory_mb and found.peak_memory_mb * (1 << 20), setup.ram_bytes),
+        "ram_peak_usage": _percent(found.peak_memory_mb and found.peak_memory_mb * MB, setup.ram_bytes),
         "ram_size": setup.ram_bytes,
         "target": setup.device,
         "temperature": found.temperature_c,

@@ -42,6 +42,7 @@ class Session:
         self.alive = True
         self.delegate = target.delegate or target.runtime.worker_delegate
         self.threads = target.threads if target.runtime.worker_sets_threads else None
+        self.runtime_mb: float | None = None  # that its first model took, which is too small to hold any itself
         self._key = os.urandom(4).hex()
         self._is_busy = False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115

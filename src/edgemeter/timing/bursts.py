@@ -1,16 +1,21 @@
 """Bursts of runs, each between two yardstick readings."""
 
 import bisect
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 
+from edgemeter.records.quantities import MB
 from edgemeter.runtimes.session import Session
 from edgemeter.timing.yardstick import QUIET_MARGIN
 
 _NO_LIMIT = 1e9
 _REWARM_BELOW_MS = 60.0  # a longer run refills the caches in a negligible part of its time
 _FLOOR_RANK = 3  # the floor is the third-lowest reading, so that one freak does not set it
+_IN_CACHES_BYTES = 4 * MB  # a model that holds less hardly waits for the memory
+_SMOOTHED = 7  # readings of the memory gauge, since one alone is off by a quarter
+_MEMORY_SHARE = 0.5  # of the memory's slowdown, that a large model is taken to feel
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +24,7 @@ class Burst:
     samples_ms: list[float]
     readings_ms: tuple[float, float]  # of the yardstick, before and after
     waited_ms: float | None = None  # for a core
+    memory_ms: float | None = None  # the memory gauge's reading after it
 
     @property
     def median_ms(self) -> float:
@@ -35,12 +41,18 @@ class Plan:
     pace_ms: float = 0.0
     force: bool = False  # run even if the device is noisy
     extra_warmups: int = 0
+    held_bytes: float = 0  # by the model
 
     @property
     def warmups(self) -> int:
         if self.run_ms > _REWARM_BELOW_MS or self.pace_ms:
             return 0
         return self.extra_warmups + (1 if self.run_ms > 0.3 else 2)
+
+    def request(self) -> dict[str, float]:
+        """As the worker takes it."""
+        timing = {"key": self.key, "runs": self.warmups + 1, "ms": self.ms, "pace_ms": self.pace_ms}
+        return timing | {"force": self.force, "reads_memory": self.held_bytes > _IN_CACHES_BYTES}
 
 
 class NoiseGate:
@@ -49,6 +61,9 @@ class NoiseGate:
     def __init__(self, expected_ms: float | None = None) -> None:
         self.expected_ms = expected_ms or _NO_LIMIT
         self.readings: list[float] = []  # in order of size
+        self._by_core: defaultdict[str, list[float]] = defaultdict(list)  # in order, too
+        self._latest_memory: deque[float] = deque(maxlen=_SMOOTHED)
+        self._memory_levels: list[float] = []
 
     @property
     def floor_ms(self) -> float:
@@ -68,16 +83,35 @@ class NoiseGate:
         limit = self.readings[:_FLOOR_RANK][-1] * QUIET_MARGIN
         return self.readings[bisect.bisect(self.readings, limit) // 10]
 
+    def core_slowdown(self, session: Session) -> float:
+        """Of the slowest core in use, against its own best. The runtime's threads must be asleep."""
+        worst = 1.0
+        for core, reading in session.call("the yardstick", "yardstick_by_core", threads=session.target.threads).items():
+            bisect.insort(own := self._by_core[core], reading)
+            worst = max(worst, reading / own[:_FLOOR_RANK][-1])
+        return worst
+
+    def _memory_slowdown(self, reading_ms: float) -> float:
+        self._latest_memory.append(reading_ms)
+        if len(self._latest_memory) < _SMOOTHED:
+            return 1.0
+        bisect.insort(self._memory_levels, level := median(self._latest_memory))
+        return level / self._memory_levels[len(self._memory_levels) // 4]
+
+    def disturbed(self, burst: Burst, slowdown: float) -> Burst:
+        """With the readings that the yardstick would have given, had it felt this slowdown too."""
+        if slowdown <= QUIET_MARGIN:
+            return burst
+        before, after = (max(reading, self.floor_ms * slowdown) for reading in burst.readings_ms)
+        return replace(burst, readings_ms=(before, after))
+
     def run(self, session: Session, subject: str, plans: Sequence[Plan], wait_ms: float) -> list[Burst]:
         """The bursts of as many plans as ran before the device stayed noisy for `wait_ms`."""
-        requests = [
-            {"key": p.key, "runs": p.warmups + 1, "ms": p.ms, "pace_ms": p.pace_ms, "force": p.force} for p in plans
-        ]
         replies = session.call(
             subject,
             "bursts",
             timeout_s=session.target.timeout_s + sum(wait_ms + p.ms + 2 * p.pace_ms for p in plans) / 1000,
-            plans=requests,
+            plans=[plan.request() for plan in plans],
             quiet_ms=self.floor_ms * QUIET_MARGIN,
             wait_ms=wait_ms,
             roam=session.target.threads == 1,
@@ -86,6 +120,9 @@ class NoiseGate:
         for plan, reply in zip(plans, replies, strict=False):
             samples = reply["samples_ms"]
             readings = (reply["before_ms"], reply["after_ms"])
-            bursts.append(Burst(samples[: plan.warmups], samples[plan.warmups :], readings, reply["waited_ms"]))
             self.note(readings)
+            warmups = plan.warmups
+            burst = Burst(samples[:warmups], samples[warmups:], readings, reply["waited_ms"], reply["memory_ms"])
+            slowdown = self._memory_slowdown(burst.memory_ms) ** _MEMORY_SHARE if burst.memory_ms else 1
+            bursts.append(self.disturbed(burst, slowdown))
         return bursts

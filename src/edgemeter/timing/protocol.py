@@ -1,10 +1,13 @@
 """Measuring models: short bursts of each in turn, until enough of them were undisturbed."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from statistics import median
 
 from edgemeter.records.errors import EdgemeterError, LinkError, RunError
+from edgemeter.records.quantities import MB
 from edgemeter.records.results.measurement import STEADY, Interrupted, Layer, Measurement, summary
 from edgemeter.runtimes.driver import Runs
 from edgemeter.runtimes.session import Session
@@ -49,18 +52,17 @@ def measure_jobs(
 
 def _take_turns(subjects: list["_Subject"], seconds: float) -> Iterator[float]:
     """Every model gets its time. Then those without a steady figure wait for a quiet spell. Yields the share done."""
-    shared = len(subjects) > 1
     deadline = time.perf_counter() + PATIENCE * seconds * len(subjects)
     while waiting := [subject for subject in subjects if not subject.error and subject.progress() < 1]:
         least = min(subject.progress() for subject in waiting)
         for subject in waiting:  # slow models sit out rounds, so that all span the same time
             if subject.progress() <= least + 0.05:
-                subject.attempt(subject.burst, shared, True)
+                subject.attempt(subject.burst, True)
         yield 0.9 * least
     while time.perf_counter() < deadline and (waiting := [s for s in subjects if not (s.error or s.is_steady())]):
         subject = min(waiting, key=lambda each: (len(each.gate.quiet(each.bursts)), each.tries))
         subject.tries += 1
-        subject.attempt(subject.burst, shared, False)
+        subject.attempt(subject.burst, False)
         yield 1 - 0.1 * len(waiting) / len(subjects)
 
 
@@ -97,6 +99,8 @@ class _Subject:
         if self.warmup_ms[0] < 1000:
             warmup_ms = min(50, 100 * self.seconds)
             self.warmup_ms += session.call(self.name, "time", key=self.model.key, runs=1, ms=warmup_ms)
+        memory = session.call(self.name, "memory")
+        self.held_bytes = (memory[0] - self.memory_before[0]) * MB if memory else math.inf
         if job.target.threads > 1:
             session.call(self.name, "settle")
 
@@ -110,15 +114,18 @@ class _Subject:
             return True
         return len(quiet) >= _QUIET_BURSTS and quiet[len(quiet) // 3 + 1] <= quiet[0] * 1.03
 
-    def burst(self, shared: bool, force: bool) -> None:
-        job = self.job
+    def burst(self, force: bool) -> None:
+        job, gate, session = self.job, self.gate, self.session
         start = time.perf_counter()
         threaded = job.target.threads > 1
-        plan = Plan(self.model.key, min(self.warmup_ms), _BURST_MS * (3 if threaded else 1), job.pace_ms, force)
-        bursts = self.gate.run(self.session, self.name, [plan], 0 if job.pace_ms else 1 if force else 20)
-        self.bursts += bursts
-        if bursts and threaded and shared:
-            self.session.call(self.name, "settle")  # or its threads would take cores from the next model
+        burst_ms = _BURST_MS * (3 if threaded else 1)
+        plan = Plan(self.model.key, min(self.warmup_ms), burst_ms, job.pace_ms, force, held_bytes=self.held_bytes)
+        slowdown = gate.core_slowdown(session) if threaded else 1
+        for burst in gate.run(session, self.name, [plan], 0 if job.pace_ms else 1 if force else 20):
+            if threaded:
+                session.call(self.name, "settle")  # or its threads would take cores from the yardstick
+                slowdown = max(slowdown, gate.core_slowdown(session))
+            self.bursts.append(gate.disturbed(burst, slowdown))
         self.spent_s += time.perf_counter() - start
 
     def result(self) -> Measurement | EdgemeterError:
@@ -141,6 +148,7 @@ class _Subject:
         warnings = [*job.warnings(), *self._warnings(latency_ms, noise)]
         if session.threads not in (None, job.target.threads):
             warnings.append(f"the runtime took {session.threads} of the {job.target.threads} threads that it was given")
+        gauged = [burst.memory_ms for burst in self.bursts if burst.memory_ms]
         layers: tuple[Layer, ...] = ()
         if cut_short:
             warnings.append(f"it was interrupted after {len(self.bursts)} rounds of timing")
@@ -157,7 +165,9 @@ class _Subject:
             load_ms=self.model.load_ms,
             first_run_ms=self.warmup_ms[0],
             peak_memory_mb=memory[1] - self.memory_before[0] if memory else None,
+            runtime_memory_mb=session.runtime_mb,
             yardstick_ms=self.gate.level_ms(),
+            memory_yardstick_ms=median(gauged) if gauged else None,
             seed=job.seed,
             waiting_share=self._waiting_share(),
             leading_warmups=len(self.warmup_ms),

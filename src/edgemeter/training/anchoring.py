@@ -64,7 +64,8 @@ def measure_anchors(
         msgspec.structs.replace(
             sample,
             use="memory" if found.noisy else "anchor",
-            memory=Peak(peak_mb, amounts) if (peak_mb := found.peak_memory_mb or 0) > 0 else None,
+            memory=_peak(found, amounts),
+            memory_yardstick_ms=found.memory_yardstick_ms,
             bursts=[(found.latency_ms, found.yardstick_ms, found.yardstick_ms)],
             cost_s=0,
             elapsed_s=elapsed_s,
@@ -72,3 +73,8 @@ def measure_anchors(
         for (sample, _, amounts), found in zip(chosen, results, strict=True)
         if isinstance(found, Measurement) and found.latency_ms and found.yardstick_ms
     ]
+
+
+def _peak(found: Measurement, amounts: dict[str, float]) -> Peak | None:
+    peak_mb = found.peak_memory_mb or 0
+    return Peak(peak_mb, amounts, found.runtime_memory_mb) if peak_mb > 0 else None

@@ -16,6 +16,7 @@ from edgemeter.timing.drivers import WorkerDriver
 _BURST_MS = 0.6
 # A network gets faster for several runs, as its weights, its code and its branches come back into the caches.
 _NETWORK_OPS, _NETWORK_RUNS, _NETWORK_BURST_MS = 16, 10, 12.0
+_NETWORK_BYTES = 4 << 20  # so does a single layer with so many weights
 _THREADED_BURST_MS = 10.0  # sleeping threads take some runs to wake, and to find cores of their own
 _SETTLES_BELOW_MS = 10.0
 _MAX_WAITING, _MAX_HELD_BYTES = 300, 900 << 20
@@ -69,6 +70,7 @@ class Bench:
         self.target = target = driver.target
         self.gate = NoiseGate()
         self.waiting: list[Timed] = []
+        self._core_slowdown = 1.0
         self._room_bytes = min((target.device.facts.ram_bytes or 2 << 30) // 8, _MAX_HELD_BYTES)
         self.setup = self.session.setup
         start = time.monotonic()
@@ -98,7 +100,8 @@ class Bench:
             if first_ms is None:
                 found.append((None, seconds))
             else:
-                is_network = len(graph.nodes) >= _NETWORK_OPS and self.target.threads == 1
+                is_large = len(graph.nodes) >= _NETWORK_OPS or len(data) >= _NETWORK_BYTES
+                is_network = is_large and self.target.threads == 1
                 self.waiting.append(Timed(key, _held_bytes(graph, data), first_ms, now_s, is_network=is_network))
                 found.append((self.waiting[-1], seconds + 0.005 * (first_ms + 0.3)))  # timing takes a few more runs
         return found
@@ -116,6 +119,8 @@ class Bench:
                 self._time([probe for probe in leaving if len(probe.bursts) < wanted], force=True)
             done.update(leaving)
             self.session.call("a probe", "unload", keys=[probe.key for probe in done])
+            if self.target.threads > 1:
+                self._check_cores(done)
         except RunError:
             self.session.close()
             self.waiting = []
@@ -123,6 +128,13 @@ class Bench:
         finished = [probe for probe in self.waiting if probe in done]
         self.waiting = [probe for probe in self.waiting if probe not in done]
         return finished
+
+    def _check_cores(self, probes: set[Timed]) -> None:
+        """Between probes, when no thread spins. A neighbour on any core, before them or after, disturbed them."""
+        before = self._core_slowdown
+        self._core_slowdown = self.gate.core_slowdown(self.session)
+        for probe in probes:
+            probe.bursts = [self.gate.disturbed(burst, max(before, self._core_slowdown)) for burst in probe.bursts]
 
     def _time(self, probes: list[Timed], *, force: bool) -> None:
         plans = [self._plan(probe, force) for probe in probes]
@@ -135,10 +147,11 @@ class Bench:
 
     def _plan(self, probe: Timed, force: bool) -> Plan:
         if probe.is_network:
-            return Plan(probe.key, probe.run_ms, min(_NETWORK_RUNS * probe.run_ms, _NETWORK_BURST_MS), force=force)
+            ms = min(_NETWORK_RUNS * probe.run_ms, _NETWORK_BURST_MS)
+            return Plan(probe.key, probe.run_ms, ms, force=force, held_bytes=probe.size)
         settling = self.target.runtime.settling_runs if probe.run_ms < _SETTLES_BELOW_MS else 0
         ms = _BURST_MS if self.target.threads == 1 else _THREADED_BURST_MS
-        return Plan(probe.key, probe.run_ms, ms, force=force, extra_warmups=settling)
+        return Plan(probe.key, probe.run_ms, ms, force=force, extra_warmups=settling, held_bytes=probe.size)
 
     def _settled(self, probe: Timed) -> bool:
         """Two quiet bursts that agree, or enough tries."""

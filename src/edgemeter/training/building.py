@@ -68,6 +68,7 @@ def build_predictor(
             report(Progress("fitting", journal.elapsed_s, own_s, len(journal.samples)))
             return warnings
 
+        target.occupy()  # waiting for the device is no part of the budget
         started = time.monotonic() - journals[0].elapsed_s
         warnings = probe(journals[0], target.threads, first_s, None)
         assert journals[0].header

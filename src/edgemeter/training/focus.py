@@ -23,8 +23,8 @@ def _outline(rows: Sequence[Row]) -> list[tuple[KernelKey, Array, Array]]:
     data = Dataset([Kernels.of(rows)], [1])
     found = []
     for key, members in data.members.items():
-        features = data.features(members)
-        costs = sum(cost * features[term.feature] for term, cost in costs_of(key, False).items()) * data.times[members]
+        features = data.features(key)
+        costs = sum(cost * features[term.feature] for term, cost in costs_of(key).items()) * data.times[members]
         found.append((key, costs, np.log(features.matrix(_SIZES).T + 1)))
     total = sum(costs.sum() for _, costs, _ in found)
     return [(key, costs / total, sizes) for key, costs, sizes in found]

@@ -39,6 +39,7 @@ class Peak(msgspec.Struct, frozen=True):
 
     peak_mb: _Positive
     amounts: dict[str, Annotated[float, msgspec.Meta(ge=0, le=1e9)]]
+    runtime_mb: Annotated[float, msgspec.Meta(ge=0, le=1e9)] | None = None
 
 
 class Sample(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -55,6 +56,7 @@ class Sample(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     elapsed_s: float  # of the whole build, when it was done
     pick: int = 0  # which of the seed's candidates it is
     memory: Peak | None = None
+    memory_yardstick_ms: _Positive | None = None  # of a network that was measured again in full
 
     @property
     def is_probe(self) -> bool:

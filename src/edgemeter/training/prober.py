@@ -12,6 +12,7 @@ from edgemeter.records.errors import EdgemeterError
 from edgemeter.timing.bursts import Burst
 from edgemeter.training.anchoring import measure_anchors
 from edgemeter.training.bench import AnyBench, Timed
+from edgemeter.training.fit.recorded import recorded_costs
 from edgemeter.training.focus import Focus
 from edgemeter.training.journal import Header, Journal, Sample
 from edgemeter.training.probes.specs import ProbeSpec, draw_net, runnable, specs_for
@@ -59,7 +60,7 @@ class Prober:
         self.report = report
         self.format = bench.target.runtime.format
         self.rules = frozenset(header.rules)
-        self.schedule = Schedule(specs_for(self.format), journal.samples, first_seed)
+        self.schedule = Schedule(specs_for(self.format), journal.samples, first_seed, not is_scaling)
         self.untimed: dict[Timed, Sample] = {}
         probes = [sample for sample in journal.samples if sample.is_probe]
         self.focus = None
@@ -76,7 +77,7 @@ class Prober:
         while (now := self.report("timing test models")) < PROBING_SHARE * self.budget_s - 1.5 or self._too_few():
             if marks and now > marks[0] and len(samples) >= _MIN_PROBES:
                 marks = [mark for mark in marks if mark > now]
-                self.schedule.refocus(samples)
+                self.schedule.refocus(samples, recorded_costs(bench.target.runtime.name))
                 self._anchor(1 - len(marks) / len(_REFOCUS_AT), now)
                 continue
             self.thermal.check()

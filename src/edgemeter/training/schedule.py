@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from edgemeter.training.drift import DriftCorrector
-from edgemeter.training.fit.journal_fit import probe_dataset
-from edgemeter.training.fit.prior import load_prior
+from edgemeter.training.fit.journal_fit import probe_prior, surveyed
+from edgemeter.training.fit.prior import Coefficients
 from edgemeter.training.fit.solver import fit
+from edgemeter.training.fit.uncertainty import left_out_sigmas
 from edgemeter.training.journal import Sample, Use
 from edgemeter.training.probes.specs import ProbeSpec
 
@@ -21,7 +22,8 @@ _USES: tuple[Use, ...] = ("train", "validate", *("train",) * 6)
 class Schedule:
     """Every spec gets its share of the time. The shares follow the fit's errors as the build goes."""
 
-    def __init__(self, specs: list[ProbeSpec], done: Sequence[Sample], first_seed: int = 0) -> None:
+    def __init__(self, specs: list[ProbeSpec], done: Sequence[Sample], first_seed: int = 0, surveys: bool = True) -> None:
+        self.surveys = surveys  # the hardware first, which a further count of threads does not need
         self.first_seed = first_seed
         self.specs = {spec.name: spec for spec in specs}
         self.boost = dict.fromkeys(self.specs, 1.0)
@@ -39,6 +41,8 @@ class Schedule:
 
     def next(self) -> tuple[ProbeSpec, int, Use]:
         def need(spec: ProbeSpec) -> tuple[int, float]:
+            if self.seeds[spec.name] < spec.generator.first * self.surveys:
+                return -1, self.seeds[spec.name]
             first = min(self.seeds[spec.name], _FIRST_PROBES)
             late = spec.generator.whole and (
                 first > 0 or spec.precision != "float32"
@@ -73,15 +77,17 @@ class Schedule:
         if not self.accepted[spec.name] and self.refused[spec.name] >= _GIVE_UP_AFTER:
             self.specs.pop(spec.name, None)
 
-    def refocus(self, samples: Sequence[Sample]) -> None:
-        """Give more time to the specs that a quick fit explains worst, or has seen least of."""
+    def refocus(self, samples: Sequence[Sample], recorded: Coefficients) -> None:
+        """Give more time to the specs whose probes a quick fit is least sure of, or explains worst."""
         training = [sample for sample in samples if sample.is_probe and sample.use != "validate"]
-        data = probe_dataset(training, DriftCorrector(samples))
-        errors = np.abs(np.log(fit(data, load_prior("probes", data.members), _QUICK_STEPS).ms / data.ms))
+        data = surveyed(training, DriftCorrector(samples))
+        prior = probe_prior(data, recorded)
+        found = fit(data, prior, _QUICK_STEPS)
+        errors = np.hypot(np.log(found.ms / data.ms), left_out_sigmas(data, prior, found))
         by_spec = defaultdict(list)
         for sample, error in zip(training, errors, strict=True):
             by_spec[sample.arm].append(min(error, 0.5))
-        layers = {name: spec for name, spec in self.specs.items() if not spec.generator.whole}
-        boost = {name: (sum(by_spec[name]) + 1.0) / (len(by_spec[name]) + 4) for name in layers}
+        layers = {name: spec for name, spec in self.specs.items() if not (spec.generator.whole or spec.generator.first)}
+        boost = {name: (sum(by_spec[name]) + 0.25) / (len(by_spec[name]) + 1) for name in layers}
         usual = np.average(list(boost.values()), weights=[spec.share for spec in layers.values()])
         self.boost.update({name: float(np.clip(value / usual, 0.6, 3)) for name, value in boost.items()})

@@ -48,6 +48,7 @@ class _Writer:
         self.stored: set[Tensor] = set()
         self.ranges: dict[tuple[Any, ...], list[str]] = {}
         self.floats: dict[Tensor, str] = {}
+        self.channels: dict[Tensor, int] = {}  # of constants that have a scale for each
 
     def fresh(self) -> str:
         self.count += 1
@@ -78,6 +79,8 @@ class _Writer:
     def scales(self, tensor: Tensor) -> list[str]:
         assert tensor.quantization
         key = (tensor.quantization.scale, tensor.quantization.zero_point, tensor.dtype)
+        if channels := self.channels.get(tensor):
+            return [self.literal(np.full(channels, value), dtype) for value, dtype in ((key[0], "float32"), key[1:])]
         if key not in self.ranges:
             self.ranges[key] = [self.literal(key[0], "float32"), self.literal(key[1], tensor.dtype)]
         return self.ranges[key]
@@ -89,7 +92,8 @@ class _Writer:
         if not tensor.quantization or tensor.dtype == "float32":
             return self.name(tensor)
         if tensor not in self.floats:
-            self.floats[tensor] = self.emit("DequantizeLinear", self.with_scales(tensor))
+            axis: dict[str, Any] = {"axis": 0} if tensor in self.channels else {}
+            self.floats[tensor] = self.emit("DequantizeLinear", self.with_scales(tensor), **axis)
         return self.floats[tensor]
 
     def node(self, node: Node) -> None:
@@ -107,6 +111,8 @@ class _Writer:
             self.node(Node("", Op.MATMUL, "", node.inputs[:2], (product,)))
             self.node(Node("", Op.ADD, "", (product, bias), (result,)))
             return
+        if node.op in (Op.CONV, Op.DEPTHWISE_CONV) and data.quantization:
+            self.channels |= {tensor: tensor.dims[0] for tensor in node.inputs[1:] if tensor.constant}
         op_type, extra, attrs = self._encode(node)
         outputs = [tensor.name for tensor in node.outputs]
         if self.precision == "dynamic" and node.op in (Op.CONV, Op.DENSE) and node.inputs[1].dtype == "int8":

@@ -24,6 +24,7 @@ class MemoryModel(msgspec.Struct, frozen=True, kw_only=True):
     samples: int
     spread: Annotated[float, msgspec.Meta(ge=0, le=10)]  # of the logarithm of the peak plus SLACK_MB
     coefficients: dict[str, Annotated[float, msgspec.Meta(ge=0, le=1e30)]]
+    runtime_mb: Annotated[float, msgspec.Meta(ge=0, le=1e9)] | None = None  # that it takes at its first model, besides
 
     def estimate(self, amounts: Mapping[str, float]) -> Estimate:
         total = sum([value * amounts[name] for name, value in self.coefficients.items()])
@@ -39,6 +40,13 @@ class UsualMemory(MemoryModel, frozen=True, kw_only=True):
     def estimate(self, amounts: Mapping[str, float]) -> Estimate:
         value, low, high = super().estimate(amounts)
         return Estimate(value, low, high + self.context_mb)
+
+
+def runtime_memory(model: MemoryModel | None, setup: Setup) -> float | None:
+    """As it was measured, or else as is usual for the runtime on a CPU."""
+    if model and model.runtime_mb is not None:
+        return model.runtime_mb
+    return facts_named(setup.runtime).own_mb if processor_of(setup) == "cpu" else None
 
 
 def usual_memory(setup: Setup, *, is_for_language: bool) -> UsualMemory:

@@ -99,6 +99,7 @@ class Measurement(Shown, frozen=True, kw_only=True):
     first_run_ms: float | None = None
     warmup_mean_ms: float | None = None
     peak_memory_mb: float | None = None
+    runtime_memory_mb: float | None = None  # that the runtime itself took at its first model, besides
     temperature_c: float | None = None  # at the end
     throttled: bool | None = None
     throttling: str | None = None  # the sign of that
@@ -106,6 +107,7 @@ class Measurement(Shown, frozen=True, kw_only=True):
     tool: str | None = None  # whose output the figures come from, where that is not edgemeter
     pace_ms: float | None = None
     yardstick_ms: float | None = None
+    memory_yardstick_ms: float | None = None  # to read one MB from memory, beside a model that outgrows the caches
     sha256: str | None = None
     model_bytes: int | None = None
     macs: int | None = None

@@ -118,12 +118,23 @@ class Worker:
     def yardstick(self) -> float:
         return min(self.time(YARDSTICK, 5))  # the first runs refill the caches and the branch predictor
 
+    def start_memory_gauge(self, size_bytes: int) -> None:
+        from .gauges import MemoryGauge
+
+        self.memory_gauge = MemoryGauge(size_bytes)
+
+    def yardstick_by_core(self, threads: int) -> dict[int, float]:
+        from .gauges import on_cores_in_use
+
+        return on_cores_in_use(threads, self.yardstick)
+
     def bursts(self, plans: list[dict[str, Any]], quiet_ms: float, wait_ms: float, roam: bool) -> list[dict[str, Any]]:
         """Time each plan between two yardstick readings. Stop early once the device has stayed noisy for `wait_ms`."""
         results = []
         reading = self.yardstick()
         for plan in plans:
             force, deadline = plan.pop("force"), perf_counter() + wait_ms / 1000
+            reads_memory = plan.pop("reads_memory")
             while reading > quiet_ms and (wait_ms or not force):
                 if roam:
                     self.next_core()
@@ -137,6 +148,7 @@ class Worker:
             waited = None if waited is None else (_waited_ms() or waited) - waited
             reading = self.yardstick()
             results.append({"samples_ms": samples, "before_ms": before, "after_ms": reading, "waited_ms": waited})
+            results[-1]["memory_ms"] = self.memory_gauge.read() if reads_memory else None
         return results
 
     def settle(self) -> None:

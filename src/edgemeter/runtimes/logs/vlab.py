@@ -8,6 +8,7 @@ import msgspec
 from edgemeter.records.documents import decode_json
 from edgemeter.records.errors import EdgemeterError, brief
 from edgemeter.records.files import without_comments
+from edgemeter.records.quantities import MB
 from edgemeter.records.results.measurement import Layer, Measurement
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.logs.checking import inconsistency
@@ -97,7 +98,7 @@ def read(name: str, document: dict[str, Any]) -> Measurement:
         max_ms=shifted(times.max, -3),
         std_ms=shifted(times.std, -3),
         runs=report.nb_inference,
-        peak_memory_mb=known and (report.ram_size or 0) * known / 100 / (1 << 20),
+        peak_memory_mb=known and (report.ram_size or 0) * known / 100 / MB,
         temperature_c=report.temperature,
         tool=TOOL,
         model_bytes=report.model_size,

@@ -2,6 +2,7 @@
 
 import re
 
+from edgemeter.records.quantities import MB
 from edgemeter.records.results.measurement import Measurement
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.logs.text import (
@@ -60,7 +61,7 @@ def read(name: str, text: str) -> list[Measurement]:
         percentiles_ms={key: ms for key, ms in percentiles.items() if ms is not None} or None,
         load_ms=seconds("Session creation time cost"),
         first_run_ms=number(r"First inference time cost: *# ms", text) or None,
-        peak_memory_mb=number(r"Peak working set size: *#", text, 1 / (1 << 20)),
+        peak_memory_mb=number(r"Peak working set size: *#", text, 1 / MB),
         tool=TOOL,
         warnings=tuple(_conditions(arguments, text, mean, runs)),
     )

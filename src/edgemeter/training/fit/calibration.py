@@ -1,6 +1,7 @@
 """Adapting a predictor to a few timings from another device, binary or clock."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
@@ -47,10 +48,15 @@ def _as_source_sees(timed: Sequence[Timed], cost_models: CostModels) -> Dataset:
     data, matched = Dataset([network.kernels for network in timed], [each.ms for each in timed]), defaultdict(list)
     for key, members in data.members.items():
         if match := cost_models.match(key):
-            data.times[members] *= cost_models.correction(np.full(len(members), match.row), data.features(members))
+            data.times[members] *= cost_models.correction(np.full(len(members), match.row), data.features(key))
             matched[match.key].append(members)
     data.members = {key: np.concatenate(parts) for key, parts in matched.items()}
-    return data
+    return data.on(cost_models.machine)
+
+
+def _without_constants(feature: str) -> str:
+    """Terms that differ only in a tile, or in the size of a cache, draw on the same resource."""
+    return re.sub(r",[^)]*|(?<=\()\w\b|(?<=\()[0-9]+", "", feature)
 
 
 def _priors(stored: PredictorFile, data: Dataset) -> list[Prior]:
@@ -59,13 +65,15 @@ def _priors(stored: PredictorFile, data: Dataset) -> list[Prior]:
     usual = ("roofline",) if is_for_language(stored.model_format) else ()
     for key, model in stored.kinds.items():
         known = {
-            term.feature: term
-            for each in (("roofline",), ("decoder",), ("npu",), ("lean", "cudnn"), ())
-            for term in costs_of(key, True, each)
+            name: term
+            for each in (("probes",), ("roofline",), ("decoder",), ("npu",), ("lean", "cudnn"), ())
+            for term in costs_of(key, each)
+            for name in (_without_constants(term.feature), term.feature)
         }
         for name, value in model.coefficients.items():
-            costs[known.get(name) or known["calls"]._replace(feature=name, resource=name)] = value
-        costs |= {term._replace(is_added=True): cost for term, cost in costs_of(key, False, usual).items()}
+            like = known.get(name) or known.get(_without_constants(name)) or known["calls"]._replace(resource=name)
+            costs[like._replace(feature=name)] = value
+        costs |= {term._replace(is_added=True): cost for term, cost in costs_of(key, usual).items()}
     design, values = data.design(tuple(costs)), np.array(list(costs.values()))
     is_added, base = np.array([term.is_added for term in costs]), load_prior("calibration", ())
     unit = np.median(design @ (values * ~is_added) / (design @ (values * is_added)))

@@ -71,7 +71,7 @@ def cost_models_of(data: Dataset, found: Fit, boosting: Boosting, base: Predicto
     kernel_ms, models = np.zeros(len(data.probe)), {}
     for key, coefficients in found.coefficients.items():
         members = data.members.get(key, np.zeros(0, np.intp))
-        features, trained = data.features(members), data.sample_weight[data.probe[members]] > 0
+        features, trained = data.features(key), data.sample_weight[data.probe[members]] > 0
         kernel_ms[members] = list(coefficients.values()) @ features.matrix(list(coefficients))
         limits = {name: float(features[name][trained].max()) for name in boosting.ranged if trained.any()}
         models[key] = CostModel(samples=int(trained.sum()), spread=0.0, coefficients=coefficients, limits=limits)
@@ -100,7 +100,7 @@ def _correct(data: Dataset, kernel_ms: Array, boosting: Boosting) -> tuple[Fores
     }
     names = [name for name in sorted(evidence, key=evidence.__getitem__) if evidence[name] >= _MIN_EVIDENCE]
     names = names if boosting.max_rounds else []
-    features = {name: data.features(members[name]).matrix(boosting.features).T.astype(np.float32) for name in names}
+    features = {name: data.features_at(members[name]).matrix(boosting.features).T.astype(np.float32) for name in names}
     try:
         for name in names * 2:  # twice round, so that no key keeps an error that belongs to another
             rounds = int(min(5 + evidence[name] / 5, boosting.max_rounds / 2))

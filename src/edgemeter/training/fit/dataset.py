@@ -12,6 +12,7 @@ from scipy import sparse
 
 from edgemeter.lowering.rows import KernelKey, Row
 from edgemeter.predictor.features import Array, Features, bytes_of
+from edgemeter.predictor.machine import USUAL_MACHINE, USUAL_TILE, Machine, Tile
 from edgemeter.training.fit.prior import Term
 
 
@@ -44,6 +45,7 @@ class Dataset:
         codes = {key: i for i, key in enumerate(sorted({key for model in models for key in model.keys}))}
         coded = np.array([codes[key] for model in models for key in model.keys])
         self.members: dict[KernelKey, NDArray[np.intp]] = {key: np.flatnonzero(coded == i) for key, i in codes.items()}
+        self.machine = USUAL_MACHINE
         self.columns: dict[str, Array] = {}  # features that don't follow from a kernel's size
         self._designs: dict[tuple[Term, ...], Any] = {}
 
@@ -53,8 +55,20 @@ class Dataset:
         found.sample_weight = self.sample_weight * np.isin(np.arange(len(self.ms)), rows)
         return found
 
-    def features(self, members: NDArray[np.intp]) -> Features:
-        found = Features(self._sizes[members], [each[self.probe[members]] for each in self._wholes])
+    def on(self, machine: Machine | None) -> "Dataset":
+        """The same models, with the features that they have on this machine."""
+        found = copy(self)
+        found.machine = machine or USUAL_MACHINE
+        found._designs = {}
+        return found
+
+    def features(self, key: KernelKey) -> Features:
+        """Of the kernels with this key, if there are any."""
+        return self.features_at(self.members.get(key, np.zeros(0, np.intp)), self.machine.tile_of(key))
+
+    def features_at(self, members: NDArray[np.intp], tile: Tile = USUAL_TILE) -> Features:
+        wholes = [each[self.probe[members]] for each in self._wholes]
+        found = Features(self._sizes[members], wholes, self.machine, tile)
         found.update((name, column[members]) for name, column in self.columns.items())
         return found
 
@@ -65,7 +79,7 @@ class Dataset:
             for key, own in groupby(terms, attrgetter("key")):
                 members = self.members.get(key, np.zeros(0, np.intp))
                 rows, which = np.unique(self.probe[members], return_inverse=True)
-                features, times = self.features(members), self.times[members]
+                features, times = self.features(key), self.times[members]
                 sums = np.array([np.bincount(which, features[term.feature] * times) for term in own], np.float64)
                 places = np.tile(rows, len(sums)), np.arange(len(sums) + 1) * len(rows)
                 blocks.append(sparse.csc_array((sums.ravel(), *places), shape=(len(self.ms), len(sums))))

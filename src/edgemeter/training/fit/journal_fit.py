@@ -20,9 +20,11 @@ from edgemeter.training.fit.correction import Boosting, cost_models_of
 from edgemeter.training.fit.dataset import Dataset, Kernels
 from edgemeter.training.fit.holdout import UNKNOWN_SIGMA
 from edgemeter.training.fit.intervals import Networks
+from edgemeter.training.fit.machine_fit import fit_machine
 from edgemeter.training.fit.memory_fit import fit_memory
-from edgemeter.training.fit.prior import Prior, load_prior
-from edgemeter.training.fit.solver import fit
+from edgemeter.training.fit.prior import Coefficients, Prior, load_prior
+from edgemeter.training.fit.recorded import recorded_costs, recorded_prior
+from edgemeter.training.fit.solver import Fit, fit
 from edgemeter.training.journal import NO_YARDSTICK, Header, Sample
 
 # Whole networks are what users predict, and the larger are the more like theirs. This is the weight for each 30
@@ -45,11 +47,38 @@ def probe_dataset(samples: Sequence[Sample], corrector: DriftCorrector) -> Datas
     return Dataset([Kernels.of(sample.kernels) for sample in samples], ms, sample_weight * weights)
 
 
-def fit_journal(
-    header: Header, samples: Sequence[Sample], model_format: str, notes: Sequence[str] = ()
-) -> PredictorFile:
-    corrector, probes = DriftCorrector(samples), [sample for sample in samples if sample.is_probe]
+def surveyed(probes: Sequence[Sample], corrector: DriftCorrector) -> Dataset:
+    """The probes, on the Machine that they show."""
     data = probe_dataset(probes, corrector)
+    return data.on(fit_machine(data, np.array([not sample.whole for sample in probes])))
+
+
+def probe_prior(data: Dataset, recorded: Coefficients) -> Prior:
+    usual = load_prior("probes" if len(data.ms) >= _MANY_PROBES else "few_probes", data.members)
+    return recorded_prior(usual, recorded, data.machine)
+
+
+def fit_costs(samples: Sequence[Sample]) -> tuple[Dataset, Fit]:
+    """The additive part alone, from this build and no recording."""
+    data = surveyed([sample for sample in samples if sample.is_probe], DriftCorrector(samples))
+    return data, fit(data, probe_prior(data, {}))
+
+
+def fit_journal(
+    header: Header,
+    samples: Sequence[Sample],
+    model_format: str,
+    notes: Sequence[str] = (),
+    recorded: Coefficients | None = None,
+) -> PredictorFile:
+    """`recorded` stands in for what the package's recordings taught."""
+    corrector, probes = DriftCorrector(samples), [sample for sample in samples if sample.is_probe]
+    if is_for_language(model_format):
+        data = probe_dataset(probes, corrector)
+        prior = load_prior("decoders", data.members)
+    else:
+        data = surveyed(probes, corrector)
+        prior = probe_prior(data, recorded_costs(header.setup.runtime) if recorded is None else recorded)
     base = PredictorFile(
         date=now(),
         setup=header.setup,
@@ -57,9 +86,10 @@ def fit_journal(
         yardstick_ms=None if corrector.reference_ms == NO_YARDSTICK else corrector.reference_ms,
         rules=header.rules,
         spread=0.0,
+        machine=None if is_for_language(model_format) else data.machine,
         kinds={},
     )
-    stored, kernel_ms = cost_models_of(data, fit(data, _prior(data, base)), _boosting(data), base)
+    stored, kernel_ms = cost_models_of(data, fit(data, prior), _boosting(data), base)
     warnings = [*stored.notes, *notes]
     is_hasty = len(probes) < (_FEW_DECODERS if is_for_language(model_format) else _FEW_PROBES)
     haste = f"its build timed only {len(probes)} test models, so predictions can be far off; build with --budget 10m"
@@ -70,14 +100,8 @@ def fit_journal(
     stored = replace(stored, kinds=models, notes=(haste,) * is_hasty, memory=memory)
     cost_models = CostModels(stored)
     networks = Networks(probes, corrector, cost_models)
-    spread = networks.spread(partial(_quick_fit, probes, data, base))
+    spread = networks.spread(partial(_quick_fit, probes, data, prior, base))
     return replace(stored, spread=spread, validation=networks.validation(data.totals(kernel_ms), spread, warnings))
-
-
-def _prior(data: Dataset, base: PredictorFile) -> Prior:
-    if is_for_language(base.model_format):
-        return load_prior("decoders", data.members)
-    return load_prior("probes" if len(data.ms) >= _MANY_PROBES else "few_probes", data.members)
 
 
 def _boosting(data: Dataset, rounds: int = Boosting().max_rounds) -> Boosting:
@@ -89,12 +113,12 @@ def _boosting(data: Dataset, rounds: int = Boosting().max_rounds) -> Boosting:
     )
 
 
-def _quick_fit(probes: Sequence[Sample], data: Dataset, base: PredictorFile, rows: NDArray[np.intp]) -> Array:
+def _quick_fit(probes: Sequence[Sample], data: Dataset, prior: Prior, base: PredictorFile, rows: NDArray[np.intp]) -> Array:
     """Every probe's time, from the networks in these rows and a sample of the single layers."""
     is_whole = np.array([probes[row].whole for row in rows])
     layers = np.random.default_rng(0).permutation(rows[~is_whole])[:_QUICK_LAYERS]
     part = data.only(np.concatenate([rows[is_whole], layers]))
-    found = fit(part, _prior(data, base), _QUICK_STEPS)
+    found = fit(part, prior, _QUICK_STEPS)
     return data.totals(cost_models_of(part, found, _boosting(data, _QUICK_ROUNDS), base)[1])
 
 

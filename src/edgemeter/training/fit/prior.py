@@ -22,7 +22,7 @@ class Term(NamedTuple):
     op: str
     precision: str
     is_float: bool
-    work: str  # kernels of one class of work run much the same code
+    work: str
     feature: str
     resource: str
     kind: str = ""  # the key, unless every kind of kernel has the same coefficient
@@ -30,8 +30,8 @@ class Term(NamedTuple):
 
     @property
     def tied_feature(self) -> str:
-        """The feature, with one name for weights that outgrow either size of last-level cache."""
-        return self.feature.replace("past_48mb", "past_16mb")
+        """The feature, with one name for weights that outgrow the last-level cache, by little or by far."""
+        return self.feature.replace("1.3,4,l3", "0.3,1.3,l3")
 
     @property
     def is_slow_path(self) -> bool:
@@ -50,8 +50,7 @@ class Prior(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     noise: float
     slow_reach: float = 1.0
     max_evidence: float = math.inf
-    fine: bool = False
-    term_sets: tuple[str, ...] = ()  # of `kin.toml`, in place of the usual terms. A later one overrides an earlier one
+    term_sets: tuple[str, ...] = ()  # in place of the usual terms. A later one overrides an earlier one
     scales: dict[str, float] = {}
     untyped: tuple[str, ...] = ()  # resources that cost the same in every precision
     like_sums: tuple[str, ...] = ()  # ops whose costs move with those of a sum of two tensors
@@ -64,7 +63,7 @@ class _File(msgspec.Struct, forbid_unknown_fields=True):
     classes: dict[str, list[str]]
     passes: dict[Op, float]
     terms: dict[str, dict[str, tuple[str, float]]]
-    fine_terms: dict[str, dict[str, tuple[str, float]]]
+    term_sets: dict[str, dict[str, dict[str, tuple[str, float]]]]
     threads: dict[str, tuple[float, float]]
     priors: dict[str, Prior]
 
@@ -97,7 +96,7 @@ def load_prior(name: str, keys: Iterable[KernelKey]) -> Prior:
 def _with_terms(prior: Prior, keys: Iterable[KernelKey]) -> Prior:
     costs = {}
     for key in keys:
-        for term, cost in costs_of(key, prior.fine, prior.term_sets).items():
+        for term, cost in costs_of(key, prior.term_sets).items():
             grouped = term._replace(precision="") if term.resource in prior.untyped else term
             if term.op in prior.like_sums:
                 grouped = grouped._replace(op=Op.ADD, kind=f"add/{term.precision}/same")
@@ -138,7 +137,7 @@ def kin_prior(widest: Prior, learned: Coefficients) -> Prior:
 def thread_prior(keys: Iterable[KernelKey], share: float) -> Prior:
     """`share` is what is left of the time of work that is split perfectly."""
     costs = {
-        next(iter(costs_of(key, False)))._replace(feature=name, resource=name): serial + share * parallel
+        next(iter(costs_of(key)))._replace(feature=name, resource=name): serial + share * parallel
         for key in keys
         for name, (serial, parallel) in _FILE.threads.items()
     }
@@ -150,30 +149,40 @@ def knows_memory(runtime: str | None) -> bool:
 
 
 def memory_prior(runtime: str | None, key: KernelKey) -> Prior:
-    term, copies = next(iter(costs_of(key, False))), MEMORY_HABITS.get(runtime or "", OTHER_HABITS)
+    term, copies = next(iter(costs_of(key))), MEMORY_HABITS.get(runtime or "", OTHER_HABITS)
     usual = "memory" if knows_memory(runtime) else "unknown_memory"
     prior = _FILE.priors["decoder_memory" if any(map(is_for_language, facts_named(runtime).takes)) else usual]
     return msgspec.structs.replace(prior, costs={term._replace(feature=name): each for name, each in copies.items()})
 
 
+def work_of(key: KernelKey) -> str:
+    """Kernels of one class of work run much the same code."""
+    return _classes(key)[0]
+
+
+def _classes(key: KernelKey) -> tuple[str, str]:
+    """Its class of work, and the class in `prior.toml` that has its terms."""
+    family = str(key.op.family)
+    if family == "recurrent" or (family == "matmul" and key.variant == "vector"):
+        return "vector", "vector"
+    if key.op == Op.DEPTHWISE_CONV:
+        return key.op.value, key.op.value
+    if key.variant == "flash":
+        return "conv", "flash"
+    if family in ("conv", "matmul"):
+        return "conv", "window" if family == "conv" and key.variant != "pointwise" else "product"
+    if family in ("unary", "binary"):
+        return "elementwise", family
+    return family, "transpose" if family == "reorder" else family
+
+
 @cache
-def costs_of(key: KernelKey, fine: bool, term_sets: tuple[str, ...] = ()) -> dict[Term, float]:
-    op, precision, variant = key.op, key.precision, key.variant
-    work = name = str(op.family)
-    if work == "recurrent" or (work == "matmul" and variant == "vector"):
-        work = name = "vector"
-    elif op == Op.DEPTHWISE_CONV:
-        work = name = op.value
-    elif variant == "flash":
-        work, name = "conv", "flash"
-    elif work in ("conv", "matmul"):
-        work, name = "conv", "window" if work == "conv" and variant != "pointwise" else "product"
-    elif work in ("unary", "binary"):
-        work = "elementwise"
-    elif work == "reorder":
-        name = "transpose"
+def costs_of(key: KernelKey, term_sets: tuple[str, ...] = ()) -> dict[Term, float]:
+    op = key.op
+    precision = key.precision
+    work, name = _classes(key)
     sets = _FILE.classes.get(name, _FILE.classes["stream"])
-    tables = [_FILE.fine_terms] * fine + ([_KIN.term_sets[each] for each in term_sets] or [_FILE.terms])
+    tables = [(_FILE.term_sets | _KIN.term_sets)[each] for each in term_sets] or [_FILE.terms]
     found = {feature: term for table in tables for each in sets for feature, term in table.get(each, {}).items()}
     kernel, passes = (key, op, precision, precision in ("float32", "any"), work), _FILE.passes.get(op, 1)
     return {

@@ -80,6 +80,7 @@ def _solve(design: Any, ms: Array, weight: Array, prior: Prior, effects: Sequenc
     shared = np.sum([members[span].sum(axis=0) > 0 for span in spans], axis=0) > 1
     shared[0] = True  # eliminating the free factor would lose most digits of a step
     by_factor = members.T.tocsr()
+    own_factors = [(columns := np.unique(members[span].indices), members[span][:, columns].toarray()) for span in spans]
 
     def loss(at: Array) -> float:
         error, tilted = np.log(design @ np.exp(members @ at)) - target, skews * at
@@ -112,7 +113,7 @@ def _solve(design: Any, ms: Array, weight: Array, prior: Prior, effects: Sequenc
             (block.T * robust[rows]) @ block * np.outer(values[span], values[span]) + np.diag(np.abs(slope[span]))
             for span, (rows, block) in zip(spans, blocks, strict=True)
         ]
-        inverse = _block_inverse(own, spans, members, variance, shared)
+        inverse = _block_inverse(own, own_factors, members, variance, shared)
         if len(spans) == 1:
             return inverse(gradient)
         system, guess = (LinearOperator((len(at),) * 2, each, dtype=float) for each in (curvature, inverse))
@@ -145,15 +146,19 @@ def _step_by_rows(jacobian: Array, variance: Array, gradient: Array) -> Array:
 
 
 def _block_inverse(
-    curvatures: list[Array], spans: list[slice], members: Any, variance: Array, shared: Any
+    curvatures: list[Array], own_factors: list[tuple[Any, Array]], members: Any, variance: Array, shared: Any
 ) -> Callable[[Array], Array]:
-    """Solves for a step as if no timing joined two blocks. Factors that only one block has are eliminated first."""
-    private, across = members @ sparse.diags_array(variance * ~shared), members[:, np.flatnonzero(shared)]
-    covariance = private @ members.T
+    """Solves for a step as if no timing joined two blocks. Factors that only one block has are eliminated first.
+
+    `own_factors` has, for each block, the factors of its terms and those columns of `members`.
+    """
+    private_variance = variance * ~shared
+    private = members @ sparse.diags_array(private_variance)
+    across = members[:, np.flatnonzero(shared)]
     reduced = sparse.block_diag(
         [
-            np.linalg.solve(np.eye(len(block)) + block @ covariance[span, span].toarray(), block)
-            for block, span in zip(curvatures, spans, strict=True)
+            np.linalg.solve(np.eye(len(block)) + block @ (own * private_variance[columns]) @ own.T, block)
+            for block, (columns, own) in zip(curvatures, own_factors, strict=True)
         ],
         "csr",
     )

@@ -76,7 +76,7 @@ def sequence(net: GraphBuilder, draw: Sampler) -> None:
 
 def depthwise(net: GraphBuilder, draw: Sampler) -> None:
     x = draw.image(net, draw.channels(4, 1400, odd=0.08), draw.plane(2, 200))
-    kernel, stride = draw.choice([3] * 10 + [5, 5, 5, 5, 7, 7, 9, 1, 2]), draw.choice((1, 1, 2))
+    kernel, stride = draw.choice([3] * 10 + [5, 5, 5, 5, 7, 7, 7, 7, 9, 1, 2]), draw.choice((1, 1, 2))
     dilation = draw.choice((2, 3, 4, 8)) if stride == 1 and draw.chance(0.12) else 1
     padded = draw.chance(0.12) and kernel > 2
     x = net.pad_edges(x, kernel // 2) if padded else x

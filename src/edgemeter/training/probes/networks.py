@@ -69,6 +69,21 @@ def residual(net: GraphBuilder, draw: Sampler) -> None:
     classify(net, draw, backbone(net, draw, block, "relu", draw.choice((8, 8 * groups, 16 * groups)))[-1])
 
 
+def narrow_groups(net: GraphBuilder, draw: Sampler) -> None:
+    """Residual blocks whose groups keep one small width, so that they grow many as the network widens."""
+    width = draw.choice((4, 8, 8, 16, 24, 32))
+    excite = draw.chance(0.5)
+
+    def block(x: Tensor, count: int, stride: int) -> Tensor:
+        y = net.activation(net.conv(x, count), "relu")
+        y = net.activation(net.conv(y, count, 3, stride, groups=count // width), "relu")
+        y = net.conv(blocks.squeeze_excite(net, y, 4, by_mean=True) if excite else y, count)
+        skip = x if x.shape == y.shape else net.conv(x, count, 1, stride)
+        return net.activation(net.op("add", [y, skip]), "relu")
+
+    classify(net, draw, backbone(net, draw, block, "relu", width)[-1])
+
+
 def plain(net: GraphBuilder, draw: Sampler) -> None:
     def block(x: Tensor, count: int, stride: int) -> Tensor:
         x = net.pool(x, "max_pool", draw.choice((2, 3)), 2) if stride > 1 else x
@@ -153,7 +168,8 @@ def _network(
 
 GENERATORS = (
     _network(mobile, 10, EVERY, 3.5e8),
-    _network(residual, 7, EVERY, 8e8),
+    _network(residual, 6, EVERY, 8e8),
+    _network(narrow_groups, 3, STATIC, 5e8),
     _network(plain, 3, EVERY, 8e8),
     _network(branching, 5, STATIC, 4e8),
     _network(pyramid, 4, STATIC, 3e8),

@@ -24,6 +24,8 @@ def roundest(size: float) -> int:
 
 class Sampler(random.Random):
     large = False  # the probe is to be far larger than most
+    number = 0  # its seed, for a generator that steps through fixed sizes
+    scale = 1.0  # of the size limits
 
     def chance(self, share: float) -> bool:
         return self.random() < share
@@ -72,6 +74,7 @@ class ProbeGenerator:
     macs: float = 6e7
     weight_mb: float = 8
     whole: bool = False  # a whole network
+    first: int = 0  # probes that a build times before all others
 
 
 def rough_size(net: GraphBuilder) -> tuple[float, float, float]:

@@ -8,15 +8,17 @@ from edgemeter.formats.writing import new_builder, write_model
 from edgemeter.graph.builder import GraphBuilder
 from edgemeter.graph.model import Graph
 from edgemeter.lowering.dialects import dialect_of, is_probed
+from edgemeter.training.probes import deployed as deployed_probes
 from edgemeter.training.probes import hybrids as hybrid_probes
 from edgemeter.training.probes import layers as layer_probes
 from edgemeter.training.probes import networks as network_probes
 from edgemeter.training.probes import staged as staged_probes
 from edgemeter.training.probes import streams as stream_probes
+from edgemeter.training.probes import survey as survey_probes
 from edgemeter.training.probes import transformers as transformer_probes
 from edgemeter.training.probes.sampling import ProbeGenerator, Sampler, rough_size
 
-_MODULES = (layer_probes, stream_probes, network_probes, transformer_probes, hybrid_probes, staged_probes)
+_MODULES = (survey_probes, layer_probes, stream_probes, network_probes, transformer_probes, hybrid_probes, staged_probes, deployed_probes)
 _GENERATORS: list[ProbeGenerator] = [generator for module in _MODULES for generator in module.GENERATORS]
 _MAX_ELEMENTS = 4e6
 _LARGE_CHANCE = 0.05  # a few probes are far larger than the rest, to stretch the trained range
@@ -53,6 +55,8 @@ def specs_for(model_format: str) -> list[ProbeSpec]:
 def draw_net(spec: ProbeSpec, model_format: str, seed: int, scale: float = 1.0, pick: int = 0) -> GraphBuilder:
     """Draws until a probe fits the size limits, which `scale` multiplies. Each `pick` is another probe."""
     draw = Sampler(f"{spec.name}/{seed}/{pick}" if pick else f"{spec.name}/{seed}")
+    draw.number = seed
+    draw.scale = scale
     generator = spec.generator
     draw.large = large = draw.chance(_LARGE_NETWORK_CHANCE if generator.whole else _LARGE_CHANCE)
     macs_limit = generator.macs * scale * ((4 if generator.whole else 20) if large else 1)
@@ -63,6 +67,8 @@ def draw_net(spec: ProbeSpec, model_format: str, seed: int, scale: float = 1.0, 
             spec.generator.build(net, draw)
         except ValueError:  # a window larger than its image
             continue
+        if generator.first:  # it has fixed sizes
+            return net
         macs, weight_bytes, largest = rough_size(net)
         slack = 1 + attempt // 20  # some recipes have no small members
         fits = macs <= macs_limit * slack and weight_bytes <= weight_limit * slack and largest <= _MAX_ELEMENTS

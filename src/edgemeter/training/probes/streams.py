@@ -134,6 +134,10 @@ def fft(net: GraphBuilder, draw: Sampler) -> None:
 
 
 def reduce(op: str, net: GraphBuilder, draw: Sampler) -> None:
+    if op != "arg_max" and draw.chance(0.2):  # a few branches, stacked and then merged
+        branches = net.input((1, draw.randint(2, 4), *net.image(draw.channels(8, 256), draw.plane(4, 64))[1:]))
+        net.reduce(branches, op, [1])
+        return
     x = _source(net, draw)
     rank = len(x.dims)
     axes = draw.choice(([-1], [-1], [rank - 2], list(range(1, rank - 1)) or [0], list(range(1, rank))))
@@ -159,6 +163,10 @@ def transpose(net: GraphBuilder, draw: Sampler) -> None:
         parts, side = [draw.choice((2, 3, 4, 8)), draw.spread(4, 150)], draw.plane(5, 60)
         shape = (1, *side, *parts) if net.channels_last else (1, *parts, *side)
         net.transpose(net.input(shape), (0, 1, 2, 4, 3) if net.channels_last else (0, 2, 1, 3, 4))
+        return
+    if draw.chance(0.15):  # tokens, to be split by head
+        shape = (1, draw.spread(16, 800), draw.choice((1, 3)), draw.spread(2, 12), draw.channels(8, 96, 0))
+        net.transpose(net.input(shape), draw.choice(((2, 0, 3, 1, 4), (2, 0, 3, 4, 1))))
         return
     many_axes = [draw.spread(2, 40) for _ in range(draw.choice((4, 4, 5)))]
     many_axes[0] = draw.choice((1, many_axes[0]))

@@ -1,6 +1,6 @@
 """`compare` and `advise` against measurements, on the zoo's models.
 
-It needs a predictor for each runtime on this machine, as `accuracy.py` leaves them in its folder.
+It needs a predictor for each runtime on this machine, as `record.py` leaves them in its folder.
 """
 
 import argparse

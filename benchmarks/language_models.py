@@ -97,7 +97,7 @@ SETS = {
     "caches": (CACHED, CACHED_REPLIES),
 }
 NEW = 8
-WITHIN_10, MEDIAN_ERROR, MEMORY = 0.8, 0.05, 0.9
+WITHIN_10, MEDIAN_ERROR, MEMORY = 0.85, 0.05, 0.9
 MAX_TIME_RATIO, MAX_MB = 2, 150
 missed = []
 
@@ -156,7 +156,7 @@ def cost(folder, predictor):
         runs[model].append((time.perf_counter() - start, peak_kb / 1024))
     (seconds, mb), (usual, _) = (np.median(each, axis=0) for each in runs.values())
     print(
-        f"a GGUF of {large.stat().st_size / 1e9:.1f} GB takes {seconds / usual:.2f} times a MobileNet, and {mb:.0f} MB"
+        f"a GGUF of {large.stat().st_size / 2**30:.1f} GB takes {seconds / usual:.2f} times a MobileNet, and {mb:.0f} MB"
     )
     missed.extend(["the command's cost"] * bool(seconds > MAX_TIME_RATIO * usual or mb > MAX_MB))
     large.unlink()
@@ -171,18 +171,22 @@ def main():
     options.folder.mkdir(parents=True, exist_ok=True)
     if not (path := options.folder / f"{options.budget}.predictor").exists():
         edgemeter.build(path, runtime="llama.cpp", budget=options.budget, keep_journal=True)
-    errors, inside = {"prefill": [], "decode": [], "memory": []}, []
+    predictor = edgemeter.Predictor.load(path)
+    errors = {key: [] for key in ("prefill", "decode", "memory", "raw prefill", "raw decode")}
+    inside = []
     models, replies = SETS[options.set]
     for name, (sizes, recipes) in models.items():
         for recipe in recipes:
             model, results = measured(options.folder, name, sizes, recipe, replies)
             for known, reply in zip(results, replies, strict=True):
-                found = edgemeter.predict(model, path, new_tokens=NEW, **reply)
+                found = predictor.predict(model, new_tokens=NEW, **reply)
+                drift = known.yardstick_ms / predictor.yardstick_ms
                 for phase in ("prefill", "decode"):
                     ours, real = (getattr(each, f"{phase}_tokens_per_s") for each in (found, known))
                     low, high = (getattr(found, f"{phase}_tokens_per_s_{end}") for end in ("low", "high"))
-                    errors[phase].append(ours / real - 1)
-                    inside.append(low <= real <= high)
+                    errors[phase].append(ours / (real * drift) - 1)
+                    errors[f"raw {phase}"].append(ours / real - 1)
+                    inside.append(low <= real * drift <= high)
                 errors["memory"].append(found.memory_mb / known.peak_memory_mb - 1)
                 latest = ", ".join(f"{key} {each[-1]:+.1%}" for key, each in errors.items())
                 if options.set != "report":
@@ -191,7 +195,7 @@ def main():
         within, median = np.mean(np.abs(each) <= 0.1), np.median(np.abs(each))
         print(f"{key} ({len(each)}): {within:.0%} within 10%, median error {median:.1%}")
         is_missed = within < MEMORY if key == "memory" else within < WITHIN_10 or median > MEDIAN_ERROR
-        missed.extend([key] * bool(is_missed))
+        missed.extend([key] * bool(is_missed and not key.startswith("raw")))
     print(f"{np.mean(inside):.0%} of the speeds are inside their interval")
     if options.set == "report":
         cost(options.folder, path)

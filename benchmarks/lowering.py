@@ -58,7 +58,7 @@ def op_of(model_format, name):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runtime", choices=judged.FORMATS, default="litert")
-    parser.add_argument("--predictor", help="by default, the 10-minute one from accuracy.py")
+    parser.add_argument("--predictor", help="by default, the 10-minute one from record.py")
     parser.add_argument("--times", action="store_true")
     parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"))
     options = parser.parse_args()

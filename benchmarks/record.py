@@ -67,7 +67,9 @@ def measure(recording, runtime, models, options, threads=1):
     results = measure_request(graphs, Request(runtime=runtime, threads=threads, duration=options.duration))
     for error in (each for each in results if isinstance(each, edgemeter.EdgemeterError)):
         print("does not run:", error, file=sys.stderr)
-    recording.keep_timings([each for each in results if isinstance(each, edgemeter.Measurement)], runtime, models, threads)
+    recording.keep_timings(
+        [each for each in results if isinstance(each, edgemeter.Measurement)], runtime, models, threads
+    )
 
 
 def main():

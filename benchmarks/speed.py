@@ -26,7 +26,7 @@ def seconds(action):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"))
-    parser.add_argument("--predictor", help="by default, the 10-minute LiteRT one from accuracy.py")
+    parser.add_argument("--predictor", help="by default, the 10-minute LiteRT one from record.py")
     options = parser.parse_args()
     name = options.predictor or options.folder / "litert-1t-10m.predictor"
     predictor = edgemeter.Predictor.load(name)

@@ -362,7 +362,7 @@ def test_time_goes_where_the_fit_is_worst(lawful_samples):
     def share(refocus):
         schedule = Schedule(specs, [])
         if refocus:
-            schedule.refocus(lawful_samples + erratic)
+            schedule.refocus(lawful_samples + erratic, {})
         for _ in range(500):
             schedule.record(schedule.next()[0], 0.01, accepted=True)
         return schedule.seeds["stem/float32"]

@@ -2,10 +2,13 @@
 
 import pytest
 from helpers import LITERT, ONNXRUNTIME_2, built, conv
+from msgspec.structs import replace
 
 import edgemeter
+from edgemeter.graph import blocks
 from edgemeter.lowering.footprint import footprint
 from edgemeter.lowering.kernels import lower
+from edgemeter.predictor.lowering import lower_for
 
 MB = (1, 512, 512)  # of floats
 
@@ -89,3 +92,28 @@ def test_an_integer_convolution_holds_an_address_for_each_tap():
         return footprint(lower(edgemeter.load(model), rules))["window_pointers"]
 
     assert (pointers("uint8"), pointers("float32")) == (0.5, 0)
+
+
+def test_the_runtimes_own_memory_counts_against_the_ram(cli):
+    model = conv("onnx")
+    stored = edgemeter.Predictor.load(ONNXRUNTIME_2)._stored
+    found = edgemeter.predict(model, ONNXRUNTIME_2)
+    assert found.runtime_memory_mb == 20
+    assert "and 20 MB for the runtime itself" in cli("predict", model, "--predictor", ONNXRUNTIME_2).out
+
+    def verdict(room_mb):
+        setup = replace(stored.setup, ram_bytes=round((found.memory_mb + room_mb) * 2**20))
+        return edgemeter.Predictor("small", replace(stored, setup=setup)).predict(model, max_ms=1000).verdict
+
+    assert (verdict(19), verdict(40)) == ("over", "fits")
+
+
+def test_a_batch_norm_costs_a_copy_of_the_weights_only_if_the_runtime_folds_it():
+    def build(net):
+        blocks.batch_norm(net, net.conv(net.input(net.image(512, (4, 4))), 512))
+
+    rules = frozenset(("block:8", "conv+batch_norm", "blocked_conv+batch_norm"))
+    own, converted = (
+        footprint(lower_for(edgemeter.load(built(each, build)), rules, "onnx")) for each in ("onnx", "tflite")
+    )
+    assert (own["rescaled_weights"], converted["rescaled_weights"], own["largest_reordered"]) == (1, 0, 1)

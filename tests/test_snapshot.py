@@ -5,6 +5,7 @@ import json
 import pinned
 import pytest
 
+from edgemeter.lowering.rows import SIZE_FIELDS
 from edgemeter.predicting.predictor import stored_of
 from edgemeter.predictor import features
 
@@ -20,9 +21,11 @@ def test_a_change_to_any_feature_that_they_use_would_show(monkeypatch):
     users = {}
     for predictor in pinned.shipped():
         used = {name for kind in stored_of(predictor).kinds.values() for name in kind.coefficients}
-        for name in used & features._DERIVED.keys():
+        for name in used - set(SIZE_FIELDS):
             users.setdefault(name, []).append(predictor)
     by_kind, before = {kind: pinned.cases(kind) for kind in (False, True)}, json.loads(pinned.ANSWERS.read_text())
+
+    formula = features._formula
 
     def moves(predictor):
         for name, (model, options) in by_kind[pinned.is_for_language(predictor)].items():
@@ -32,7 +35,7 @@ def test_a_change_to_any_feature_that_they_use_would_show(monkeypatch):
 
     def shows(name):
         with monkeypatch.context() as patch:
-            patch.setitem(features._DERIVED, name, lambda f, rule=features._DERIVED[name]: 3 * rule(f))
+            patch.setattr(features, "_formula", lambda asked: lambda f: (3 if asked == name else 1) * formula(asked)(f))
             return any(map(moves, users[name]))
 
     assert [name for name in users if not shows(name)] == []

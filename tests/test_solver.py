@@ -9,7 +9,7 @@ from msgspec.structs import astuple
 from edgemeter.graph.ops import Op
 from edgemeter.lowering.kernels import lower
 from edgemeter.lowering.rows import KernelKey, Size
-from edgemeter.predictor.features import KNOWN
+from edgemeter.predictor.features import is_feature
 from edgemeter.training.fit import solver
 from edgemeter.training.fit.dataset import Dataset, Kernels
 from edgemeter.training.fit.prior import costs_of, load_prior
@@ -31,8 +31,10 @@ def timed(count):
 
 def test_every_op_has_terms_and_every_term_a_feature():
     for key in (KernelKey.of(op, "float32", variant) for op in Op for variant in ("", "pointwise", "vector")):
-        coarse, fine = ({term.feature for term in costs_of(key, each)} for each in (False, True))
-        assert "calls" in coarse and coarse <= fine <= KNOWN, key
+        for term_sets in ((), ("probes",), ("lean", "cudnn"), ("npu",), ("decoder",), ("roofline",)):
+            features = {term.feature for term in costs_of(key, term_sets)}
+            assert all(map(is_feature, features)), key
+            assert "calls" in features or term_sets not in ((), ("probes",)), key
 
 
 @pytest.mark.parametrize("name", ["probes", "networks"])

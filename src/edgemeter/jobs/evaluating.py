@@ -1,6 +1,7 @@
 """Scoring a predictor against measurements."""
 
 from collections.abc import Callable, Sequence
+from statistics import median
 
 import msgspec
 
@@ -8,7 +9,7 @@ from edgemeter.graph.model import Graph
 from edgemeter.jobs.predicting import as_predictor
 from edgemeter.measuring.references import Source, Tables
 from edgemeter.measuring.request import Request, measure_request, request_like
-from edgemeter.predicting.predictor import Predictor, on_threads, predict_as_measured
+from edgemeter.predicting.predictor import Predictor, on_threads, predict_as_measured, stored_of
 from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.files import StrPath
@@ -16,6 +17,7 @@ from edgemeter.records.results.evaluation import Evaluation, Failure, Scored, sc
 from edgemeter.records.results.measurement import Measurement, warnings_about
 
 _NOTABLE_DRIFT = 0.1
+_SLOW_MEMORY = 1.25
 
 
 def evaluate(
@@ -64,6 +66,13 @@ def evaluate(
     return _scored(chosen, pairs, failures)
 
 
+def _memory_slowdown(predictor: Predictor, measurements: list[Measurement]) -> float:
+    """Since the build, by the memory gauge. It is 1 where that is unknown."""
+    at_build_ms = stored_of(predictor).memory_yardstick_ms
+    readings = [each.memory_yardstick_ms for each in measurements if each.memory_yardstick_ms]
+    return median(readings) / at_build_ms if at_build_ms and readings else 1.0
+
+
 def _scored(predictor: Predictor, pairs: list[tuple[Prediction, Measurement]], failures: list[Failure]) -> Evaluation:
     rows = []
     differences = {}
@@ -80,6 +89,8 @@ def _scored(predictor: Predictor, pairs: list[tuple[Prediction, Measurement]], f
     warnings = [f"the predictor was built on another setup ({'; '.join(differences)})"] if differences else []
     if found.drift and abs(found.drift - 1) > _NOTABLE_DRIFT:
         warnings.append("the device's speed has changed much since the build, so the correction for that is rough")
+    if not differences and (slowdown := _memory_slowdown(predictor, [each for _, each in pairs])) > _SLOW_MEMORY:
+        warnings.append(f"the memory is {slowdown - 1:.0%} slower than at the build, which is not corrected for")
     warnings += warnings_about(
         msgspec.structs.replace(measured, model=predicted.model) for predicted, measured in pairs
     )

@@ -20,6 +20,8 @@ AMOUNTS = (
     "op_types",  # each brings its code into memory
     "weights",
     "reordered_weights",  # into a blocked layout
+    "largest_reordered",  # of those, which is held in both layouts as it loads
+    "rescaled_weights",  # of convolutions that a batch norm or a scale is folded into as they load
     "other_constants",
     "tables",  # of which a run reads only some rows
     "loading",  # by how much the largest constant, which is held twice as it loads, outweighs the tensors
@@ -32,7 +34,11 @@ AMOUNTS = (
     "four_bit_weights",  # which llama.cpp copies into another order on many processors
     "widened_weights",  # the largest matrix that many rows are multiplied by, in float32, as BLAS needs it
 )
-_SUMS = "kernels", "ops", "weights", "reordered_weights", "other_constants", "tables", "state", "four_bit_weights"
+_SUMS = (
+    *("kernels", "ops", "weights", "reordered_weights", "rescaled_weights"),
+    *("other_constants", "tables", "state", "four_bit_weights"),
+)
+_SCALINGS = Op.BATCH_NORM, Op.MUL
 _REORDERED = ("q4_0", "q4_k", "iq4_nl", "mxfp4")
 _FIRST_WEIGHTS_MB, _FIRST_TENSORS_MB = 10, 2.5
 
@@ -41,11 +47,12 @@ class Holdings(NamedTuple):
     """Of a model, or of one of its blocks."""
 
     sums: tuple[float, ...]  # by the names in _SUMS
-    peaks: tuple[float, float, float, float]  # the largest constant, live tensors, window pointers, widened weights
+    # The largest constant and reordered one, live tensors, window pointers and widened weights.
+    peaks: tuple[float, float, float, float, float]
     ops: frozenset[Op]
 
 
-OF_THE_CALL = Holdings((1, 1, *(0,) * (len(_SUMS) - 2)), (0, 0, 0, 0), frozenset([Op.RUN]))
+OF_THE_CALL = Holdings((1, 1, *(0,) * (len(_SUMS) - 2)), (0, 0, 0, 0, 0), frozenset([Op.RUN]))
 
 
 def footprint(graph: KernelGraph) -> dict[str, float]:
@@ -63,6 +70,7 @@ class Lifetimes:
             for tensor in kernel.inputs:
                 if tensor.constant or tensor in static:
                     self._constants[tensor] = "state" if tensor.variable else _use(kernel)
+        self._rescaled = [] if graph.is_converted else [k.inputs[1] for k in graph.kernels if _is_rescaled(graph, k)]
         self._allocations = _allocations(graph)
         self._channels_last = [kernel for kernel in graph.kernels if kernel.layout == "last"]
         self._ops = frozenset([kernel.op for kernel in graph.kernels])
@@ -73,12 +81,15 @@ class Lifetimes:
     def holdings(self) -> Holdings:
         """At the sizes that the tensors have now."""
         sums = self._counts.copy()
-        largest = 0.0
+        sums["rescaled_weights"] = sum([tensor.nbytes for tensor in self._rescaled]) / MB
+        largest = reordered = 0.0
         for tensor, name in self._constants.items():
             size = tensor.nbytes / MB
             sums[name] += size
             if size > largest:
                 largest = size
+            if size > reordered and name == "reordered_weights":
+                reordered = size
         widened = 0.0
         for kernel in self._kernels if sums["state"] else ():
             if kernel.op is Op.DENSE and (weights := kernel.inputs[1]).dtype in BLOCK_DTYPES:
@@ -91,18 +102,20 @@ class Lifetimes:
             changes[first + 1] += size
             changes[last + 2] -= size
         pointers = max(map(_pointers, self._channels_last)) / MB if self._channels_last else 0
-        return Holdings(tuple(sums.values()), (largest, max(accumulate(changes)), pointers, widened), self._ops)
+        peaks = largest, reordered, max(accumulate(changes)), pointers, widened
+        return Holdings(tuple(sums.values()), peaks, self._ops)
 
 
 def amounts_of(parts: Sequence[Holdings]) -> dict[str, float]:
     """Of parts that run one after the other."""
     sums, peaks, ops = zip(*parts, strict=True)
     amounts = dict(zip(_SUMS, map(sum, zip(*sums, strict=True)), strict=True))
-    largest, live, pointers, widened = map(max, zip(*peaks, strict=True))
+    largest, reordered, live, pointers, widened = map(max, zip(*peaks, strict=True))
     return amounts | {
         "model": 1,
         "op_types": len(frozenset().union(*ops)),
         "loading": max(largest - 2 * live, 0),
+        "largest_reordered": reordered,
         "live_tensors": live,
         "window_pointers": pointers,
         "first_weights": min(amounts["weights"] + amounts["tables"], _FIRST_WEIGHTS_MB),
@@ -115,6 +128,12 @@ def _use(kernel: KernelNode) -> str:
     if kernel.family in WEIGHTED_FAMILIES:
         return "reordered_weights" if kernel.layout == "blocked" else "weights"
     return "tables" if kernel.op is Op.GATHER else "other_constants"
+
+
+def _is_rescaled(graph: KernelGraph, kernel: KernelNode) -> bool:
+    if not kernel.merged or kernel.family != "conv":
+        return False
+    return any(node.op in _SCALINGS and any(map(graph.is_static, node.inputs)) for node in kernel.merged)
 
 
 def _pointers(kernel: KernelNode) -> float:

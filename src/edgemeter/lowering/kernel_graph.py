@@ -59,6 +59,7 @@ class KernelGraph:
         """Ops whose type or name is in `skip`, in lower case, are set aside whole, as are those with no cost."""
         self.rules = rules
         self.skip = skip
+        self.is_converted = False  # then a converter has done some of the fusing, before the runtime loads it
         self.kernels: list[KernelNode] = []
         self.free: list[Node] = []
         self.unpriced: list[tuple[Node, int]] = []  # with how often each runs

@@ -32,6 +32,7 @@ def lower(
     if "float16:as_float32" in rules:
         model = widened(model)
     graph = KernelGraph(model, rules, options.skip)
+    graph.is_converted = bool(options.converter)
     if options.cut and options.cut.follows:
         graph.producer[model.inputs[0]] = _EARLIER[options.cut.layout]
     for run_pass in passes:

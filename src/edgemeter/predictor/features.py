@@ -120,6 +120,10 @@ _FAMILIES: dict[str, Callable[..., Array]] = {
 }
 
 
+def _when(condition: NDArray[np.bool_]) -> Array:
+    return condition.astype(np.float64)
+
+
 def _alignment(values: Array) -> Array:
     whole = values.astype(np.int64)
     return (whole & -whole).astype(np.float64)
@@ -154,35 +158,37 @@ _DERIVED: dict[str, Callable[[Features], Array]] = {
     "others": lambda f: f["footprint"] + f["model_traffic"] - f["weight_bytes"] - f["traffic"],
     # Factors, most of which say from 0 to 1 whether a kernel takes some path.
     "few_rows": lambda f: np.interp(f["rows"], (64, 196), (1, 0)),
-    "one_row": lambda f: 1.0 * (f["rows"] == 1),
-    "batched": lambda f: 1.0 * (f["rows"] >= BLAS_ROWS),
+    "one_row": lambda f: _when(f["rows"] == 1),
+    "batched": lambda f: _when(f["rows"] >= BLAS_ROWS),
     "unbatched": lambda f: 1 - f["batched"],
     "some_rows": lambda f: f["unbatched"] * (f["rows"] > 1),
-    "by_query": lambda f: 1.0 * (f["rows"] < FLASH_TILE_ROWS),
+    "by_query": lambda f: _when(f["rows"] < FLASH_TILE_ROWS),
     "in_query_tiles": lambda f: 1 - f["by_query"],
-    "grouped": lambda f: 1.0 * (f["groups"] > 1),
-    "strided": lambda f: 1.0 * (f["stride"] > 1),
-    "windowed": lambda f: 1.0 * (f["taps"] > 1),
-    "wide_window": lambda f: 1.0 * (f["taps"] > 9),
+    "grouped": lambda f: _when(f["groups"] > 1),
+    "strided": lambda f: _when(f["stride"] > 1),
+    "windowed": lambda f: _when(f["taps"] > 1),
+    "wide_window": lambda f: _when(f["taps"] > 9),
     "wide": lambda f: np.interp(f["columns"], (128, 1024), (0, 1)),
     "long_sum": lambda f: np.interp(f["reduction"], (1024, 8192), (0, 1)),
     "capped_span": lambda f: np.minimum(f["span"], 11),
     "per_line": lambda f: 1 / f["width"],
-    "stacked": lambda f: 1.0 * (f["width"] > 1) * (f["rows"] > 3 * f["width"] ** 2),  # far more lines than a square has
-    "volume": lambda f: 1.0 * (f["frames"] > 1),
+    "stacked": lambda f: _when(
+        (f["width"] > 1) & (f["rows"] > 3 * f["width"] ** 2)
+    ),  # far more lines than a square has
+    "volume": lambda f: _when(f["frames"] > 1),
     # Winograd's method saves most of the arithmetic of a plain 3x3 convolution, and transforms its tensors and weights.
-    "winograd": lambda f: (
-        1.0 * (f["taps"] == 9) * (f["span"] == 3) * (f["stride"] * f["dilation"] == 1) * (f["depth"] > 8)
+    "winograd": lambda f: _when(
+        (f["taps"] == 9) & (f["span"] == 3) & (f["stride"] * f["dilation"] == 1) & (f["depth"] > 8)
     ),
     "direct": lambda f: 1 - f["winograd"],
     # A pool either slides, or has one window as wide as its image.
-    "sliding": lambda f: 1.0 * (f["width"] > 1),
-    "pooled": lambda f: 1.0 * (f["width"] == 1),
-    "one_block": lambda f: 1.0 * (f["rows"] <= f["reduced"]),  # no axis before the reduced ones has several elements
-    "unaligned": lambda f: 1.0 * (f["columns"] % 4 > 0),
-    "gapped": lambda f: 1.0 * (f["dilation"] > 1),
-    "clamping": lambda f: 1.0 * (f["clamp"] > 0),
-    "clamping_apart": lambda f: 1.0 * (f["clamp"] > 1),
+    "sliding": lambda f: _when(f["width"] > 1),
+    "pooled": lambda f: _when(f["width"] == 1),
+    "one_block": lambda f: _when(f["rows"] <= f["reduced"]),  # no axis before the reduced ones has several elements
+    "unaligned": lambda f: _when(f["columns"] % 4 > 0),
+    "gapped": lambda f: _when(f["dilation"] > 1),
+    "clamping": lambda f: _when(f["clamp"] > 0),
+    "clamping_apart": lambda f: _when(f["clamp"] > 1),
     # Steps of a large power of two bytes all land in the same few sets of a cache.
     "aliased": lambda f: np.interp(
         np.max([f[f"{name}_alignment"] for name in ("rows", "columns", "span")], axis=0) * f["item_bytes"],

@@ -78,6 +78,7 @@ class PredictorFile(msgspec.Struct, frozen=True, kw_only=True):
     model_format: str  # that the runtime reads
     seconds: float | None = None
     yardstick_ms: Annotated[float, msgspec.Meta(gt=0, le=1e9)] | None = None
+    memory_yardstick_ms: Annotated[float, msgspec.Meta(gt=0, le=1e9)] | None = None
     rules: tuple[Annotated[str, msgspec.Meta(pattern=RULE)], ...]
     spread: _Spread  # of the logarithm of a whole model's time, beyond its kernels' own
     validation: Evaluation | None = None

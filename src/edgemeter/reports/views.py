@@ -235,7 +235,9 @@ def _prediction(found: "Prediction", top: int) -> View:
     if found.memory_mb is not None:
         interval = f"{found.memory_low_mb:.1f} to {found.memory_high_mb:.1f} MB"
         context = f", with room for {found.context:,} tokens" if found.context else ""
-        rows.append(("memory", f"{found.memory_mb:.1f} MB at the peak (90% interval {interval}){context}{_runtimes_own(found)}"))
+        rows.append(
+            ("memory", f"{found.memory_mb:.1f} MB at the peak (90% interval {interval}){context}{_runtimes_own(found)}")
+        )
     if energy := ENERGY.of(found):
         mj, low, high = map(ENERGY.shown, energy)
         includes = f", for {found.energy_includes}" if found.energy_includes else ""

@@ -77,7 +77,7 @@ def _group(
     if target.uses_worker:
         results = measure_jobs(jobs, seconds, yardstick_ms, None if is_sustained else report)
     else:
-        results = _by_driver(jobs[0], seconds)
+        results = _by_driver(jobs[0], seconds, yardstick_ms)
     if is_sustained and isinstance(results[0], Measurement):
         results = [sustain(jobs[0], results[0], report)]
     target.device.check_link()  # a clock pinned by a link that has since dropped is not pinned
@@ -109,11 +109,12 @@ def _group(
     return [annotated(result) if isinstance(result, Measurement) else result for result in results]
 
 
-def _by_driver(job: Job, seconds: float) -> list[Result]:
-    measure = measure_reply if job.target.runtime.times_replies else measure_by_driver
+def _by_driver(job: Job, seconds: float, yardstick_ms: float | None) -> list[Result]:
     try:
         with open_driver(job.target) as driver:
-            return [measure(driver, job, seconds)]
+            if job.target.runtime.times_replies:
+                return [measure_reply(driver, job, seconds, yardstick_ms)]
+            return [measure_by_driver(driver, job, seconds)]
     except LinkError:
         raise
     except EdgemeterError as error:

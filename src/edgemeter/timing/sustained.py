@@ -11,7 +11,7 @@ from edgemeter.records.results.measurement import Interrupted, Measurement, Mome
 from edgemeter.runtimes.driver import Driver, Runs
 from edgemeter.timing.drivers import open_driver
 from edgemeter.timing.job import Job
-from edgemeter.timing.replies import measure_reply
+from edgemeter.timing.replies import reply_ms
 
 _STRETCHES, _SHORTEST_S, _LONGEST_S = 60, 0.05, 10.0
 _AT_EACH_END = 0.1  # of the stretches
@@ -35,9 +35,10 @@ def sustain(job: Job, found: Measurement, report: Callable[[float], None]) -> Me
 
 
 def _stretch_of(driver: Driver[Any], job: Job, seconds: float) -> Callable[[], float]:
+    model = driver.load(job.model)
     if job.target.runtime.times_replies:
-        return lambda: measure_reply(driver, job, seconds).latency_ms or 0.0
-    model, runs = driver.load(job.model), Runs(1, seconds, pace_ms=job.pace_ms)
+        return lambda: reply_ms(driver, model, job)
+    runs = Runs(1, seconds, pace_ms=job.pace_ms)
     return lambda: driver.time(model, runs).latency_ms or 0.0
 
 

@@ -16,6 +16,7 @@ from edgemeter.records.setup import Setup
 from edgemeter.runtimes.driver import Driver
 from edgemeter.runtimes.target import Target
 from edgemeter.timing.drivers import WorkerDriver, open_driver
+from edgemeter.timing.language_yardstick import language_yardstick
 from edgemeter.training.bench import AnyBench, Bench
 from edgemeter.training.discovery import Discovery
 from edgemeter.training.driver_bench import DriverBench
@@ -146,7 +147,8 @@ def _opened(target: Target) -> Iterator[tuple[Driver[Any], AnyBench | LanguagePr
     timeout_s = target.timeout_s if is_for_language else min(target.timeout_s, _PROBE_TIMEOUT_S)
     with open_driver(replace(target, timeout_s=timeout_s)) as driver:
         if is_for_language:
-            yield driver, LanguageProber(driver)
+            with language_yardstick(driver) as yardstick:
+                yield driver, LanguageProber(driver, yardstick)
         else:
             yield driver, Bench(driver) if isinstance(driver, WorkerDriver) else DriverBench(driver)
 

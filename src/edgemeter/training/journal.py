@@ -17,7 +17,7 @@ from edgemeter.records.setup import Setup
 from edgemeter.training.stored_sizes import STORED_FIELDS, from_stored, to_stored
 
 FORMAT_VERSION = 2
-NO_YARDSTICK = 0.001  # the reading of every burst of a runtime that runs no yardstick
+NO_YARDSTICK = 0.001  # every reading in the journal of a llama.cpp build from before it had a yardstick
 _SYNC_EVERY_S = 5.0
 _LARGEST = 1e13  # of a kernel's sizes
 

@@ -1,31 +1,28 @@
 """Timing small language models with llama-bench, into a build's journal. Each start of it gives a few tests.
 
-It runs no yardstick. So a batch of probes is visited several times, seconds apart, and a test's fastest runs count.
+A batch of probes is visited several times, seconds apart, and each visit stands between two readings of the yardstick.
 """
 
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
 from edgemeter.formats.language.header import stored_bytes
-from edgemeter.formats.language.writer import write_gguf
-from edgemeter.formats.reading import read_model
 from edgemeter.graph.model import Graph
 from edgemeter.lowering.footprint import footprint
 from edgemeter.lowering.kernels import lower
 from edgemeter.records.errors import RunError
 from edgemeter.records.results.measurement import Measurement, tokens_of
-from edgemeter.records.scratch import ScratchFolder
 from edgemeter.records.setup import Setup
 from edgemeter.records.tokens import Tokens
-from edgemeter.runtimes.driver import Driver, ModelFile, Runs
+from edgemeter.runtimes.driver import Driver, Runs
 from edgemeter.runtimes.replies import steps
-from edgemeter.training.journal import NO_YARDSTICK, Peak, Sample
+from edgemeter.timing.language_yardstick import LanguageYardstick, on_device
+from edgemeter.training.journal import Peak, Sample
 from edgemeter.training.probes.decoders import TYPES, Probe, draw_probe
 
 LEAST_PROBES = len(set(TYPES[:13]))  # one for each common type of weights, whatever the budget
@@ -45,11 +42,13 @@ class _Placed:
     loaded: Any  # as the driver knows it
     spent_s: float
     visits: list[list[Measurement]] = field(default_factory=list)
+    readings_ms: list[tuple[float, float]] = field(default_factory=list)  # around each visit
 
 
 class LanguageProber:
-    def __init__(self, driver: Driver[Any]) -> None:
+    def __init__(self, driver: Driver[Any], yardstick: LanguageYardstick) -> None:
         self.driver = driver
+        self._yardstick = yardstick
         self._refused = 0
         with ExitStack() as stack:
             first = self._place(draw_probe(0, _MIN_SCALE)._replace(prompts=[], new=1), 0, stack)
@@ -90,13 +89,7 @@ class LanguageProber:
 
     def _place(self, probe: Probe, seed: int, stack: ExitStack) -> _Placed:
         start = time.monotonic()
-        folder = stack.enter_context(ScratchFolder())
-        with open(path := Path(folder, "probe.gguf"), "wb") as file:
-            file.writelines(write_gguf(probe.sizes, probe.decoder))
-        graph = read_model(path)
-        graph.name = "a probe"
-        loaded = self.driver.load(ModelFile(graph))
-        stack.callback(self.driver.unload, loaded)
+        graph, loaded = stack.enter_context(on_device(self.driver, "a probe", probe.sizes, probe.decoder))
         return _Placed(probe, graph, seed, loaded, time.monotonic() - start)
 
     def _visit(self, placed: _Placed) -> None:
@@ -108,6 +101,8 @@ class LanguageProber:
             self._refused += 1
             if self._refused >= _GIVE_UP_AFTER:
                 raise
+        else:
+            placed.readings_ms.append(self._yardstick.around_latest())
         placed.spent_s += time.monotonic() - start
 
     def _run(self, placed: _Placed) -> list[Measurement]:
@@ -145,7 +140,11 @@ def _samples(placed: _Placed, scale: float, now_s: float) -> list[Sample]:
             seed=seed,
             scale=scale,
             use="validate" if seed % _VALIDATE_EVERY == 1 and seed > LEAST_PROBES else "train",
-            bursts=[(ms, NO_YARDSTICK, NO_YARDSTICK) for found in visits for ms in found.samples_ms],
+            bursts=[
+                (ms, *readings)
+                for found, readings in zip(visits, placed.readings_ms, strict=True)
+                for ms in found.samples_ms
+            ],
             kernels=rows,
             cost_s=0,
             elapsed_s=round(now_s, 2),

@@ -22,7 +22,9 @@ _USES: tuple[Use, ...] = ("train", "validate", *("train",) * 6)
 class Schedule:
     """Every spec gets its share of the time. The shares follow the fit's errors as the build goes."""
 
-    def __init__(self, specs: list[ProbeSpec], done: Sequence[Sample], first_seed: int = 0, surveys: bool = True) -> None:
+    def __init__(
+        self, specs: list[ProbeSpec], done: Sequence[Sample], first_seed: int = 0, surveys: bool = True
+    ) -> None:
         self.surveys = surveys  # the hardware first, which a further count of threads does not need
         self.first_seed = first_seed
         self.specs = {spec.name: spec for spec in specs}

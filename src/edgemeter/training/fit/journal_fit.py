@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from statistics import median
 
 import numpy as np
 from msgspec.structs import replace
@@ -40,10 +41,9 @@ _QUICK_LAYERS, _QUICK_STEPS, _QUICK_ROUNDS = 4000, 12, 30
 def probe_dataset(samples: Sequence[Sample], corrector: DriftCorrector) -> Dataset:
     """With the device's drift taken out. The validation's networks have no weight."""
     ms, sample_weight = np.array([corrector.steady(sample)[:2] for sample in samples]).T
-    if corrector.reference_ms == NO_YARDSTICK:  # all are whole models, timed alike
-        sample_weight /= _NETWORK_WEIGHTS[1]
+    is_whole = np.array([sample.whole for sample in samples])
     by_size = np.clip(_NETWORK_WEIGHT * ms / (30 * corrector.reference_ms), *_NETWORK_WEIGHTS)
-    weights = np.where([each.whole for each in samples], by_size, 1) * [sample.use != "validate" for sample in samples]
+    weights = np.where(is_whole & ~is_whole.all(), by_size, 1) * [sample.use != "validate" for sample in samples]
     return Dataset([Kernels.of(sample.kernels) for sample in samples], ms, sample_weight * weights)
 
 
@@ -79,11 +79,13 @@ def fit_journal(
     else:
         data = surveyed(probes, corrector)
         prior = probe_prior(data, recorded_costs(header.setup.runtime) if recorded is None else recorded)
+    gauged = [sample.memory_yardstick_ms for sample in samples if sample.memory_yardstick_ms]
     base = PredictorFile(
         date=now(),
         setup=header.setup,
         model_format=model_format,
         yardstick_ms=None if corrector.reference_ms == NO_YARDSTICK else corrector.reference_ms,
+        memory_yardstick_ms=median(gauged) if gauged else None,
         rules=header.rules,
         spread=0.0,
         machine=None if is_for_language(model_format) else data.machine,
@@ -113,7 +115,9 @@ def _boosting(data: Dataset, rounds: int = Boosting().max_rounds) -> Boosting:
     )
 
 
-def _quick_fit(probes: Sequence[Sample], data: Dataset, prior: Prior, base: PredictorFile, rows: NDArray[np.intp]) -> Array:
+def _quick_fit(
+    probes: Sequence[Sample], data: Dataset, prior: Prior, base: PredictorFile, rows: NDArray[np.intp]
+) -> Array:
     """Every probe's time, from the networks in these rows and a sample of the single layers."""
     is_whole = np.array([probes[row].whole for row in rows])
     layers = np.random.default_rng(0).permutation(rows[~is_whole])[:_QUICK_LAYERS]

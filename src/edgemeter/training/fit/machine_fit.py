@@ -23,6 +23,7 @@ _L2_SIZES = MB * 2 ** np.arange(-3, 3.1, 0.5)
 _L3_SIZES = MB * 2 ** np.arange(0, 7.1, 0.5)
 _LEAST_PROBES, _MOST_PROBES = 10, 300  # of one key
 _NOISE = 0.03
+_OUTGROWN = 1.6  # times a cache, from which a matrix has none of its use
 _CLEARLY_BETTER = 3.0  # in the logarithm of the likelihood
 _PEAK = 0.95  # the quantile of the probes' rates
 
@@ -57,7 +58,7 @@ def fit_machine(data: Dataset, is_layer: NDArray[np.bool_]) -> Machine:
     for key in data.members:
         if key.op.family in _TILED_FAMILIES:
             families[work_of(key), key.precision, key.variant.startswith("blocked")].append(key)
-    microkernels = {}
+    microkernels: dict[KernelKey, Microkernel] = {}
     for keys in families.values():
         microkernels |= _microkernels(keys, {key: layers[key] for key in keys if key in layers})
     if _READS_WEIGHTS not in layers:
@@ -113,7 +114,7 @@ def _likeliest(sizes: tuple[int, ...], misfits: Array, expected: int) -> int:
 
 
 def _caches(layers: _Layers) -> tuple[Cache, Cache, float | None]:
-    """With the memory's bandwidth, if some probes outgrew both. Each byte costs more as its matrix outgrows a cache."""
+    """With the memory's bandwidth, if a step shows it. Each byte costs more as its matrix outgrows a cache."""
     size = layers.total("weight_bytes")
     fixed = [np.ones_like(size), layers.total("elements"), size]
 
@@ -122,12 +123,14 @@ def _caches(layers: _Layers) -> tuple[Cache, Cache, float | None]:
 
     def misfit(sizes: tuple[float, float]) -> float:
         unusual = np.log2(np.divide(sizes, (USUAL_MACHINE.l2.size_bytes, USUAL_MACHINE.l3.size_bytes)))
-        return regression(*sizes)[1] + float(unusual @ unusual) / 4
+        return regression(*sizes)[1] + float(unusual @ unusual)
 
-    l2, l3 = min((sizes for sizes in product(_L2_SIZES, _L3_SIZES) if sizes[1] >= 2 * sizes[0]), key=misfit)
+    # A step past the largest probes would leave its height open, and a far larger model's time with it.
+    outgrown = _L3_SIZES[_L3_SIZES <= max(size.max() / _OUTGROWN, _L3_SIZES[0])]
+    l2, l3 = min((sizes for sizes in product(_L2_SIZES, outgrown) if sizes[1] >= 2 * sizes[0]), key=misfit)
     ms_per_byte = regression(l2, l3)[0][2:].cumsum()
     in_l2, in_l3, in_memory = (_rounded(1e-6 / ms) if ms > 1e-12 else None for ms in ms_per_byte)
-    return Cache(round(l2), in_l2), Cache(round(l3), in_l3), in_memory if size.max() > l3 else None
+    return Cache(round(l2), in_l2), Cache(round(l3), in_l3), in_memory if in_memory != in_l3 else None
 
 
 def _rounded(rate: float) -> float:

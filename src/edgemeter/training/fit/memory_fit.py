@@ -1,6 +1,7 @@
 """From the peak memory of a build's networks to a memory model."""
 
 from collections.abc import Sequence
+from statistics import median
 
 import numpy as np
 
@@ -20,9 +21,11 @@ _TOO_FEW = 5  # networks, to do better than what is known of the runtime
 def fit_memory(peaks: Sequence[Peak], runtime: str | None) -> MemoryModel | None:
     """None for a runtime that we know nothing of. The interval comes from leaving out one network at a time."""
     prior, rows = memory_prior(runtime, CALL_KEY), np.arange(len(peaks))
+    own = [peak.runtime_mb for peak in peaks if peak.runtime_mb is not None]
+    runtime_mb = round(median(own), 1) if own else None
     if len(peaks) < _TOO_FEW and knows_memory(runtime):
         usual = {term.feature: copies for term, copies in prior.costs.items()}
-        return MemoryModel(samples=0, spread=UNKNOWN_SIGMA, coefficients=usual | EXACT)
+        return MemoryModel(samples=0, spread=UNKNOWN_SIGMA, coefficients=usual | EXACT, runtime_mb=runtime_mb)
     if not peaks:
         return None
     whole = Kernels.of([(CALL_KEY, (0,) * len(SIZE_FIELDS), 1)])
@@ -31,4 +34,4 @@ def fit_memory(peaks: Sequence[Peak], runtime: str | None) -> MemoryModel | None
     held_out = np.array([fit(data.only(rows[rows != row]), prior).ms[row] for row in rows if len(rows) > 1])
     errors = np.log((held_out + SLACK_MB) / (data.ms[: len(held_out)] + SLACK_MB))
     coefficients = fit(data, prior).coefficients[CALL_KEY] | EXACT
-    return MemoryModel(samples=len(peaks), spread=sigma_of(errors), coefficients=coefficients)
+    return MemoryModel(samples=len(peaks), spread=sigma_of(errors), coefficients=coefficients, runtime_mb=runtime_mb)

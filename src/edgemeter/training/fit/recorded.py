@@ -3,14 +3,13 @@
 They are kept in a Machine's units, so that they carry over to a processor with other peak rates and bandwidths.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import fmean, median
 
 import msgspec
 from msgspec.structs import replace
 
-from edgemeter.lowering.rows import KernelKey
 from edgemeter.predictor.machine import Machine
 from edgemeter.training.fit.dataset import Dataset
 from edgemeter.training.fit.prior import Coefficients, Prior, Term, load_prior, work_of
@@ -21,11 +20,14 @@ RECORDED = Path(__file__).with_name("recorded.json")  # by runtime
 _AT_PEAK_RATE = ("arithmetic", "depthwise", "occupancy", "spill")
 _LEAST_KERNELS = 8  # of a key, for a recording to know its costs
 _USUAL_SHARE = 0.15  # of the costs in `prior.toml`, which stays in: another CPU may have a cost that these lacked
+_FIRMER = 0.8  # recorded costs are nearer the truth than those, so they are let move less
 
 
 def recorded_costs(runtime: str | None) -> Coefficients:
     """Empty for a runtime that was never recorded."""
-    return msgspec.json.decode(RECORDED.read_bytes(), type=dict[str, dict[str, dict[str, float]]]).get(runtime or "", {})
+    return msgspec.json.decode(RECORDED.read_bytes(), type=dict[str, dict[str, dict[str, float]]]).get(
+        runtime or "", {}
+    )
 
 
 def _units(terms: Iterable[Term], machine: Machine) -> dict[Term, float]:
@@ -38,7 +40,8 @@ def _units(terms: Iterable[Term], machine: Machine) -> dict[Term, float]:
         work = work_of(key), key.precision
         peaks[work] = max(peaks.get(work, 0), microkernel.peak_gmacs)
     core = peaks.get(("conv", "float32"))
-    by_resource = {"evicted": machine.memory_gb_per_s or machine.l3.gb_per_s, "fetch": machine.l3.gb_per_s}
+    memory = machine.memory_gb_per_s or machine.l3.gb_per_s
+    by_resource = {"evicted": memory, "memory": memory, "fetch": machine.l3.gb_per_s}
     units = {}
     for term in terms:
         peak = peaks.get((term.work, term.precision)) if term.resource in _AT_PEAK_RATE else None
@@ -75,12 +78,10 @@ def recorded_prior(usual: Prior, recorded: Coefficients, machine: Machine) -> Pr
     }
     if not known:
         return usual
-    ratios: dict[KernelKey, list[float]] = {}
-    for term, cost in known.items():
-        ratios.setdefault(term.key, []).append(cost / usual.costs[term])
-    scale = median(ratio for own in ratios.values() for ratio in own)
+    scale = median(cost / usual.costs[term] for term, cost in known.items())
     costs = {
         term: known[term] + _USUAL_SHARE * scale * cost if term in known else scale * cost
         for term, cost in usual.costs.items()
     }
-    return replace(usual, costs=costs)
+    effects = tuple(tuple(effect._replace(sigma=effect.sigma * _FIRMER) for effect in each) for each in usual.effects)
+    return replace(usual, costs=costs, effects=effects)

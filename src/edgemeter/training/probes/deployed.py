@@ -1,4 +1,4 @@
-"""Whole random networks like the files that apps ship: older converters' work, and models of well under a millisecond."""
+"""Whole random networks like the files that apps ship: older converters' work, and very small models."""
 
 from edgemeter.graph import blocks
 from edgemeter.graph.builder import GraphBuilder
@@ -14,12 +14,14 @@ def _pooled_head(net: GraphBuilder, draw: Sampler, x: Tensor) -> None:
 
 
 def older(net: GraphBuilder, draw: Sampler) -> None:
-    """With its padding, its batch norms and its activations left as ops of their own."""
-    act = draw.choice(("relu", "relu6") if net.quantized else ("relu", "relu6", "prelu", "leaky_relu"))
+    """With its padding left as an op of its own, and in float its batch norms and its activations too."""
+    act = draw.choice(("relu", "relu6", "prelu", "leaky_relu"))
     keeps_norms = not net.quantized and draw.chance(0.5)
-    pads_channels = draw.chance(0.5)
+    pads_channels = not net.quantized and draw.chance(0.5)
 
     def finished(x: Tensor) -> Tensor:
+        if net.quantized:
+            return net.activation(x, "relu6")
         x = blocks.batch_norm(net, x) if keeps_norms else x
         return net.op(act, [x, net.per_channel(x)] if act == "prelu" else [x])
 

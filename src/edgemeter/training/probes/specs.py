@@ -18,7 +18,16 @@ from edgemeter.training.probes import survey as survey_probes
 from edgemeter.training.probes import transformers as transformer_probes
 from edgemeter.training.probes.sampling import ProbeGenerator, Sampler, rough_size
 
-_MODULES = (survey_probes, layer_probes, stream_probes, network_probes, transformer_probes, hybrid_probes, staged_probes, deployed_probes)
+_MODULES = (
+    survey_probes,
+    layer_probes,
+    stream_probes,
+    network_probes,
+    transformer_probes,
+    hybrid_probes,
+    staged_probes,
+    deployed_probes,
+)
 _GENERATORS: list[ProbeGenerator] = [generator for module in _MODULES for generator in module.GENERATORS]
 _MAX_ELEMENTS = 4e6
 _LARGE_CHANCE = 0.05  # a few probes are far larger than the rest, to stretch the trained range

@@ -155,9 +155,8 @@ def cost(folder, predictor):
         peak_kb = int(subprocess.check_output([sys.executable, "-S", "-c", script, *command]))
         runs[model].append((time.perf_counter() - start, peak_kb / 1024))
     (seconds, mb), (usual, _) = (np.median(each, axis=0) for each in runs.values())
-    print(
-        f"a GGUF of {large.stat().st_size / 2**30:.1f} GB takes {seconds / usual:.2f} times a MobileNet, and {mb:.0f} MB"
-    )
+    size_gb = large.stat().st_size / 2**30
+    print(f"a GGUF of {size_gb:.1f} GB takes {seconds / usual:.2f} times a MobileNet, and {mb:.0f} MB")
     missed.extend(["the command's cost"] * bool(seconds > MAX_TIME_RATIO * usual or mb > MAX_MB))
     large.unlink()
 

@@ -54,22 +54,24 @@ def first_part(samples, budget):
     return [each for each in samples if each.elapsed_s <= PROBING_SHARE * FIRST_THREADS_SHARE * seconds(budget, "")]
 
 
-def measure(recording, runtime, models, options, threads=1):
-    paths = judged.paths_in(models, runtime, options.folder)
-    if recording.timings_file(runtime, models, threads).exists() or not paths:
-        return
+def measured(paths, runtime, duration_s, threads=1):
+    """Of the models that run. It names the others."""
     graphs = []
     for path in paths:
         try:
             graphs.append(judged.load(path))
         except edgemeter.EdgemeterError as error:
             print("is not read:", error, file=sys.stderr)
-    results = measure_request(graphs, Request(runtime=runtime, threads=threads, duration=options.duration))
+    results = measure_request(graphs, Request(runtime=runtime, threads=threads, duration=duration_s))
     for error in (each for each in results if isinstance(each, edgemeter.EdgemeterError)):
         print("does not run:", error, file=sys.stderr)
-    recording.keep_timings(
-        [each for each in results if isinstance(each, edgemeter.Measurement)], runtime, models, threads
-    )
+    return [each for each in results if isinstance(each, edgemeter.Measurement)]
+
+
+def measure(recording, runtime, models, options, threads=1):
+    if not recording.timings_file(runtime, models, threads).exists():
+        paths = judged.paths_in(models, runtime, options.folder)
+        recording.keep_timings(measured(paths, runtime, options.duration, threads), runtime, models, threads)
 
 
 def main():

@@ -196,5 +196,5 @@ def test_a_model_outside_the_data_is_told_so(phone):
 
 def test_a_stored_fitted_and_calibrated_predictor_keeps_its_answers(examples):
     found = edgemeter.predict(examples["tflite"], FIXTURES / "calibrated_v1.predictor")
-    expected = json.loads((FIXTURES / "answers_v1.json").read_text())["calibrated"]
+    expected = json.loads((FIXTURES / "answers.json").read_text())["calibrated"]
     assert [found.low_ms, found.latency_ms, found.high_ms] == pytest.approx(expected)

@@ -24,10 +24,18 @@ def test_the_answer(cli, examples):
 
 
 def test_stored_predictors_keep_their_answers(examples, predictors):
-    expected = json.loads((FIXTURES / "answers_v1.json").read_text())
+    expected = json.loads((FIXTURES / "answers.json").read_text())
     for model_format, predictor in predictors.items():
         found = predictor.predict(examples[model_format])
         assert [found.low_ms, found.latency_ms, found.high_ms] == pytest.approx(expected[model_format], rel=1e-6)
+
+
+@pytest.mark.parametrize("name", ["onnxruntime_v2", "litert_v3"])
+def test_later_stored_predictors_keep_their_answers(examples, name):
+    predictor = edgemeter.Predictor.load(FIXTURES / f"{name}.predictor")
+    found = predictor.predict(examples[predictor._stored.model_format])
+    expected = json.loads((FIXTURES / "answers.json").read_text())[name]
+    assert [found.low_ms, found.latency_ms, found.high_ms, found.memory_mb] == pytest.approx(expected, rel=1e-6)
 
 
 @pytest.mark.parametrize("model_format", ["tflite", "onnx"])

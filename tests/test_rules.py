@@ -9,7 +9,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
+import onnx
 import pytest
+from helpers import info
 from helpers import LITERT, ONNXRUNTIME_2, built, conv, node, onnx_file, weights
 
 import edgemeter
@@ -105,13 +107,18 @@ def test_a_sum_that_is_read_again_stays_out_of_the_layer_norm():
 
 
 def test_fusions_that_need_shapes_are_not_made_in_a_file_that_hides_them():
-    def kernels(tokens):
+    def kernels(tokens, inner=None):
         nodes = [node("Add", ["a", "b"], ["sum"]), node("LayerNormalization", ["sum", "gain"], ["y"])]
         path = onnx_file(nodes, dict.fromkeys("ab", (1, tokens, 8)), constants={"gain": weights(8)})
+        model = onnx.load(path)
+        model.graph.value_info.extend([inner] if inner else [])
+        onnx.save(model, path)
         graph = edgemeter.load(path, input_shapes=dict.fromkeys("ab", (1, 4, 8)))
         return [each.op for each in lower(graph, frozenset({"residual+layer_norm"})).kernels[:-1]]
 
     assert (kernels(4), kernels("tokens")) == (["layer_norm"], ["add", "layer_norm"])
+    assert kernels("tokens", inner=info("sum", [1, "tokens", 8])) == ["layer_norm"]
+    assert kernels("tokens", inner=info("sum", None)) == ["add", "layer_norm"]  # a quantizer leaves only the types
 
 
 def test_slices_become_a_split_only_if_they_take_the_whole_tensor():

@@ -24,6 +24,7 @@ from edgemeter.training.journal import Peak, Sample
 from edgemeter.training.probes.specs import draw_net, specs_for
 
 _SECONDS_EACH = 0.4
+_AT_ONCE = 12  # each has a process of over 100 MB
 _SIZE_IN_YARDSTICKS = (10, 500)  # long enough to be a model, short enough for many bursts
 _USUAL_YARDSTICKS = 70  # most real models take longer than this, and their offset is the one that matters
 
@@ -59,7 +60,10 @@ def measure_anchors(
             # A journal from another release may hold a seed that now draws another network.
             if sorted(kernel.row() for kernel in lowered.kernels) == sorted(sample.kernels):
                 chosen.append((sample, Job(graph, target), footprint(lowered)))
-        results = measure_jobs([job for _, job, _ in chosen], _SECONDS_EACH, corrector.reference_ms)
+        jobs = [job for _, job, _ in chosen]
+        results = []
+        for start in range(0, len(jobs), _AT_ONCE):
+            results += measure_jobs(jobs[start : start + _AT_ONCE], _SECONDS_EACH, corrector.reference_ms)
     return [
         msgspec.structs.replace(
             sample,

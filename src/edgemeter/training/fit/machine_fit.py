@@ -126,7 +126,7 @@ def _caches(layers: _Layers) -> tuple[Cache, Cache, float | None]:
         return regression(*sizes)[1] + float(unusual @ unusual)
 
     # A step past the largest probes would leave its height open, and a far larger model's time with it.
-    outgrown = _L3_SIZES[_L3_SIZES <= max(size.max() / _OUTGROWN, _L3_SIZES[0])]
+    outgrown = [each for each in _L3_SIZES if each * _OUTGROWN <= size.max()] or _L3_SIZES[:1]
     l2, l3 = min((sizes for sizes in product(_L2_SIZES, outgrown) if sizes[1] >= 2 * sizes[0]), key=misfit)
     ms_per_byte = regression(l2, l3)[0][2:].cumsum()
     in_l2, in_l3, in_memory = (_rounded(1e-6 / ms) if ms > 1e-12 else None for ms in ms_per_byte)

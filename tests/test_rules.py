@@ -9,10 +9,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
-import onnx
 import pytest
-from helpers import info
-from helpers import LITERT, ONNXRUNTIME_2, built, conv, node, onnx_file, weights
+from helpers import LITERT, ONNXRUNTIME_2, built, conv, info, node, onnx_file, weights
 
 import edgemeter
 from edgemeter.formats.onnx.ops import to_op

@@ -88,7 +88,8 @@ def bind(path: str, model: pb.ModelProto, model_format: str, options: ReadOption
     graph.format, graph.bind = model_format, partial(bind, path, model, model_format)
     graph.notes, graph.external_files = notes, tuple(reader.external)
     is_free = any(dims is None or str in map(type, dims) for dims in declared.values())
-    graph.hides_shapes = is_free and not any(info.type.tensor_type.shape.dim for info in model.graph.value_info)
+    is_stated = [bool(info.type.tensor_type.shape.dim) for info in model.graph.value_info]
+    graph.hides_shapes = is_free and sum(is_stated) <= len(is_stated) / 2
     graph.settled = not can_ask or all(t.shape is not None for n in graph.nodes for t in n.outputs)
     return graph
 

@@ -45,7 +45,7 @@ def depthwise_tiles(net: GraphBuilder, draw: Sampler) -> None:
 
 _PRODUCTS = len(_COLUMNS + _DEPTHS + _ROWS)
 GENERATORS = (
-    ProbeGenerator("caches", caches, 0.7, first=_STEPS),
+    ProbeGenerator("caches", caches, 1.5, first=_STEPS),
     ProbeGenerator("conv_tiles", conv_tiles, 0.1, STATIC, first=_PRODUCTS),
     ProbeGenerator("dense_tiles", dense_tiles, 0.1, ("float32", "dynamic", "int4"), first=_PRODUCTS),
     ProbeGenerator("depthwise_tiles", depthwise_tiles, 0.05, STATIC, first=len(_CHANNELS)),

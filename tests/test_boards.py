@@ -117,7 +117,7 @@ def test_each_model_needs_room_only_for_itself(cli, start_sshd):
     models = [of_size(3.6, "big.tflite"), *(of_size(0.87, f"{i}.tflite", 256 + i) for i in range(6))]
     result = cli("measure", *models, "--device", sshd.device, "--duration", "20ms", "--json")
     assert [each["model"] for each in result.records if each.get("latency_ms")] == models[1:], result.err
-    assert "error: big.tflite: ssh://board has no space left for its 3.6 MB" in result.err
+    assert "error: big.tflite: ssh://board has no space left for its 3.43 MB" in result.err
 
 
 def test_a_read_only_folder_is_refused_at_once(cli, start_sshd):

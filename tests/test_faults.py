@@ -249,7 +249,7 @@ def test_a_second_build_leaves_the_first_ones_journal_alone(cli):
 @pytest.mark.parametrize(
     ("fixture", "name", "command", "newest"),
     [
-        ("litert_v1.predictor", "f", "evaluate --predictor f f", 2),
+        ("litert_v1.predictor", "f", "evaluate --predictor f f", 3),
         ("measurement_v1.json", "f", "explain f", 1),
         ("litert_v1.journal", "f.predictor.journal", "build --budget 10s -o f.predictor", 2),
         ("devices_v1.toml", "home/devices.toml", "devices", 1),

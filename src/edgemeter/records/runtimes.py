@@ -32,8 +32,8 @@ _COMPILERS_FUSE = (*_WHOLE_SILU, *(f"{anchor}+{op}" for anchor in ("conv", "dens
 _CUDA_CONTEXT_MB = 1900  # the most in NetsPresso's tables for six Jetsons
 
 _FACTS = {
-    "litert": RuntimeFacts("LiteRT", "tflite", ("tflite",), "tflite", is_past_catalogue=True, own_mb=10),
-    "benchmark_model": RuntimeFacts("TFLite", "tflite", ("tflite",), "tflite", also_called="tflite litert", own_mb=10),
+    "litert": RuntimeFacts("LiteRT", "tflite", ("tflite",), "tflite", is_past_catalogue=True, own_mb=10.0),
+    "benchmark_model": RuntimeFacts("TFLite", "tflite", ("tflite",), "tflite", also_called="tflite litert", own_mb=10.0),
     "armnn": RuntimeFacts("Arm NN", "armnn", ("tflite",)),
     "onnxruntime": RuntimeFacts(
         "ONNX Runtime",
@@ -43,7 +43,7 @@ _FACTS = {
         is_past_catalogue=True,
         on_gpu=("keep:padding",),
         context_mb=_CUDA_CONTEXT_MB,
-        own_mb=20,
+        own_mb=20.0,
     ),
     "openvino": RuntimeFacts("OpenVINO", "openvino", ("tflite",)),
     "tvm": RuntimeFacts("TVM", "tvm", converts=("tflite",)),

@@ -31,7 +31,7 @@ class Term(NamedTuple):
     @property
     def tied_feature(self) -> str:
         """The feature, with one name for weights that outgrow the last-level cache, by little or by far."""
-        return self.feature.replace("0.7,2,l3", "0.3,1.3,l3")
+        return self.feature.replace("0.7,2,l3", "0.17,0.7,l3")
 
     @property
     def is_slow_path(self) -> bool:

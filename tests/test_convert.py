@@ -206,7 +206,7 @@ def test_a_real_model_reports_size_error_and_latency(cli):
     result = cli(
         "quantize", SHARED / "tflite/yunet_f32.tflite", "--to", "dynamic", "-o", "d.tflite", "--duration", "0.05"
     )
-    assert all(word in result.out for word in ("359.7 kB ->", "of its largest value", "times as long"))
+    assert all(word in result.out for word in ("351.3 KB ->", "of its largest value", "times as long"))
 
 
 def samples(data, *slots, **more):

@@ -33,7 +33,9 @@ _CUDA_CONTEXT_MB = 1900  # the most in NetsPresso's tables for six Jetsons
 
 _FACTS = {
     "litert": RuntimeFacts("LiteRT", "tflite", ("tflite",), "tflite", is_past_catalogue=True, own_mb=10.0),
-    "benchmark_model": RuntimeFacts("TFLite", "tflite", ("tflite",), "tflite", also_called="tflite litert", own_mb=10.0),
+    "benchmark_model": RuntimeFacts(
+        "TFLite", "tflite", ("tflite",), "tflite", also_called="tflite litert", own_mb=10.0
+    ),
     "armnn": RuntimeFacts("Arm NN", "armnn", ("tflite",)),
     "onnxruntime": RuntimeFacts(
         "ONNX Runtime",

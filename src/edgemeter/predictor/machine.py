@@ -5,6 +5,7 @@ from typing import Annotated, NamedTuple
 import msgspec
 
 from edgemeter.lowering.rows import KernelKey
+from edgemeter.records.quantities import MB
 
 _Positive = Annotated[float, msgspec.Meta(gt=0, le=1e15)]
 _Side = Annotated[int, msgspec.Meta(ge=1, le=1024)]
@@ -40,4 +41,4 @@ class Machine(msgspec.Struct, frozen=True, kw_only=True):
 
 
 USUAL_TILE = Tile(1, 8, 1)
-USUAL_MACHINE = Machine(l2=Cache(1 << 20), l3=Cache(16 << 20))  # stands in for one that was not timed
+USUAL_MACHINE = Machine(l2=Cache(MB), l3=Cache(16 * MB))  # stands in for one that was not timed

@@ -22,7 +22,7 @@ _RUNS = Runs(4, prompts=[6], new_tokens=3)
 
 
 @contextmanager
-def on_device(driver: Driver[Any], name: str, sizes: Sizes, decoder: Decoder) -> Iterator[tuple[Graph, Any]]:
+def placed_decoder(driver: Driver[Any], name: str, sizes: Sizes, decoder: Decoder) -> Iterator[tuple[Graph, Any]]:
     """A file of noise on the device: its Graph as it reads back, and the model as the driver knows it."""
     with ScratchFolder() as folder:
         with open(path := Path(folder, "generated.gguf"), "wb") as file:
@@ -56,5 +56,5 @@ class LanguageYardstick:
 
 @contextmanager
 def language_yardstick(driver: Driver[Any]) -> Iterator[LanguageYardstick]:
-    with on_device(driver, "the yardstick model", _SIZES, _SIZES.decoder("Q8_0")) as (_, loaded):
+    with placed_decoder(driver, "the yardstick model", _SIZES, _SIZES.decoder("Q8_0")) as (_, loaded):
         yield LanguageYardstick(driver, loaded)

@@ -29,10 +29,12 @@ def measure_jobs(
     seconds: float,
     expected_yardstick_ms: float | None = None,
     on_progress: Callable[[float], None] | None = None,
+    at_once: int = _AT_ONCE,
 ) -> list[Measurement | EdgemeterError]:
     """One result for each job. `seconds` is the time for each model on a quiet device."""
     results: list[Measurement | EdgemeterError] = []
-    at_once = _AT_ONCE if all(job.target.device.is_local for job in jobs) else AT_ONCE_REMOTELY
+    if not all(job.target.device.is_local for job in jobs):
+        at_once = min(at_once, AT_ONCE_REMOTELY)
     for start in range(0, len(jobs), at_once):
         gates = {job.target: NoiseGate(expected_yardstick_ms) for job in jobs}
         with ExitStack() as stack:

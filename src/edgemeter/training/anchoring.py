@@ -61,9 +61,7 @@ def measure_anchors(
             if sorted(kernel.row() for kernel in lowered.kernels) == sorted(sample.kernels):
                 chosen.append((sample, Job(graph, target), footprint(lowered)))
         jobs = [job for _, job, _ in chosen]
-        results = []
-        for start in range(0, len(jobs), _AT_ONCE):
-            results += measure_jobs(jobs[start : start + _AT_ONCE], _SECONDS_EACH, corrector.reference_ms)
+        results = measure_jobs(jobs, _SECONDS_EACH, corrector.reference_ms, at_once=_AT_ONCE)
     return [
         msgspec.structs.replace(
             sample,

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from edgemeter.graph.model import Graph
 from edgemeter.records.errors import RunError
+from edgemeter.records.quantities import MB
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.session import Session
 from edgemeter.runtimes.target import Target
@@ -16,10 +17,10 @@ from edgemeter.timing.drivers import WorkerDriver
 _BURST_MS = 0.6
 # A network gets faster for several runs, as its weights, its code and its branches come back into the caches.
 _NETWORK_OPS, _NETWORK_RUNS, _NETWORK_BURST_MS = 16, 10, 12.0
-_NETWORK_BYTES = 4 << 20  # so does a single layer with so many weights
+_NETWORK_BYTES = 4 * MB  # so does a single layer with so many weights
 _THREADED_BURST_MS = 10.0  # sleeping threads take some runs to wake, and to find cores of their own
 _SETTLES_BELOW_MS = 10.0
-_MAX_WAITING, _MAX_HELD_BYTES = 300, 750 << 20
+_MAX_WAITING, _MAX_HELD_BYTES = 300, 750 * MB
 _MAX_WAIT_S = 40.0  # so that a kill loses little
 _TRIPS_PER_BATCH = 30  # a batch costs about six round trips, and making it is half its time
 _NOISY_BURSTS = 2  # a probe that met no quiet spell leaves with this many

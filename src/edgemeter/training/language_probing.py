@@ -21,7 +21,7 @@ from edgemeter.records.setup import Setup
 from edgemeter.records.tokens import Tokens
 from edgemeter.runtimes.driver import Driver, Runs
 from edgemeter.runtimes.replies import steps
-from edgemeter.timing.language_yardstick import LanguageYardstick, on_device
+from edgemeter.timing.language_yardstick import LanguageYardstick, placed_decoder
 from edgemeter.training.journal import Peak, Sample
 from edgemeter.training.probes.decoders import TYPES, Probe, draw_probe
 
@@ -89,7 +89,7 @@ class LanguageProber:
 
     def _place(self, probe: Probe, seed: int, stack: ExitStack) -> _Placed:
         start = time.monotonic()
-        graph, loaded = stack.enter_context(on_device(self.driver, "a probe", probe.sizes, probe.decoder))
+        graph, loaded = stack.enter_context(placed_decoder(self.driver, "a probe", probe.sizes, probe.decoder))
         return _Placed(probe, graph, seed, loaded, time.monotonic() - start)
 
     def _visit(self, placed: _Placed) -> None:

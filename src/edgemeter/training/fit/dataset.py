@@ -55,10 +55,10 @@ class Dataset:
         found.sample_weight = self.sample_weight * np.isin(np.arange(len(self.ms)), rows)
         return found
 
-    def on(self, machine: Machine | None) -> "Dataset":
+    def on(self, machine: Machine) -> "Dataset":
         """The same models, with the features that they have on this machine."""
         found = copy(self)
-        found.machine = machine or USUAL_MACHINE
+        found.machine = machine
         found._designs = {}
         return found
 

@@ -73,7 +73,8 @@ def fit_journal(
 ) -> PredictorFile:
     """`recorded` stands in for what the package's recordings taught."""
     corrector, probes = DriftCorrector(samples), [sample for sample in samples if sample.is_probe]
-    if is_for_language(model_format):
+    is_language = is_for_language(model_format)
+    if is_language:
         data = probe_dataset(probes, corrector)
         prior = load_prior("decoders", data.members)
     else:
@@ -88,15 +89,15 @@ def fit_journal(
         memory_yardstick_ms=median(gauged) if gauged else None,
         rules=header.rules,
         spread=0.0,
-        machine=None if is_for_language(model_format) else data.machine,
+        machine=None if is_language else data.machine,
         kinds={},
     )
     stored, kernel_ms = cost_models_of(data, fit(data, prior), _boosting(data), base)
     warnings = [*stored.notes, *notes]
-    is_hasty = len(probes) < (_FEW_DECODERS if is_for_language(model_format) else _FEW_PROBES)
+    is_hasty = len(probes) < (_FEW_DECODERS if is_language else _FEW_PROBES)
     haste = f"its build timed only {len(probes)} test models, so predictions can be far off; build with --budget 10m"
     models = {key: replace(stored.kinds[key], spread=sigma) for key, sigma in _sigmas(data, kernel_ms).items()}
-    if is_for_language(model_format):  # every real model is larger than the probes, and costs as much more as it is
+    if is_language:  # every real model is larger than the probes, and costs as much more as it is
         models = {key: each if key.op is Op.MATMUL else replace(each, limits={}) for key, each in models.items()}
     memory = fit_memory([sample.memory for sample in samples if sample.memory], header.setup.runtime)
     stored = replace(stored, kinds=models, notes=(haste,) * is_hasty, memory=memory)

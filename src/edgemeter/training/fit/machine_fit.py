@@ -5,6 +5,7 @@ from itertools import product
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 from scipy.optimize import nnls
 
@@ -62,7 +63,7 @@ def fit_machine(data: Dataset, is_layer: NDArray[np.bool_]) -> Machine:
     for keys in families.values():
         microkernels |= _microkernels(keys, {key: layers[key] for key in keys if key in layers})
     if _READS_WEIGHTS not in layers:
-        return Machine(l2=USUAL_MACHINE.l2, l3=USUAL_MACHINE.l3, microkernels=microkernels)
+        return replace(USUAL_MACHINE, microkernels=microkernels)
     l2, l3, memory_gb_per_s = _caches(layers[_READS_WEIGHTS])
     return Machine(l2=l2, l3=l3, memory_gb_per_s=memory_gb_per_s, microkernels=microkernels)
 

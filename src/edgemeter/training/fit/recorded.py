@@ -4,6 +4,7 @@ They are kept in a Machine's units, so that they carry over to a processor with 
 """
 
 from collections.abc import Iterable, Sequence
+from functools import cache
 from pathlib import Path
 from statistics import fmean, median
 
@@ -25,9 +26,12 @@ _FIRMER = 0.8  # recorded costs are nearer the truth than those, so they are let
 
 def recorded_costs(runtime: str | None) -> Coefficients:
     """Empty for a runtime that was never recorded."""
-    return msgspec.json.decode(RECORDED.read_bytes(), type=dict[str, dict[str, dict[str, float]]]).get(
-        runtime or "", {}
-    )
+    return _by_runtime().get(runtime or "", {})
+
+
+@cache
+def _by_runtime() -> dict[str, dict[str, dict[str, float]]]:
+    return msgspec.json.decode(RECORDED.read_bytes(), type=dict[str, dict[str, dict[str, float]]])
 
 
 def _units(terms: Iterable[Term], machine: Machine) -> dict[Term, float]:

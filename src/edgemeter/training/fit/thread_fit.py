@@ -18,7 +18,7 @@ from edgemeter.training.journal import Sample
 def fit_scaling(stored: PredictorFile, threads: int, samples: Sequence[Sample], notes: Sequence[str] = ()) -> Scaling:
     cost_models, corrector = CostModels(stored), DriftCorrector(samples)
     probes = [each for each in samples if each.is_probe and all(key in stored.kinds for key, *_ in each.kernels)]
-    data = probe_dataset(probes, corrector).on(stored.machine)
+    data = probe_dataset(probes, corrector).on(cost_models.machine)
     alone_ms = np.zeros(len(data.probe))
     for key, members in data.members.items():
         rows = np.full(len(members), cost_models.own_keys.index(key))

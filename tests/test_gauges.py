@@ -15,14 +15,16 @@ from edgemeter.timing.bursts import NoiseGate, Plan
 linux = pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="it needs Linux")
 
 
-def replaying(replies):
+def replaying(replies, threads=1):
     """A session that answers each call with the next reply."""
     answers = iter(replies)
-    return SimpleNamespace(target=SimpleNamespace(threads=2, timeout_s=1), call=lambda *_, **__: next(answers))
+    target = SimpleNamespace(threads=threads, timeout_s=1)
+    return SimpleNamespace(target=target, call=lambda *_, **__: next(answers), settle=lambda _: None)
 
 
-def burst(ms, memory_ms=None):
-    return [{"samples_ms": [ms] * 3, "before_ms": 0.1, "after_ms": 0.1, "waited_ms": 0, "memory_ms": memory_ms}]
+def burst(ms, memory_ms=None, yardstick_ms=0.1):
+    readings = {"before_ms": yardstick_ms, "after_ms": yardstick_ms}
+    return [{"samples_ms": [ms] * 20, "waited_ms": 0, "memory_ms": memory_ms} | readings]
 
 
 def test_slow_memory_disturbs_a_burst_though_the_yardstick_is_calm():
@@ -35,13 +37,32 @@ def test_slow_memory_disturbs_a_burst_though_the_yardstick_is_calm():
 
 
 def test_each_core_is_held_to_its_own_best():
-    """Core 1 is a little one."""
-    session = replaying([burst(10), *[{"0": 0.1, "1": 0.3}] * 4, {"0": 0.1, "1": 0.45}])
+    """Core 1 is a little one. A neighbour comes to it during the last burst."""
+    calm, busy = {"0": 0.1, "1": 0.3}, {"0": 0.1, "1": 0.45}
+    session = replaying([calm, burst(10), calm, burst(11), calm, burst(12), busy], threads=2)
     gate = NoiseGate()
-    (timed,) = gate.run(session, "", [Plan(0, 10, 12)], 0)
-    *calm, busy = (gate.core_slowdown(session) for _ in range(5))
-    assert (calm, busy) == ([1] * 4, pytest.approx(1.5))
-    assert [gate.quiet([gate.disturbed(timed, slowdown)]) for slowdown in (calm[0], busy)] == [[10], []]
+    bursts = gate.run(session, "", [Plan(0, 10, 12)] * 3, 0)
+    assert (len(bursts), gate.quiet(bursts)) == (3, [10, 11])
+
+
+@pytest.mark.parametrize(("run_ms", "warmups"), [(0.05, 12), (1, 12), (3, 5), (14, 1), (50, 1), (100, 0)])
+def test_a_burst_warms_a_model_up_for_long_enough_after_another_ran(run_ms, warmups):
+    (timed,) = NoiseGate().run(replaying([burst(run_ms)]), "", [plan := Plan(0, run_ms, 12)], 0)
+    assert (len(timed.warmup_ms), len(timed.samples_ms)) == (warmups, 20 - warmups)
+    assert plan.request()["ms"] == pytest.approx(warmups * run_ms + 12)
+
+
+def test_a_few_moments_of_a_higher_clock_do_not_move_the_level():
+    gate = NoiseGate()
+    gate.note([0.09] * 4 + [0.1] * 1000 + [0.11] * 500)
+    assert (gate.floor_ms, gate.level_ms()) == (0.1, 0.1)
+
+
+def test_a_figure_is_paired_with_the_clock_at_its_own_bursts():
+    session = replaying([burst(9, yardstick_ms=0.09)] * 3 + [burst(10)] * 30)
+    gate = NoiseGate()
+    bursts = [gate.run(session, "", [Plan(0, 10, 12)], 0)[0] for _ in range(33)]
+    assert [gate.level_beside(bursts, ms) for ms in (9, 10)] == [0.09, 0.1]
 
 
 @linux

@@ -30,6 +30,7 @@ from edgemeter.runtimes.launching import start_worker
 from edgemeter.runtimes.target import Target
 
 _LEAST_START_S = 15.0  # to import a runtime, however short the time-out is
+_PROBE_SPIN_MS = 3  # for which a probe's idle threads wait awake, where a runtime can be told. The next waits for them
 
 Profile = list[list[tuple[str, str, float]]]  # for each run, each kernel's name, type and milliseconds
 
@@ -142,11 +143,17 @@ class Session:
     def try_out(self, probes: Sequence[tuple[int, Graph, bytes]]) -> list[tuple[float | None, float]]:
         """Load models and run each once, in one call. For each: its ms, or None if it failed, and seconds spent."""
         listed = [
-            {"key": key, "size": len(data), "options": self._options(graph, {}, 0)} for key, graph, data in probes
+            {"key": key, "size": len(data), "options": self._options(graph, {}, 0) | {"spin_ms": _PROBE_SPIN_MS}}
+            for key, graph, data in probes
         ]
         timeout_s = self.target.timeout_s + len(probes) - 1
         replies = self.call("a probe", "try_out", b"".join(data for *_, data in probes), timeout_s, probes=listed)
         return [(reply["first_ms"], reply["seconds"]) for reply in replies]
+
+    def settle(self, subject: str) -> None:
+        """Wait until the threads of the model that ran last have stopped spinning."""
+        if self.target.threads > 1:
+            self.call(subject, "settle")
 
     def profile(self, subject: str, key: int, runs: int) -> Profile:
         found: Profile = self.call(subject, "profile", key=key, runs=runs)

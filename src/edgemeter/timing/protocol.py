@@ -103,8 +103,7 @@ class _Subject:
             self.warmup_ms += session.call(self.name, "time", key=self.model.key, runs=1, ms=warmup_ms)
         memory = session.call(self.name, "memory")
         self.held_bytes = (memory[0] - self.memory_before[0]) * MB if memory else math.inf
-        if job.target.threads > 1:
-            session.call(self.name, "settle")
+        session.settle(self.name)
 
     def progress(self) -> float:
         return min(self.spent_s / self.seconds, len(self.bursts) / _MIN_BURSTS)
@@ -117,17 +116,11 @@ class _Subject:
         return len(quiet) >= _QUIET_BURSTS and quiet[len(quiet) // 3 + 1] <= quiet[0] * 1.03
 
     def burst(self, force: bool) -> None:
-        job, gate, session = self.job, self.gate, self.session
+        job = self.job
         start = time.perf_counter()
-        threaded = job.target.threads > 1
-        burst_ms = _BURST_MS * (3 if threaded else 1)
+        burst_ms = _BURST_MS * min(job.target.threads, 2)
         plan = Plan(self.model.key, min(self.warmup_ms), burst_ms, job.pace_ms, force, held_bytes=self.held_bytes)
-        slowdown = gate.core_slowdown(session) if threaded else 1
-        for burst in gate.run(session, self.name, [plan], 0 if job.pace_ms else 1 if force else 20):
-            if threaded:
-                session.call(self.name, "settle")  # or its threads would take cores from the yardstick
-                slowdown = max(slowdown, gate.core_slowdown(session))
-            self.bursts.append(gate.disturbed(burst, slowdown))
+        self.bursts += self.gate.run(self.session, self.name, [plan], 0 if job.pace_ms else 1 if force else 20)
         self.spent_s += time.perf_counter() - start
 
     def result(self) -> Measurement | EdgemeterError:
@@ -168,7 +161,7 @@ class _Subject:
             first_run_ms=self.warmup_ms[0],
             peak_memory_mb=memory[1] - self.memory_before[0] if memory else None,
             runtime_memory_mb=session.runtime_mb,
-            yardstick_ms=self.gate.level_ms(),
+            yardstick_ms=self.gate.level_beside(self.bursts, latency_ms),
             memory_yardstick_ms=median(gauged) if gauged else None,
             seed=job.seed,
             waiting_share=self._waiting_share(),

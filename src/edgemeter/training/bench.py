@@ -1,5 +1,6 @@
 """Timing thousands of probes in one child process, on a device that is only sometimes quiet."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -14,16 +15,23 @@ from edgemeter.runtimes.target import Target
 from edgemeter.timing.bursts import Burst, NoiseGate, Plan
 from edgemeter.timing.drivers import WorkerDriver
 
-_BURST_MS = 0.6
-# A network gets faster for several runs, as its weights, its code and its branches come back into the caches.
-_NETWORK_OPS, _NETWORK_RUNS, _NETWORK_BURST_MS = 16, 10, 12.0
-_NETWORK_BYTES = 4 * MB  # so does a single layer with so many weights
-_THREADED_BURST_MS = 10.0  # sleeping threads take some runs to wake, and to find cores of their own
+_LAYER_MS, _LAYER_WARMUPS = 0.5, 2
+_ONE_WARMUP_FROM_MS = 0.3
+_NETWORK_OPS = 16
+_NETWORK_BYTES = 4 * MB  # a single layer with so many weights takes as long to warm up
+_NETWORK_RUNS, _NETWORK_MS = 3, 5.0
+_THREADED_MS = 8.0  # sleeping threads take some runs to wake, and to find cores of their own
 _SETTLES_BELOW_MS = 10.0
+_REVISIT_S = 1.0  # a spell of noise that the yardstick misses slows two bursts in a row alike
 _MAX_WAITING, _MAX_HELD_BYTES = 300, 750 * MB
+_MAX_WAITING_THREADS = 400
 _MAX_WAIT_S = 40.0  # so that a kill loses little
 _TRIPS_PER_BATCH = 30  # a batch costs about six round trips, and making it is half its time
 _NOISY_BURSTS = 2  # a probe that met no quiet spell leaves with this many
+# No yardstick shows how long a word from one core takes to another, which changes as a host moves them. So a probe on
+# several threads is visited whatever the noise, and its best is kept. Three visits that agree are enough.
+_AGREEING_VISITS, _LAYER_VISITS, _NETWORK_VISITS = 3, 4, 8
+_AGREEMENT = 1.04
 
 
 @dataclass(eq=False, slots=True)
@@ -34,6 +42,7 @@ class Timed:
     loaded_s: float
     bursts: list[Burst] = field(default_factory=list)
     is_network: bool = False
+    timed_s: float = -math.inf  # when it last had a burst
 
 
 def _held_bytes(graph: Graph, data: bytes) -> int:
@@ -71,12 +80,12 @@ class Bench:
         self.target = target = driver.target
         self.gate = NoiseGate()
         self.waiting: list[Timed] = []
-        self._core_slowdown = 1.0
+        self._max_waiting = min(_MAX_WAITING, max(_MAX_WAITING_THREADS // target.threads, 1))
         self._room_bytes = min((target.device.facts.ram_bytes or 2 << 30) // 8, _MAX_HELD_BYTES)
         self.setup = self.session.setup
         start = time.monotonic()
         self.session.call("the link", "unload", keys=[])
-        # With several threads, each loaded model keeps threads that spin after it runs, so none may wait.
+        # With several threads, each model keeps threads that spin after it runs, and would slow the next one's load.
         batched = target.threads == 1 and not target.device.is_local
         self.batch_s = min(max(_TRIPS_PER_BATCH * (time.monotonic() - start), 0.05), 2) * batched
         self.batch_size = _MAX_WAITING // 3
@@ -92,6 +101,7 @@ class Bench:
         start = time.monotonic()
         try:
             results = self.session.try_out(keyed)
+            self.session.settle("a probe")
         except RunError:  # one of them crashed the runtime, and alone it will again
             if len(probes) > 1:
                 return [result for probe in probes for result in self.add([probe], now_s)]
@@ -101,27 +111,29 @@ class Bench:
             if first_ms is None:
                 found.append((None, seconds))
             else:
-                is_large = len(graph.nodes) >= _NETWORK_OPS or len(data) >= _NETWORK_BYTES
-                is_network = is_large and self.target.threads == 1
+                is_network = len(graph.nodes) >= _NETWORK_OPS or len(data) >= _NETWORK_BYTES
                 self.waiting.append(Timed(key, _held_bytes(graph, data), first_ms, now_s, is_network=is_network))
-                found.append((self.waiting[-1], seconds + 0.005 * (first_ms + 0.3)))  # timing takes a few more runs
+                found.append((self.waiting[-1], seconds + self._timing_s(self.waiting[-1])))
         return found
+
+    def _timing_s(self, probe: Timed) -> float:
+        """A guess at what its bursts will take."""
+        burst_ms = self._plan(probe, True).total_ms + probe.run_ms
+        if self.target.threads == 1:
+            return (_NOISY_BURSTS + 1) * burst_ms / 1000
+        return _most_visits(probe) * (burst_ms + _THREADED_MS) / 1000
 
     def sweep(self, now_s: float, *, last: bool = False) -> list[Timed]:
         try:
-            self._time([probe for probe in self.waiting if not probe.bursts], force=True)
+            self._time([probe for probe in self.waiting if not probe.bursts], now_s, force=True)
             # Newest first: they are the likeliest to have a noisy burst to compare with, from the same minute.
-            for _ in range(2):
-                self._time([probe for probe in self.waiting[::-1] if not self._settled(probe)], force=False)
+            due = [probe for probe in self.waiting[::-1] if now_s - probe.timed_s >= _REVISIT_S]
+            self._time(due, now_s, force=self.target.threads > 1)
             done = {probe for probe in self.waiting if self._settled(probe)}
             leaving = self._overdue([probe for probe in self.waiting if probe not in done], now_s, last)
-            wanted = 1 if last else _NOISY_BURSTS * min(self.target.threads, 2)
-            for _ in range(wanted - 1):
-                self._time([probe for probe in leaving if len(probe.bursts) < wanted], force=True)
+            self._time([probe for probe in leaving if len(probe.bursts) < _NOISY_BURSTS], now_s, force=not last)
             done.update(leaving)
             self.session.call("a probe", "unload", keys=[probe.key for probe in done])
-            if self.target.threads > 1:
-                self._check_cores(done)
         except RunError:
             self.session.close()
             self.waiting = []
@@ -130,42 +142,48 @@ class Bench:
         self.waiting = [probe for probe in self.waiting if probe not in done]
         return finished
 
-    def _check_cores(self, probes: set[Timed]) -> None:
-        """Between probes, when no thread spins. A neighbour on any core, before them or after, disturbed them."""
-        before = self._core_slowdown
-        self._core_slowdown = self.gate.core_slowdown(self.session)
-        for probe in probes:
-            probe.bursts = [self.gate.disturbed(burst, max(before, self._core_slowdown)) for burst in probe.bursts]
-
-    def _time(self, probes: list[Timed], *, force: bool) -> None:
+    def _time(self, probes: list[Timed], now_s: float, *, force: bool) -> None:
         plans = [self._plan(probe, force) for probe in probes]
         bursts = self.gate.run(self.session, "a probe", plans, 0) if plans else []
         for probe, burst in zip(probes, bursts, strict=False):
-            if probe.is_network:  # its last runs are the warmest, and its fastest the least disturbed
+            if probe.is_network and self.target.threads == 1:  # its fastest run is the least disturbed
                 burst = replace(burst, samples_ms=[min(burst.samples_ms)])
             probe.bursts.append(burst)
             probe.run_ms = min(probe.run_ms, burst.median_ms)
+            probe.timed_s = now_s
 
     def _plan(self, probe: Timed, force: bool) -> Plan:
-        if probe.is_network:
-            ms = min(_NETWORK_RUNS * probe.run_ms, _NETWORK_BURST_MS)
-            return Plan(probe.key, probe.run_ms, ms, force=force, held_bytes=probe.size)
-        settling = self.target.runtime.settling_runs if probe.run_ms < _SETTLES_BELOW_MS else 0
-        ms = _BURST_MS if self.target.threads == 1 else _THREADED_BURST_MS
-        return Plan(probe.key, probe.run_ms, ms, force=force, extra_warmups=settling, held_bytes=probe.size)
+        plan = Plan(probe.key, probe.run_ms, _THREADED_MS, force=force, held_bytes=probe.size)
+        if not probe.is_network:
+            settling = self.target.runtime.settling_runs if probe.run_ms < _SETTLES_BELOW_MS else 0
+            plan = replace(plan, most_warmups=settling + (_LAYER_WARMUPS if probe.run_ms < _ONE_WARMUP_FROM_MS else 1))
+        if self.target.threads > 1:
+            return plan
+        return replace(plan, ms=min(_NETWORK_RUNS * probe.run_ms, _NETWORK_MS) if probe.is_network else _LAYER_MS)
 
     def _settled(self, probe: Timed) -> bool:
-        """Two quiet bursts that agree, or enough tries."""
+        """Quiet bursts that agree, or enough tries."""
         quiet = self.gate.quiet(probe.bursts)
-        return (len(quiet) >= 2 and quiet[1] <= quiet[0] * 1.04) or len(quiet) >= 4 or len(probe.bursts) >= 7
+        if self.target.threads > 1:
+            return _agree(quiet, _AGREEING_VISITS) or len(probe.bursts) >= _most_visits(probe)
+        return _agree(quiet, 2) or len(quiet) >= 4 or len(probe.bursts) >= 7
 
     def _overdue(self, probes: list[Timed], now_s: float, last: bool) -> list[Timed]:
-        if last or self.target.threads > 1:
+        if last:
             return probes
         leaving = [probe for probe in probes if now_s - probe.loaded_s > _MAX_WAIT_S]
-        staying = probes[len(leaving) :]
+        # The largest are also the most like real models, so each gets its time before it makes room.
+        staying = sorted(probes[len(leaving) :], key=lambda probe: (now_s - probe.loaded_s) ** 2 * probe.size)
         while sum(probe.size for probe in staying) > self._room_bytes:
-            leaving.append(staying.pop(max(range(len(staying)), key=lambda i: staying[i].size)))
+            leaving.append(staying.pop())
         # A probe that cost much to make is worth more waiting.
         staying.sort(key=lambda probe: (now_s - probe.loaded_s) / (1 + min(probe.run_ms, 8)))
-        return leaving + staying[_MAX_WAITING:]
+        return leaving + staying[self._max_waiting :]
+
+
+def _most_visits(probe: Timed) -> int:
+    return _NETWORK_VISITS if probe.is_network else _LAYER_VISITS
+
+
+def _agree(fastest_first: Sequence[float], count: int) -> bool:
+    return len(fastest_first) >= count and fastest_first[count - 1] <= fastest_first[0] * _AGREEMENT

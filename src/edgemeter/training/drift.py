@@ -1,7 +1,6 @@
 """Each probe's time on the undisturbed device, from bursts that may all have been disturbed."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from itertools import combinations
 from statistics import fmean, median, stdev
@@ -14,7 +13,6 @@ from edgemeter.timing.yardstick import QUIET_MARGIN
 from edgemeter.training.journal import NO_YARDSTICK, Sample
 from edgemeter.training.slowdown import Disturbed, Slowdowns
 
-_PERIOD_S, _ENOUGH_READINGS = 20, 100
 _ANCHORS_FOR_SLOPE = 10
 _MAX_OFFSET = 0.2
 _ANCHOR_WEIGHT = 2.0
@@ -59,14 +57,6 @@ class DriftCorrector:
         gate.readings = sorted(reading for sample in samples for reading in sample.readings_ms)
         self.reference_ms = gate.level_ms()
         self._quiet_ms = gate.floor_ms * QUIET_MARGIN
-        by_period: defaultdict[float, list[float]] = defaultdict(list)
-        for sample in samples:
-            by_period[sample.elapsed_s // _PERIOD_S] += [each for each in sample.readings_ms if each <= self._quiet_ms]
-        self._drift = {
-            period: sorted(readings)[len(readings) // 10] / self.reference_ms
-            for period, readings in by_period.items()
-            if len(readings) >= _ENOUGH_READINGS
-        }
         self._slowdowns = Slowdowns(
             [
                 (burst, math.log(ms / min(quiet)))
@@ -82,9 +72,9 @@ class DriftCorrector:
         self._offset = _Offset([(self._unanchored(sample).ms, ms) for sample, ms in anchored if ms])
 
     def _quiet(self, sample: Sample) -> list[float]:
-        """With the clock's drift removed. One burst's own readings are too rough to show that."""
-        drift = self._drift.get(sample.elapsed_s // _PERIOD_S, 1.0)
-        return [ms / drift for ms, *readings in sample.bursts if max(readings) <= self._quiet_ms]
+        """At the reference clock. Noise can only raise a reading, so the lower of a burst's two is its clock."""
+        calm = ((ms, readings) for ms, *readings in sample.bursts if max(readings) <= self._quiet_ms)
+        return [ms * self.reference_ms / min(readings) for ms, readings in calm]
 
     def _disturbed(self, sample: Sample) -> list[tuple[float, Disturbed]]:
         """Its bursts that were not quiet, each with its time."""
@@ -105,7 +95,8 @@ class DriftCorrector:
     def _unanchored(self, sample: Sample) -> Steady:
         if self.reference_ms == NO_YARDSTICK:
             return Steady(min(burst[0] for burst in sample.bursts), 1.0, None)
-        fastest = min(burst[0] for burst in sample.bursts) * 1.03  # noise never makes a run faster
+        fastest = min(ms * max(self.reference_ms / min(readings), 1) for ms, *readings in sample.bursts)
+        fastest *= 1.03  # noise never makes a run faster
         if quiet := self._quiet(sample):
             # A run can be disturbed between two quiet readings. A second that agrees shows that it was not.
             if sum(ms <= min(quiet) * 1.05 for ms in quiet) > 1 and min(quiet) <= fastest * 1.05:

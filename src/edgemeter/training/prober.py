@@ -25,8 +25,7 @@ _LAYER_CANDIDATES, _NETWORK_CANDIDATES = 8, 4  # of which a focused build times 
 _BATCH_S = 0.08  # of making probes, between sweeps
 _MAX_BATCH_BYTES = 48 << 20
 _MIN_PROBES = 150
-# The budget for each anchor, and the most of them. With several threads a probe's few runs are much less to be trusted.
-_ANCHORS, _THREADED_ANCHORS = (20, 21), (3, 72)
+_BUDGET_AN_ANCHOR_S, _MOST_ANCHORS = 20, 21
 _FULL_SIZE_BUDGET_S = 120.0  # shorter builds use smaller probes
 _FULL_SIZE_YARDSTICK_MS = 0.25  # so do slower devices
 
@@ -82,7 +81,7 @@ class Prober:
                 continue
             self.thermal.check()
             self._steer()
-            until = time.monotonic() + (_BATCH_S if bench.target.threads == 1 else 0)
+            until = time.monotonic() + _BATCH_S
             self._add_batch(now)
             while time.monotonic() < until:
                 self._add_batch(now)
@@ -96,8 +95,7 @@ class Prober:
     def _anchor(self, share: float, now_s: float) -> None:
         """A few at each refocus, so that no one spell of noise spoils them all."""
         samples = self.journal.samples
-        each_s, most = _ANCHORS if self.bench.target.threads == 1 else _THREADED_ANCHORS
-        wanted = int(share * min(self.budget_s / each_s, most))
+        wanted = int(share * min(self.budget_s / _BUDGET_AN_ANCHOR_S, _MOST_ANCHORS))
         if (missing := wanted - sum(not sample.is_probe for sample in samples)) > 0 and self.bench.target.uses_worker:
             self._keep(self.bench.sweep(now_s, last=True), now_s)
             self.journal.add(measure_anchors(self.bench.target, samples, self.rules, missing, now_s))

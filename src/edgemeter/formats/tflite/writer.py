@@ -40,6 +40,7 @@ _DETECTION_OPTIONS = {
     "h_scale": 5.0,
     "w_scale": 5.0,
 }
+_BYTES_A_TENSOR = 4096  # of tables, which is enough that the buffer seldom has to grow
 
 
 def write_tflite(graph: Graph) -> bytes:
@@ -76,7 +77,9 @@ def write_tflite(graph: Graph) -> bytes:
     model.version, model.subgraphs, model.buffers = 3, [subgraph], [schema.BufferT()]
     model.operatorCodes = [_code(name) for name in codes]
     subgraph.tensors = [_tensor(tensor, model.buffers) for tensor in indices]
-    builder = flatbuffers.Builder(sum(buffer.data.size for buffer in model.buffers[1:]) + 65536)
+    builder = flatbuffers.Builder(
+        sum(buffer.data.size for buffer in model.buffers[1:]) + _BYTES_A_TENSOR * len(indices)
+    )
     builder.Finish(model.Pack(builder), b"TFL3")
     return bytes(memoryview(builder.Bytes)[builder.Head() :])
 

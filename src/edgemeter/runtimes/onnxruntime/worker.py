@@ -32,6 +32,8 @@ class Model:
         settings.log_severity_level = 4  # errors arrive as exceptions
         if self.options["format"] == "ort":  # which it would tell only by the file's name
             settings.add_session_config_entry("session.load_model_format", "ORT")
+        if spin_ms := self.options.get("spin_ms"):
+            settings.add_session_config_entry("session.intra_op.spin_duration_us", str(1000 * spin_ms))
         return settings
 
     @staticmethod

@@ -39,7 +39,6 @@ class Boosting(NamedTuple):
     ranged: tuple[str, ...] = RANGED
     shared_by_op: bool = False  # one forest for all the variants of an op
     max_rounds: int = 90
-    slow_reach: float = 1.0
     settings: Mapping[str, float] = {}
 
 
@@ -136,7 +135,7 @@ def _boost(
         own = np.bincount(probe, ms)
         total = own + others
         error = np.log(total / measured)
-        reach = reach_of(error, _OUTLIER, boosting.slow_reach)
+        reach = reach_of(error, _OUTLIER, data.slow_reach[probes])
         weight = sample_weight * np.minimum(1, reach / np.maximum(np.abs(error), 1e-9)) / total
         gradient, hessian = ms * (weight * error)[probe], ms * (weight * own / total)[probe]
         return np.bincount(which, gradient), np.bincount(which, hessian) + 1e-12

@@ -33,11 +33,12 @@ class Kernels(NamedTuple):
 
 
 class Dataset:
-    """`ms` and `sample_weight` have one entry for each model; the other arrays have one for each kernel."""
+    """`ms`, `sample_weight` and `slow_reach` have one entry for each model; the other arrays have one for each kernel."""
 
     def __init__(self, models: Sequence[Kernels], ms: ArrayLike, sample_weight: ArrayLike = 1.0) -> None:
         self.ms = np.array(ms, np.float64)
         self.sample_weight = np.ones(len(models)) * np.asarray(sample_weight, np.float64)
+        self.slow_reach = np.ones(len(models))  # under 1 for a timing that noise may well have slowed
         self.probe = np.repeat(np.arange(len(models)), [len(model.keys) for model in models])
         self.times = np.concatenate([model.times for model in models]).astype(np.float64)
         self._sizes = np.concatenate([model.sizes for model in models])

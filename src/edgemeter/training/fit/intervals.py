@@ -1,7 +1,7 @@
 """A built predictor's interval and its validation, both from generated networks that the fit did not see."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import median
 
 import numpy as np
@@ -19,6 +19,11 @@ from edgemeter.training.journal import Sample
 _FOLDS, _FOR_A_MEDIAN = 4, 5
 _ENOUGH = 20  # networks, for a 95th percentile. With fewer that are quiet, or large, the others are scored too
 _LARGE_YARDSTICKS = 30  # few real models take less time
+
+
+def _rank(share: float, count: int) -> int:
+    """Of the error that a new network's is at most, that share of the time."""
+    return math.ceil(share * (count + 1))
 
 
 class Networks:
@@ -42,23 +47,29 @@ class Networks:
         `predict` gives every probe's time from a fit to the given rows. It never sees the family that it is judged
         on, since a user's model is of none of our families. The upper end mirrors the lower one: a probe's few runs
         are often slowed by chance, which a measurement's are not, so on that side only a family's median error counts.
+        That rests on a few networks, so it is never wider than what leaves one in ten outside, on either side.
         """
         scored = self._scored([row for row in self.timings if self.probes[row].use != "validate"])
-        rank = math.ceil(0.95 * (len(scored) + 1))
-        if rank > len(scored):
+        if _rank(0.95, len(scored)) > len(scored):
             return UNKNOWN_SIGMA
         families, errors = sorted({self.probes[row].family for row in scored}), dict[int, float]()
         for left_out in filter(None, (families[fold::_FOLDS] for fold in range(_FOLDS))):
             ms = predict(np.flatnonzero([probe.family not in left_out for probe in self.probes]))
             judged = (row for row in scored if self.probes[row].family in left_out)
             errors |= {row: math.log(ms[row] / self.timings[row].ms) for row in judged}
-        centre = min(median(errors.values()), 0)  # slowed probes pull it down
-        needed = []
+        centre = median(errors.values())  # slowed probes pull it down, and choosing the quiet ones pushes it up
+        errors = {row: error - centre for row, error in errors.items()}
+        mirrored = {}
         for family in families:
-            own = {row: error - centre for row, error in errors.items() if self.probes[row].family == family}
+            own = {row: error for row, error in errors.items() if self.probes[row].family == family}
             slow = -median(own.values()) if len(own) >= _FOR_A_MEDIAN else 0
-            needed += [(max(error, slow, 0) / Z90) ** 2 - self.sigmas[row] ** 2 for row, error in own.items()]
-        return round(min(math.sqrt(max(sorted(needed)[rank - 1], 0)), 10), 4)
+            mirrored |= {row: max(error, slow, 0) for row, error in own.items()}
+        return round(min(self._sigma_for(mirrored, 0.95), self._sigma_for(errors, 0.9), 10), 4)
+
+    def _sigma_for(self, errors: Mapping[int, float], share: float) -> float:
+        """The least that, with each network's own, reaches this share of the errors."""
+        needed = sorted((error / Z90) ** 2 - self.sigmas[row] ** 2 for row, error in errors.items())
+        return math.sqrt(max(needed[_rank(share, len(needed)) - 1], 0))
 
     def validation(self, ms: Array, spread: float, notes: Sequence[str]) -> Evaluation | None:
         """On the networks that were kept from the fit and from the interval."""

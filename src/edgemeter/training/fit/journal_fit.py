@@ -31,8 +31,11 @@ from edgemeter.training.journal import NO_YARDSTICK, Header, Sample
 # Whole networks are what users predict, and the larger are the more like theirs. This is the weight for each 30
 # yardsticks of a network's time, and its limits.
 _NETWORK_WEIGHT, _NETWORK_WEIGHTS = 4.0, (2.0, 12.0)
+# A probe with less weight than this was well disturbed. Where it is slower than the fit, that is likely the noise.
+_CALM_WEIGHT, _SLOW_POWER = 0.4, 3
 _FEW_PROBES, _FEW_DECODERS = 600, 100
-_MANY_PROBES = 4000  # with fewer, trees learn more of the noise than of the device
+_MANY_PROBES = 4000  # with fewer, the prior counts for more
+_PROBES_FOR_TREES = 1000  # with fewer, trees learn more of the noise than of the device
 _LEARNING_RATE = 0.07  # trees that fit the probes more closely predict real models worse
 # The fits that only set the interval's width are quick ones.
 _QUICK_LAYERS, _QUICK_STEPS, _QUICK_ROUNDS = 4000, 12, 30
@@ -44,7 +47,9 @@ def probe_dataset(samples: Sequence[Sample], corrector: DriftCorrector) -> Datas
     is_whole = np.array([sample.whole for sample in samples])
     by_size = np.clip(_NETWORK_WEIGHT * ms / (30 * corrector.reference_ms), *_NETWORK_WEIGHTS)
     weights = np.where(is_whole & ~is_whole.all(), by_size, 1) * [sample.use != "validate" for sample in samples]
-    return Dataset([Kernels.of(sample.kernels) for sample in samples], ms, sample_weight * weights)
+    data = Dataset([Kernels.of(sample.kernels) for sample in samples], ms, sample_weight * weights)
+    data.slow_reach = np.minimum(sample_weight / _CALM_WEIGHT, 1) ** _SLOW_POWER
+    return data
 
 
 def surveyed(probes: Sequence[Sample], corrector: DriftCorrector) -> Dataset:
@@ -110,8 +115,7 @@ def fit_journal(
 def _boosting(data: Dataset, rounds: int = Boosting().max_rounds) -> Boosting:
     """Fewer rounds take longer steps, so that they correct as much in all."""
     return Boosting(
-        max_rounds=rounds if len(data.ms) >= _MANY_PROBES else 0,
-        slow_reach=load_prior("probes", ()).slow_reach,
+        max_rounds=rounds if len(data.ms) >= _PROBES_FOR_TREES else 0,
         settings={"learning_rate": _LEARNING_RATE * Boosting().max_rounds / rounds},
     )
 

@@ -35,7 +35,9 @@ def fit(data: Dataset, prior: Prior, steps: int = 80) -> Fit:
     rows = np.flatnonzero(data.sample_weight)
     weight = data.sample_weight[rows] * min(1, prior.max_evidence / len(rows)) / prior.noise**2
     scaled = design[rows] @ sparse.diags_array(costs)
-    values = costs * np.mean([_solve(scaled, data.ms[rows], weight, prior, each, steps) for each in prior.effects], 0)
+    slow_reach = np.minimum(data.slow_reach[rows], prior.slow_reach)
+    factors = [_solve(scaled, data.ms[rows], weight, slow_reach, prior, each, steps) for each in prior.effects]
+    values = costs * np.mean(factors, 0)
     coefficients: dict[KernelKey, dict[str, float]] = {}
     for term, value in zip(prior.costs, values.tolist(), strict=True):
         own = coefficients.setdefault(term.key, {})
@@ -44,7 +46,7 @@ def fit(data: Dataset, prior: Prior, steps: int = 80) -> Fit:
     return Fit(coefficients, design @ values)
 
 
-def reach_of(error: Array, reach: float, slow_share: float) -> Array:
+def reach_of(error: Array, reach: float, slow_share: Array) -> Array:
     """Past which an error counts less and less. It is shorter for a timing that is slower than the fit."""
     return np.where(error < 0, reach * slow_share, reach)
 
@@ -60,7 +62,9 @@ def _indicator(columns: Any, width: int) -> Any:
     return sparse.csr_array((np.ones(columns.size), columns.ravel(), starts), shape=(len(columns), width))
 
 
-def _solve(design: Any, ms: Array, weight: Array, prior: Prior, effects: Sequence[Effect], steps: int) -> Array:
+def _solve(
+    design: Any, ms: Array, weight: Array, slow_reach: Array, prior: Prior, effects: Sequence[Effect], steps: int
+) -> Array:
     """What each term's cost is multiplied by, from damped Gauss-Newton steps."""
     terms, noise, target = list(prior.costs), prior.noise, np.log(ms)
     groups = np.array([[0] * len(terms), *(_numbered(list(map(attrgetter(*e.fields), terms))) for e in effects)]).T
@@ -84,18 +88,14 @@ def _solve(design: Any, ms: Array, weight: Array, prior: Prior, effects: Sequenc
 
     def loss(at: Array) -> float:
         error, tilted = np.log(design @ np.exp(members @ at)) - target, skews * at
-        size, reach = np.abs(error), reach_of(error, noise, prior.slow_reach)
+        size, reach = np.abs(error), reach_of(error, noise, slow_reach)
         misfit = np.where(size < reach, size**2 / 2, reach * (size - reach / 2))
         return float(weight @ misfit + ((np.expm1(tilted) - tilted) / (skews * sigmas) ** 2).sum())
 
     def newton_step(at: Array) -> Array:
         values, tilted = np.exp(members @ at), skews * at
         error = np.log(total := design @ values) - target
-        robust = (
-            weight
-            * np.minimum(1, reach_of(error, noise, prior.slow_reach) / np.maximum(np.abs(error), 1e-9))
-            / total**2
-        )
+        robust = weight * np.minimum(1, reach_of(error, noise, slow_reach) / np.maximum(np.abs(error), 1e-9)) / total**2
         slope = values * (design.T @ (robust * total * error))
         secant = np.divide(np.expm1(tilted), tilted, out=np.ones_like(tilted), where=tilted != 0)
         variance = sigmas**2 / np.maximum(np.exp(tilted), secant)

@@ -33,7 +33,7 @@ class Kernels(NamedTuple):
 
 
 class Dataset:
-    """`ms`, `sample_weight` and `slow_reach` have one entry for each model; the other arrays have one for each kernel."""
+    """`ms`, `sample_weight` and `slow_reach` have one entry for each model, and the other arrays for each kernel."""
 
     def __init__(self, models: Sequence[Kernels], ms: ArrayLike, sample_weight: ArrayLike = 1.0) -> None:
         self.ms = np.array(ms, np.float64)

@@ -59,7 +59,7 @@ class Networks:
             errors |= {row: math.log(ms[row] / self.timings[row].ms) for row in judged}
         centre = median(errors.values())  # slowed probes pull it down, and choosing the quiet ones pushes it up
         errors = {row: error - centre for row, error in errors.items()}
-        mirrored = {}
+        mirrored: dict[int, float] = {}
         for family in families:
             own = {row: error for row, error in errors.items() if self.probes[row].family == family}
             slow = -median(own.values()) if len(own) >= _FOR_A_MEDIAN else 0

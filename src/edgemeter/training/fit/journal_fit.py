@@ -35,6 +35,7 @@ _NETWORK_WEIGHT, _NETWORK_WEIGHTS = 4.0, (2.0, 12.0)
 _CALM_WEIGHT, _SLOW_POWER = 0.4, 3
 _FEW_PROBES, _FEW_DECODERS = 600, 100
 _MANY_PROBES = 4000  # with fewer, the prior counts for more
+_SHORT_BUILD_SPREAD = 0.11  # at least, with fewer: its networks are too few and small to show how real ones miss
 _PROBES_FOR_TREES = 1000  # with fewer, trees learn more of the noise than of the device
 _LEARNING_RATE = 0.07  # trees that fit the probes more closely predict real models worse
 # The fits that only set the interval's width are quick ones.
@@ -109,6 +110,8 @@ def fit_journal(
     cost_models = CostModels(stored)
     networks = Networks(probes, corrector, cost_models)
     spread = networks.spread(partial(_quick_fit, probes, data, prior, base))
+    if len(probes) < _MANY_PROBES and not is_language:
+        spread = max(spread, _SHORT_BUILD_SPREAD)
     return replace(stored, spread=spread, validation=networks.validation(data.totals(kernel_ms), spread, warnings))
 
 

@@ -133,6 +133,7 @@ HEADER = Header(setup=edgemeter.Setup(threads=1), rules=())
 def trees(monkeypatch):
     """Lawful samples have little noise, so far fewer of them are enough for trees."""
     monkeypatch.setattr(fitting, "_MANY_PROBES", 100)
+    monkeypatch.setattr(fitting, "_PROBES_FOR_TREES", 100)
 
 
 @pytest.mark.parametrize(("stored", "read"), [(0, 1), (0.5, 0.5)])
@@ -155,8 +156,19 @@ def test_a_journal_gives_back_every_field_of_every_probes_kernels(model_format):
         assert restored == [astuple(replace(Size(*size), batch=1, frames=1)) for _, size, _ in rows], spec.name
 
 
-def test_few_probes_grow_no_trees(lawful_samples):
-    assert not fitting.fit_journal(HEADER, lawful_samples, "tflite").tree_nodes
+def test_few_probes_grow_no_trees_and_keep_a_wide_interval(lawful_samples):
+    stored = fitting.fit_journal(HEADER, lawful_samples, "tflite")
+    assert (stored.tree_nodes, stored.spread) == (b"", 0.11)
+
+
+def test_only_a_disturbed_probe_is_doubted_for_being_slow():
+    calm = [sample([], [(1.0, 0.1)] * 2, seed=seed) for seed in range(5)]
+    samples = [*calm, sample([], [(1.6, 0.16)], seed=5)]
+    samples = [
+        msgspec.structs.replace(each, kernels=[(KernelKey("relu/float32/"), astuple(Size()), 1)]) for each in samples
+    ]
+    *quiet, disturbed = fitting.probe_dataset(samples, DriftCorrector(samples)).slow_reach
+    assert (quiet, disturbed < 0.2) == ([1] * 5, True)
 
 
 def test_a_short_build_s_largest_probes_do_not_inflate_a_far_larger_model():
@@ -200,7 +212,7 @@ def test_validation_networks_are_not_trained_on(lawful_samples, trees):
 
 
 def test_the_interval_is_as_wide_as_a_family_that_the_fit_has_not_seen_is_wrong(lawful_samples, trees):
-    """It has no floor. Each family is judged by the others, so one that follows another law can't hide in the fit."""
+    """Each family is judged by the others, so one that follows another law can't hide in the fit."""
     odd = [
         msgspec.structs.replace(
             s,

@@ -148,11 +148,11 @@ def test_the_packages_prior_has_todays_terms(runtime):
 
 
 def test_the_fit_is_least_sure_of_what_it_saw_least():
-    samples = timed({"relu/float32": 100, "tanh/float32": 3})
+    samples = timed({"relu/float32": 200, "tanh/float32": 3})
     data = surveyed(samples, DriftCorrector(samples))
     prior = probe_prior(data, {})
     sigmas = left_out_sigmas(data, prior, fit(data, prior))
-    assert sigmas[100:].mean() > 2 * sigmas[:100].mean() > 0
+    assert sigmas[200:].mean() > 2 * sigmas[:200].mean() > 0
 
 
 def test_features_follow_the_machine():

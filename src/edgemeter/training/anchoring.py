@@ -1,7 +1,7 @@
 """Tying a build's quick timings to what `measure` reports.
 
 A probe gets a few runs in a crowded process, with caches that the others have emptied. `measure` gives a model a
-process of its own and dozens of bursts, and so finds a floor a few percent lower. Measuring some of the build's
+process of its own and dozens of bursts, and so differs by a few percent. Measuring some of the build's
 networks again, in full, shows by how much. It also gives their peak memory.
 """
 

@@ -28,8 +28,8 @@ class Steady(NamedTuple):
 class _Offset:
     """What `measure` reports, over a probe's own figure.
 
-    Short networks read highest, since one warm-up run does not refill the caches for them. A single layer has
-    little to refill, and takes the offset of the longest networks.
+    It differs most for short networks, which feel the state of the caches most. A single layer has little to
+    refill, and takes the offset of the longest networks.
     """
 
     def __init__(self, pairs: list[tuple[float, float]]) -> None:

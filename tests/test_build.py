@@ -162,11 +162,9 @@ def test_few_probes_grow_no_trees_and_keep_a_wide_interval(lawful_samples):
 
 
 def test_only_a_disturbed_probe_is_doubted_for_being_slow():
-    calm = [sample([], [(1.0, 0.1)] * 2, seed=seed) for seed in range(5)]
-    samples = [*calm, sample([], [(1.6, 0.16)], seed=5)]
-    samples = [
-        msgspec.structs.replace(each, kernels=[(KernelKey("relu/float32/"), astuple(Size()), 1)]) for each in samples
-    ]
+    kernels = [(KernelKey("relu/float32/"), astuple(Size()), 1)]
+    calm = [sample(kernels, [(1.0, 0.1)] * 2, seed=seed) for seed in range(5)]
+    samples = [*calm, sample(kernels, [(1.6, 0.16)], seed=5)]
     *quiet, disturbed = fitting.probe_dataset(samples, DriftCorrector(samples)).slow_reach
     assert (quiet, disturbed < 0.2) == ([1] * 5, True)
 

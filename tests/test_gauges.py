@@ -43,6 +43,7 @@ def test_each_core_is_held_to_its_own_best():
     gate = NoiseGate()
     bursts = gate.run(session, "", [Plan(0, 10, 12)] * 3, 0)
     assert (len(bursts), gate.quiet(bursts)) == (3, [10, 11])
+    assert [each.readings_ms for each in bursts] == [(0.1, 0.1), (0.1, 0.1), pytest.approx((0.15, 0.15))]
 
 
 @pytest.mark.parametrize(("run_ms", "warmups"), [(0.05, 12), (1, 12), (3, 5), (14, 1), (50, 1), (100, 0)])

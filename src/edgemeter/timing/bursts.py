@@ -83,13 +83,18 @@ class NoiseGate:
     def floor_ms(self) -> float:
         return min(_floor(self.readings), self.expected_ms)
 
+    @property
+    def quiet_ms(self) -> float:
+        """The highest reading of an undisturbed device."""
+        return self.floor_ms * QUIET_MARGIN
+
     def note(self, readings_ms: Iterable[float]) -> None:
         for reading in readings_ms:
             bisect.insort(self.readings, reading)
 
     def quiet(self, bursts: Sequence[Burst]) -> list[float]:
         """The medians of the undisturbed bursts, fastest first."""
-        limit = self.floor_ms * QUIET_MARGIN
+        limit = self.quiet_ms
         return sorted(burst.median_ms for burst in bursts if max(burst.readings_ms) <= limit)
 
     def level_ms(self) -> float:
@@ -126,7 +131,7 @@ class NoiseGate:
             "bursts",
             timeout_s=session.target.timeout_s + sum(wait_ms + p.total_ms + 2 * p.pace_ms for p in plans) / 1000,
             plans=[plan.request() for plan in plans],
-            quiet_ms=self.floor_ms * QUIET_MARGIN,
+            quiet_ms=self.quiet_ms,
             wait_ms=wait_ms,
             roam=session.target.threads == 1,
         )

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import msgspec
 
 from edgemeter.timing.bursts import NoiseGate
-from edgemeter.timing.yardstick import QUIET_MARGIN
 from edgemeter.training.journal import NO_YARDSTICK, Sample
 from edgemeter.training.slowdown import Disturbed, Slowdowns
 
@@ -56,7 +55,7 @@ class DriftCorrector:
         gate = NoiseGate()
         gate.readings = sorted(reading for sample in samples for reading in sample.readings_ms)
         self.reference_ms = gate.level_ms()
-        self._quiet_ms = gate.floor_ms * QUIET_MARGIN
+        self._quiet_ms = gate.quiet_ms
         self._slowdowns = Slowdowns(
             [
                 (burst, math.log(ms / min(quiet)))

@@ -12,7 +12,7 @@ from edgemeter.predictor.features import RANGED, TREE_FEATURES, Array
 from edgemeter.predictor.file import TREE_NODE, CostModel, PredictorFile
 from edgemeter.records.errors import brief
 from edgemeter.training.fit.dataset import Dataset
-from edgemeter.training.fit.solver import Fit, reach_of
+from edgemeter.training.fit.solver import Fit, robust_weight
 
 _DEPTH = 5
 
@@ -128,6 +128,7 @@ def _boost(
     distinct = features[first]
     probes, probe = np.unique(data.probe[members], return_inverse=True)
     base, measured, sample_weight = kernel_ms[members], data.ms[probes], data.sample_weight[probes]
+    slow_reach = data.slow_reach[probes]
     others = np.maximum(data.totals(kernel_ms)[probes] - np.bincount(probe, base), 1e-9)
 
     def objective(scores: Array, _: Any) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -135,8 +136,7 @@ def _boost(
         own = np.bincount(probe, ms)
         total = own + others
         error = np.log(total / measured)
-        reach = reach_of(error, _OUTLIER, data.slow_reach[probes])
-        weight = sample_weight * np.minimum(1, reach / np.maximum(np.abs(error), 1e-9)) / total
+        weight = sample_weight * robust_weight(error, _OUTLIER, slow_reach) / total
         gradient, hessian = ms * (weight * error)[probe], ms * (weight * own / total)[probe]
         return np.bincount(which, gradient), np.bincount(which, hessian) + 1e-12
 

@@ -46,9 +46,14 @@ def fit(data: Dataset, prior: Prior, steps: int = 80) -> Fit:
     return Fit(coefficients, design @ values)
 
 
-def reach_of(error: Array, reach: float, slow_share: Array) -> Array:
+def _reach_of(error: Array, reach: float, slow_share: Array) -> Array:
     """Past which an error counts less and less. It is shorter for a timing that is slower than the fit."""
     return np.where(error < 0, reach * slow_share, reach)
+
+
+def robust_weight(error: Array, reach: float, slow_share: Array) -> Array:
+    """1 for an error within its reach, and less past it."""
+    return np.minimum(1, _reach_of(error, reach, slow_share) / np.maximum(np.abs(error), 1e-9))
 
 
 def _numbered(groups: Sequence[Any]) -> Any:
@@ -88,14 +93,14 @@ def _solve(
 
     def loss(at: Array) -> float:
         error, tilted = np.log(design @ np.exp(members @ at)) - target, skews * at
-        size, reach = np.abs(error), reach_of(error, noise, slow_reach)
+        size, reach = np.abs(error), _reach_of(error, noise, slow_reach)
         misfit = np.where(size < reach, size**2 / 2, reach * (size - reach / 2))
         return float(weight @ misfit + ((np.expm1(tilted) - tilted) / (skews * sigmas) ** 2).sum())
 
     def newton_step(at: Array) -> Array:
         values, tilted = np.exp(members @ at), skews * at
         error = np.log(total := design @ values) - target
-        robust = weight * np.minimum(1, reach_of(error, noise, slow_reach) / np.maximum(np.abs(error), 1e-9)) / total**2
+        robust = weight * robust_weight(error, noise, slow_reach) / total**2
         slope = values * (design.T @ (robust * total * error))
         secant = np.divide(np.expm1(tilted), tilted, out=np.ones_like(tilted), where=tilted != 0)
         variance = sigmas**2 / np.maximum(np.exp(tilted), secant)

@@ -23,7 +23,11 @@ JOBS = {
         ],
     ),
     "test": (
-        ["--editable .[test]", "--editable .[torch-tflite]", "--upgrade typing-extensions"],
+        [
+            "--editable .[test] --editable plugins/simulator",
+            "--editable .[torch-tflite]",
+            "--upgrade typing-extensions",
+        ],
         ["pytest --numprocesses 2 --dist loadfile"],
     ),
     "lint": (["--editable .[lint]"], ["ruff check .", "ruff format --check .", "mypy", "lint-imports"]),

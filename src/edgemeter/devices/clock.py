@@ -6,25 +6,13 @@ from shlex import quote
 
 from edgemeter.devices.state import Policy, State
 from edgemeter.devices.transport import Transport
-from edgemeter.records.errors import EdgemeterError, UsageError, some
+from edgemeter.records.errors import EdgemeterError, some
 
 Settings = list[tuple[str, str]]  # sysfs files and their values, in the order to write them
 
 BOOST_S = 0.25  # longer than a phone's boost after a touch
 
-_KHZ = {"ghz": 1e6, "mhz": 1e3, "khz": 1.0}
 _AS_ROOT = ("sudo -n sh -c", "su 0 sh -c", "su -c")  # Linux, AOSP, Magisk
-
-
-def parse_frequency(frequency: str | int) -> int | str:
-    """kHz, or `max` or `min`."""
-    text = str(frequency).lower().replace(" ", "")
-    if text in ("max", "min"):
-        return text
-    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)([gmk]hz)?", text)
-    if not match or not 10_000 <= (khz := round(float(match[1]) * _KHZ[match[2] or "khz"])) <= 10_000_000:
-        raise UsageError("--frequency", f"{frequency!r} is not a clock", "Write 1.8GHz, 1800MHz, kHz, max or min")
-    return khz
 
 
 def choose_khz(device: str, policy: Policy, wanted: int | str) -> int:

@@ -36,6 +36,7 @@ class Device:
         self.name, self.spec = name_of(name), spec or find_device(name)
         self.transport: Transport = resolve_name(self.spec.scheme.transport)(self.name, self.spec)
         self.is_local = isinstance(self.transport, local.Local)
+        self.is_simulated = bool(self.spec.scheme.simulator)  # then this machine's own state says nothing of it
         self.warnings: list[str] = []
         self._guard: Guard | None = None
         self._pushed: set[str] = set()
@@ -65,10 +66,14 @@ class Device:
         return self.facts.home + path[1:] if path.partition("/")[0] == "~" and self.facts.home else path
 
     def state(self) -> State:
+        if self.is_simulated:
+            return State()
         return read_state(self.transport, self.spec.sysfs, android=self.is_android, pi="vcgencmd" in self.facts.tools)
 
     def setup(self, cpus: tuple[int, ...] | None, state: State | None = None) -> Setup:
         """The device's half of a Setup. The frequency is known only when the cores share one fixed clock."""
+        if self.is_simulated:
+            return Setup(device=self.name)
         facts, state = self.facts, state or self.state()
         policies = state.of(cpus or facts.allowed_cpus)
         clocks = {policy.fixed_khz for policy in policies}
@@ -89,6 +94,8 @@ class Device:
         )
 
     def choose_cpus(self, cpus: str | Iterable[int]) -> tuple[int, ...]:
+        if self.is_simulated:
+            raise UsageError("--cpus", f"{self.name} is a single core", "Leave the option out")
         if not (self.facts.system == "Linux" or self.is_android):
             raise UsageError("--cpus", f"{self.facts.system} cannot pin a process to cores", "Leave the option out")
         return choose_cpus(cpus, self.facts.allowed_cpus, self.state().clusters)
@@ -111,7 +118,7 @@ class Device:
 
     def lock(self, wait_s: float) -> None:
         """Wait up to `wait_s` for other runs to end. This also undoes what an earlier run left behind."""
-        if self.is_local and not local.HAS_SHELL:
+        if self.is_simulated or (self.is_local and not local.HAS_SHELL):
             return
         around = self.expanded(self.spec.folder or "").rstrip("/")
         self._guard, self._wait_s = self._guard or Guard(self.transport, self.folder, around), wait_s

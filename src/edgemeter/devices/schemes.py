@@ -10,7 +10,9 @@ class Scheme:
     name: str  # what its addresses begin with
     form: str  # of an address, as messages show it
     pattern: str  # a regular expression for a whole address. Its named groups are the device's `parts`
-    transport: str  # "module:Class", a `Transport` that is made from the device's name and its DeviceSpec
+    # "module:Class", a `Transport` that is made from the device's name and its DeviceSpec.
+    transport: str = "edgemeter.devices.local:Local"
+    simulator: str | None = None  # "module:Class", a `Driver` that stands in for the hardware, whatever the runtime
     is_phone: bool = False  # then benchmark_model runs its TFLite models, and it is kept cooler
     get_root: str = "Allow sudo without a password"
 
@@ -19,7 +21,7 @@ SCHEMES = Registry(
     "transport",
     Scheme,
     (
-        Scheme(name="local", form="local", pattern="local", transport="edgemeter.devices.local:Local"),
+        Scheme(name="local", form="local", pattern="local"),
         Scheme(
             name="ssh",
             form="ssh://[USER@]HOST[:PORT]",

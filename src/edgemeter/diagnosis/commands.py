@@ -7,7 +7,7 @@ from shlex import quote
 from edgemeter.diagnosis.layers import Result
 from edgemeter.formats.catalog import EXPORTED
 from edgemeter.formats.recognising import is_model_file
-from edgemeter.predictor.catalogue import stored_paths
+from edgemeter.predictor.catalogue import split_clock, stored_paths
 from edgemeter.predictor.file import SUFFIX
 from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.errors import EdgemeterError, UsageError
@@ -33,7 +33,7 @@ def predictor_of(result: Result) -> str:
     """A prediction holds its predictor's name, which for a file is not its path."""
     if not isinstance(result, Prediction):
         return "PREDICTOR"
-    is_stored = any(path.stem == result.predictor for path in stored_paths())
+    is_stored = any(path.stem == split_clock(result.predictor)[0] for path in stored_paths())
     return file_or(result.predictor + SUFFIX, quote(result.predictor) if is_stored else "PREDICTOR")
 
 

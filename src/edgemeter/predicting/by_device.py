@@ -8,7 +8,7 @@ from typing import NamedTuple
 from edgemeter.formats.catalog import FORMATS, is_for_language
 from edgemeter.graph.model import Graph
 from edgemeter.predicting.predictor import Predictor, stored_of
-from edgemeter.predictor.catalogue import device_part, has_words, stored_paths
+from edgemeter.predictor.catalogue import device_part, has_words, split_clock, stored_paths
 from edgemeter.predictor.obstacles import is_for_one_runtime
 from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.budget import rank
@@ -84,11 +84,16 @@ def devices_named(on: On) -> list[AskedDevice]:
     for path in stored_paths():
         paths[device_part(path.stem)].append(path)
     records = {name: known_hardware().get(name) or Hardware(name, name) for name in paths}
-    found = [_matching(each, records) for each in asked if each]
-    chosen = {name: [name] in found for names in found for name in names}
+    parts = [split_clock(each) for each in asked if each]
+    found = [[(name, clock) for name in _matching(words, records)] for words, clock in parts]
+    chosen = {one: [one] in found for several in found for one in several}
     return [
-        AskedDevice(records[name], list(map(Predictor.load, paths[name])), is_named)
-        for name, is_named in chosen.items()
+        AskedDevice(
+            records[name]._replace(name=name + clock),
+            [Predictor.load(f"{path}{clock}") for path in paths[name]],
+            is_named,
+        )
+        for (name, clock), is_named in chosen.items()
     ]
 
 

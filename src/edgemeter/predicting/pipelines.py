@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from msgspec.structs import replace
 
@@ -10,7 +10,7 @@ from edgemeter.graph import workload
 from edgemeter.graph.model import Graph
 from edgemeter.predicting.answers import load_for
 from edgemeter.predicting.options import PredictOptions
-from edgemeter.predictor.prediction import KernelCost, Prediction, judged
+from edgemeter.predictor.prediction import Basis, KernelCost, Prediction, judged
 from edgemeter.predictor.workloads import Priced, combined
 from edgemeter.records.budget import NO_BUDGET
 from edgemeter.records.errors import UsageError
@@ -66,6 +66,7 @@ def joined(stages: Sequence[Stage], parts: Sequence[Prediction], options: Predic
         whole,
         model=" + ".join(stage.name for stage in stages),
         predictor=" + ".join(dict.fromkeys(part.predictor for part in parts)),
+        basis=max((part.basis for part in parts), key=get_args(Basis).index),
         low_ms=whole.latency_ms - _reach(parts, calls, is_up=False),
         high_ms=whole.latency_ms + _reach(parts, calls, is_up=True),
         steps=tuple(

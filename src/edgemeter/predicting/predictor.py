@@ -7,13 +7,14 @@ from typing import Unpack
 from edgemeter.graph.model import Graph
 from edgemeter.predicting.answers import Answer, answer, only
 from edgemeter.predicting.options import PredictArguments, PredictOptions, options_from
-from edgemeter.predictor.catalogue import locate
+from edgemeter.predictor.catalogue import locate, split_clock
 from edgemeter.predictor.engine import Engine
 from edgemeter.predictor.estimating import estimate_known
 from edgemeter.predictor.file import (
     SUFFIX,
     Calibration,
     PredictorFile,
+    at_clock,
     check_predictor_output,
     read_predictor,
     scaled,
@@ -25,6 +26,7 @@ from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.arguments import checked
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.files import StrPath
+from edgemeter.records.frequency import khz_of
 from edgemeter.records.results.evaluation import Evaluation
 from edgemeter.records.results.measurement import Measurement, tokens_of
 from edgemeter.records.setup import Setup
@@ -43,9 +45,16 @@ class Predictor:
     @staticmethod
     @checked
     def load(name_or_path: StrPath) -> "Predictor":
-        """A predictor file, or a stored predictor by its name."""
-        path = locate(name_or_path)
-        return Predictor(path.name.removesuffix(SUFFIX), read_predictor(path))
+        """A predictor file, or a stored predictor by its name. After a simulated core's, `@1.8GHz` sets its clock."""
+        path, clock = locate(name_or_path), split_clock(name_or_path)[1]
+        name, stored = path.name.removesuffix(SUFFIX) + clock, read_predictor(path)
+        if not clock:
+            return Predictor(name, stored)
+        if not (stored.setup.simulator and stored.setup.frequency_khz):
+            raise EdgemeterError(name, "only a simulated core takes a clock", "Leave it out, or use `calibrate`")
+        if not (khz := khz_of(clock[1:])):
+            raise EdgemeterError(name, f"{clock[1:]!r} is not a clock", "Write 1.8GHz or 1800MHz")
+        return Predictor(name, at_clock(stored, khz))
 
     @checked
     def save(self, path: StrPath) -> None:

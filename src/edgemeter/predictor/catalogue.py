@@ -1,5 +1,6 @@
 """The predictors that have a name: the user's, and those in the package."""
 
+import os
 import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
@@ -30,8 +31,12 @@ def stored_paths() -> list[Path]:
 
 
 def catalogue_paths() -> list[Path]:
-    """Those named DEVICE-RUNTIME-UNIT. The others are of runtimes too old to start a calibration from."""
-    return sorted(SHIPPED.glob(f"*-*-*{SUFFIX}"))
+    """Those of published tables that are named DEVICE-RUNTIME-UNIT. The rest are too old to start a calibration."""
+    return sorted(set(SHIPPED.glob(f"*-*-*{SUFFIX}")) - set(simulated_paths()))
+
+
+def simulated_paths() -> list[Path]:
+    return sorted(SHIPPED.glob(f"cortex-*{SUFFIX}"))
 
 
 def _is_name(given: StrPath) -> bool:
@@ -46,8 +51,16 @@ def is_pattern(given: str) -> bool:
     return _is_name(given) and _has_wildcard(given)
 
 
+def split_clock(given: StrPath) -> tuple[str, str]:
+    """`NAME@1.8GHz` is a simulated core at that clock. The second part is empty, or begins with the `@`."""
+    text = os.fspath(given)
+    match = re.fullmatch(r"(.+)(@[0-9][0-9a-z. ]*)", text, re.IGNORECASE)
+    is_file = text.endswith(SUFFIX) or os.path.exists(text)
+    return (match[1], match[2]) if match and not is_file else (text, "")
+
+
 def locate(name_or_path: StrPath) -> Path:
-    path = Path(name_or_path)
+    path = Path(split_clock(name_or_path)[0])
     if not _is_name(path):
         return path
     for folder in (store_folder(), SHIPPED):
@@ -63,13 +76,14 @@ def locate(name_or_path: StrPath) -> Path:
 
 
 def expand(names: Iterable[str]) -> list[Path]:
-    """The file of each name, and of all that each pattern matches."""
+    """The file of each name, and of all that each pattern matches. A clock stays at its end."""
     found: list[Path] = []
-    for name in names:
+    for given in names:
+        name, clock = split_clock(given)
         if not is_pattern(name):
-            found.append(locate(name))
+            found.append(Path(f"{locate(name)}{clock}"))
         elif matching := [path for path in stored_paths() if fnmatchcase(path.stem.lower(), name.lower())]:
-            found += (path for path in matching if path not in found)
+            found += (path for each in matching if (path := Path(f"{each}{clock}")) not in found)
         else:
             raise EdgemeterError(name, "no predictor's name matches", _instead(name, stored_paths()))
     return found

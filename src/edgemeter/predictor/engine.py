@@ -68,7 +68,7 @@ class Engine:
         self._runtime_mb = runtime_memory(stored.memory, stored.setup)
         self._untimed = Untimed(stored, self.cost_models)
         self._ood_score = OodScore(stored.familiar) if stored.familiar else None
-        self._basis: Basis = "published" if stored.credit and not stored.calibration else "measured"
+        self._basis = _basis_of(stored)
         self._unit = processor_of(stored.setup)
         self._takes_blocks = not (self._is_for_language or splits_models(self.rules))
         self._lock = Lock()
@@ -218,6 +218,12 @@ class Engine:
         energy = model.estimate(Estimate(found.latency_ms, found.low_ms, found.high_ms), integer_ms / found.latency_ms)
         fields: dict[str, Any] = ENERGY.fields(energy)
         return replace(found, energy_includes=model.includes, **fields)
+
+
+def _basis_of(stored: PredictorFile) -> Basis:
+    if stored.setup.simulator:
+        return "simulated"
+    return "published" if stored.credit and not stored.calibration else "measured"
 
 
 def _kernels(table: KernelTable, times: Times, unit: str | None) -> list[KernelCost]:

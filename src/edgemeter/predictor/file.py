@@ -111,6 +111,23 @@ def scaled(stored: PredictorFile, scaling: Scaling) -> PredictorFile:
     return msgspec.structs.replace(stored, setup=setup, scalings=(scaling,), **own)
 
 
+def at_clock(stored: PredictorFile, khz: int) -> PredictorFile:
+    """As if all of its time, the memory's too, followed the clock."""
+    assert stored.setup.frequency_khz
+    factor = stored.setup.frequency_khz / khz
+
+    def paced(model: CostModel) -> CostModel:
+        coefficients = {name: value * factor for name, value in model.coefficients.items()}
+        return msgspec.structs.replace(model, coefficients=coefficients)
+
+    return msgspec.structs.replace(
+        stored,
+        setup=msgspec.structs.replace(stored.setup, frequency_khz=khz),
+        yardstick_ms=stored.yardstick_ms and stored.yardstick_ms * factor,
+        kinds={key: paced(model) for key, model in stored.kinds.items()},
+    )
+
+
 def read_predictor(path: StrPath) -> PredictorFile:
     return _parsed(path, decode_unicode(read_bytes(path)))
 

@@ -12,7 +12,8 @@ from edgemeter.records.results.shown import Shown
 from edgemeter.records.results.steps import StepTime
 from edgemeter.records.setup import Setup
 
-Basis = Literal["measured", "published"]  # whose timings a predictor rests on: its maker's own, or a public table
+# What a predictor rests on, the firmest first: its maker's own timings, a public table, or a simulated core.
+Basis = Literal["measured", "published", "simulated"]
 
 
 class KernelCost(msgspec.Struct, frozen=True, gc=False):

@@ -39,6 +39,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     cache_type: str | None = None  # of a language model's keys and values: `f16`, or `q8_0/q4_0` where they differ
     flash_attention: bool | None = None
     options: str | None = None  # the runtime's other settings that are not its defaults, as `name=value` words
+    simulator: str | None = None  # where no hardware ran the model
 
     def differences(self, other: "Setup") -> list[str]:
         """The fields that both sides know and that differ, as `field: ours against theirs`."""
@@ -64,6 +65,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
             self.options,
             self.device if self.device != "local" and self.product is None and self.device_abi else self.product,
             self.cpu or (None if self.device_abi else self.device),
+            self.simulator and f"simulated in {self.simulator}",
             self.abi,
             self.frequency_khz and f"{self.frequency_khz / 1000:g} MHz",
             self.cpus and "cores " + ",".join(map(str, self.cpus)),

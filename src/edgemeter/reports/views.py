@@ -178,18 +178,28 @@ def _runtimes_own(found: "Measurement | Prediction") -> str:
     return f", and {found.runtime_memory_mb:.0f} MB for the runtime itself" if found.runtime_memory_mb else ""
 
 
-def _measurement(found: "Measurement", top: int) -> View:
+def _runs(found: "Measurement") -> list[tuple[str, str]]:
     peak_mb = found.peak_memory_mb
     spread = {"min": found.min_ms, **(found.percentiles_ms or {}), "max": found.max_ms}
+    return [
+        ("start", f"load {ms(found.load_ms)}, first run {ms(found.first_run_ms)}"),
+        ("runs", f"{found.runs or 'unknown'}, mean {ms(found.mean_ms)}, deviation {ms(found.std_ms)}"),
+        ("spread", ", ".join(f"{name} {ms(value)}" for name, value in spread.items())),
+        ("memory", "unknown" if peak_mb is None else f"{peak_mb:.1f} MB at the peak{_runtimes_own(found)}"),
+    ]
+
+
+def _counters(found: "Measurement") -> list[tuple[str, str]]:
+    return [(name.replace("_", " "), f"{count:,}") for name, count in found.counters.items()]
+
+
+def _measurement(found: "Measurement", top: int) -> View:
     rows = [
         *_sustained(found),
         *speeds(found),
         *_dims(found),
         ("setup", str(found.setup)),
-        ("start", f"load {ms(found.load_ms)}, first run {ms(found.first_run_ms)}"),
-        ("runs", f"{found.runs or 'unknown'}, mean {ms(found.mean_ms)}, deviation {ms(found.std_ms)}"),
-        ("spread", ", ".join(f"{name} {ms(value)}" for name, value in spread.items())),
-        ("memory", "unknown" if peak_mb is None else f"{peak_mb:.1f} MB at the peak{_runtimes_own(found)}"),
+        *(_counters(found) or _runs(found)),
     ]
     if found.pace_ms:
         rows.append(("pacing", f"{ms(found.pace_ms)} before each run"))
@@ -267,7 +277,7 @@ def _comparison(found: "Comparison", top: int) -> View:
         ("new", f"{ms(found.new_ms)}, {found.new}"),
         ("predicted by", f"{found.predictor} ({found.setup})")
         if found.predictor
-        else ("measured on", str(found.setup)),
+        else ("run on" if found.setup.simulator else "measured on", str(found.setup)),
         *([("unchanged", f"{found.unchanged:,} kernels")] if found.unchanged else []),
         *([("why it fails", found.passed_reason)] if found.passed_reason and not found.passed else []),
     ]

@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from statistics import median
+from time import monotonic
 from typing import Any, Generic, Self, TypeVar
 
 from edgemeter.graph.model import Graph
 from edgemeter.records.errors import EdgemeterError, RunError
 from edgemeter.records.files import StrPath
-from edgemeter.records.results.measurement import Measurement, summary
+from edgemeter.records.results.measurement import Layer, Measurement, summary
 from edgemeter.records.tokens import Cache
 from edgemeter.runtimes.target import Target
 
@@ -58,6 +59,14 @@ class Driver(ABC, Generic[Loaded]):
     def profile(self, model: Loaded, runs: Runs) -> Measurement:
         """With `layers`, one for each kernel."""
         raise RunError(self.target.runtime.name, "it has no profiler", "Leave out --profile")
+
+    def kernels(self, model: Loaded) -> tuple[Layer, ...]:
+        """Those that the runtime makes of the model. Only their `op` is read."""
+        return self.profile(model, Runs()).layers
+
+    def clock(self) -> float:
+        """The seconds by which a build spends its budget. A simulator counts its work, so that its builds repeat."""
+        return monotonic()
 
     def unload(self, model: Loaded) -> None:
         pass

@@ -32,7 +32,7 @@ def start_worker(target: Target, stderr: IO[bytes], scratch: str, key: str) -> "
         return start_python("edgemeter.runtimes.child.worker", [runtime.worker, *cpus], stderr, scratch)
     if not (found := installed_runtimes(device).packages.get(runtime.name)):
         raise missing_runtime(device, runtime)
-    folder = device.put({"worker.zip": _worker_zip(runtime.worker)}, f"worker-{runtime.name}")
+    folder = device.put({"worker.zip": worker_zip(runtime.worker)}, f"worker-{runtime.name}")
     # The shell stays, so that a signal comes back as a status and not as ssh's own failure.
     command = join([found.path, f"{folder}/worker.zip", "runtime.worker", *cpus])
     return device.transport.start(f"TMPDIR={quote(folder)} {device.tracked(key)} {command}; exit $?", stderr)
@@ -47,7 +47,7 @@ def missing_runtime(device: Device, runtime: Runtime) -> EdgemeterError:
 
 
 @cache
-def _worker_zip(module: str) -> bytes:
+def worker_zip(module: str) -> bytes:
     """The `child` package, and `module` as `runtime.worker`. One of ours brings its `worker_*` files."""
     if not (found := find_spec(module)) or not found.origin:
         raise EdgemeterError(module, "this runtime's worker is not installed", "Reinstall its plug-in")

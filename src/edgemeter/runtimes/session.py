@@ -9,11 +9,11 @@ import subprocess
 import tempfile
 import threading
 import zlib
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import msgspec
 
@@ -34,11 +34,13 @@ _PROBE_SPIN_MS = 3  # for which a probe's idle threads wait awake, where a runti
 
 Profile = list[list[tuple[str, str, float]]]  # for each run, each kernel's name, type and milliseconds
 
+Start = Callable[[IO[bytes], str], "subprocess.Popen[bytes]"]  # starts a worker, with its stderr and a scratch folder
+
 
 class Session:
     """After a crash or a time-out, `alive` is false and the models that were loaded are gone."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, start: Start | None = None) -> None:
         self.target = target
         self.alive = True
         self.delegate = target.delegate or target.runtime.worker_delegate
@@ -49,7 +51,7 @@ class Session:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._scratch = ScratchFolder()
         try:
-            self._process = start_worker(target, self._log, self._scratch.name, self._key)
+            self._process = (start or partial(start_worker, target, key=self._key))(self._log, self._scratch.name)
         except BaseException:
             self._scratch.cleanup()
             raise

@@ -45,6 +45,8 @@ _INSTALLED: WeakKeyDictionary[Device, InstalledRuntimes] = WeakKeyDictionary()
 
 
 def installed_runtimes(device: Device) -> InstalledRuntimes:
+    if device.is_simulated:
+        return InstalledRuntimes({}, {})
     if device not in _INSTALLED:
         _INSTALLED[device] = _look_here() if device.is_local and not local.HAS_SHELL else _look(device)
     return _INSTALLED[device]

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from edgemeter.devices.clock import parse_frequency
 from edgemeter.devices.device import DEFAULT_TIMEOUT_S, Device
 from edgemeter.records.errors import UsageError
+from edgemeter.records.frequency import parse_frequency
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.catalog import FOR_PHONES, RUNTIMES
 from edgemeter.runtimes.runtime import Runtime
@@ -29,6 +29,8 @@ class Target:
     @property
     def uses_worker(self) -> bool:
         """Whether our worker does the timing, and not the runtime's own driver."""
+        if self.device.is_simulated:
+            return False
         if not (self.runtime.driver and self.runtime.worker) or self.binary:
             return not self.runtime.driver
         found = installed_runtimes(self.device)
@@ -38,7 +40,7 @@ class Target:
         """Lock the device and pin its clock, until it is disconnected."""
         self.device.timeout_s = self.timeout_s
         self.device.lock(self.timeout_s)
-        if self.frequency is not None:
+        if self.frequency is not None and not self.device.is_simulated:
             self.device.pin(self.cpus, self.frequency)
 
     def setup(self) -> Setup:

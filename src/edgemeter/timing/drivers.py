@@ -9,12 +9,14 @@ import numpy as np
 from edgemeter.graph.model import Graph
 from edgemeter.records.results.measurement import Delegation, Layer, Measurement
 from edgemeter.runtimes.driver import Driver, ModelFile, Runs
+from edgemeter.runtimes.session import Session
 from edgemeter.runtimes.target import Target
 from edgemeter.timing.yardstick import open_session
 
 
 def open_driver(target: Target) -> Driver[Any]:
-    return WorkerDriver(target) if target.uses_worker else resolve_name(target.runtime.driver or "")(target)
+    own = target.device.spec.scheme.simulator or target.runtime.driver or ""
+    return WorkerDriver(target) if target.uses_worker else resolve_name(own)(target)
 
 
 class Resident(NamedTuple):
@@ -30,14 +32,17 @@ class WorkerDriver(Driver[Resident]):
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        self.session = open_session(target)
+        self.session = self.open_session()
         self.keys = count()
+
+    def open_session(self) -> Session:
+        return open_session(self.target)
 
     def revive(self) -> bool:
         """Whether the worker had died, and with it the models that it held."""
         if is_dead := not self.session.alive:
             self.session.close()
-            self.session = open_session(self.target)
+            self.session = self.open_session()
         return is_dead
 
     def load(self, model: ModelFile) -> Resident:

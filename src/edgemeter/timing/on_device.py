@@ -83,12 +83,13 @@ def _group(
     target.device.check_link()  # a clock pinned by a link that has since dropped is not pinned
     after = target.device.state()
     slowed = after.throttling(before, target.cpus)
+    clocked = target.device.setup(target.cpus, before)
 
     def annotated(found: Measurement) -> Measurement:
         setup = msgspec.structs.replace(
             found.setup,
             temperature_c=before.temperature_c,
-            frequency_khz=target.device.setup(target.cpus, before).frequency_khz,
+            frequency_khz=(found.setup if target.device.is_simulated else clocked).frequency_khz,
         )
         narrow = abi_warning(found.tool or "Python", setup.abi, setup.device_abi)
         notes = (

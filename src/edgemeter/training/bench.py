@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -56,6 +56,7 @@ class AnyBench(Protocol):
 
     target: Target
     setup: Setup
+    clock: Callable[[], float]  # its driver's
     gate: NoiseGate
     waiting: list[Timed]
     batch_s: float  # how long to make probes for, and how many at most, before they go to the device
@@ -78,6 +79,7 @@ class Bench:
     def __init__(self, driver: WorkerDriver) -> None:
         self.driver = driver
         self.target = target = driver.target
+        self.clock: Callable[[], float] = driver.clock
         self.gate = NoiseGate()
         self.waiting: list[Timed] = []
         self._max_waiting = min(_MAX_WAITING, max(_MAX_WAITING_THREADS // target.threads, 1))

@@ -25,6 +25,7 @@ from edgemeter.training.fit.thread_fit import fit_scaling
 from edgemeter.training.journal import Header, Journal
 from edgemeter.training.language_probing import LanguageProber
 from edgemeter.training.prober import Prober
+from edgemeter.training.simulated_bench import SimulatedBench
 from edgemeter.training.thermal import ThermalMonitor
 
 FIRST_THREADS_SHARE = 0.65  # of the budget. Further thread counts have few coefficients to learn
@@ -39,6 +40,18 @@ class Progress:
     elapsed_s: float
     budget_s: float
     probes: int | None  # unknown while several devices are at work
+
+
+class _Stopwatch:
+    def __init__(self, elapsed_s: float) -> None:
+        self.restart(elapsed_s, time.monotonic)
+
+    def restart(self, elapsed_s: float, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._started = clock() - elapsed_s
+
+    def read(self) -> float:
+        return self._clock() - self._started
 
 
 def journal_path(output: Path, more_threads: int | None = None) -> Path:
@@ -102,10 +115,10 @@ def probe_into(
     Most probes are like the kernels of `models`, if there are any. `is_scaling` says that the probes are for a
     further count of threads.
     """
-    started = time.monotonic() - journal.elapsed_s
+    stopwatch = _Stopwatch(journal.elapsed_s)
 
     def report(stage: str) -> float:
-        elapsed = time.monotonic() - started
+        elapsed = stopwatch.read()
         on_progress(Progress(stage, elapsed, budget_s, len(journal.samples)))
         return elapsed
 
@@ -120,6 +133,8 @@ def probe_into(
     def probe() -> Header:
         thermal.check()
         with _opened(target) as (driver, bench):
+            if target.device.is_simulated:
+                stopwatch.restart(journal.elapsed_s, driver.clock)
             header = _header(journal, bench.setup, lambda: _rules(driver) if rules is None else rules)
             if journal.header is None:
                 journal.begin(header)
@@ -144,11 +159,15 @@ def find_header(target: Target, path: Path) -> Header:
 @contextmanager
 def _opened(target: Target) -> Iterator[tuple[Driver[Any], AnyBench | LanguageProber]]:
     is_for_language = target.runtime.times_replies
-    timeout_s = target.timeout_s if is_for_language else min(target.timeout_s, _PROBE_TIMEOUT_S)
+    timeout_s = (
+        target.timeout_s if is_for_language or target.device.is_simulated else min(target.timeout_s, _PROBE_TIMEOUT_S)
+    )
     with open_driver(replace(target, timeout_s=timeout_s)) as driver:
         if is_for_language:
             with language_yardstick(driver) as yardstick:
                 yield driver, LanguageProber(driver, yardstick)
+        elif target.device.is_simulated:
+            yield driver, SimulatedBench(driver)
         else:
             yield driver, Bench(driver) if isinstance(driver, WorkerDriver) else DriverBench(driver)
 

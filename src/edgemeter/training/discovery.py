@@ -118,7 +118,7 @@ class Discovery:
             self._listed[probe.data] = None
             with suppress(RunError), ExitStack() as loaded:
                 loaded.callback(self.driver.unload, model := self.driver.load(probe))
-                layers = self.driver.profile(model, Runs()).layers
+                layers = self.driver.kernels(model)
                 if layers and not any(map(is_partition, layers)):  # which would hide a delegate's kernels
                     self._listed[probe.data] = [(layer.op or "").removeprefix("Delegate/") for layer in layers]
         return self._listed[probe.data]

@@ -1,6 +1,6 @@
 """Timing probes with a runtime's own driver, such as a benchmark program, a batch at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from edgemeter.graph.model import Graph
@@ -24,6 +24,7 @@ class DriverBench:
     def __init__(self, driver: Driver[Any]) -> None:
         self.driver = driver
         self.target = driver.target
+        self.clock: Callable[[], float] = driver.clock
         self.gate = NoiseGate()
         self.waiting: list[Timed] = []
         self._yardstick = yardstick_model(self.target.runtime.format)

@@ -1,6 +1,5 @@
 """Drawing probes, timing them and writing them to the journal, until the budget is spent."""
 
-import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -81,9 +80,9 @@ class Prober:
                 continue
             self.thermal.check()
             self._steer()
-            until = time.monotonic() + _BATCH_S
+            until = self.bench.clock() + _BATCH_S
             self._add_batch(now)
-            while time.monotonic() < until:
+            while self.bench.clock() < until:
                 self._add_batch(now)
             self._keep(bench.sweep(now), now)
         self._keep(bench.sweep(now, last=True), now)
@@ -109,9 +108,9 @@ class Prober:
         bench, schedule = self.bench, self.schedule
         if not schedule.specs:
             raise EdgemeterError(bench.target.runtime.name, "it ran none of the test models", "Reinstall the runtime")
-        until = time.monotonic() + bench.batch_s
+        until = self.bench.clock() + bench.batch_s
         batch = [self._draw()]
-        while time.monotonic() < until and len(batch) < bench.batch_size:
+        while self.bench.clock() < until and len(batch) < bench.batch_size:
             if sum(len(each.data) for each in batch) > _MAX_BATCH_BYTES:
                 break
             batch.append(self._draw())
@@ -123,17 +122,18 @@ class Prober:
                 self.untimed[probe] = msgspec.structs.replace(each.sample, cost_s=cost_s)
 
     def _draw(self) -> _Drawn:
-        start = time.monotonic()
+        start = self.bench.clock()
         gate = self.bench.gate
         spec, seed, use = self.schedule.next()
-        speed = _FULL_SIZE_YARDSTICK_MS / gate.floor_ms if gate.readings else 1
+        is_paced = gate.readings and not self.bench.target.device.is_simulated
+        speed = _FULL_SIZE_YARDSTICK_MS / gate.floor_ms if is_paced else 1
         scale = round(max(min(self.budget_s / _FULL_SIZE_BUDGET_S, 1) * min(speed, 1), 0.05), 2)
         count = 1 if not self.focus else _NETWORK_CANDIDATES if spec.generator.whole else _LAYER_CANDIDATES
         nets = [draw_net(spec, self.format, seed, scale, pick) for pick in range(count)]
         pick = self.focus.nearest([net.graph() for net in nets]) if self.focus else 0
         graph, data = runnable(nets[pick], spec.name)
         kernels = [kernel.row() for kernel in lower_for(graph, self.rules, self.format).kernels]
-        made_s = time.monotonic() - start
+        made_s = self.bench.clock() - start
         # Its true cost is known once its batch is back. A guess now keeps one spec from filling the batch.
         charged_s = max(self.schedule.typical_s(spec), made_s)
         self.schedule.charge(spec, charged_s)

@@ -100,6 +100,7 @@ class Measurement(Shown, frozen=True, kw_only=True):
     warmup_mean_ms: float | None = None
     peak_memory_mb: float | None = None
     runtime_memory_mb: float | None = None  # that the runtime itself took at its first model, besides
+    counters: dict[str, int] = {}  # of one run on a simulated core: cycles, instructions, and each cache's misses
     temperature_c: float | None = None  # at the end
     throttled: bool | None = None
     throttling: str | None = None  # the sign of that

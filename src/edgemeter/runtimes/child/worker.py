@@ -201,7 +201,7 @@ def _waited_ms() -> float | None:
         return None
 
 
-def main() -> None:
+def main(worker_class: type[Worker] = Worker) -> None:
     runtime, cpus = sys.argv[1], sys.argv[2:]
     os.environ.update(OPENBLAS_NUM_THREADS="1", ORT_DISABLE_TELEMETRY="1")
     replies = os.fdopen(os.dup(1), "wb")
@@ -213,7 +213,7 @@ def main() -> None:
         ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG: never outlive the caller
         if cpus:
             os.sched_setaffinity(0, map(int, cpus))
-    worker, alarm = Worker(runtime), getattr(signal, "alarm", int)
+    worker, alarm = worker_class(runtime), getattr(signal, "alarm", int)
     while line := sys.stdin.buffer.readline():
         request = json.loads(line)
         deflated, limit_s = request.pop("deflated"), request.pop("limit_s")

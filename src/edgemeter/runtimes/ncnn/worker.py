@@ -15,8 +15,11 @@ class Model:
         self.net = ncnn.Net()
         self.net.opt.num_threads = options["threads"]
         self.net.opt.use_vulkan_compute = False
-        text = source if isinstance(source, bytes) else Path(source).read_bytes()
-        if self.net.load_param_mem(text.decode("utf-8-sig")):
+        text = (source if isinstance(source, bytes) else Path(source).read_bytes()).decode("utf-8-sig")
+        kinds = {line.split()[0] for line in text.strip().splitlines()[2:] if line.strip()}
+        if unknown := sorted(kind for kind in kinds if ncnn.layer_to_index(kind) < 0):  # older releases crash on these
+            raise ValueError(f"it has no layer {unknown[0]}")
+        if self.net.load_param_mem(text):
             raise ValueError("it refused a layer of the .param file")
         weights = [os.path.join(os.path.dirname(source), name) for name in options["external_files"]]
         if self.net.load_model(weights[0] if weights else ncnn.DataReaderFromEmpty()):

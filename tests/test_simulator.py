@@ -225,3 +225,18 @@ def test_a_tiny_build_repeats_and_predicts_as_simulated(tools, monkeypatch):
     assert found.basis == "simulated"
     assert found.latency_ms == pytest.approx(simulated_ms, 0.3)
     assert second.predict(model.graph).latency_ms == pytest.approx(found.latency_ms, 0.01)
+
+
+def test_an_ncnn_probe_costs_what_its_layer_does_inside_a_network(tools):
+    """Packing its input and unpacking its output would take several times as long as the layer."""
+
+    def chain(length):
+        net = new_builder("ncnn")
+        x = net.input(net.image(64, (28, 28)))
+        for _ in range(length):
+            x = net.depthwise(x, 3)
+        return ModelFile(*runnable(net, "chain"), is_probe=True)
+
+    with simulated(A76, "ncnn") as driver:
+        one, five = (driver.time(chain(length), Runs()).latency_ms for length in (1, 5))
+    assert one == pytest.approx((five - one) / 4, 0.25)

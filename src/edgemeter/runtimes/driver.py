@@ -26,6 +26,7 @@ class ModelFile:
     data: bytes = b""  # of a generated model. Without them, the file is `graph.path`
     inputs: Mapping[str, StrPath] = field(default_factory=dict)  # .npy files. The other inputs are generated
     seed: int = 0
+    is_probe: bool = False  # it stands for layers inside a network, so converting its ends is no part of its time
 
 
 @dataclass(frozen=True, slots=True)

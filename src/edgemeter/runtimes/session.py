@@ -113,9 +113,10 @@ class Session:
         files: InputFiles | None = None,
         seed: int = 0,
         threads: int | None = None,
+        is_probe: bool = False,
     ) -> float:
         """Load `data`, or else the Graph's file, and give it inputs. Returns the load time in ms."""
-        options = self._options(graph, files or {}, seed, threads)
+        options = self._options(graph, files or {}, seed, threads) | {"is_probe": is_probe}
         source = ""
         if not data:
             source, options["records"] = self._model_file(graph), self._records(graph)
@@ -144,8 +145,9 @@ class Session:
 
     def try_out(self, probes: Sequence[tuple[int, Graph, bytes]]) -> list[tuple[float | None, float]]:
         """Load models and run each once, in one call. For each: its ms, or None if it failed, and seconds spent."""
+        as_probe = {"is_probe": True, "spin_ms": _PROBE_SPIN_MS}
         listed = [
-            {"key": key, "size": len(data), "options": self._options(graph, {}, 0) | {"spin_ms": _PROBE_SPIN_MS}}
+            {"key": key, "size": len(data), "options": self._options(graph, {}, 0) | as_probe}
             for key, graph, data in probes
         ]
         timeout_s = self.target.timeout_s + len(probes) - 1

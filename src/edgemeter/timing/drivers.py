@@ -48,7 +48,9 @@ class WorkerDriver(Driver[Resident]):
     def load(self, model: ModelFile) -> Resident:
         self.revive()
         key = next(self.keys)
-        load_ms = self.session.load(key, model.graph, model.data, files=model.inputs, seed=model.seed)
+        load_ms = self.session.load(
+            key, model.graph, model.data, files=model.inputs, seed=model.seed, is_probe=model.is_probe
+        )
         return Resident(key, model.graph, load_ms)
 
     def time(self, model: Resident, runs: Runs) -> Measurement:

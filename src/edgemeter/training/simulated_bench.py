@@ -30,7 +30,7 @@ class SimulatedBench:
         self._readings = (found.latency_ms or 0.0,) * 2
 
     def add(self, probes: Sequence[tuple[Graph, bytes]], now_s: float) -> list[tuple[Timed | None, float]]:
-        return [self._run(ModelFile(*probe), now_s) for probe in probes]
+        return [self._run(ModelFile(*probe, is_probe=True), now_s) for probe in probes]
 
     def _run(self, probe: ModelFile, now_s: float) -> tuple[Timed | None, float]:
         start = self.clock()

@@ -8,11 +8,18 @@ from typing import Any
 
 import ncnn
 
+_AS_STORED = 1  # a way to extract a blob. Between layers, channels are packed, and often in float16
+_PASS_THROUGH = "7767517\n2 2\nInput in 0 1 in\nReLU same 1 1 in out 0=1.0\n"
+
 
 class Model:
     def __init__(self, source: str | bytes, options: dict[str, Any]) -> None:
         self.options = options
+        self.is_probe = options.get("is_probe")
         self.net = ncnn.Net()
+        if self.is_probe:  # ncnn copies an output that is in a pool of its own
+            self.pool = ncnn.UnlockedPoolAllocator()
+            self.pool.set_size_compare_ratio(0)
         self.net.opt.num_threads = options["threads"]
         self.net.opt.use_vulkan_compute = False
         text = (source if isinstance(source, bytes) else Path(source).read_bytes()).decode("utf-8-sig")
@@ -31,7 +38,8 @@ class Model:
         for spec in self.options["inputs"]:
             # A Mat does not keep its array alive, so the array needs a name until it is cloned into aligned channels.
             array = self.options["make_input"](spec)[0].copy()
-            self.inputs[spec["name"]] = ncnn.Mat(array).clone()
+            mat = ncnn.Mat(array).clone()
+            self.inputs[spec["name"]] = _as_stored(mat) if self.is_probe else mat
 
     def _extractor(self) -> Any:
         extractor = self.net.create_extractor()
@@ -41,8 +49,11 @@ class Model:
 
     def run(self) -> None:
         extractor = self._extractor()
+        if self.is_probe:
+            extractor.set_blob_allocator(self.pool)
         for name in self.outputs:
-            if status := extractor.extract(name)[0]:
+            status = extractor.extract(name, ncnn.Mat(), _AS_STORED) if self.is_probe else extractor.extract(name)[0]
+            if status:
                 raise ValueError(f"computing {name} failed with status {status}")
 
     def delegation(self) -> None:
@@ -61,3 +72,15 @@ class Model:
             for name, (status, mat) in found.items()
             if not (status or mat.empty())
         }
+
+
+def _as_stored(mat: Any) -> Any:
+    """As one layer hands it to the next."""
+    net = ncnn.Net()
+    net.opt.num_threads = 1
+    net.opt.use_vulkan_compute = False
+    net.load_param_mem(_PASS_THROUGH)
+    net.load_model(ncnn.DataReaderFromEmpty())
+    with net.create_extractor() as extractor:
+        extractor.input("in", mat)
+        return extractor.extract("out", _AS_STORED)[1]

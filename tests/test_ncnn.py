@@ -74,6 +74,20 @@ def test_a_network_costs_what_its_onnx_does(seed):
     assert edgemeter.predict(ours, PHONE).latency_ms == pytest.approx(edgemeter.predict(theirs, PHONE).latency_ms, 0.03)
 
 
+def test_layers_are_merged_as_the_converter_and_the_quantizer_would():
+    net = new_builder("ncnn", "dynamic")
+    x = net.activation(net.depthwise(net.conv(net.input(net.image(8, (6, 5))), 16)), "silu")
+    x = net.reshape(net.transpose(net.reshape(x, (1, 2, 8, 6, 5)), (0, 2, 1, 3, 4)), x.dims)
+    net.reshape(net.transpose(net.reshape(x, (1, 2, 8, 6, 5)), (0, 1, 2, 4, 3)), x.dims)
+    layers = parse_param(write_model(net).decode())[1:]
+    assert [(each.type, each.params.get(8)) for each in layers] == [
+        ("Convolution", 102),
+        ("ConvolutionDepthWise", 1),
+        *((kind, None) for kind in ("Swish", "ShuffleChannel", "Reshape", "Permute", "Reshape")),
+    ]
+    assert layers[3].whole(0) == 2
+
+
 def test_a_blob_with_two_readers_is_split():
     net = new_builder("ncnn")
     x = net.input(net.image(8, (8, 8)))

@@ -232,7 +232,7 @@ def test_an_ncnn_probe_costs_what_its_layer_does_inside_a_network(tools):
 
     def chain(length):
         net = new_builder("ncnn")
-        x = net.input(net.image(64, (28, 28)))
+        x = net.input(net.image(64, (56, 56)))
         for _ in range(length):
             x = net.depthwise(x, 3)
         return ModelFile(*runnable(net, "chain"), is_probe=True)

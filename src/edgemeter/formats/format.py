@@ -31,6 +31,7 @@ class Format(msgspec.Struct, frozen=True, kw_only=True):
     write: str | None = None  # a GraphBuilder's Graph to bytes. A runtime's first format needs it, for the probes
     ops_like: Literal["tflite", "onnx"] | None = None  # whose layout, and spelling of ops, its probes have
     precisions: tuple[tuple[str, float], ...] = (("float32", 1.0),)  # of its probes, with each one's share of a build
+    narrows_depthwise: bool = False  # its quantizer gives every depthwise convolution int8 weights
     packs: str | None = None  # the format whose ops it holds, so that no converter stands between them
     is_final: bool = False  # it is made for one runtime, so another takes it only if that runtime's facts say so
     is_exported: bool = False  # real models are converted to it and rewritten in it, with their weights in the file

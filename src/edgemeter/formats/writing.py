@@ -8,7 +8,10 @@ from edgemeter.records.errors import EdgemeterError
 
 
 def new_builder(model_format: str, precision: str = "float32") -> GraphBuilder:
-    return GraphBuilder(model_format, channels_last=FORMATS[model_format].channels_last, precision=precision)
+    found = FORMATS[model_format]
+    return GraphBuilder(
+        model_format, channels_last=found.channels_last, precision=precision, narrows_depthwise=found.narrows_depthwise
+    )
 
 
 def write_model(net: GraphBuilder) -> bytes:

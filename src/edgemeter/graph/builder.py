@@ -31,8 +31,11 @@ Pair = int | Sequence[int]
 class GraphBuilder:
     """Shapes are worked out here. Constants get their values from the writer unless they are given."""
 
-    def __init__(self, model_format: str, *, channels_last: bool, precision: str = "float32") -> None:
+    def __init__(
+        self, model_format: str, *, channels_last: bool, precision: str = "float32", narrows_depthwise: bool = False
+    ) -> None:
         self.format = model_format
+        self.narrows_depthwise = narrows_depthwise  # in the precision "dynamic", whatever its size
         self.channels_last = channels_last
         self.precision = precision
         self.dtype = ACTIVATION_DTYPE[precision]
@@ -139,8 +142,9 @@ class GraphBuilder:
         else:
             shape = (depth, channels, *taps) if op == "conv_transpose" else (channels, depth, *taps)
         axis = 3 if self.channels_last and op == "depthwise_conv" else 0
-        small = self.precision == "dynamic" and op != "conv" and not (self.channels_last and prod(shape) > 1024)
-        keep_float = small or self.precision.startswith("int4")
+        is_narrowed = op == "conv" or (self.channels_last and prod(shape) > 1024)
+        is_narrowed = is_narrowed or (op == "depthwise_conv" and self.narrows_depthwise)
+        keep_float = (self.precision == "dynamic" and not is_narrowed) or self.precision.startswith("int4")
         operands = self.weights(x, shape, channels, depth * prod(taps), axis, keep_float=keep_float)
         return self.op(op, [x, *operands], self.image(channels, sizes, x.dims[0]), attrs=replace(attrs, groups=groups))
 

@@ -10,5 +10,6 @@ NCNN = Format(
     write="edgemeter.formats.ncnn.writer:write_ncnn",
     ops_like="onnx",
     precisions=(("float32", 1.0), ("dynamic", 0.4)),
+    narrows_depthwise=True,
     is_final=True,
 )

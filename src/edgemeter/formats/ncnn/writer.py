@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from edgemeter.formats.ncnn import ops
+from edgemeter.formats.ncnn.merging import merged
 from edgemeter.formats.ncnn.param import Layer, param_text
 from edgemeter.graph.model import Graph, Node, Shape, Tensor
 from edgemeter.graph.ops import Op
@@ -40,7 +41,7 @@ def write_ncnn(graph: Graph) -> bytes:
         if op == Op.GLOBAL_AVERAGE_POOL and fits:
             layers.append(Layer("Pooling", f"{node.name}_pool", inputs, inputs := [f"{node.name}_pool"], {0: 1, 4: 1}))
         layers.append(Layer(kind, node.name, inputs, names, params))
-    return param_text(_with_splits(layers)).encode()
+    return param_text(_with_splits(list(merged(layers)))).encode()
 
 
 def _sizes(shape: Shape) -> dict[int, int]:

@@ -19,6 +19,7 @@ from scipy.optimize import least_squares
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts" / "catalogue"))
 import networks
 import published
+from core_intervals import CLOCKS
 from edgemeter_simulator.cores import cores
 from edgemeter_simulator.driver import SimulatedCore
 from edgemeter_simulator.emulator import Counts
@@ -31,17 +32,16 @@ from edgemeter.runtimes.catalog import RUNTIMES
 from edgemeter.runtimes.target import choose_target
 
 CACHE = Path(__file__).resolve().parents[1] / "build" / "benchmarks" / "simulator"
-# Each board's core, and its nominal clock in MHz.
 TUNING_BOARDS = {
-    "eaidk-310": ("cortex-a53", 1300),
-    "snapdragon-410": ("cortex-a53", 1200),
-    "rk3568": ("cortex-a55", 2000),
-    "jetson-nano": ("cortex-a57", 1430),
-    "snapdragon-810": ("cortex-a57", 1960),
-    "rk3588": ("cortex-a76", 2300),
-    "snapdragon-675": ("cortex-a76", 2000),
-    "jetson-agx-orin": ("cortex-a78", 2200),
-    "jetson-orin-nano": ("cortex-a78", 1500),
+    "eaidk-310": "cortex-a53",
+    "snapdragon-410": "cortex-a53",
+    "rk3568": "cortex-a55",
+    "jetson-nano": "cortex-a57",
+    "snapdragon-810": "cortex-a57",
+    "rk3588": "cortex-a76",
+    "snapdragon-675": "cortex-a76",
+    "jetson-agx-orin": "cortex-a78",
+    "jetson-orin-nano": "cortex-a78",
 }
 # Cores whose stalls are fitted together. No tuning board has a Cortex-A72.
 ALIKE = ("cortex-a53", "cortex-a55"), ("cortex-a57",), ("cortex-a76", "cortex-a78")
@@ -121,7 +121,7 @@ def fitted_stalls(boards, model):
     """With one factor for each board, the stalls, those factors, and each board's log errors."""
     parts = []
     for board in boards:
-        core, mhz = TUNING_BOARDS[board]
+        core, mhz = TUNING_BOARDS[board], CLOCKS[f"{board}-ncnn-1thread"]
         counts = [counts_on(core)[row.network] for row in rows_of(board)]
         cold = cores()[core].stalls.cold_instruction
         hot = np.array([model(core, each) + cold * each.cold_instructions for each in counts])
@@ -145,7 +145,7 @@ def compare_models():
         print(f"\n{name}: within 10% after one factor, and the simulated over the published time")
         everywhere = []
         for alike in ALIKE:
-            boards = [board for board, (core, _) in TUNING_BOARDS.items() if core in alike]
+            boards = [board for board, core in TUNING_BOARDS.items() if core in alike]
             stalls, ratios = fitted_stalls(boards, model)
             print("  " + ", ".join(f"{stall} = {value:.1f}" for stall, value in zip(_STALLS, stalls, strict=True)))
             print(f"  slack = {np.exp(-np.median([np.median(own) for own in ratios])):.2f}")
@@ -169,7 +169,7 @@ def compare_hollowed():
 def main():
     argparse.ArgumentParser(description=__doc__).parse_args()
     with ProcessPoolExecutor() as pool:
-        list(pool.map(counts_on, {core for core, _ in TUNING_BOARDS.values()}))
+        list(pool.map(counts_on, {*TUNING_BOARDS.values()}))
     compare_models()
     compare_hollowed()
 

@@ -11,6 +11,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import bounds
+import core_intervals
+import core_priors
 import kin
 import language
 import msgspec
@@ -20,17 +22,19 @@ from intervals import Intervals, timed_precisions
 from msgspec.structs import replace
 
 from edgemeter.lowering.dialects import ANY_FORMAT
-from edgemeter.lowering.rows import WEIGHTED_FAMILIES, KernelKey
+from edgemeter.lowering.rows import WEIGHTED_FAMILIES
 from edgemeter.predictor.catalogue import SHIPPED, catalogue_paths
 from edgemeter.predictor.file import SUFFIX, Caveat, CostModel, PredictorFile, read_predictor, write_predictor
 from edgemeter.records.results.evaluation import score
 from edgemeter.training.fit.energy_fit import fit_energy
 from edgemeter.training.fit.holdout import Timed
 from edgemeter.training.fit.kinship import LEARNED
+from edgemeter.training.fit.simulated import with_int8_as_dynamic
 
 MAX_MEDIAN_ERROR = 0.25  # on families left out. A table with more supports no useful predictor
 _ON_THE_METER = "the whole board, its idle power too"  # in MLPerf, the one source of energies
 LEFT_OUT = Path(__file__).resolve().parents[2] / "build" / "benchmarks" / "catalogue.json"
+BY_KIN, BY_CORE = (LEFT_OUT.with_name(f"catalogue_by_{each}.json") for each in ("kin", "core"))  # its two parts
 PRECISIONS = {None: "float", "int8": "int8", "int16": "16-bit activations"}
 
 
@@ -78,14 +82,6 @@ def cost_model(table, fitted, key):
 
 def predictor(table, fitted, sigma=0.1, validation=None, familiar=None):
     kinds = {key: cost_model(table, fitted, key) for key in fitted.coefficients}
-    if any(
-        key.precision == "dynamic" for key in kinds
-    ):  # ncnn runs any int8 model so, and keeps its other layers in float
-        floats = [key for key in kinds if key.op.family not in WEIGHTED_FAMILIES and kinds[key].samples]
-        for key in [
-            key for key in kinds if key.precision == "dynamic" or (key.precision == "float32" and key in floats)
-        ]:
-            kinds[KernelKey.of(key.op, "int8", key.variant)] = kinds[key]
     return PredictorFile(
         date=table.date,
         setup=table.setup,
@@ -97,7 +93,7 @@ def predictor(table, fitted, sigma=0.1, validation=None, familiar=None):
         credit=table.credit,
         familiar=familiar,
         energy=fit_energy([Timed(row.network, row.kernels, row.ms, row.mj) for row in table.rows], _ON_THE_METER),
-        kinds=kinds,
+        kinds=with_int8_as_dynamic(kinds),
     )
 
 
@@ -113,10 +109,15 @@ def main():
     argparse.ArgumentParser(description=__doc__).parse_args()
     tables = published.tables()
     with ProcessPoolExecutor() as pool:
-        left_out = kin.cross_validate(tables, pool.map)
+        by_kin = kin.cross_validate(tables, pool.map)
+        by_core = core_priors.cross_validate(tables, pool.map)
+    shares = core_priors.choose_shares(tables, by_kin, by_core)
+    left_out = by_kin | {name: core_priors.blended_ms(name, by_kin, by_core, each) for name, each in shares.items()}
     LEFT_OUT.parent.mkdir(parents=True, exist_ok=True)
-    LEFT_OUT.write_bytes(msgspec.json.encode({name: ms.tolist() for name, ms in left_out.items()}))
+    for path, times in ((LEFT_OUT, left_out), (BY_KIN, by_kin), (BY_CORE, by_core)):
+        path.write_bytes(msgspec.json.encode({name: ms.tolist() for name, ms in times.items()}))
     fits, groups = kin.fit_kin(tables)
+    fits = core_priors.with_cores(tables, fits, shares)
     learned = {
         name: {str(key): networks.rounded(each) for key, each in group.items()} for name, group in groups.items()
     }
@@ -136,6 +137,7 @@ def main():
     for name, stored in language.predictors():
         write_predictor(SHIPPED / f"{name}{SUFFIX}", stored)
     bounds.write(tables)
+    core_intervals.write()
     print(f"{len(catalogue_paths())} predictors, {sum(path.stat().st_size for path in catalogue_paths()):,} bytes")
 
 

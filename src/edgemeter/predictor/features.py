@@ -186,6 +186,10 @@ _DERIVED: dict[str, Callable[[Features], Array]] = {
     "pooled": lambda f: _when(f["width"] == 1),
     "one_block": lambda f: _when(f["rows"] <= f["reduced"]),  # no axis before the reduced ones has several elements
     "unaligned": lambda f: _when(f["columns"] % 4 > 0),
+    "depth_unaligned": lambda f: _when(f["depth"] % 4 > 0),
+    # A vector holds eight channels in float16, and four take a slower path.
+    "in_fours": lambda f: _when(f["columns"] % 8 == 4),
+    "depth_in_fours": lambda f: _when(f["depth"] % 8 == 4),
     "gapped": lambda f: _when(f["dilation"] > 1),
     "clamping": lambda f: _when(f["clamp"] > 0),
     "clamping_apart": lambda f: _when(f["clamp"] > 1),

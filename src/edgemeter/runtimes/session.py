@@ -116,7 +116,8 @@ class Session:
         is_probe: bool = False,
     ) -> float:
         """Load `data`, or else the Graph's file, and give it inputs. Returns the load time in ms."""
-        options = self._options(graph, files or {}, seed, threads) | {"is_probe": is_probe}
+        options = self._options(graph, files or {}, seed, threads)
+        options["is_probe"] = is_probe
         source = ""
         if not data:
             source, options["records"] = self._model_file(graph), self._records(graph)

@@ -66,7 +66,7 @@ def _priors(stored: PredictorFile, data: Dataset) -> list[Prior]:
     for key, model in stored.kinds.items():
         known = {
             name: term
-            for each in (("probes",), ("roofline",), ("decoder",), ("npu",), ("lean", "cudnn"), ())
+            for each in (("simulated",), ("probes",), ("roofline",), ("decoder",), ("npu",), ("lean", "cudnn"), ())
             for term in costs_of(key, each)
             for name in (_without_constants(term.feature), term.feature)
         }

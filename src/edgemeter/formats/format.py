@@ -20,6 +20,13 @@ class ReadOptions(NamedTuple):
     known: Known | None = None
 
 
+class MicroNeeds(NamedTuple):
+    """Of a format's runtime for microcontrollers."""
+
+    arena_bytes: int | None  # None if it can't load the model, or a shape is unknown
+    lacks: tuple[str, ...]  # the ops that it has no kernel for
+
+
 class Format(msgspec.Struct, frozen=True, kw_only=True):
     """Functions are named as "module:function"."""
 
@@ -32,6 +39,7 @@ class Format(msgspec.Struct, frozen=True, kw_only=True):
     ops_like: Literal["tflite", "onnx"] | None = None  # whose layout, and spelling of ops, its probes have
     precisions: tuple[tuple[str, float], ...] = (("float32", 1.0),)  # of its probes, with each one's share of a build
     narrows_depthwise: bool = False  # its quantizer gives every depthwise convolution int8 weights
+    micro: str | None = None  # "module:function", from a Graph to its MicroNeeds
     packs: str | None = None  # the format whose ops it holds, so that no converter stands between them
     is_final: bool = False  # it is made for one runtime, so another takes it only if that runtime's facts say so
     is_exported: bool = False  # real models are converted to it and rewritten in it, with their weights in the file

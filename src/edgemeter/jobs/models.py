@@ -2,9 +2,11 @@
 
 import os
 from collections import Counter
+from pkgutil import resolve_name
 
 from edgemeter.formats.catalog import FORMATS
 from edgemeter.formats.denormals import denormal_weights
+from edgemeter.formats.format import MicroNeeds
 from edgemeter.graph.counts import multiply_adds, parameters, weights_bytes
 from edgemeter.graph.dependence import sizing_warning
 from edgemeter.graph.model import DamagedModel, Graph, Node, Tensor
@@ -29,6 +31,7 @@ def inspect(graph: Graph) -> Inspection:
         warnings.append(f"denormal weights, which can slow a CPU severalfold, in {some(tiny, 3)}; flush them to zero")
     if missing := graph.missing_files():
         warnings.append(f"the weights file {some(missing)} is missing; the model can be predicted but not measured")
+    micro = _micro_needs(graph)
     return Inspection(
         model=graph.name,
         format=graph.format,
@@ -38,6 +41,9 @@ def inspect(graph: Graph) -> Inspection:
         parameters=parameters(graph),
         weights_bytes=weights_bytes(graph),
         peak_tensor_bytes=_peak_tensor_bytes(graph),
+        arena_bytes=micro.arena_bytes if micro else None,
+        flash_bytes=os.path.getsize(graph.path) if micro and graph.path and os.path.isfile(graph.path) else None,
+        lacking_on_micro=micro.lacks if micro else (),
         inputs=tuple(map(port_of, graph.inputs)),
         outputs=tuple(map(port_of, graph.outputs)),
         signature=graph.signature,
@@ -55,6 +61,17 @@ def _peak_tensor_bytes(graph: Graph) -> int | None:
         return peak_tensor_bytes(lower(graph, frozenset(["fold:constants"])))
     except (DamagedModel, EdgemeterError):
         return None
+
+
+def _micro_needs(graph: Graph) -> MicroNeeds | None:
+    if not ((found := FORMATS.get(graph.format)) and found.micro):
+        return None
+    try:
+        verify(graph)
+    except DamagedModel:
+        return None
+    needs: MicroNeeds = resolve_name(found.micro)(graph)
+    return needs
 
 
 def _is_opaque(node: Node) -> bool:

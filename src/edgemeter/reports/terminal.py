@@ -76,8 +76,18 @@ def inspection(found: "Inspection") -> list[str]:
         ),
         *table(rows, "<<<<"),
         f"  weights: {found.weights_bytes:,} bytes; live tensors at their peak: {peak}",
+        *_on_a_microcontroller(found),
         printable(f"  ops: {counts(found.op_types)}"),
     ]
+
+
+def _on_a_microcontroller(found: "Inspection") -> list[str]:
+    facts = [
+        found.arena_bytes and f"an arena of {found.arena_bytes:,} bytes",
+        found.arena_bytes and found.flash_bytes and f"{found.flash_bytes:,} bytes of flash for the file",
+        found.lacking_on_micro and f"no kernel for {', '.join(found.lacking_on_micro[:8])}",
+    ]
+    return [printable(f"  TFLite Micro: {'; '.join(str(each) for each in facts if each)}")] if any(facts) else []
 
 
 def plugin(found: "Plugin") -> list[str]:

@@ -11,6 +11,7 @@ TFLITE = Format(
     write="edgemeter.formats.tflite.writer:write_tflite",
     ops_like="tflite",
     precisions=(("float32", 1.0), ("int8", 0.6), ("uint8", 0.25), ("dynamic", 0.25), ("int4", 0.1)),
+    micro="edgemeter.formats.tflite.micro:micro_needs",
     is_exported=True,
     stores_shapes=True,
     pads_by_itself=True,

@@ -26,6 +26,9 @@ class Inspection(Shown, frozen=True, kw_only=True):
     parameters: int
     weights_bytes: int
     peak_tensor_bytes: int | None  # the most that inputs and results take at one time. None if a shape is unknown
+    arena_bytes: int | None  # on a microcontroller. None if its runtime there can't load it, or a shape is unknown
+    flash_bytes: int | None  # the whole file, which that runtime reads in place. None if it has no such runtime
+    lacking_on_micro: tuple[str, ...]  # ops for which that runtime has no kernel
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     signature: str | None

@@ -177,8 +177,7 @@ def test_whisper_has_no_op_without_a_time():
 @pytest.mark.parametrize(
     ("name", "head", "told"),
     [
-        ("net.pte", b"\x1c\0\0\0ET12", "ExecuTorch"),
-        ("renamed.bin", b"\x1c\0\0\0ET12", "ExecuTorch"),
+        ("renamed.bin", b"\x1c\0\0\0ET13", "ExecuTorch"),
         ("net.mlmodel", b"\x08\x04\x12\x20\n\x0a", "Core ML"),
         ("net.engine", b"ftrt", "TensorRT"),
         ("net.xml", b'<?xml version="1.0"?>\n<net name="a">', "OpenVINO"),

@@ -5,7 +5,7 @@ from edgemeter.records.registry import Registry, records_in
 
 _RECORDS = """
 tflite:TFLITE onnx:ONNX onnx:ORT tensorflow:TENSORFLOW ncnn:NCNN language:GGUF tensorflow:KERAS
-torch:PYTORCH nn_meter:IR
+torch:PYTORCH executorch:PTE nn_meter:IR
 """
 FORMATS = Registry("format", Format, records_in("edgemeter.formats.{}", _RECORDS))
 

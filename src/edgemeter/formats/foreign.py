@@ -23,7 +23,7 @@ class Foreign(NamedTuple):
 
 _FORMATS = (
     Foreign(
-        "an ExecuTorch program", "Give the .pt2 file or the nn.Module that it came from", (".pte",), b"....ET[0-9]"
+        "an ExecuTorch program of another version", "Give the .pt2 file that it came from", (), b"....ET(?!12)[0-9]{2}"
     ),
     Foreign("a Core ML model", _SOURCE, (".mlmodel", "com.apple.coreml", "coremldata.bin"), CORE_ML_HEAD),
     Foreign("a TensorRT engine", _SOURCE, (".engine", ".plan", ".trt"), b"[fp]trt"),

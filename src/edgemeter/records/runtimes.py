@@ -52,7 +52,7 @@ _FACTS = {
     "ncnn": RuntimeFacts("ncnn", "ncnn", ("ncnn",)),
     "qnn": RuntimeFacts("QNN", "hexagon", converts=("tflite",)),
     "pytorch-mobile": RuntimeFacts("PyTorch Mobile", "pytorch"),
-    "executorch": RuntimeFacts("ExecuTorch", "executorch"),
+    "executorch": RuntimeFacts("ExecuTorch", "executorch", ("pte",)),
     "tensorrt": RuntimeFacts("TensorRT", "tensorrt", fuses=_COMPILERS_FUSE, context_mb=_CUDA_CONTEXT_MB),
     "pytorch": RuntimeFacts("PyTorch", "pytorch", on_gpu=("chain:silu",), context_mb=_CUDA_CONTEXT_MB),
     "coreml": RuntimeFacts("Core ML", "coreml", fuses=_COMPILERS_FUSE, also_called="core ml"),

@@ -83,7 +83,7 @@ _ALIASES = {
     Op.REVERSE: "flip roll",
     Op.RESHAPE: "view _unsafe_view flatten unflatten squeeze unsqueeze view_as reshape_as",
     Op.IDENTITY: "dropout feature_dropout alpha_dropout clone contiguous detach alias lift_fresh_copy",
-    Op.SLICE: "select narrow",
+    Op.SLICE: "select narrow as_strided",
     Op.CONCAT: "cat concatenate",
     Op.PACK: "stack",
     Op.UNPACK: "unbind",

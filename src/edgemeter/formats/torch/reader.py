@@ -178,7 +178,7 @@ class _Reader:
                 elif all(tensor.shape is not None for tensor in (*inputs, *outputs)):
                     given = {each["name"]: _value(each["arg"], scope) for each in entry["inputs"]}
                     with reading_op(kind, keys[0]):
-                        nodes += _described(nodes.pop(), given)
+                        nodes += described(nodes.pop(), given)
             scope.update(zip(keys, outputs, strict=False))
         return nodes, [scope[key] for key in _tensor_names(graph["outputs"])]
 
@@ -186,7 +186,7 @@ class _Reader:
         return self.walk(body, dict(zip(_tensor_names(body["inputs"]), operands, strict=True)), depth + 1)
 
 
-def _described(node: Node, given: Json) -> list[Node]:
+def described(node: Node, given: Json) -> list[Node]:
     """The op with its attributes, as one node or as several."""
     if node.op == Op.UNKNOWN:
         torch_ops.count_unpriced(node)

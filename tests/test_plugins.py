@@ -43,7 +43,8 @@ def test_plugins_lists_ours_and_the_examples(site):
     listed = [(each["kind"], each["name"], each["package"]) for each in run(site, "plugins")[1]]
     added = [("runtime", "numpy"), ("format", "toy"), ("transport", "nice")]
     assert [each[:2] for each in listed if each[2] == "edgemeter-toy"] == added
-    assert [each[:2] for each in listed if each[2] == "edgemeter"] == [(p.kind, p.name) for p in edgemeter.plugins()]
+    others = [each for each in listed if each[2] != "edgemeter-toy"]
+    assert others == [(each.kind, each.name, each.package) for each in edgemeter.plugins()]
     assert {("runtime", "litert"), ("format", "onnx"), ("transport", "ssh")} < {each[:2] for each in listed}
 
 

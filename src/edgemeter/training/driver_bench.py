@@ -28,7 +28,8 @@ class DriverBench:
         self.gate = NoiseGate()
         self.waiting: list[Timed] = []
         self._yardstick = yardstick_model(self.target.runtime.format)
-        self.setup = driver.time(driver.load(self._yardstick), PROBE_RUNS).setup
+        self.first_reading = driver.time(driver.load(self._yardstick), PROBE_RUNS)
+        self.setup = self.first_reading.setup
 
     def add(self, probes: Sequence[tuple[Graph, bytes]], now_s: float) -> list[tuple[Timed | None, float]]:
         reading = self._yardstick, _YARDSTICK_RUNS

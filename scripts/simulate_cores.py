@@ -28,7 +28,7 @@ from edgemeter.training.drift import DriftCorrector
 from edgemeter.training.fit.dataset import Dataset, Kernels
 from edgemeter.training.fit.journal_fit import probe_dataset
 from edgemeter.training.fit.prior import load_prior
-from edgemeter.training.fit.simulated import SIMULATED, simulated_costs
+from edgemeter.training.fit.simulated import SIMULATED, core_predictor, simulated_costs
 from edgemeter.training.fit.solver import fit
 from edgemeter.training.fit.table_fit import ALWAYS, RULES
 from edgemeter.training.journal import Journal
@@ -82,20 +82,23 @@ def cost_model(data, key, coefficients):
     return CostModel(samples=count, spread=0, coefficients=trimmed(data, key, coefficients), limits=limits)
 
 
-def ship(name):
-    """Returns its costs in a table's terms."""
-    stored = read_predictor(path := build(name))
-    with Journal(journal_path(path)) as journal:
-        samples = journal.samples
-    data = probe_dataset(samples, DriftCorrector(samples)).on(stored.machine)
-    kinds = {
-        key: replace(each, coefficients=trimmed(data, key, each.coefficients)) for key, each in stored.kinds.items()
-    }
-    setup = replace(stored.setup, device=name.rsplit("-", 2)[0])
-    write_predictor(SHIPPED / path.name, replace(stored, setup=setup, kinds=kinds, yardstick_ms=None, seconds=None))
-    data = as_a_table(samples, stored.model_format)
+def table_costs(name):
+    with Journal(journal_path(path := build(name))) as journal:
+        data = as_a_table(journal.samples, read_predictor(path).model_format)
     found = fit(data, load_prior("simulated probes", sorted({*data.members, *ALWAYS})))
     return {key: cost_model(data, key, own) for key, own in found.coefficients.items()}
+
+
+def shipped(name):
+    """ncnn fuses nothing, and a table's terms know its Winograd convolutions, so those predict it better."""
+    stored = read_predictor(path := build(name))
+    setup = replace(stored.setup, device=name.rsplit("-", 2)[0])
+    if setup.runtime == "ncnn":
+        return replace(core_predictor(name, setup, RULES), date=stored.date)
+    with Journal(journal_path(path)) as journal:
+        data = probe_dataset(journal.samples, DriftCorrector(journal.samples)).on(stored.machine)
+    kinds = {key: replace(own, coefficients=trimmed(data, key, own.coefficients)) for key, own in stored.kinds.items()}
+    return replace(stored, setup=setup, kinds=kinds, yardstick_ms=None, seconds=None)
 
 
 def main():
@@ -104,8 +107,11 @@ def main():
     names = parser.parse_args().names or [f"{core}-{runtime}-1thread" for runtime in RUNTIMES for core in CORES]
     BUILT.mkdir(parents=True, exist_ok=True)
     with ProcessPoolExecutor() as pool:
-        costs = simulated_costs() | dict(zip(names, pool.map(ship, names), strict=True))
+        costs = simulated_costs() | dict(zip(names, pool.map(table_costs, names), strict=True))
     write_atomic(SIMULATED, f"{encode_json(dict(sorted(costs.items())))}\n".encode())
+    simulated_costs.cache_clear()
+    for name in names:
+        write_predictor(SHIPPED / f"{name}{SUFFIX}", shipped(name))
 
 
 if __name__ == "__main__":

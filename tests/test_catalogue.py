@@ -18,7 +18,7 @@ def names(cli, *words):
 def test_each_says_where_it_is_from_and_how_good_it_is(cli):
     records = [each for each in cli("predictors", "--json").records if Path(each["path"]) in catalogue_paths()]
     assert len(records) >= 150 and len({each["setup"]["device"] for each in records}) >= 60
-    assert sum(path.stat().st_size for path in catalogue_paths()) <= 10e6
+    assert sum(path.stat().st_size for path in catalogue_paths()) <= 15e6
     for each in records:
         assert "licence" in each["credit"] and each["date"] and each["scope"] and each["setup"]["runtime"], each["name"]
         assert 0 < each["validation"]["median_error"] <= 0.25, each["name"]

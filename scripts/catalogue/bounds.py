@@ -7,10 +7,8 @@ import networks
 from msgspec.structs import replace
 
 from edgemeter.predictor.bounds import BOUNDS, Bounds, Split, case_of
-from edgemeter.predictor.catalogue import SHIPPED
 from edgemeter.predictor.cost_models import CostModels
 from edgemeter.predictor.estimating import estimate_known
-from edgemeter.predictor.file import SUFFIX, read_predictor
 
 _FEW_OPS = 10
 _EVERY = 4  # of a table's networks, for its kernels
@@ -65,13 +63,13 @@ def split():
     )
 
 
-def write(tables):
+def write(fitted):
+    """`fitted` has each shipped table with its predictor from kin alone: a core's kinds would be other stand-ins."""
     ratios = defaultdict(lambda: defaultdict(list))
-    for table in tables:
-        if (path := SHIPPED / f"{table.name}{SUFFIX}").exists():
-            ratios["int8"][table.kin[0]] += int8_over_float(table)
-            for case, ratio in over_stand_ins(table, read_predictor(path)):
-                ratios[case][table.kin[0]].append(ratio)
+    for table, stored in fitted:
+        ratios["int8"][table.kin[0]] += int8_over_float(table)
+        for case, ratio in over_stand_ins(table, stored):
+            ratios[case][table.kin[0]].append(ratio)
     ends = {
         case: {group: (float(f"{min(own):.2g}"), float(f"{max(own):.3g}")) for group, own in groups.items() if own}
         for case, groups in ratios.items()

@@ -21,6 +21,7 @@ _NEAREST = {
 }
 SHARES = 0, 0.5, 1  # of a table's costs that come from its core. The rest come from its kin
 _WORTH_IT = 0.98  # of the kin's error, that a share must get under
+_FEW_ROWS = 20  # in a group. Fewer may favour the core by chance
 _MOST_LOG_ERROR = 0.5
 
 
@@ -71,7 +72,7 @@ def choose_shares(tables, by_kin, by_core):
         groups[group_of(table)].append(table)
     for group in groups.values():
         errors = {share: np.mean([_error(table, by_kin, by_core, share) for table in group]) for share in SHARES}
-        errors[0] *= _WORTH_IT
+        errors[0] *= _WORTH_IT if sum(len(table.rows) for table in group) >= _FEW_ROWS else 0
         shares |= dict.fromkeys((table.name for table in group), min(errors, key=errors.get))
     return shares
 

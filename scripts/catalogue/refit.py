@@ -116,8 +116,8 @@ def main():
     LEFT_OUT.parent.mkdir(parents=True, exist_ok=True)
     for path, times in ((LEFT_OUT, left_out), (BY_KIN, by_kin), (BY_CORE, by_core)):
         path.write_bytes(msgspec.json.encode({name: ms.tolist() for name, ms in times.items()}))
-    fits, groups = kin.fit_kin(tables)
-    fits = core_priors.with_cores(tables, fits, shares)
+    kin_fits, groups = kin.fit_kin(tables)
+    fits = core_priors.with_cores(tables, kin_fits, shares)
     learned = {
         name: {str(key): networks.rounded(each) for key, each in group.items()} for name, group in groups.items()
     }
@@ -136,7 +136,8 @@ def main():
     write_pi5_on_one_thread()
     for name, stored in language.predictors():
         write_predictor(SHIPPED / f"{name}{SUFFIX}", stored)
-    bounds.write(tables)
+    shipped = (table for table in tables if (SHIPPED / f"{table.name}{SUFFIX}").exists())
+    bounds.write((table, predictor(table, kin_fits[table.name])) for table in shipped)
     core_intervals.write()
     print(f"{len(catalogue_paths())} predictors, {sum(path.stat().st_size for path in catalogue_paths()):,} bytes")
 

@@ -63,6 +63,7 @@ class CostModels:
         self.own_keys = list(stored.kinds)
         self.timed_keys = [key for key, samples in self._trained.items() if samples]
         self.is_from_table = stored.model_format == ANY_FORMAT
+        self.is_simulated = bool(stored.setup.simulator)
         # Every key that has been met has a number, and by it a cost model's row. None: no cost model stands in for it.
         self.numbers = _OnDemand(self._number)
         self.keys: list[KernelKey] = []

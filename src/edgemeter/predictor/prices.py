@@ -89,7 +89,9 @@ class Prices:
         features = cost_models.features(chosen, rows[:, 1:], wholes)
         ms = cost_models.estimate(chosen, features, factors)
         falls_back = cost_models.falls_back[numbers]
-        if cost_models.is_from_table and (np.count_nonzero(falls_back) or np.count_nonzero(features["batch"] > 1)):
+        if cost_models.is_simulated or (
+            cost_models.is_from_table and (np.count_nonzero(falls_back) or np.count_nonzero(features["batch"] > 1))
+        ):
             _bound_by_one_row(cost_models, numbers, features, ms)
         error_ms = ms * cost_models.sigmas[chosen]
         outside_ms = ms * cost_models.outside(chosen, features)
@@ -102,9 +104,10 @@ def _bound_by_one_row(cost_models: CostModels, numbers: NDArray[np.intp], featur
 
     More rows read the same weights, so they are no faster. A batch of single rows is at worst taken in turn.
     A transformer's products, where the table timed those, stay as they were fitted.
+    A simulated core's short build has few products of a few rows, so all of its products are bounded.
     """
     is_batch = (features["rows"] == features["batch"]) & (features["batch"] > 1)
-    if not len(unfitted := (is_batch | cost_models.falls_back[numbers]).nonzero()[0]):
+    if not len(unfitted := (is_batch | cost_models.falls_back[numbers] | cost_models.is_simulated).nonzero()[0]):
         return
     singles = np.array([cost_models.for_one_row(number) for number in numbers[unfitted].tolist()], np.intp)
     if len(places := unfitted[singles >= 0]):

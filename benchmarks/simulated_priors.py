@@ -177,27 +177,23 @@ def _timed_build(name):
         return predictor, time.monotonic() - started
 
 
-def repeats(pool, names):
-    """On the networks of ncnn's benchmark, against the build that was shipped."""
-    graphs = [networks.graph(row.network) for row in table_named("pi5-ncnn-1thread").rows]
-    for name, (again, seconds) in zip(names, pool.map(_timed_build, names), strict=True):
-        first = edgemeter.Predictor.load(simulate_cores.build(name))
-        gaps = [abs(again.predict(graph).latency_ms / first.predict(graph).latency_ms - 1) for graph in graphs]
-        print(
-            f"{name} again: {seconds:.0f} s; it differs by a median of {np.median(gaps):.2%}, at most {max(gaps):.2%}"
-        )
-        if max(gaps) > REPEATS_WITHIN or seconds > BUILD_S:
-            missed.append(f"repeating {name}")
+def repeats(pool, name):
+    """Two builds at once, compared on the networks of ncnn's benchmark."""
+    (first, first_s), (second, second_s) = pool.map(_timed_build, [name] * 2)
+    graphs = map(networks.graph, networks.ncnn_graphs())
+    gaps = [abs(second.predict(graph).latency_ms / first.predict(graph).latency_ms - 1) for graph in graphs]
+    print(f"{name}: the builds differ by a median of {np.median(gaps):.2%}, and at most {max(gaps):.2%}")
+    if max(gaps) > REPEATS_WITHIN or max(first_s, second_s) > BUILD_S:
+        missed.append(f"repeating {name}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeat", nargs="+", metavar="NAME", help="only build these cores' predictors again")
-    names = parser.parse_args().repeat
-    published.tables()
+    parser.add_argument("--repeat", metavar="NAME", help="only build this core's predictor twice")
+    name = parser.parse_args().repeat
     with ProcessPoolExecutor() as pool:
-        if names:
-            repeats(pool, names)
+        if name:
+            repeats(pool, name)
         else:
             families_left_out()
             boards_left_out(pool)

@@ -1,5 +1,6 @@
 """Running probes on a simulated core, which has no noise to wait out or to correct."""
 
+import math
 from collections.abc import Sequence
 
 from edgemeter.graph.model import Graph
@@ -10,6 +11,8 @@ from edgemeter.training.bench import Timed
 from edgemeter.training.driver_bench import DriverBench, least_ms
 
 _AGREEING_BURSTS = 2  # a fit doubts a time until a second confirms it, and here a second would be the same
+# Times are rounded to this share. An emulator's counts now and then differ a little, and trees would magnify that.
+_STEP = 0.01
 
 
 class SimulatedBench(DriverBench):
@@ -26,6 +29,7 @@ class SimulatedBench(DriverBench):
         (found,) = self.driver.time_each([(probe, Runs())])
         if not (isinstance(found, Measurement) and (ms := found.latency_ms)):
             return None, self.clock() - start
+        ms = math.exp(round(math.log(ms) / _STEP) * _STEP)
         bursts = [Burst([], [ms], (least_ms(self.first_reading),) * 2)] * _AGREEING_BURSTS
         self.waiting.append(Timed(0, len(probe.data), ms, now_s, bursts))
         return self.waiting[-1], self.clock() - start

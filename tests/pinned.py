@@ -11,6 +11,8 @@ from edgemeter.formats.language.sizes import Sizes
 from edgemeter.formats.reading import read_bytes
 from edgemeter.formats.writing import new_builder, write_model
 from edgemeter.graph import blocks
+from edgemeter.graph.attrs import Reduce
+from edgemeter.graph.model import Quantization
 from edgemeter.predictor.catalogue import SHIPPED
 
 ANSWERS = FIXTURES / "shipped_answers.json"
@@ -63,7 +65,32 @@ def irregular(net, side=64, batch=1):
     net.transpose(net.reshape(x, (batch, 2, 16, 31, -1)), (0, 4, 2, 1, 3))
 
 
-NETWORKS = residual, mobile, detector, transformer, video, irregular
+def uneven(net, side=48, batch=1):
+    """Widths that fill half a vector or part of one, and layers that a runtime may merge."""
+    x = net.depthwise(net.conv(net.input(net.image(3, (side, side), batch)), 20, 3))
+    x = net.op("sigmoid", [net.conv(net.op("add", [x, net.conv(x, 20)]), 27, 3)])
+    x = net.pool(net.conv(net.depthwise(x), 36), "max_pool", 3, 2)
+    x = net.op("add", [net.conv(x, 32, 3), net.conv(x, 32)])
+    net.conv(x, 16, 3, op="conv_transpose")
+
+
+def heads(net, side=2560, batch=1):
+    """Weights that outgrow the caches, and many small layers after them."""
+    x = net.dense(net.dense(net.input((batch, side)), side), side)
+    for _ in range(20):
+        x = net.op("softmax", [x])
+    net.op("mean", [net.input((64, 4096))], (4096,), attrs=Reduce((0,)))
+
+
+def rescaling():
+    net = new_builder("tflite", "uint8")
+    parts = [net.input((1, 32, 32, 16)) for _ in range(2)]
+    parts[0].quantization = Quantization(0.03, 120)
+    net.concat(parts, 3)
+    return read_bytes("rescaling", write_model(net))
+
+
+NETWORKS = residual, mobile, detector, transformer, video, irregular, uneven, heads
 ONE_BILLION = Sizes("llama", 16, 2048, 8192, 32, 8, 64, 128256, tied=True)
 MIXTURE = Sizes("qwen3moe", 4, 2048, 768, 32, 4, 128, 32000, experts=16, active_experts=2)
 
@@ -90,7 +117,7 @@ def cases(for_language):
             name: (graph_of_decoder(name, sizes.decoder("Q4_K_M"), Batch(1)), {}) for name, sizes in decoders.items()
         }
     found = {network.__name__: (graph_of(network), {}) for network in NETWORKS}
-    return found | {"mobile int8": (graph_of(mobile), {"precision": "int8"})}
+    return found | {"mobile int8": (graph_of(mobile), {"precision": "int8"}), "rescaling": (rescaling(), {})}
 
 
 def answers():

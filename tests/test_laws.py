@@ -33,7 +33,8 @@ def test_a_batch_costs_more_than_one_sample_and_at_most_about_as_much_as_its_sam
     models = [pinned.graph_of(network, side=side, batch=each) for each in (1, batch)]
     for predictor in by_kind[False]:
         one, many = (predictor.predict(each, precision=precision).latency_ms for each in models)
-        assert one <= many <= 1.1 * batch * one, predictor.name
+        most = 1.6 if predictor.setup.simulator else 1.1  # a simulated batch does outgrow its core's caches
+        assert one <= many <= most * batch * one, predictor.name
 
 
 @pytest.mark.parametrize("network", SIDES)

@@ -2,6 +2,7 @@
 
 import random
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -220,7 +221,7 @@ def test_a_tiny_build_repeats_and_predicts_as_simulated(tools, monkeypatch):
     )
     model = pointwise("ncnn", side=16)
     with simulated(A76, "ncnn") as driver:
-        simulated_ms = driver.time(model, Runs()).latency_ms
+        simulated_ms = driver.time(replace(model, is_probe=True), Runs()).latency_ms
     found = first.predict(model.graph)
     assert found.basis == "simulated"
     assert found.latency_ms == pytest.approx(simulated_ms, 0.3)

@@ -38,4 +38,4 @@ def test_a_change_to_any_feature_that_they_use_would_show(monkeypatch):
             patch.setattr(features, "_formula", lambda asked: lambda f: (3 if asked == name else 1) * formula(asked)(f))
             return any(map(moves, users[name]))
 
-    assert [name for name in users if not shows(name)] == []
+    assert not (hidden := [name for name in users if not shows(name)]), " ".join(hidden)

@@ -18,6 +18,7 @@ class RuntimeFacts(NamedTuple):
     fuses: tuple[str, ...] = ()  # rules for a table of its timings, beyond what every converter follows
     on_gpu: tuple[str, ...] = ()  # more such rules, for a table of its timings on a GPU
     on_npu: tuple[str, ...] = _WHOLE_SILU
+    usual_delegate: str = "none"  # on a CPU
     checked_by: str | None = None  # the program that times a language model on it
     context_mb: float = 300  # the most that its driver for a GPU or an NPU is taken to hold
     own_mb: float | None = None  # that it takes at its first model, whatever the model
@@ -32,9 +33,11 @@ _COMPILERS_FUSE = (*_WHOLE_SILU, *(f"{anchor}+{op}" for anchor in ("conv", "dens
 _CUDA_CONTEXT_MB = 1900  # the most in NetsPresso's tables for six Jetsons
 
 _FACTS = {
-    "litert": RuntimeFacts("LiteRT", "tflite", ("tflite",), "tflite", is_past_catalogue=True, own_mb=10.0),
+    "litert": RuntimeFacts(
+        "LiteRT", "tflite", ("tflite",), "tflite", is_past_catalogue=True, usual_delegate="xnnpack", own_mb=10.0
+    ),
     "benchmark_model": RuntimeFacts(
-        "TFLite", "tflite", ("tflite",), "tflite", also_called="tflite litert", own_mb=10.0
+        "TFLite", "tflite", ("tflite",), "tflite", also_called="tflite litert", usual_delegate="xnnpack", own_mb=10.0
     ),
     "armnn": RuntimeFacts("Arm NN", "armnn", ("tflite",)),
     "onnxruntime": RuntimeFacts(

@@ -18,7 +18,6 @@ from edgemeter.records.setup import Setup
 from edgemeter.training.fit.prior import Prior, load_prior
 
 SIMULATED = Path(__file__).with_name("simulated.json")  # by a core's predictor, in the terms of a table's
-_DELEGATES = {"tflite": "xnnpack"}  # that were simulated. Without its delegate, a runtime has other kernels
 _SPREAD = 0.15  # of the logarithm of a network's time on a board, once the board's pace is known
 
 
@@ -35,10 +34,12 @@ def core_named_in(setup: Setup) -> str | None:
 
 def simulated_for(setup: Setup) -> list[str]:
     """The names of its core's predictors: one for its runtime, or all if it states none."""
-    runtime = facts_named(setup.runtime).family.removesuffix("runtime")
+    facts = facts_named(setup.runtime)
+    if setup.delegate not in (None, facts.usual_delegate):  # which would have other kernels
+        return []
+    runtime = facts.family.removesuffix("runtime")
     start = f"{core_named_in(setup)}-{runtime and f'{runtime}-'}"
-    names = (name for name in simulated_costs() if name.startswith(start))
-    return [name for name in names if setup.delegate in (None, _DELEGATES.get(name.split("-")[2], "none"))]
+    return [name for name in simulated_costs() if name.startswith(start)]
 
 
 def core_prior(name: str, threads: int | None, keys: Iterable[KernelKey]) -> Prior:

@@ -77,7 +77,7 @@ def uneven(net, side=48, batch=1):
 def heads(net, side=2560, batch=1):
     """Weights that outgrow the caches, and many small layers after them."""
     x = net.dense(net.dense(net.input((batch, side)), side), side)
-    for _ in range(20):
+    for _ in range(200):
         x = net.op("softmax", [x])
     net.op("mean", [net.input((64, 4096))], (4096,), attrs=Reduce((0,)))
 

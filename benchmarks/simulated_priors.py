@@ -29,6 +29,7 @@ import networks
 import published
 import refit
 import simulate_cores
+from published import table_named
 
 import edgemeter
 from edgemeter.predictor.cost_models import CostModels
@@ -51,10 +52,6 @@ WITH_TRANSFORMERS = {
 FAMILY_LEFT_OUT, BOARD_LEFT_OUT, TRANSFORMERS_MEDIAN, REPEATS_WITHIN, BUILD_S = 0.7, 0.55, 0.15, 0.01, 3600
 _DRAWS = 20
 missed = []
-
-
-def table_named(name):
-    return next(table for table in published.tables() if table.name == name)
 
 
 @cache

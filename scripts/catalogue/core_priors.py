@@ -9,7 +9,6 @@ import numpy as np
 import published
 from msgspec.structs import replace
 
-from edgemeter.training.fit.dataset import Dataset
 from edgemeter.training.fit.simulated import core_prior, simulated_for
 from edgemeter.training.fit.solver import fit
 
@@ -33,9 +32,7 @@ def core_of(table):
 
 @cache
 def _data_and_prior(name):
-    table = next(each for each in published.tables() if each.name == name)
-    weights = kin.weights([row.family for row in table.rows])
-    data = Dataset([row.kernels for row in table.rows], [row.ms for row in table.rows], weights)
+    table, (data, _) = published.table_named(name), kin.dataset_of((name,), None)
     return data, core_prior(core_of(table), table.setup.threads, data.members)
 
 

@@ -74,7 +74,7 @@ def timed_precisions(table):
 
 @cache
 def _domain(name):
-    rows = next(each.rows for each in published.tables() if each.name == name)
+    rows = published.table_named(name).rows
     return domain_of_families([row.kernels for row in rows], [row.family for row in rows])
 
 

@@ -39,7 +39,7 @@ def weights(families):
 
 
 @lru_cache(400)
-def _dataset(names, family):
+def dataset_of(names, family):
     """Of these tables together. A family that is left out has no part in their paces either."""
     tables = [each for each in published.tables() if each.name in names]
     kept = [each._replace(rows=[row for row in each.rows if row.family != family]) for each in tables]
@@ -100,7 +100,7 @@ def _fit_together(tables, family, prior):
     """Tables that share few networks get their paces from a fit: first to the largest, and then to them all."""
     names = tuple(each.name for each in tables)
     if len(tables) == 1 or all(each.teaches_widest for each in tables):
-        data, families = _dataset(names, family if len(tables) > 1 else None)
+        data, families = dataset_of(names, family if len(tables) > 1 else None)
         return data, fit(data.only(np.flatnonzero([each != {family} for each in families])), prior)
     data, rows, owners = _side_by_side(names)
     kept = np.array([row.family != family for row in rows])

@@ -218,3 +218,7 @@ def _without_stalls(tables):
 def tables():
     found = (*phones(), *_without_stalls(list(qualcomm())), *boards(), *recipe_tables.tables())
     return [each._replace(rows=[row for row in each.rows if row.kernels]) for each in found]
+
+
+def table_named(name):
+    return next(table for table in tables() if table.name == name)

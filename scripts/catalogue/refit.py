@@ -21,8 +21,8 @@ import published
 from intervals import Intervals, timed_precisions
 from msgspec.structs import replace
 
+from edgemeter.graph.ops import WEIGHTED_FAMILIES
 from edgemeter.lowering.dialects import ANY_FORMAT
-from edgemeter.lowering.rows import WEIGHTED_FAMILIES
 from edgemeter.predictor.catalogue import SHIPPED, catalogue_paths
 from edgemeter.predictor.file import SUFFIX, Caveat, CostModel, PredictorFile, read_predictor, write_predictor
 from edgemeter.records.results.evaluation import score

@@ -231,6 +231,7 @@ class Op(StrEnum):
 
 
 OPS = {op.value: op for op in Op}
+WEIGHTED_FAMILIES = frozenset(("conv", "matmul", "recurrent"))
 
 
 def ops_named(names: str) -> frozenset[Op]:

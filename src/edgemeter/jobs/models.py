@@ -31,7 +31,8 @@ def inspect(graph: Graph) -> Inspection:
         warnings.append(f"denormal weights, which can slow a CPU severalfold, in {some(tiny, 3)}; flush them to zero")
     if missing := graph.missing_files():
         warnings.append(f"the weights file {some(missing)} is missing; the model can be predicted but not measured")
-    micro = _micro_needs(graph)
+    is_sound = _is_sound(graph)
+    micro = _micro_needs(graph) if is_sound else None
     return Inspection(
         model=graph.name,
         format=graph.format,
@@ -40,7 +41,7 @@ def inspect(graph: Graph) -> Inspection:
         macs=multiply_adds(graph),
         parameters=parameters(graph),
         weights_bytes=weights_bytes(graph),
-        peak_tensor_bytes=_peak_tensor_bytes(graph),
+        peak_tensor_bytes=_peak_tensor_bytes(graph) if is_sound else None,
         arena_bytes=micro.arena_bytes if micro else None,
         flash_bytes=os.path.getsize(graph.path) if micro and graph.path and os.path.isfile(graph.path) else None,
         lacking_on_micro=micro.lacks if micro else (),
@@ -52,12 +53,19 @@ def inspect(graph: Graph) -> Inspection:
     )
 
 
+def _is_sound(graph: Graph) -> bool:
+    try:
+        verify(graph)
+    except DamagedModel:
+        return False
+    return True
+
+
 def _peak_tensor_bytes(graph: Graph) -> int | None:
     """With the ops run one by one in the file's order, as a runtime that fuses nothing runs them."""
     if graph.sized_by:
         return None
     try:
-        verify(graph)
         return peak_tensor_bytes(lower(graph, frozenset(["fold:constants"])))
     except (DamagedModel, EdgemeterError):
         return None
@@ -65,10 +73,6 @@ def _peak_tensor_bytes(graph: Graph) -> int | None:
 
 def _micro_needs(graph: Graph) -> MicroNeeds | None:
     if not ((found := FORMATS.get(graph.format)) and found.micro):
-        return None
-    try:
-        verify(graph)
-    except DamagedModel:
         return None
     needs: MicroNeeds = resolve_name(found.micro)(graph)
     return needs

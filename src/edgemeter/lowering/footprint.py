@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from edgemeter.graph.dtypes import BLOCK_DTYPES
 from edgemeter.graph.model import Tensor
-from edgemeter.graph.ops import Op
+from edgemeter.graph.ops import WEIGHTED_FAMILIES, Op
 from edgemeter.lowering.buffers import buffers
 from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode
-from edgemeter.lowering.rows import BLAS_ROWS, WEIGHTED_FAMILIES
+from edgemeter.lowering.rows import BLAS_ROWS
 from edgemeter.records.quantities import MB
 
 # Files store these by name, so a name's meaning never changes. The first four are counts, and the rest are MB.

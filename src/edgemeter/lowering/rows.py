@@ -9,7 +9,6 @@ from edgemeter.graph.ops import Op, ops_named
 BLAS_ROWS = 32  # from which llama.cpp hands a product to BLAS, or to a GPU's tiles
 FLASH_TILE_ROWS = 64  # from which its flash attention on a CPU takes the queries in tiles
 CLAMPS = ops_named("relu relu6 clip")
-WEIGHTED_FAMILIES = frozenset(("conv", "matmul", "recurrent"))
 # With the bytes of a weight.
 PACKED_PRECISIONS = {f"int{bits}_{way}": bits / 8 for bits in range(2, 9) for way in ("blocks", "float")}
 

@@ -9,11 +9,11 @@ import msgspec
 from edgemeter.graph.attrs import MatMul
 from edgemeter.graph.dtypes import BLOCK_DTYPES, ITEM_BYTES
 from edgemeter.graph.model import Tensor
-from edgemeter.graph.ops import Op, ops_named
+from edgemeter.graph.ops import WEIGHTED_FAMILIES, Op, ops_named
 from edgemeter.lowering.images import as_converted
 from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode
 from edgemeter.lowering.loops import SIZERS
-from edgemeter.lowering.rows import CLAMPS, PACKED_PRECISIONS, WEIGHTED_FAMILIES, KernelKey, Size
+from edgemeter.lowering.rows import CLAMPS, PACKED_PRECISIONS, KernelKey, Size
 
 _SAMPLES_INPUT = ops_named("gather gather_nd gather_elements slice shape")
 _NAMED_BY_RESULT = ops_named("select quantize fill range one_hot scatter layer_norm")

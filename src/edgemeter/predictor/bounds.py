@@ -6,7 +6,8 @@ from typing import Literal
 
 import msgspec
 
-from edgemeter.lowering.rows import WEIGHTED_FAMILIES, KernelKey
+from edgemeter.graph.ops import WEIGHTED_FAMILIES
+from edgemeter.lowering.rows import KernelKey
 from edgemeter.records.runtimes import facts_of, processor_of
 from edgemeter.records.setup import Setup
 

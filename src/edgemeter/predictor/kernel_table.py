@@ -9,9 +9,8 @@ import msgspec
 
 from edgemeter.formats.input_shapes import dims_given
 from edgemeter.graph.model import Graph, Node
-from edgemeter.graph.ops import Op
+from edgemeter.graph.ops import WEIGHTED_FAMILIES, Op
 from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode
-from edgemeter.lowering.rows import WEIGHTED_FAMILIES
 from edgemeter.predictor.prediction import KernelCost
 from edgemeter.predictor.prices import Prices
 from edgemeter.records.doubts import Doubt

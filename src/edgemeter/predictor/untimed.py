@@ -7,8 +7,8 @@ from functools import cache
 from typing import NamedTuple
 
 from edgemeter.formats.catalog import is_for_language
-from edgemeter.graph.ops import Op, ops_named
-from edgemeter.lowering.rows import WEIGHTED_FAMILIES, KernelKey
+from edgemeter.graph.ops import WEIGHTED_FAMILIES, Op, ops_named
+from edgemeter.lowering.rows import KernelKey
 from edgemeter.predictor.bounds import bounds, case_of, ratios
 from edgemeter.predictor.cost_models import CostModels
 from edgemeter.predictor.estimating import Times

@@ -109,7 +109,7 @@ class _Method:
         while len(given) > 1 and set(self._tensor_places(given[-1]) or [-1]) <= set(written):
             given.pop()
         values = list(map(self._value, given))
-        inputs = [tensor for place in given for tensor in self.tensors_at([place])]
+        inputs = self.tensors_at(given)
         nodes = portable.nodes_of(operator, values, inputs, list(map(self._written, written)))
         self._portable.update(node.source_op for node in nodes if node.op.family != "reshape")
         self.nodes += nodes

@@ -13,14 +13,14 @@ import numpy as np
 from edgemeter.formats.format import MicroNeeds
 from edgemeter.graph.dtypes import ITEM_BYTES
 from edgemeter.graph.model import Graph, Node, Tensor
-from edgemeter.graph.ops import Op
+from edgemeter.graph.ops import WEIGHTED_FAMILIES, Op
 
 MAX_BUFFERS = 20_000  # placing them takes time in their square
 _ALIGNMENT = 16
 _INTERPRETER_BYTES, _SUBGRAPH_BYTES, _TENSOR_BYTES, _NODE_BYTES = 488, 24, 24, 64
 _PORT_BYTES, _PORT_QUANTIZATION_BYTES = 64, 32  # more, for an input or an output
 _VARIABLE_BYTES = 280  # its record, and the ops that give it its first value
-_CHANNEL_BYTES = 8  # a multiplier and a shift
+_CHANNEL_BYTES = 4  # in each of two tables: multipliers and shifts
 _OPS_BY_OWN_BYTES = {
     0: """ADD_N ARG_MAX ARG_MIN BATCH_TO_SPACE_ND BROADCAST_ARGS BROADCAST_TO CEIL COS CUMSUM DYNAMIC_UPDATE_SLICE
         EXP EXPAND_DIMS FILL FLOOR FLOOR_DIV FLOOR_MOD LOG LOGICAL_AND LOGICAL_NOT LOGICAL_OR LOG_SOFTMAX MAXIMUM
@@ -39,7 +39,6 @@ _OPS_BY_OWN_BYTES = {
     752: "UNIDIRECTIONAL_SEQUENCE_LSTM",
 }
 _OWN_BYTES = {op: size for size, ops in _OPS_BY_OWN_BYTES.items() for op in ops.split()}  # of each op that it has
-_WEIGHTED = frozenset(("conv", "matmul", "recurrent"))
 _TAKE_UINT8 = frozenset(("CAST", "DEQUANTIZE", "QUANTIZE", "RESHAPE", "TFLite_Detection_PostProcess"))
 # The interpreter lays out a model with one of these, and refuses only to run it.
 _FAIL_AT_RUN = re.compile(
@@ -71,7 +70,7 @@ def _lacking(node: Node) -> str | None:
     data, *others = [tensor.dtype for tensor in node.inputs] or [""]
     if data == "float16" or (data == "uint8" and node.source_op not in _TAKE_UINT8):
         return f"{node.source_op} of {data}"
-    if node.op.family in _WEIGHTED and data == "float32" and others[:1] != ["float32"]:
+    if node.op.family in WEIGHTED_FAMILIES and data == "float32" and others[:1] != ["float32"]:
         return f"{node.source_op} with only its weights quantized"
     return None
 
@@ -102,7 +101,7 @@ def _kept_bytes(graph: Graph) -> int:
 def _tables_bytes(node: Node) -> int:
     weights = node.inputs[1].quantization if len(node.inputs) > 1 else None
     if node.op.family == "conv" or (node.op == Op.DENSE and weights and weights.scales > 1):
-        return 2 * _aligned(node.outputs[0].dims[-1] * _CHANNEL_BYTES / 2)
+        return 2 * _aligned(node.outputs[0].dims[-1] * _CHANNEL_BYTES)
     if node.source_op == "BATCH_MATMUL" and not node.attrs.transposed:  # it keeps a transposed copy
         return _aligned(node.inputs[1].nbytes)
     return 0

@@ -9,9 +9,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from edgemeter.formats.catalog import is_for_language
-from edgemeter.graph.ops import Op
+from edgemeter.graph.ops import WEIGHTED_FAMILIES, Op
 from edgemeter.lowering.dialects import ANY_FORMAT
-from edgemeter.lowering.rows import WEIGHTED_FAMILIES, KernelKey
+from edgemeter.lowering.rows import KernelKey
 from edgemeter.predictor.cost_models import CostModels
 from edgemeter.predictor.estimating import estimate_known
 from edgemeter.predictor.features import Array

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from edgemeter.lowering.rows import WEIGHTED_FAMILIES
+from edgemeter.graph.ops import WEIGHTED_FAMILIES
 from edgemeter.predictor.quantities.energy import EnergyModel, is_integer
 from edgemeter.training.fit.dataset import Kernels
 from edgemeter.training.fit.holdout import Timed, sigma_of

@@ -70,9 +70,9 @@ def from_kin(
         if core and key in models[core].timed_keys and not any(key in models[name].timed_keys for name in shares):
             own, model = {core: 1.0}, catalogue[core].kinds[key]
         matched = {name: match.key for name in own if (match := models[name].match(key))}
-        blend = defaultdict[str, float](float)
+        blend, weight = defaultdict[str, float](float), sum(own[name] for name in matched)
         for name, stand_in in matched.items():
-            factor = own[name] / sum(map(own.__getitem__, matched)) * paces[name] / paces[nearest]
+            factor = own[name] / weight * paces[name] / paces[nearest]
             for feature, value in catalogue[name].kinds[stand_in].coefficients.items():
                 blend[feature] += factor * value
         kinds[key] = replace(model, coefficients=dict(blend))

@@ -9,8 +9,9 @@ from statistics import median
 import msgspec
 from msgspec.structs import replace
 
+from edgemeter.graph.ops import WEIGHTED_FAMILIES
 from edgemeter.lowering.dialects import ANY_FORMAT
-from edgemeter.lowering.rows import WEIGHTED_FAMILIES, KernelKey
+from edgemeter.lowering.rows import KernelKey
 from edgemeter.predictor.file import CostModel, PredictorFile
 from edgemeter.records.documents import from_text
 from edgemeter.records.runtimes import facts_named, processor_of
@@ -34,11 +35,11 @@ def core_named_in(setup: Setup) -> str | None:
 
 def simulated_for(setup: Setup) -> list[str]:
     """The names of its core's predictors: one for its runtime, or all if it states none."""
-    facts = facts_named(setup.runtime)
-    if setup.delegate not in (None, facts.usual_delegate):  # which would have other kernels
+    core, facts = core_named_in(setup), facts_named(setup.runtime)
+    if not core or setup.delegate not in (None, facts.usual_delegate):  # another delegate has other kernels
         return []
     runtime = facts.family.removesuffix("runtime")
-    start = f"{core_named_in(setup)}-{runtime and f'{runtime}-'}"
+    start = f"{core}-{runtime}-" if runtime else f"{core}-"
     return [name for name in simulated_costs() if name.startswith(start)]
 
 

@@ -15,7 +15,8 @@ SHARED = Path(__file__).resolve().parents[2] / "shared" / "models"
 ZOO = SHARED.with_name("zoo")
 SETS = ("shared", "tuning", "report")
 FORMATS = {"litert": "tflite", "onnxruntime": "onnx"}
-OTHER_FORMATS = {"openvino": "onnx", "ncnn": "ncnn"}  # of runtimes that have no target
+OTHER_FORMATS = {"openvino": "onnx", "ncnn": "ncnn", "executorch": "pte"}
+_AS_PTE = {"int8.tflite": "int8.pte", "qdq.onnx": "int8.pte", "dynamic.onnx": "dynamic.pte"}
 DOWNLOADS = {
     "minilm.onnx": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
     "minilm_quantized.onnx": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
@@ -79,26 +80,35 @@ def zoo_rows(name):
         return list(csv.DictReader(table, delimiter="\t", quoting=csv.QUOTE_NONE))
 
 
+def forms_of(row, suffix):
+    """The tables list no `.pte` files, so those take the quantizations of the other formats."""
+    listed = row["forms"].split()
+    if suffix == ".pte":
+        return ["float.pte", *sorted({_AS_PTE[form] for form in listed if form in _AS_PTE})]
+    return [form for form in listed if form.endswith(suffix)]
+
+
 def zoo_paths(name, runtime, scratch, only=None):
     """Architectures from timm and transformers, which the zoo's script exports once. It names those that fail.
 
     `only` names a few, which are wanted in float.
     """
     folder, suffix = scratch / "zoo" / name, f".{(FORMATS | OTHER_FORMATS)[runtime]}"
-    rows = [row | {"forms": " ".join(f for f in row["forms"].split() if f.endswith(suffix))} for row in zoo_rows(name)]
+    rows = [row | {"forms": " ".join(forms_of(row, suffix))} for row in zoo_rows(name)]
     rows = [row | {"forms": f"float{suffix}"} for row in rows if row["name"] in only] if only else rows
     paths = [folder / f"{row['name']}.{form}" for row in rows for form in row["forms"].split()]
     if not all(path.exists() for path in paths):
         folder.mkdir(parents=True, exist_ok=True)
         table = folder / f"wanted{suffix}.tsv"
         table.write_text("".join("\t".join(cells) + "\n" for cells in (rows[0], *(row.values() for row in rows))))
-        subprocess.run([sys.executable, ZOO / "export.py", table, folder], check=False)
+        script = Path(__file__).with_name("export_pte.py") if suffix == ".pte" else ZOO / "export.py"
+        subprocess.run([sys.executable, script, table, folder], check=False)
     return [path for path in paths if path.exists()]
 
 
 def paths_in(name, runtime, scratch):
     if name == "shared":
-        return model_paths(runtime, scratch)
+        return [] if runtime == "executorch" else model_paths(runtime, scratch)
     return [] if runtime == "ncnn" else zoo_paths(name, runtime, scratch)
 
 

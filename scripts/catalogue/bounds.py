@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+import micro_tables
 import msgspec
 import networks
 from msgspec.structs import replace
@@ -70,6 +71,7 @@ def write(fitted):
         ratios["int8"][table.kin[0]] += int8_over_float(table)
         for case, ratio in over_stand_ins(table, stored):
             ratios[case][table.kin[0]].append(ratio)
+    ratios["int8"]["micro cpu"] += [1 / each for each in micro_tables.float_over_int8()]
     ends = {
         case: {group: (float(f"{min(own):.2g}"), float(f"{max(own):.3g}")) for group, own in groups.items() if own}
         for case, groups in ratios.items()

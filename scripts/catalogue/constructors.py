@@ -1,6 +1,6 @@
 """Untrained PyTorch modules of the networks that tables name, each with an example of its input.
 
-Two libraries are no extra of the package: `pip install pixeltable-yolox ultralytics`.
+Three libraries are no extra of the package: `pip install pixeltable-yolox pytorchcv ultralytics`.
 """
 
 import os
@@ -72,6 +72,12 @@ def _torchvision(recipe):
     return need("torchvision.models", recipe.name).get_model(recipe.constructor, weights=None, **options)
 
 
+def _pytorchcv(recipe):
+    from pytorchcv.model_provider import get_model
+
+    return get_model(recipe.constructor)
+
+
 def _keras(recipe):
     module, generator, variant = _KERAS_IN_TIMM[recipe.constructor]
     return getattr(getattr(need("timm", recipe.name).models, module), generator)(variant, recipe.options["alpha"])
@@ -107,6 +113,7 @@ def _transformers(recipe):
 LIBRARIES = {
     "timm": _timm,
     "torchvision": _torchvision,
+    "pytorchcv": _pytorchcv,
     "keras": _keras,
     "yolox": _yolox,
     "ultralytics": _ultralytics,

@@ -9,6 +9,7 @@ import numpy as np
 import published
 from msgspec.structs import replace
 
+from edgemeter.records.runtimes import is_microcontroller
 from edgemeter.training.fit.simulated import core_prior, simulated_for
 from edgemeter.training.fit.solver import fit
 
@@ -26,6 +27,8 @@ _MOST_LOG_ERROR = 0.5
 
 def core_of(table):
     """The name of its simulated core's predictor, or None."""
+    if is_microcontroller(table.setup):
+        return None
     nearest = next((core for core, pattern in _NEAREST.items() if re.search(pattern, table.setup.cpu or "")), None)
     return next(iter(simulated_for(table.setup) or simulated_for(replace(table.setup, cpu=nearest))), None)
 

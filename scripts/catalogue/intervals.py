@@ -106,6 +106,8 @@ class Intervals:
         """With no part for the family `without`."""
         tables = [self._errors[each.name] for each in published.tables() if each.kin[0] == group]
         kept = [each.only((each.families != without) & (each.families != _ALONE_OF_ITS_KIND)) for each in tables]
+        if not (kept := [each for each in kept if len(each.logs)]):
+            return Steps()
         errors = Errors.joined(each._replace(logs=each.logs / each.spread()) for each in kept)
         is_far, attends = errors.unfamiliarity > 0.5, errors.attention > 0.5
         familiar = errors.only(~is_far & ~attends)
@@ -115,6 +117,8 @@ class Intervals:
         """A thin table has too few errors, and takes those of its nearest kin too."""
         is_thin = len(table.rows) < _THIN and not table.teaches_widest
         tables = [each for each in published.tables() if each.kin == table.kin] if is_thin else [table]
+        if not any(len(self._errors[each.name].logs) for each in tables):  # each of them has one family
+            tables = [each for each in published.tables() if each.kin[0] == table.kin[0]]
         errors = Errors.joined(self._errors[each.name] for each in tables)
         return errors.only(errors.families != _ALONE_OF_ITS_KIND)
 

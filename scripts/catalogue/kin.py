@@ -147,8 +147,11 @@ def _split(tables, depth):
 
 
 def left_out_ms(tables, family):
-    """For each table that has the family: its rows' times, from fits that saw that family on no device."""
-    found, _ = fit_kin(tables, family, lambda table: any(row.family == family for row in table.rows))
+    """For each table that has the family: its rows' times, from fits that saw that family on no device.
+
+    A table with no other family has nothing to give its pace.
+    """
+    found, _ = fit_kin(tables, family, lambda table: {family} < {row.family for row in table.rows})
     return {name: fitted.ms for name, fitted in found.items()}
 
 

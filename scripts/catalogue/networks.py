@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import constructors
+import micro_networks
 import numpy as np
 import recipes
 
@@ -23,13 +24,18 @@ from edgemeter.training.fit.table_fit import RULES
 
 DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
 
-_LIBRARIES = tuple(f"{each}-" for each in (*constructors.LIBRARIES, "pytorchcv", "yolobench"))
+_LIBRARIES = tuple(f"{each}-" for each in (*constructors.LIBRARIES, "yolobench"))
 _ANY_SIDE = {"yolobench": "yolobench/graphs", "ultralytics": "ultralytics-graphs"}  # folders, by library
 
+_MICRO_FAMILIES = "ad01 kws cifar10 mnist miniresnet fdmobilenet mobilenet_v2 ssd_mobilenet_v1 ssd_mobilenet_v2"
 # The first pattern that a network's name has is its family, in every table.
 FAMILIES = {
     **{f"yolo{version}": f"^yolo{version}" for version in "34567x"},
     "yolo8": "^(yolo(v?8|v10|11|v3_tinyu|v5mu)|FastSAM)",  # Ultralytics' share their blocks and their head
+    "mcunet": "^micro-(mcunet|proxyless)",
+    "micro resnet": "^micro-(pretrainedResnet|resnet)",
+    "micro mobilenet": "^micro-(vww|mbnet|yamnet|mobilenet_v1)",
+    **{f"micro {name}": f"^micro-(st_)?{name}" for name in _MICRO_FAMILIES.split()},
     "bert": "bert",
     "detr": "detr",
     "segformer": "(?i)segformer",
@@ -144,6 +150,8 @@ def graph(network):
         text, shape = ncnn_param(network)
         return read_bytes(network, text.encode(), {"": shape})
     library, _, rest = network.partition("-")
+    if library == "micro":
+        return micro_networks.graph(DATA, network)
     constructor, _, side = rest.rpartition("-")
     if library in _ANY_SIDE and (path := DATA / _ANY_SIDE[library] / f"{constructor}.onnx.xz").exists():
         return read_bytes(network, lzma.decompress(path.read_bytes()), with_dims(None, {"side": int(side)}))

@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 from statistics import median
 
+import micro_tables
 import numpy as np
 import recipe_rows
 import recipe_tables
@@ -216,7 +217,7 @@ def _without_stalls(tables):
 
 @cache
 def tables():
-    found = (*phones(), *_without_stalls(list(qualcomm())), *boards(), *recipe_tables.tables())
+    found = (*phones(), *_without_stalls(list(qualcomm())), *boards(), *recipe_tables.tables(), *micro_tables.tables())
     return [each._replace(rows=[row for row in each.rows if row.kernels]) for each in found]
 
 

@@ -15,7 +15,7 @@ from edgemeter.records.hardware import known_hardware
 from edgemeter.training.fit.table_fit import rules_for
 
 _RUNTIMES = {"tflite": "benchmark_model", "onnx": "onnxruntime"}  # by their names in a predictor's
-_KINS = {"onnx": "onnxruntime"}
+_KINS = {"onnx": "onnxruntime", "stedgeai": "micro"}
 _PRECISIONS = {"int8": "int8", "uint8": "int8"}  # a float16 engine or file is priced from the float graph
 
 _wanted = {}  # the recipes that the tables name, in order
@@ -68,6 +68,7 @@ def table_of(name, kin, credit, date, rows, *, note=None, **setup):
         runtime=_RUNTIMES.get(runtime, runtime),
         delegate=None if setup.get("threads") else processor,
         ram_bytes=record.ram_bytes,
+        storage_bytes=record.flash_bytes,
     )
     widest = f"{_KINS.get(runtime, runtime)} {processor}"
     stated = stated.updated(Setup(**setup))

@@ -15,6 +15,7 @@ import core_intervals
 import core_priors
 import kin
 import language
+import micro_memory
 import msgspec
 import networks
 import published
@@ -26,13 +27,17 @@ from edgemeter.lowering.dialects import ANY_FORMAT
 from edgemeter.predictor.catalogue import SHIPPED, catalogue_paths
 from edgemeter.predictor.file import SUFFIX, Caveat, CostModel, PredictorFile, read_predictor, write_predictor
 from edgemeter.records.results.evaluation import score
+from edgemeter.records.runtimes import is_microcontroller
 from edgemeter.training.fit.energy_fit import fit_energy
 from edgemeter.training.fit.holdout import Timed
 from edgemeter.training.fit.kinship import LEARNED
 from edgemeter.training.fit.simulated import with_int8_as_dynamic
 
 MAX_MEDIAN_ERROR = 0.25  # on families left out. A table with more supports no useful predictor
-_ON_THE_METER = "the whole board, its idle power too"  # in MLPerf, the one source of energies
+_MAX_MICRO_ERROR = 0.4  # its table has about four networks, and three say little of the fourth
+# In MLPerf, the one source of energies.
+_ON_THE_METER = "the whole board, its idle power too"
+_ON_THE_MICRO_METER = "the supply of the chip, at its submitter's voltage"
 LEFT_OUT = Path(__file__).resolve().parents[2] / "build" / "benchmarks" / "catalogue.json"
 BY_KIN, BY_CORE = (LEFT_OUT.with_name(f"catalogue_by_{each}.json") for each in ("kin", "core"))  # its two parts
 PRECISIONS = {None: "float", "int8": "int8", "int16": "16-bit activations"}
@@ -41,6 +46,8 @@ PRECISIONS = {None: "float", "int8": "int8", "int16": "16-bit activations"}
 def _sort_of(row):
     if row.network.startswith(("yolobench-", "yolox-")):
         return "YOLO detector"
+    if row.network.startswith("micro-ad"):
+        return "autoencoder"
     return "vision transformer" if row.family in networks.TRANSFORMERS else "CNN"
 
 
@@ -56,7 +63,7 @@ def scope(table):
 
 def _is_in_timed_precision(table, key):
     """How one precision compares with another is the device's own, so its kin can't vouch for one."""
-    precisions = timed_precisions(table)
+    precisions = timed_precisions(table) or {row.precision for row in table.rows}
     if key.precision == "int8":
         return "int8" in precisions
     return None in precisions or key.op.family not in WEIGHTED_FAMILIES
@@ -82,7 +89,9 @@ def cost_model(table, fitted, key):
 
 def predictor(table, fitted, sigma=0.1, validation=None, familiar=None):
     kinds = {key: cost_model(table, fitted, key) for key in fitted.coefficients}
-    return PredictorFile(
+    is_micro = is_microcontroller(table.setup)
+    timed = [Timed(row.network, row.kernels, row.ms, row.mj) for row in table.rows]
+    stored = PredictorFile(
         date=table.date,
         setup=table.setup,
         model_format=ANY_FORMAT,
@@ -92,9 +101,10 @@ def predictor(table, fitted, sigma=0.1, validation=None, familiar=None):
         scope=scope(table),
         credit=table.credit,
         familiar=familiar,
-        energy=fit_energy([Timed(row.network, row.kernels, row.ms, row.mj) for row in table.rows], _ON_THE_METER),
-        kinds=with_int8_as_dynamic(kinds),
+        energy=fit_energy(timed, _ON_THE_MICRO_METER if is_micro else _ON_THE_METER),
+        kinds=kinds if is_micro else with_int8_as_dynamic(kinds),
     )
+    return micro_memory.with_memory(stored) if is_micro else stored
 
 
 def write_pi5_on_one_thread():
@@ -127,8 +137,10 @@ def main():
         path.unlink()
     intervals = Intervals(left_out)
     for table in (each for each in tables if each.is_shipped):
-        found = replace(score([scored for _, scored in intervals.comparisons(table)]), models=(), raw=None)
-        if found.median_error > MAX_MEDIAN_ERROR and table.name not in released:
+        compared = [scored for _, scored in intervals.comparisons(table)]
+        found = replace(score(compared), models=(), raw=None) if compared else None
+        most = _MAX_MICRO_ERROR if is_microcontroller(table.setup) else MAX_MEDIAN_ERROR
+        if found and found.median_error > most and table.name not in released:
             print(f"left out {table.name}: median error {found.median_error:.0%}")
             continue
         stored = predictor(table, fits[table.name], intervals.spread(table), found, intervals.domain(table))

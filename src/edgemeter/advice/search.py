@@ -1,10 +1,11 @@
 """Finding the least of each kind of change that fits, and mixing kinds where that is not enough."""
 
 from collections.abc import Callable, Iterator, Sequence
-from operator import attrgetter
+from functools import partial
 from typing import NamedTuple
 
 from edgemeter.advice import steps
+from edgemeter.advice.peak import Peak
 from edgemeter.advice.steps import Series, Step
 from edgemeter.editing.editor import Edit, Editor
 from edgemeter.editing.resizing import obstacle_to_editing
@@ -14,7 +15,7 @@ from edgemeter.graph.counts import multiply_adds
 from edgemeter.graph.model import Graph
 from edgemeter.lowering.quantizers import is_quantized
 from edgemeter.predicting.options import PredictOptions
-from edgemeter.predicting.predictor import Predictor, on_threads, predict_one
+from edgemeter.predicting.predictor import Predictor, on_threads, predict_one, stored_of
 from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.budget import is_doubtful
 from edgemeter.records.doubts import of_kind
@@ -23,7 +24,7 @@ from edgemeter.records.doubts import of_kind
 _PRECISIONS = {"fp16": 0.02, "dynamic": 0.05, "int8": 0.1, "int4": 0.3}
 _WEIGHTS = {"Q8_0": 0.03, "Q5_K_M": 0.1, "Q4_K_M": 0.2, "Q4_0": 0.25}
 _THREAD, _RELU = 0.005, 0.1
-_HELPS = 0.97  # of the time, that a change must come under to be part of a mix
+_HELPS = 0.97  # of the load, that a change must come under to be part of a mix
 _MIX_STEPS = 10
 
 
@@ -50,42 +51,55 @@ def _plan(step: Step) -> Plan:
 
 
 class Search:
-    def __init__(self, graph: Graph, predictor: Predictor, options: PredictOptions, max_ms: float) -> None:
+    """A result's load is the largest share of a limit that it takes, so it is within the budget up to 1."""
+
+    def __init__(self, graph: Graph, predictor: Predictor, options: PredictOptions) -> None:
         self.graph = graph
         self.predictor = predictor
         self.options = options
-        self.max_ms = max_ms
         self.base = Trial(Plan(()), graph, predict_one(predictor, graph, options))
         self.obstacle = "it is a language model" if graph.decoder or options.tokens else obstacle_to_editing(graph)
         self.editor = None if self.obstacle else Editor(graph)
         self._trials: dict[Plan, Trial | None] = {}
-        self._aim: Callable[[Prediction], float] = attrgetter("high_ms")  # the figure to bring within the budget
+        self._aim: Callable[[Prediction], float] = self._load  # the figure to bring within the budget
+        has_peak = options.budget.max_mb is not None and not (graph.decoder or options.tokens)
+        self.peak = Peak(graph, stored_of(predictor)) if has_peak else None
 
     def run(self) -> list[Trial]:
         """The least changes that bring the whole interval within the budget.
 
         Failing that, those that bring the estimate within it. Failing that, the three nearest.
         """
-        for self._aim in (attrgetter("high_ms"), attrgetter("latency_ms")):
+        for end in ("high", "value"):
+            self._aim = partial(self._load, end=end)
             if self._is_within(self.base):
                 return []
-            if found := self._faster(self._within()):
+            if found := self._lighter(self._within()):
                 return sorted(found, key=lambda each: (self.needs_retraining(each), self._amount(each)))
-        return sorted(self._faster(list(filter(None, self._trials.values()))), key=lambda x: x.found.latency_ms)[:3]
+        tried = self._lighter(list(filter(None, self._trials.values())))
+        return sorted(tried, key=lambda each: self._load(each.found))[:3]
+
+    def _load(self, found: Prediction, end: str = "value") -> float:
+        """Of the estimates, or of the `high` ends of their intervals."""
+        return max(getattr(quantity.of(found), end, 0.0) / limit for quantity, limit in self.options.budget.limits())
+
+    def _left(self, trial: Trial) -> float:
+        """The share of the model's own load that it has."""
+        return self._load(trial.found) / self._load(self.base.found)
 
     def _is_within(self, trial: Trial) -> bool:
         """A doubt with no bound does not count here, since no change would settle it."""
-        return self._aim(trial.found) <= self.max_ms and not of_kind("certain", trial.found.doubts)
+        return self._aim(trial.found) <= 1 and not of_kind("certain", trial.found.doubts)
 
-    def _faster(self, trials: Sequence[Trial]) -> list[Trial]:
+    def _lighter(self, trials: Sequence[Trial]) -> list[Trial]:
         distinct = {trial.plan: trial for trial in trials}
-        return [each for each in distinct.values() if each.found.latency_ms < self.base.found.latency_ms]
+        return [each for each in distinct.values() if self._left(each) < 1]
 
     def _within(self) -> list[Trial]:
         switches = [list(filter(None, map(self._attempt, kind))) for kind in self._switches()]
         found = [each for kind in switches for each in kind if self._is_within(each)]
         whole, stages = self._series()
-        reachable = [each for each in stages if each and each[-1].guess * self._aim(self.base.found) < self.max_ms]
+        reachable = [each for each in stages if each and each[-1].guess * self._aim(self.base.found) < 1]
         for series in whole + reachable:
             found += self._first_within(list(map(_plan, series)), [each.guess for each in series])
         if len(found) < 2:
@@ -134,19 +148,23 @@ class Search:
         if not (editor := self.editor):
             return [], []
         whole = [steps.lengths(editor), steps.widths(editor), steps.blocks(editor, self.base.found)]
-        return whole, list(steps.stage_widths(editor, self.base.found))
+        stages = list(steps.stage_widths(editor, self.base.found)) if self.options.budget.max_ms else []
+        max_mb, peak_mb = self.options.budget.max_mb, self.base.found.memory_high_mb
+        if self.peak and max_mb and peak_mb and max_mb < peak_mb:
+            stages.append(steps.peak_widths(editor, self.peak.layers_over(max_mb / peak_mb)))
+        return whole, stages
 
     def _first_within(self, plans: Sequence[Plan], guesses: Sequence[float], start: float = 1.0) -> list[Trial]:
         """The first of the plans that is within the budget, if one is. A line through the nearest two places each try.
 
-        `start` is the share of the time that is left where the guess is 1.
+        `start` is the share of the load that is left where the guess is 1.
         """
         best: list[Trial] = []
         untried = list(range(len(plans)))
         over = (1.0, start * self._aim(self.base.found))
         under = (0.0, 0.0)
         while untried:
-            wanted = under[0] + (over[0] - under[0]) * (self.max_ms - under[1]) / max(over[1] - under[1], 1e-9)
+            wanted = under[0] + (over[0] - under[0]) * (1 - under[1]) / max(over[1] - under[1], 1e-9)
             untried.remove(index := next((index for index in untried if guesses[index] <= wanted), untried[-1]))
             if (trial := self._attempt(plans[index])) is None:
                 continue
@@ -162,8 +180,8 @@ class Search:
 
     def _mixes(self, switches: list[list[Trial]], whole: list[Series]) -> Iterator[Trial]:
         """One that needs no retraining, one that keeps the precision, and one of everything."""
-        fastest = (min(kind, key=lambda each: each.found.latency_ms) for kind in switches if kind)
-        helpful = [each for each in fastest if each.found.latency_ms < _HELPS * self.base.found.latency_ms]
+        lightest = (min(kind, key=self._left) for kind in switches if kind)
+        helpful = [each for each in lightest if self._left(each) < _HELPS]
         if self.editor and whole:
             whole = [[x for x in whole[0] if self.editor.plain.with_lengths(x.edit.lengths) is not None], *whole[1:]]
         choices = (
@@ -182,7 +200,7 @@ class Search:
         left = 1.0
         for each in chosen:
             start = start.plus(each.plan)
-            left = left * each.found.latency_ms / self.base.found.latency_ms
+            left *= self._left(each)
         mixes = {start: 1.0} if chosen else {}
         for share in (each / _MIX_STEPS for each in range(1, _MIX_STEPS + 1)):
             plan = start

@@ -53,6 +53,10 @@ def widths(editor: Editor) -> Series:
     return _narrowing(editor, "", frozenset(), 1.0)
 
 
+def peak_widths(editor: Editor, layers: frozenset[str]) -> Series:
+    return _narrowing(editor, " of the layers with the largest tensors", layers, 1.0) if layers else []
+
+
 def stage_widths(editor: Editor, base: Prediction) -> Iterator[Series]:
     """Of the costliest stages. In a model that names no modules, a stage is the layers at one resolution."""
     parts = {each.module: each.kernels for each in stages(base.kernels)}

@@ -41,21 +41,24 @@ def advise(
     model: Model,
     predictor: Predictor | StrPath | None = None,
     *,
-    max_ms: float,
+    max_ms: float | None = None,
+    max_mb: float | None = None,
     output: StrPath | None = None,
     verify: bool = False,
     prompt_tokens: int | None = None,
     new_tokens: int | None = None,
     **arguments: Unpack[DecidingArguments],
 ) -> Advice:
-    """Changes that bring the model's predicted latency within `max_ms`. Nothing is claimed about its accuracy.
+    """Changes that bring the model's predicted latency within `max_ms`, and its peak memory within `max_mb`.
 
-    Each is written as a file into the folder `output`, if one is given. `verify` measures them on `device`.
+    Nothing is claimed about its accuracy. Each is written as a file into the folder `output`, if one is given.
+    `verify` measures them on `device`.
     """
     from edgemeter.jobs import advising
 
     shapes, signature = reading_of(arguments)
-    asked: dict[str, Any] = {"max_ms": max_ms, "prompt_tokens": prompt_tokens, "new_tokens": new_tokens}
+    asked: dict[str, Any] = {"max_ms": max_ms, "max_mb": max_mb}
+    asked |= {"prompt_tokens": prompt_tokens, "new_tokens": new_tokens}
     options = options_from(input_shapes=shapes, signature=signature, op_costs=arguments.get("op_costs"), **asked)
     measuring = measuring_of(arguments), arguments.get("on_progress")
     predictor = predictor_of(model, predictor, options, arguments)

@@ -9,7 +9,7 @@ from edgemeter.cli import options
 from edgemeter.cli.output import Output
 from edgemeter.cli.pipelines import steps_in
 from edgemeter.cli.progress import progress
-from edgemeter.records.results.advice import best_judgement
+from edgemeter.records.results.advice import best_judgement, budget_words
 from edgemeter.reports import terminal
 
 
@@ -66,7 +66,8 @@ def compare(base: str, new: str, form: str | None, top: int, as_json: bool, **se
     )
 )
 @click.argument("model")
-@click.option("--max-ms", type=float, required=True, metavar="X", help="The budget. Exit with 3 if nothing fits it.")
+@click.option("--max-ms", type=float, metavar="X", help="The budget of time. Exit with 3 if nothing fits it.")
+@click.option("--max-mb", type=float, metavar="X", help="The budget of memory, beside that or alone.")
 @options.predictor
 @options.on_one_device
 @click.option("-o", "--output", metavar="DIR", help="Write each option there, as a file that runs.")
@@ -89,6 +90,6 @@ def advise(model: str, as_json: bool, **settings: Any) -> int:
         out.warn(model, found.warnings)
         verdict, reason = best_judgement(found)
         if verdict == "over":
-            reason = f"no option fits {found.max_ms:g} ms, and as it is, {found.verdict_reason}"
+            reason = f"no option fits {budget_words(found)}, and as it is, {found.verdict_reason}"
         out.gate(model, verdict, reason)
     return out.status

@@ -10,6 +10,7 @@ torch:PYTORCH executorch:PTE nn_meter:IR
 FORMATS = Registry("format", Format, records_in("edgemeter.formats.{}", _RECORDS))
 
 EXPORTED = tuple(each.name for each in FORMATS.builtin.values() if each.is_exported)
+CONVERTED_TO = (*EXPORTED, *(each.name for each in FORMATS.builtin.values() if each.made_from))
 USUAL_FORMAT = EXPORTED[0]  # where no model or runtime says otherwise
 
 

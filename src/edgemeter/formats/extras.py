@@ -20,9 +20,12 @@ _EXTRAS: dict[str, str | None] = {
     **dict.fromkeys(("timm", "transformers", "huggingface_hub"), "models"),
     "litert_torch": "torch-tflite",
     "ray": "ray",
+    "executorch": "executorch",
+    "ethosu": "vela",
     "ai_edge_litert": None,
     "onnxruntime": None,
 }
+_IN_PIP = {"ethosu": "ethos-u-vela"}
 _IMPORT_VISION = ("torchvision", "timm", "transformers", "litert_torch")
 _VISION_OPS = ("torchvision::nms", "torchvision::qnms")
 
@@ -46,7 +49,8 @@ def need(module: str, subject: str) -> Any:
     except (ImportError, OSError, RuntimeError) as error:
         absent = isinstance(error, ModuleNotFoundError) and (error.name or "").partition(".")[0] in _EXTRAS
         state = "is not installed" if absent else f"does not load ({brief(error, 120)})"
-        fix = f'Run `pip install ".[{_EXTRAS[package]}]"` in edgemeter\'s folder, or `pip install {package}`'
+        in_pip = _IN_PIP.get(package, package)
+        fix = f'Run `pip install ".[{_EXTRAS[package]}]"` in edgemeter\'s folder, or `pip install {in_pip}`'
         if _EXTRAS[package] is None:
             fix = f"Run `pip install {package.replace('_', '-')}`, on a system that it is built for"
         raise EdgemeterError(subject, f"this needs {package}, which {state}", fix) from error

@@ -58,6 +58,8 @@ class Format(msgspec.Struct, frozen=True, kw_only=True):
     name_of: str | None = None  # an object to what messages call it
     # What `prepare` can do with its models.
     convert: str | None = None  # (Source, Format, Choices, tolerance, static) to a checked file of that other format
+    made_from: str | None = None  # the one format that converts to it, where that is not `is_exported`
+    write_program: str | None = None  # (name, PyTorch's ExportedProgram with fixed shapes) to bytes
     converts_best_to: str | None = None
     quantizer: str | None = None  # a class
     write_edited: str | None = None  # the original's Graph and an edited one to bytes

@@ -26,6 +26,7 @@ class Window(Image, frozen=True):
     pads: Shape  # all the starts, then all the ends
     groups: int = 1
     same: bool = False  # in a generated model: the pads are to be written as SAME
+    counts_pads: bool = True  # an average divides by the whole window, even where part of that is padding
 
 
 class BatchNorm(Image, frozen=True):

@@ -110,6 +110,7 @@ class Node(msgspec.Struct, eq=False, gc=False):
     macs: int | None = None  # its multiply-adds, where they don't follow from its schema
     packed: tuple[int, int] | None = None  # an input that holds several weights to a byte, and the count of them
     settings: bytes | None = None  # equal for ops that compute the same function. None: the format doesn't say
+    backend: str | None = None  # the delegate that runs it, where the file decides that
 
     @property
     def module(self) -> str:

@@ -14,11 +14,11 @@ from edgemeter.jobs.predicting import as_predictor, local_predictor
 from edgemeter.predicting.answers import load_for
 from edgemeter.predicting.options import PredictOptions
 from edgemeter.predicting.predictor import Predictor, on_threads, stored_of
-from edgemeter.records.budget import Judgement, judge_measured
+from edgemeter.records.budget import Budget, Judgement, judge_measured, worst
 from edgemeter.records.collecting import collector_paused
 from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.files import StrPath
-from edgemeter.records.quantities import TIME
+from edgemeter.records.quantities import MEMORY, TIME
 from edgemeter.records.results.advice import Advice, Option
 from edgemeter.records.results.measurement import Measurement
 from edgemeter.runtimes.loading import Model
@@ -40,6 +40,8 @@ def advise(
     on_progress: Callable[[float], None] | None,
 ) -> Advice:
     """`given` has fields of the Request that verifies."""
+    if not options.budget.limits():
+        raise UsageError("advise", "there is no budget", "Give --max-ms, --max-mb or both")
     for name in () if verify else given:
         raise UsageError(f"--{name}", "it is for measuring the options", "Add --verify, or leave it out")
     if output is not None and os.path.exists(output) and not os.path.isdir(output):
@@ -48,7 +50,7 @@ def advise(
     graph = _runnable(model, options, chosen) if verify or output is not None else load_for(model, options)
     chosen = on_threads(chosen or local_predictor(graph, threads=threads or 1), threads)
     with collector_paused():
-        search = Search(graph, chosen, options._replace(shapes={}), options.budget.max_ms or 0)
+        search = Search(graph, chosen, options._replace(shapes={}))
         trials = search.run()
     found = _advice(search, trials)
     if not (trials and (verify or output is not None)):
@@ -72,7 +74,8 @@ def _runnable(model: Model, options: PredictOptions, predictor: Predictor | None
 def _advice(search: Search, trials: Sequence[Trial]) -> Advice:
     base = search.base.found
     warnings = list(base.warnings)
-    if search.obstacle and base.high_ms > search.max_ms:
+    budget = search.options.budget
+    if search.obstacle and any(getattr(base, each.keys[2]) > limit for each, limit in budget.limits()):
         warnings.append(f"only threads and precision were tried, because {search.obstacle}")
     options = (
         Option(
@@ -82,6 +85,7 @@ def _advice(search: Search, trials: Sequence[Trial]) -> Advice:
             high_ms=trial.found.high_ms,
             fits=trial.found.verdict == "fits",
             retrain=search.needs_retraining(trial),
+            memory_mb=trial.found.memory_mb,
             threads=trial.found.setup.threads,
             precision=trial.plan.precision,
             verdict=trial.found.verdict,
@@ -93,7 +97,10 @@ def _advice(search: Search, trials: Sequence[Trial]) -> Advice:
         model=base.model,
         predictor=base.predictor,
         setup=base.setup,
-        max_ms=search.max_ms,
+        max_ms=budget.max_ms,
+        max_mb=budget.max_mb,
+        memory_mb=base.memory_mb,
+        peak_tensors=search.peak.tensors() if search.peak else (),
         latency_ms=base.latency_ms,
         low_ms=base.low_ms,
         high_ms=base.high_ms,
@@ -164,8 +171,10 @@ def _verified(
         if result.noisy:
             warnings.append(f"the measurement of {subject} was too noisy to trust")
         elif result.latency_ms and not differences:
-            judgement = judge_measured(TIME, found.max_ms, "the measured latency", result.latency_ms, result.doubts)
-            each = _with_verdict(each, judgement)
+            figures = {TIME: ("the measured latency", result.latency_ms), MEMORY: ("the peak", result.peak_memory_mb)}
+            limits = Budget(found.max_ms, found.max_mb).limits()
+            judgements = [judge_measured(what, limit, *figures[what], result.doubts) for what, limit in limits]
+            each = _with_verdict(each, worst(judgements))
         return replace(each, measured_ms=result.latency_ms)
 
     found = measured(found, original, "the model")

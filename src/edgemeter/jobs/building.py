@@ -44,6 +44,9 @@ def build(
     chosen = runtime_named(request.runtime) if request.runtime else next(natives, None)
     if graphs and chosen and chosen.times_replies:
         raise UsageError("--for", f"a build for {chosen.name} always times every kind of layer", "Leave out --for")
+    if chosen and chosen.is_estimate:
+        fix = f"Run `edgemeter measure MODEL --runtime {chosen.name}`, which needs no device"
+        raise UsageError("--runtime", f"{chosen.name} gives estimates of its own", fix)
     model_format = chosen.format if chosen else USUAL_FORMAT
     request = replace(request, threads=counts[0])
     devices = device_list(device)

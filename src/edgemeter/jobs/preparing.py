@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from edgemeter.formats.catalog import EXPORTED, FORMATS
+from edgemeter.formats.catalog import CONVERTED_TO, EXPORTED, FORMATS
 from edgemeter.formats.format import Format
 from edgemeter.formats.hub import is_named
 from edgemeter.formats.torch.modules import Built
@@ -59,7 +59,7 @@ def convert(
     model: Model, output: StrPath, asked: Choices, tolerance: float | None, random_weights: bool
 ) -> Preparation:
     allowed = tolerance_or(tolerance, checking.CONVERTED)
-    if (ending := _ending(output, *EXPORTED, "json")) == "json":
+    if (ending := _ending(output, *CONVERTED_TO, "json")) == "json":
         return _to_ir(model, output, _settled(model, asked), allowed)
     model, choices = _built(model, asked, random_weights)
     source = open_for(model, choices.feeding, output)

@@ -71,7 +71,7 @@ class Lifetimes:
                 if tensor.constant or tensor in static:
                     self._constants[tensor] = "state" if tensor.variable else _use(kernel)
         self._rescaled = [] if graph.is_converted else [k.inputs[1] for k in graph.kernels if _is_rescaled(graph, k)]
-        self._allocations = _allocations(graph)
+        self._allocations = allocations(graph)
         self._channels_last = [kernel for kernel in graph.kernels if kernel.layout == "last"]
         self._ops = frozenset([kernel.op for kernel in graph.kernels])
         self._counts = dict.fromkeys(_SUMS, 0.0)
@@ -142,7 +142,7 @@ def _pointers(kernel: KernelNode) -> float:
     return 8 * size.rows * size.taps if kernel.family == "conv" and size.taps > 1 else 0
 
 
-def _allocations(graph: KernelGraph) -> list[tuple[Tensor, tuple[int, int]]]:
+def allocations(graph: KernelGraph) -> list[tuple[Tensor, tuple[int, int]]]:
     """Each one's tensor, with its first and last kernel. A reshape's result shares its input's."""
     owners: dict[Tensor, Tensor] = {}
     for kernel in graph.kernels:

@@ -44,6 +44,7 @@ class KernelNode(msgspec.Struct, eq=False, gc=False):
     input_layout: str | None = None
     order: Shape | None = None  # how a converter transposes its tensors
     from_qdq: bool = False  # the runtime made it of a float op between dequantize and quantize nodes
+    is_portable: bool = False  # it runs in a runtime's plain code, and not in its fast library
     unit: str | None = None  # that runs it, if that is not the one that the Setup names
     key: KernelKey = KernelKey.of(Op.UNKNOWN, "")  # these two are set once it is fused
     size: Size = cast(Size, None)

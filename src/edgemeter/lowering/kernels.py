@@ -1,5 +1,7 @@
 """From a Graph to the kernels that a runtime will run. Training and prediction both come through here."""
 
+from pkgutil import resolve_name
+
 from edgemeter.graph.model import Graph, Node
 from edgemeter.graph.ops import Op
 from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode, Rules
@@ -29,6 +31,7 @@ def lower(
         rules -= NEED_SHAPES
     if options.converter:
         rules = with_converter(rules, options.converter.rules)
+        model = resolve_name(options.converter.rewrite)(model) if options.converter.rewrite else model
     if "float16:as_float32" in rules:
         model = widened(model)
     graph = KernelGraph(model, rules, options.skip)

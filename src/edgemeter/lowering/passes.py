@@ -26,6 +26,7 @@ class Converter(NamedTuple):
 
     rules: Rules
     channels_last: bool  # in the images that it writes
+    rewrite: str | None = None  # "module:function", from the model's Graph to that of the file, before any rule
 
 
 class LowerOptions(msgspec.Struct, frozen=True, gc=False):

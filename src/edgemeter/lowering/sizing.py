@@ -21,7 +21,7 @@ _COUNTS = ("rows", "columns", "depth", "groups", "taps", "window_span", "width",
 
 # The sizers of these families read only the fields of `_form_of`, and the shapes and types of the tensors.
 _SIZED_BY_SHAPES = frozenset(("conv", "pool", "binary", "unary", "reduce"))
-_form_of = attrgetter("op", "attrs", "order", "layout", "input_layout", "epilogue", "from_qdq")
+_form_of = attrgetter("op", "attrs", "order", "layout", "input_layout", "epilogue", "from_qdq", "is_portable")
 MOST_REMEMBERED = 1 << 14
 _sized: dict[tuple[object, ...], tuple[KernelKey, Size]] = {}
 
@@ -88,6 +88,8 @@ def _size(graph: KernelGraph, kernel: KernelNode, batch: int, reuses_input: bool
     kernel.key, size.item_bytes, size.clamp, size.curve, size.residual = _typed(
         op, variant, (inputs[0] if inputs else result).dtype, weights, result.dtype, kernel.from_qdq, kernel.epilogue
     )
+    if kernel.is_portable:
+        kernel.key = kernel.key.portable()
     kernel.size = size
     return True
 

@@ -103,6 +103,8 @@ class Request:
         except NotUnderstood as error:
             graph = error.graph
         runtime_for(graph.name, graph.format, self.runtime)
+        if self.sustain_s and self.runtime and runtime_named(self.runtime).is_estimate:
+            raise UsageError("--sustain", f"{self.runtime} only estimates a run", "Leave it out")
         self.tokens_of(graph)
         if len(self.parts(graph)) > 1 and self.sustain_s:
             raise UsageError("--sustain", "it keeps one model running, and this job has several", "Measure one of them")

@@ -29,6 +29,7 @@ from edgemeter.records.files import StrPath
 from edgemeter.records.frequency import khz_of
 from edgemeter.records.results.evaluation import Evaluation
 from edgemeter.records.results.measurement import Measurement, tokens_of
+from edgemeter.records.runtimes import is_microcontroller
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.loading import Model
 
@@ -50,8 +51,9 @@ class Predictor:
         name, stored = path.name.removesuffix(SUFFIX) + clock, read_predictor(path)
         if not clock:
             return Predictor(name, stored)
-        if not (stored.setup.simulator and stored.setup.frequency_khz):
-            raise EdgemeterError(name, "only a simulated core takes a clock", "Leave it out, or use `calibrate`")
+        if not ((stored.setup.simulator or is_microcontroller(stored.setup)) and stored.setup.frequency_khz):
+            cause = "only a simulated core or a microcontroller's CPU takes a clock"
+            raise EdgemeterError(name, cause, "Leave it out, or use `calibrate`")
         if not (khz := khz_of(clock[1:])):
             raise EdgemeterError(name, f"{clock[1:]!r} is not a clock", "Write 1.8GHz or 1800MHz")
         return Predictor(name, at_clock(stored, khz))

@@ -36,7 +36,7 @@ def catalogue_paths() -> list[Path]:
 
 
 def simulated_paths() -> list[Path]:
-    return sorted(SHIPPED.glob(f"cortex-*{SUFFIX}"))
+    return sorted(SHIPPED.glob(f"cortex-a*{SUFFIX}"))
 
 
 def _is_name(given: StrPath) -> bool:
@@ -52,7 +52,7 @@ def is_pattern(given: str) -> bool:
 
 
 def split_clock(given: StrPath) -> tuple[str, str]:
-    """`NAME@1.8GHz` is a simulated core at that clock. The second part is empty, or begins with the `@`."""
+    """`NAME@1.8GHz` is a predictor at that clock. The second part is empty, or begins with the `@`."""
     text = os.fspath(given)
     match = re.fullmatch(r"(.+)(@[0-9][0-9a-z. ]*)", text, re.IGNORECASE)
     is_file = text.endswith(SUFFIX) or os.path.exists(text)

@@ -125,8 +125,9 @@ class CostModels:
         precisions = [wanted.precision]
         while precisions[-1] != "float32":
             precisions.append(_NEAREST_PRECISION.get(precisions[-1], "float32"))
-        for precision, op in product(precisions, ops):
-            if found := [key for key in self._trained if key.op is op and key.precision == precision]:
+        alike = [key for key in self._trained if key.is_portable == wanted.is_portable]
+        for keys, precision, op in product((alike, self._trained), precisions, ops):
+            if found := [key for key in keys if key.op is op and key.precision == precision]:
                 best = max(found, key=lambda key: (_likeness(key.variant, wanted.variant), self._trained[key]))
                 return self._matches[best]
         return None

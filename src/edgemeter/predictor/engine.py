@@ -11,12 +11,13 @@ from msgspec.structs import replace
 from edgemeter.formats.catalog import is_for_language
 from edgemeter.formats.network.layers import Layers
 from edgemeter.graph.model import Graph
-from edgemeter.lowering.dialects import ANY_FORMAT
+from edgemeter.lowering.dialects import ANY_FORMAT, dialect_of
 from edgemeter.lowering.footprint import footprint
 from edgemeter.lowering.kernel_graph import KernelGraph, Rules
 from edgemeter.lowering.partitions import splits_models
 from edgemeter.lowering.passes import Cut
 from edgemeter.lowering.quantizers import is_quantized
+from edgemeter.lowering.static_memory import static_amounts
 from edgemeter.predictor.block_memo import BlockMemo
 from edgemeter.predictor.cost_models import CostModels
 from edgemeter.predictor.domain import OodScore
@@ -24,7 +25,7 @@ from edgemeter.predictor.estimating import Times, estimate_many
 from edgemeter.predictor.file import PredictorFile
 from edgemeter.predictor.kernel_table import KernelTable, kernel_table
 from edgemeter.predictor.lowering import blamed, lower_for, runs_unconverted
-from edgemeter.predictor.obstacles import about_model, about_ram, unsupported
+from edgemeter.predictor.obstacles import about_model, about_ram, about_room, unsupported
 from edgemeter.predictor.prediction import Basis, KernelCost, KernelsOnDemand, Prediction
 from edgemeter.predictor.prices import Prices
 from edgemeter.predictor.quantities.energy import EnergyModel, is_integer
@@ -36,7 +37,7 @@ from edgemeter.records.doubts import Doubt, worth_a_warning
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.quantities import ENERGY, Estimate
 from edgemeter.records.results.steps import audio_fields
-from edgemeter.records.runtimes import processor_of
+from edgemeter.records.runtimes import is_microcontroller, processor_of
 
 Outcome = Prediction | EdgemeterError
 
@@ -70,7 +71,10 @@ class Engine:
         self._ood_score = OodScore(stored.familiar) if stored.familiar else None
         self._basis = _basis_of(stored)
         self._unit = processor_of(stored.setup)
-        self._takes_blocks = not (self._is_for_language or splits_models(self.rules))
+        self._is_microcontroller = is_microcontroller(stored.setup)
+        converter = dialect_of(stored.model_format).converter
+        needs_whole_model = self._is_microcontroller or splits_models(self.rules) or (converter and converter.rewrite)
+        self._takes_blocks = not (self._is_for_language or needs_whole_model)
         self._lock = Lock()
         self._forget()
 
@@ -121,14 +125,24 @@ class Engine:
         lowered = pricing.lower(graph, self.rules, stored.model_format, frozenset(pricing.costs), pricing.precision)
         try:
             table = kernel_table(self._prices, graph, lowered, pricing.costs)
-            amounts = footprint(lowered)
-            table.memory = self._memory.estimate(amounts)
-            table.doubts = *about_ram(graph, amounts, stored), *about_model(graph, stored)
+            table.doubts = *self._add_memory(table, graph, lowered), *about_model(graph, stored)
         except EdgemeterError:
             raise
         except Exception as error:
             raise blamed(graph, error) from error
         return table
+
+    def _add_memory(self, table: KernelTable, graph: Graph, lowered: KernelGraph) -> list[Doubt]:
+        """Returns the doubts of whether the device has that much."""
+        stored = self.stored
+        amounts = footprint(lowered)
+        if not self._is_microcontroller:
+            table.memory = self._memory.estimate(amounts)
+            return list(about_ram(graph, amounts, stored))
+        amounts |= static_amounts(lowered)
+        table.memory = self._memory.estimate(amounts)
+        table.flash = stored.flash.estimate(amounts) if stored.flash else None
+        return [*about_room("ram", table.memory, stored.setup), *about_room("flash", table.flash, stored.setup)]
 
     def _outcome(
         self, workload: Workload, tables: list[KernelTable], every: Iterator[Times], pricing: Pricing
@@ -208,6 +222,7 @@ class Engine:
             memory_low_mb=memory_low_mb,
             memory_high_mb=memory_high_mb,
             runtime_memory_mb=self._runtime_mb,
+            flash_mb=table.flash.value if table.flash else None,
         )
         return self._with_energy(found, times) if self.stored.energy else found
 

@@ -20,7 +20,7 @@ from edgemeter.records.quantities import MB
 
 Array = NDArray[np.float64]
 
-_WHOLES = ("footprint", "model_traffic")
+_WHOLES = ("footprint", "model_traffic", "largest_tensor")
 _GROW_WITH_BATCH = ("rows", "reads", "writes")
 _PLACES = {name: place for place, name in enumerate(SIZE_FIELDS)}
 # What grows faster than the batch. A table of single runs shows nothing of that, so there each sample counts alone.
@@ -28,18 +28,24 @@ _BY_SAMPLE = "by_sample:"
 _MAX_FACTORS = 6
 
 
-def bytes_of(sizes: Array) -> tuple[Array, Array]:
-    """Each kernel's weights, and the tensors that it reads and writes."""
+def wholes_of(sizes: Array, owners: NDArray[np.intp]) -> list[Array]:
+    """For each model, in bytes: its weights, all that its kernels read and write, and the most that one writes.
+
+    `owners` has each kernel's model.
+    """
     weights, reads, writes, item = (
         sizes[:, _PLACES[name]] for name in ("weight_bytes", "reads", "writes", "item_bytes")
     )
-    return weights, (reads + writes) * item
+    footprint = np.bincount(owners, weights).astype(np.float64)
+    largest = np.zeros(len(footprint))
+    np.maximum.at(largest, owners, writes * item)
+    return [footprint, np.bincount(owners, (reads + writes) * item).astype(np.float64), largest]
 
 
 class Features(dict[str, Array]):
     """Columns by name, each worked out on first use.
 
-    `wholes` has `bytes_of`, summed over each kernel's model. It is empty where nothing reads those.
+    `wholes` has `wholes_of`, for each kernel's model. It is empty where nothing reads those.
     `tiles` has a row for each kernel, or is one Tile for all.
     """
 
@@ -142,6 +148,7 @@ _DERIVED: dict[str, Callable[[Features], Array]] = {
     "matrix_elements": lambda f: f["groups"] * f["taps"] * f["depth"] * f["columns"],
     "macs": lambda f: f["window_reads"] * f["columns"],
     "reduction": lambda f: f["depth"] * f["taps"],
+    "lines": lambda f: f["writes"] / f["inner_length"],
     "elements": lambda f: f["reads"] + f["writes"],
     "weight_elements": lambda f: f["weight_bytes"] / np.maximum(f["item_bytes"], 1),
     "cache_elements": lambda f: f["matrix_elements"] * (f["weight_bytes"] == 0),  # attention's second operand

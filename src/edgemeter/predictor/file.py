@@ -16,6 +16,7 @@ from edgemeter.lowering.dialects import ANY_FORMAT
 from edgemeter.lowering.footprint import AMOUNTS
 from edgemeter.lowering.rows import KernelKey
 from edgemeter.lowering.rules.table import unknown_rules
+from edgemeter.lowering.static_memory import STATIC_AMOUNTS
 from edgemeter.predictor.domain import TrainingDomain
 from edgemeter.predictor.features import is_feature
 from edgemeter.predictor.machine import Machine
@@ -89,6 +90,7 @@ class PredictorFile(msgspec.Struct, frozen=True, kw_only=True):
     credit: str | None = None  # the source and licence of its data
     familiar: TrainingDomain | None = None
     memory: MemoryModel | None = None
+    flash: MemoryModel | None = None  # of a microcontroller: the weights and the runtime's code
     energy: EnergyModel | None = None
     scalings: tuple[Scaling, ...] = ()  # to more threads. One with the threads of `setup` applies to every kernel
     machine: Machine | None = None
@@ -112,7 +114,7 @@ def scaled(stored: PredictorFile, scaling: Scaling) -> PredictorFile:
 
 
 def at_clock(stored: PredictorFile, khz: int) -> PredictorFile:
-    """As if all of its time, the memory's too, followed the clock."""
+    """As if all of its time, the memory's too, followed the clock. A run takes the same energy."""
     assert stored.setup.frequency_khz
     factor = stored.setup.frequency_khz / khz
 
@@ -124,6 +126,7 @@ def at_clock(stored: PredictorFile, khz: int) -> PredictorFile:
         stored,
         setup=msgspec.structs.replace(stored.setup, frequency_khz=khz),
         yardstick_ms=stored.yardstick_ms and stored.yardstick_ms * factor,
+        energy=stored.energy and stored.energy.slowed(factor),
         kinds={key: paced(model) for key, model in stored.kinds.items()},
     )
 
@@ -136,7 +139,8 @@ def _parsed(path: StrPath, text: str) -> PredictorFile:
     stored = decode_stored(path, text, "predictor", FORMAT_VERSION, PredictorFile, _REBUILD)
     stored = _from_version_2(stored) if stored.version <= 2 else stored
     used = {name for kind in stored.kinds.values() for name in (*kind.coefficients, *kind.limits)}
-    amounts = stored.memory.coefficients.keys() - AMOUNTS if stored.memory else ()
+    amounts = {name for each in (stored.memory, stored.flash) if each for name in each.coefficients}
+    amounts -= {*AMOUNTS, *STATIC_AMOUNTS}
     if unknown := sorted({*filterfalse(is_feature, used.union(stored.tree_features)), *amounts}):
         raise EdgemeterError(path, f"it uses features that this release lacks ({some(unknown)})", "Upgrade edgemeter")
     if unknown := unknown_rules(stored.rules):

@@ -44,6 +44,7 @@ class KernelTable(msgspec.Struct, gc=False):
     supplied: Sequence[KernelCost] = ()  # the costs that the user gave
     unsupported: Sequence[str] = ()
     dims: Mapping[str, int] | None = None
+    flash: Estimate | None = None
 
 
 class LoweredKernels(msgspec.Struct, gc=False):

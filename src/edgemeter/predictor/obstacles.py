@@ -1,6 +1,8 @@
 """The doubts that have no bound, and the certain failures: what keeps an estimate from settling a budget."""
 
 from collections.abc import Iterator, Mapping
+from pkgutil import resolve_name
+from typing import Literal
 
 from edgemeter.formats.catalog import FORMATS, is_for_language
 from edgemeter.graph.dependence import sizing_warning
@@ -8,12 +10,15 @@ from edgemeter.graph.model import Graph
 from edgemeter.lowering.dialects import ANY_FORMAT
 from edgemeter.predictor.file import PredictorFile
 from edgemeter.predictor.quantities.memory import runtime_memory
-from edgemeter.records.doubts import Doubt
+from edgemeter.records.doubts import Code, Doubt
 from edgemeter.records.errors import some
-from edgemeter.records.quantities import MB
-from edgemeter.records.runtimes import facts_of, runtime_title
+from edgemeter.records.quantities import MB, Estimate, megabytes
+from edgemeter.records.runtimes import facts_named, facts_of, runtime_title
+from edgemeter.records.setup import Setup
 
 _HELD = ("weights", "reordered_weights", "other_constants", "tables", "state", "live_tensors")
+_OVER: dict[str, Code] = {"ram": "over_ram", "flash": "over_flash"}
+_NEAR: dict[str, Code] = {"ram": "near_ram", "flash": "near_flash"}
 
 
 def about_model(graph: Graph, stored: PredictorFile) -> Iterator[Doubt]:
@@ -26,12 +31,23 @@ def about_model(graph: Graph, stored: PredictorFile) -> Iterator[Doubt]:
         message = f"this is the time on {runtime}, which neither reads {title} files nor has a converter for them"
         fix = f"use a predictor for a runtime that reads {title}, or give the model that this file was made from"
         yield Doubt("wrong_format", f"{message}; {fix}", "unbounded", graph.format)
+    elif lacking := _lacking_on_micro(graph, stored):
+        message = f"{runtime} has no kernel for {some(lacking)}; replace that, or register a kernel of your own"
+        yield Doubt("unsupported_op", message, "unbounded", ", ".join(lacking))
     if graph.sized_by:
         message = f"{sizing_warning(graph.sized_by)}; give real ones with --input NAME=FILE.npy"
         yield Doubt("data_dependent_size", message, "unbounded")
     if graph.has_stale_shapes:
         message = "its shapes are the stored ones, which a run may change; give a file that its runtime loads"
         yield Doubt("unchecked_shapes", message, "unbounded")
+
+
+def _lacking_on_micro(graph: Graph, stored: PredictorFile) -> list[str]:
+    """A model that edgemeter made or changed has no file, and its ops have no names of the format's."""
+    own = FORMATS.get(graph.format)
+    if not (facts_named(stored.setup.runtime).has_arena and own and own.micro and graph.path):
+        return []
+    return list(resolve_name(own.micro)(graph).lacks)
 
 
 def is_for_one_runtime(graph: Graph) -> bool:
@@ -52,6 +68,22 @@ def _can_reach(graph: Graph, stored: PredictorFile) -> bool:
 def unsupported(ops: list[str]) -> Doubt:
     message = f"the time of {some(ops)} is unknown, so the total is a lower bound; give it with --op-cost OP=MS"
     return Doubt("unsupported_op", message, "unbounded")
+
+
+def about_room(part: Literal["ram", "flash"], needed: Estimate | None, setup: Setup) -> Iterator[Doubt]:
+    """Of a microcontroller. The application needs some of each too, which is for a budget to say."""
+    title, limit = ("RAM", setup.ram_bytes) if part == "ram" else ("flash", setup.storage_bytes)
+    if not (needed and limit) or needed.high * MB <= limit:
+        return
+    device = f"{setup.product or 'the device'} has {megabytes(limit / MB)}"
+    if needed.low * MB > limit:
+        message = (
+            f"it needs {megabytes(needed.value)} of {title}, and {device}; use a smaller model, or external {title}"
+        )
+        yield Doubt(_OVER[part], message, "certain")
+    else:
+        message = f"it may need {megabytes(needed.high)} of {title}, and {device}; check with the runtime's own tools"
+        yield Doubt(_NEAR[part], message, "unbounded")
 
 
 def about_ram(graph: Graph, amounts: Mapping[str, float], stored: PredictorFile) -> Iterator[Doubt]:

@@ -92,6 +92,7 @@ class Prediction(Shown, frozen=True, kw_only=True):
     memory_low_mb: float | None = None
     memory_high_mb: float | None = None
     runtime_memory_mb: float | None = None  # that the runtime itself takes at its first model, besides
+    flash_mb: float | None = None  # of a microcontroller: the weights and the runtime's code
     energy_mj: float | None = None  # of one run, if the predictor's table had energies
     energy_low_mj: float | None = None
     energy_high_mj: float | None = None

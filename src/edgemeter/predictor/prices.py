@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from edgemeter.lowering.kernel_graph import KernelNode
 from edgemeter.lowering.rows import SIZE_FIELDS, KernelKey, Size
 from edgemeter.predictor.cost_models import CostModels
-from edgemeter.predictor.features import Array, Features, bytes_of
+from edgemeter.predictor.features import Array, Features, wholes_of
 
 ID_BYTES = 8
 # The columns of a priced kernel. The first four are times of one run. NUMBER is its key's, and OP its op's place.
@@ -59,7 +59,7 @@ class Prices:
         if not self.cost_models.reads_whole_model:
             return found
         is_distinct = twins == np.arange(len(twins))
-        wholes = [np.bincount(owners, each)[owners[is_distinct]] for each in bytes_of(found[:, 1:-1])]
+        wholes = [each[owners[is_distinct]] for each in wholes_of(found[:, 1:-1], owners)]
         distinct = found[is_distinct]
         factors = None if self.cost_models.trees_read_whole_model else distinct[:, -1]
         places: NDArray[np.intp] = (is_distinct.cumsum() - 1)[twins]

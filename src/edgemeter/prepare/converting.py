@@ -41,6 +41,9 @@ class Converted(NamedTuple):
 
 def convert(source: Source, target: Format, choices: Choices, tolerance: float, *, static: bool = False) -> Converted:
     """With `static`, or for a format that stores its shapes, every free dimension is fixed."""
+    if target.made_from not in (None, source.format.name) and not source.format.is_description:
+        cause = f"only {FORMATS[target.made_from or ''].title} models convert to .{target.name}"
+        raise EdgemeterError(source.name, cause, "Give the model that this one was made from")
     if not source.format.convert:
         fix = "TensorFlow, Keras and PyTorch convert to .tflite or .onnx, and all to .json"
         raise EdgemeterError(source.name, f"there is no converter from {source.format.title} to .{target.name}", fix)

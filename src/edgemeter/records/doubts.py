@@ -23,8 +23,10 @@ Code = Literal[
     "not_for_language",
     "past_context",
     "near_ram",
+    "near_flash",
     # A certain failure.
     "over_ram",
+    "over_flash",
 ]
 Kind = Literal["bounded", "unbounded", "certain"]
 

@@ -5,6 +5,8 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+_UNITS = {"KB": 1 << 10, "MB": 1 << 20, "GB": 1 << 30}
+
 
 class RuntimeOnUnit(NamedTuple):
     """A runtime, by its title, on a `cpu`, `gpu` or `npu`."""
@@ -20,6 +22,7 @@ class Hardware(NamedTuple):
     chip: str | None = None
     cores: str | None = None
     ram_bytes: int | None = None  # of the unit that was timed, or else the most that it is sold with
+    flash_bytes: int | None = None  # of a microcontroller
     year: int | None = None
     also_called: str | None = None
     runs: tuple[RuntimeOnUnit, ...] = ()  # what models are usually shipped on, whether or not the catalogue has it
@@ -44,8 +47,17 @@ def _record(row: dict[str, str]) -> Hardware:
         kind=known.get("kind"),
         chip=known.get("chip"),
         cores=known.get("cores"),
-        ram_bytes=round(float(known["ram_gb"]) * 2**30) if "ram_gb" in known else None,
+        ram_bytes=_bytes(known.get("ram")),
+        flash_bytes=_bytes(known.get("flash")),
         year=int(known["year"]) if "year" in known else None,
         also_called=known.get("also_called"),
         runs=tuple(RuntimeOnUnit(*each.split("/")) for each in row["runs"].split(", ")),
     )
+
+
+def _bytes(cell: str | None) -> int | None:
+    """As in `640 KB`."""
+    if cell is None:
+        return None
+    number, unit = cell.split()
+    return round(float(number) * _UNITS[unit])

@@ -50,7 +50,12 @@ def _millijoules(value: float) -> str:
     return f"{value:,.0f} mJ" if value >= 100 else f"{value:.3g} mJ"
 
 
+def megabytes(value: float) -> str:
+    """In KB below a megabyte, as a microcontroller's memory is given."""
+    return f"{value:,.1f} MB" if value >= 1 else f"{value * 1024:.{3 + (value > 0.97)}g} KB"
+
+
 TIME = Quantity("time", "ms", "max_ms", ("latency_ms", "low_ms", "high_ms"), False, ms)
-MEMORY = Quantity("memory", "MB", "max_mb", ("memory_mb", "memory_low_mb", "memory_high_mb"), True, "{:.1f} MB".format)
+MEMORY = Quantity("memory", "MB", "max_mb", ("memory_mb", "memory_low_mb", "memory_high_mb"), True, megabytes)
 ENERGY = Quantity("energy", "mJ", "max_mj", ("energy_mj", "energy_low_mj", "energy_high_mj"), False, _millijoules)
 QUANTITIES = TIME, MEMORY, ENERGY

@@ -1,9 +1,11 @@
 """What is known of each runtime that a Setup can name, whether or not edgemeter can drive it."""
 
+import re
 from typing import NamedTuple
 
 from edgemeter.records.setup import Setup
 
+_MICRO = "micro"  # the family of all that run with no operating system, and leave the weights in flash
 _WHOLE_SILU = ("chain:silu", "unify:silu")
 
 
@@ -22,6 +24,8 @@ class RuntimeFacts(NamedTuple):
     checked_by: str | None = None  # the program that times a language model on it
     context_mb: float = 300  # the most that its driver for a GPU or an NPU is taken to hold
     own_mb: float | None = None  # that it takes at its first model, whatever the model
+    kernels_of: str | None = None  # a runtime with the same library of kernels, whose costs a build starts from
+    has_arena: bool = False  # it is the runtime whose arena and ops a format's `micro` gives
 
     @property
     def takes(self) -> tuple[str, ...]:
@@ -55,13 +59,21 @@ _FACTS = {
     "ncnn": RuntimeFacts("ncnn", "ncnn", ("ncnn",)),
     "qnn": RuntimeFacts("QNN", "hexagon", converts=("tflite",)),
     "pytorch-mobile": RuntimeFacts("PyTorch Mobile", "pytorch"),
-    "executorch": RuntimeFacts("ExecuTorch", "executorch", ("pte",)),
+    "executorch": RuntimeFacts("ExecuTorch", "executorch", ("pte",), usual_delegate="xnnpack", kernels_of="litert"),
     "tensorrt": RuntimeFacts("TensorRT", "tensorrt", fuses=_COMPILERS_FUSE, context_mb=_CUDA_CONTEXT_MB),
     "pytorch": RuntimeFacts("PyTorch", "pytorch", on_gpu=("chain:silu",), context_mb=_CUDA_CONTEXT_MB),
     "coreml": RuntimeFacts("Core ML", "coreml", fuses=_COMPILERS_FUSE, also_called="core ml"),
     "bpu": RuntimeFacts("the BPU's runtime", "bpu", fuses=_COMPILERS_FUSE),
     "drpai": RuntimeFacts("DRP-AI TVM", "drpai", also_called="drp-ai"),
     "vivante": RuntimeFacts("the Vivante NPU's driver", "vivante", converts=("tflite",), also_called="tim-vx"),
+    "tflm": RuntimeFacts("TFLite Micro", _MICRO, ("tflite",), also_called="litert cmsis-nn", has_arena=True),
+    "cubeai": RuntimeFacts("STM32Cube.AI", _MICRO, ("tflite",), also_called="x-cube-ai"),
+    "stedgeai": RuntimeFacts("ST Edge AI", _MICRO, ("tflite",), also_called="neural-art"),
+    "microtvm": RuntimeFacts("microTVM", _MICRO, ("tflite",), also_called="cmsis-nn"),
+    "renesas": RuntimeFacts("Renesas's runtime", _MICRO, ("tflite",)),
+    "tinyengine": RuntimeFacts("TinyEngine", _MICRO, ("tflite",)),
+    "tinymaix": RuntimeFacts("TinyMaix", _MICRO, ("tflite",)),
+    "vela": RuntimeFacts("Vela", "vela", ("tflite",), also_called="ethos-u"),
     "llama.cpp": RuntimeFacts("llama.cpp", "llama.cpp", ("gguf",), checked_by="llama-bench"),
     "rkllm": RuntimeFacts("RKLLM", "rkllm", ("gguf",)),
     "mlx-lm": RuntimeFacts("MLX", "mlx"),
@@ -115,6 +127,8 @@ OTHER_HABITS: dict[str, float] = {
     "loading": 0.3,
     "live_tensors": 1.5,
 }
+# TFLite Micro's arena: the tensors, and its records of each op and of each channel's scale.
+ARENA_HABITS: dict[str, float] = {"live_tensors": 1, "kernels": 256 / 2**20, "channels": 8 / 2**20, "model": 1 / 1024}
 _HABITS_BY_FAMILY = {"tflite": "litert", "onnxruntime": "onnxruntime"}
 
 
@@ -125,6 +139,13 @@ def facts_of(setup: Setup) -> RuntimeFacts | None:
 def facts_named(runtime: str | None) -> RuntimeFacts:
     """Of one that is not known, all that is known is its name."""
     return _FACTS.get(runtime or "") or RuntimeFacts(runtime or "", runtime or "")
+
+
+def is_microcontroller(setup: Setup) -> bool:
+    """By its runtime, or else by its core."""
+    if facts := facts_of(setup):
+        return facts.family == _MICRO
+    return bool(re.search(r"(?i)cortex.?m[0-9]|esp32|rp2[0-9]{3}|stm32(?!mp)", setup.cpu or ""))
 
 
 def memory_habits(setup: Setup, *, is_for_language: bool) -> dict[str, float] | None:

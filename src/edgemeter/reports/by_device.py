@@ -7,7 +7,7 @@ from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.durations import ms
 from edgemeter.records.errors import printable, some
 from edgemeter.records.hardware import Hardware
-from edgemeter.records.quantities import ENERGY
+from edgemeter.records.quantities import ENERGY, megabytes
 from edgemeter.reports.terminal import table
 from edgemeter.reports.views import total
 
@@ -70,7 +70,7 @@ def _cells(found: Prediction) -> dict[str, str]:
         "fps": f"{found.fps:,.1f}" if found.fps and not found.real_time_factor else "",
         "tokens/s": f"{found.decode_tokens_per_s:,.1f}" if found.decode_tokens_per_s else "",
         "real-time factor": f"{found.real_time_factor:.3g}" if found.real_time_factor else "",
-        "memory": f"{found.memory_mb:,.0f} MB" if found.memory_mb else "",
+        "memory": megabytes(found.memory_mb) if found.memory_mb else "",
         "energy": ENERGY.shown(found.energy_mj) if found.energy_mj else "",
         "budget": _VERDICTS.get(found.verdict or "", ""),
     }

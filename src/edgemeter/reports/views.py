@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from edgemeter.records.durations import ms
-from edgemeter.records.quantities import ENERGY
+from edgemeter.records.quantities import ENERGY, MB, MEMORY, megabytes
 from edgemeter.records.results.measurement import in_words
 from edgemeter.records.runtimes import processor_of, runtime_title
 from edgemeter.records.setup import Setup
@@ -185,7 +185,7 @@ def _runs(found: "Measurement") -> list[tuple[str, str]]:
         ("start", f"load {ms(found.load_ms)}, first run {ms(found.first_run_ms)}"),
         ("runs", f"{found.runs or 'unknown'}, mean {ms(found.mean_ms)}, deviation {ms(found.std_ms)}"),
         ("spread", ", ".join(f"{name} {ms(value)}" for name, value in spread.items())),
-        ("memory", "unknown" if peak_mb is None else f"{peak_mb:.1f} MB at the peak{_runtimes_own(found)}"),
+        ("memory", "unknown" if peak_mb is None else f"{megabytes(peak_mb)} at the peak{_runtimes_own(found)}"),
     ]
 
 
@@ -242,12 +242,12 @@ def _prediction(found: "Prediction", top: int) -> View:
     rows = [*speeds(found), *_dims(found), ("predictor", f"{found.predictor} ({found.setup})")]
     if found.precision:
         rows.append(("as if quantized to", found.precision))
-    if found.memory_mb is not None:
-        interval = f"{found.memory_low_mb:.1f} to {found.memory_high_mb:.1f} MB"
+    if memory := MEMORY.of(found):
+        peak, low, high = map(megabytes, memory)
         context = f", with room for {found.context:,} tokens" if found.context else ""
-        rows.append(
-            ("memory", f"{found.memory_mb:.1f} MB at the peak (90% interval {interval}){context}{_runtimes_own(found)}")
-        )
+        rows.append(("memory", f"{peak} at the peak (90% interval {low} to {high}){context}{_runtimes_own(found)}"))
+    if found.flash_mb:
+        rows.append(("flash", f"{megabytes(found.flash_mb)}, for the weights and the runtime"))
     if energy := ENERGY.of(found):
         mj, low, high = map(ENERGY.shown, energy)
         includes = f", for {found.energy_includes}" if found.energy_includes else ""
@@ -300,11 +300,16 @@ def _comparison(found: "Comparison", top: int) -> View:
 
 
 def _outlook(found: "Advice") -> str:
-    budget, verdicts = f"the budget of {found.max_ms:g} ms", {option.verdict for option in found.options}
+    from edgemeter.records.results.advice import budget_words
+
+    budget = f"the budget of {budget_words(found)}"
+    verdicts = {option.verdict for option in found.options}
     if found.fits:
         return f"it is within {budget} already"
-    if found.latency_ms > found.max_ms:
+    if found.max_ms and found.latency_ms > found.max_ms:
         state = f"{ms(found.latency_ms - found.max_ms)} over {budget}"
+    elif found.max_mb and found.memory_mb and found.memory_mb > found.max_mb:
+        state = f"{megabytes(found.memory_mb - found.max_mb)} over {budget}"
     else:
         state = f"it is not sure to be within {budget}"
     if "fits" in verdicts:
@@ -320,18 +325,29 @@ def _advice(found: "Advice", top: int) -> View:
     options = found.options
     facts = [("predictor", f"{found.predictor} ({found.setup})")]
     facts += [("measured", ms(found.measured_ms))] if found.measured_ms else []
+    facts += [("memory", f"{megabytes(found.memory_mb)} at the peak")] if found.max_mb and found.memory_mb else []
     facts += [("accuracy", "not estimated: check it after any change")] if options else []
     is_measured, has_files = found.measured_ms is not None, any(option.file for option in options)
     rows: list[Sequence[str]] = []
     for number, each in enumerate(options, 1):
         first, *others = each.change.split("; ")
         cells = [ms(each.latency_ms), f"{each.low_ms:.3g} to {each.high_ms:.3g}", *[ms(each.measured_ms)] * is_measured]
+        cells += [_memory(each)] if found.max_mb else []
         cells += [each.verdict or "", "yes" if each.retrain else "no", *[each.file or ""] * has_files]
         rows += [[f"{number}. {first}", *cells], *([f"   and {other}", *[""] * len(cells)] for other in others)]
-    columns = ["option", "predicted", "90% interval", *["measured"] * is_measured, "budget", "retrain"]
-    columns += ["file"] * has_files
-    table = Table("Options", columns, rows, "<>>" + ">" * is_measured + "<" * (2 + has_files), cuts_names=False)
-    return View("Advice", found.model, ms(found.latency_ms), _outlook(found), facts, [table] * bool(rows))
+    columns = ["option", "predicted", "90% interval", *["measured"] * is_measured, *["memory"] * bool(found.max_mb)]
+    align = "<" + ">" * (len(columns) - 1) + "<" * (2 + has_files)
+    table = Table("Options", [*columns, "budget", "retrain", *["file"] * has_files], rows, align, cuts_names=False)
+    tables = [table] * bool(rows) + _peak_tensors(found, top)
+    return View("Advice", found.model, ms(found.latency_ms), _outlook(found), facts, tables)
+
+
+def _peak_tensors(found: "Advice", top: int) -> list[Table]:
+    rows = [
+        (each.name, each.op or "input", _shape(each.shape), each.dtype, megabytes(each.bytes / MB))
+        for each in found.peak_tensors[:top]
+    ]
+    return [Table("Tensors at the peak", ("tensor", "made by", "shape", "type", "size"), rows, "<<>>>")] * bool(rows)
 
 
 def _sweep(results: "Sequence[Prediction | Measurement]", top: int) -> View:
@@ -379,7 +395,7 @@ def _interval(found: Any) -> str:
 
 def _memory(found: Any) -> str:
     peak_mb = found.memory_mb if hasattr(found, "memory_mb") else found.peak_memory_mb
-    return "" if peak_mb is None else f"{peak_mb:.1f} MB"
+    return "" if peak_mb is None else megabytes(peak_mb)
 
 
 # By the name of the class, so that showing one kind of result imports no other.

@@ -4,7 +4,8 @@ from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.registry import Registry, records_in
 from edgemeter.runtimes.runtime import Runtime
 
-_FOLDERS = "litert onnxruntime benchmark_model armnn openvino tvm ncnn llama_cpp"  # a format's own runtime comes first
+# A format's own runtime comes first.
+_FOLDERS = "litert onnxruntime benchmark_model armnn openvino tvm ncnn llama_cpp executorch vela"
 RUNTIMES = Registry("runtime", Runtime, records_in("edgemeter.runtimes.{}:RUNTIME", _FOLDERS))
 
 USUAL_RUNTIME = RUNTIMES["litert"]  # for a model that no runtime reads, which is converted for it

@@ -38,6 +38,7 @@ go() {
 }
 $pin grep Cpus_allowed_list /proc/self/status; echo $marker 0
 """
+_MAX_RUNS = 2000
 _ACCELERATORS = ("gpu", "npu", "nnapi", "external", "GpuAcc")
 
 
@@ -217,6 +218,23 @@ class Program(Driver[Call]):
         if isinstance(found, EdgemeterError) or status:
             return failure(call.graph.name, name, text, how_it_ended(status))
         return msgspec.structs.replace(found, model=call.graph.name, setup=self.setup(found.setup))
+
+
+class CountedProgram(Program):
+    """It has no warm-up and no time limit, only a count of runs."""
+
+    def time(self, model: Call, runs: Runs) -> Measurement:
+        return super().time(model, self._counted(model, runs))
+
+    def profile(self, model: Call, runs: Runs) -> Measurement:
+        return super().profile(model, self._counted(model, runs))
+
+    def _counted(self, call: Call, runs: Runs) -> Runs:
+        """With the count that fills their time, by a trial."""
+        if not runs.seconds:
+            return runs
+        trial_ms = self.run(replace(call, runs=replace(runs, count=1))).latency_ms or 1
+        return replace(runs, count=min(max(int(1000 * runs.seconds / trial_ms), runs.count), _MAX_RUNS))
 
 
 def _first_delegate(delegate: str | None) -> str:

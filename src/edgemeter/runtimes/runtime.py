@@ -34,6 +34,7 @@ class Runtime:
 
     driver: str | None = None  # "module:Class", a `Driver`
     program: str | None = None  # the file's name of the benchmark program that the driver starts
+    is_estimate: bool = False  # the driver gives a compiler's figures, and no device runs the model
     where_to_get: str = "Install it there"
 
     def __post_init__(self) -> None:

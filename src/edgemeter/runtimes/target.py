@@ -39,6 +39,8 @@ class Target:
     def occupy(self) -> None:
         """Lock the device and pin its clock, until it is disconnected."""
         self.device.timeout_s = self.timeout_s
+        if self.runtime.is_estimate:
+            return
         self.device.lock(self.timeout_s)
         if self.frequency is not None and not self.device.is_simulated:
             self.device.pin(self.cpus, self.frequency)

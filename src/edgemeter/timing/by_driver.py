@@ -39,4 +39,5 @@ def measure_by_driver(driver: Driver[Any], job: Job, seconds: float) -> Measurem
             raise
         except EdgemeterError as error:
             warnings.append(f"no time per op: {error.cause}")
-    return replace(found, warnings=tuple(warnings), **job.described())
+    described = job.described() | {"doubts": job.doubts() + found.doubts}
+    return replace(found, warnings=tuple(warnings), **described)

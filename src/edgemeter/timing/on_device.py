@@ -72,6 +72,8 @@ def _group(
 ) -> list[Result]:
     target = jobs[0].target
     is_sustained = bool(jobs[0].sustain_s)
+    if target.runtime.is_estimate:
+        return _by_driver(jobs[0], seconds, yardstick_ms)
     before, too_hot = (target.device.state(), None) if is_sustained else cool_down(target.device)
     report(0)
     if target.uses_worker:

@@ -4,9 +4,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from edgemeter.formats.executorch import VIEW
 from edgemeter.formats.torch import ops as torch_ops
 from edgemeter.formats.torch.reader import described
 from edgemeter.graph.model import Node, Tensor, reading_op
+from edgemeter.graph.ops import Op
 
 # The names of the arguments after the first, as far as any is needed.
 _ARGUMENTS = {
@@ -29,7 +31,7 @@ _ARGUMENTS = {
 }
 _ALONG_AXES = "reduce", "rows"  # families whose second argument is `dim`
 _IN_ATEN = {
-    "executorch_prim.et_view": "view",
+    "executorch_prim.et_view": VIEW,
     "dim_order_ops._to_dim_order_copy": "_to_copy",
     "dim_order_ops._clone_dim_order": "clone",
     "dim_order_ops._empty_dim_order": "empty",
@@ -41,6 +43,7 @@ def nodes_of(operator: str, values: Sequence[Any], inputs: Sequence[Tensor], out
     name = operator.removeprefix("aten::").replace("::", ".")
     name = _IN_ATEN.get(name) or re.sub(r"(?<!^_to)_copy$", "", name)
     op = torch_ops.to_op(name)
+    op = Op.RESHAPE if op == Op.IDENTITY or name == VIEW else op  # even a clone or an alias is a copy here
     names = _ARGUMENTS.get(name, "dim" if op.family in _ALONG_AXES else "").split()
     given = {key: value for key, value in zip(names, values[1:], strict=False) if value is not None}
     with reading_op(name, outputs[0].name):

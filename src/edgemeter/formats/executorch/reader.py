@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from edgemeter.formats.executorch import portable
+from edgemeter.formats.executorch import XNNPACK, portable, schema
 from edgemeter.formats.executorch.xnnpack import read_delegate
 from edgemeter.formats.format import ReadOptions
 from edgemeter.formats.input_shapes import resolve_inputs
@@ -14,14 +14,11 @@ from edgemeter.graph.model import DamagedModel, Graph, Node, Tensor, check_count
 from edgemeter.graph.ops import Op
 from edgemeter.records.errors import EdgemeterError, some
 
-_DTYPES = dict(enumerate(["uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"]))
-_DTYPES |= {11: "bool", 12: "int8", 13: "uint8", 14: "int32", 15: "bfloat16", 27: "uint16", 28: "uint32", 29: "uint64"}
-# The members of the schema's unions.
-_INT, _BOOL, _DOUBLE, _TENSOR, _STRING, _INTS, _DOUBLES, _BOOLS, _TENSORS, _OPTIONAL_TENSORS = range(2, 12)
-_KERNEL_CALL, _DELEGATE_CALL, _FREE_CALL = 1, 2, 5
-_SCALARS, _PLAIN_LISTS = {_INT: "q", _BOOL: "?", _DOUBLE: "d"}, {_DOUBLES: "d", _BOOLS: "?"}
+_SCALARS, _PLAIN_LISTS = (
+    {schema.INT: "q", schema.BOOL: "?", schema.DOUBLE: "d"},
+    {schema.DOUBLES: "d", schema.BOOLS: "?"},
+)
 _HEADER_AT, _SEGMENTS_START_AT = 8, 24
-_XNNPACK = "XnnpackBackend"
 _LONGEST_LIST = 1 << 12
 
 
@@ -86,11 +83,11 @@ class _Method:
         delegates = self.plan.tables(7)
         for instruction in (each for chain in self.plan.tables(5) for each in chain.each_table(2)):
             kind, call = instruction.scalar(0, "B"), _member(instruction)
-            if kind == _KERNEL_CALL:
+            if kind == schema.KERNEL_CALL:
                 self._call_kernel(operators[call.scalar(0, "I")], call.vector(1, "I", _LONGEST_LIST))
-            elif kind == _DELEGATE_CALL:
+            elif kind == schema.DELEGATE_CALL:
                 self._call_delegate(delegates[call.scalar(0, "I")], call.vector(1, "I", _LONGEST_LIST))
-            elif kind != _FREE_CALL:
+            elif kind != schema.FREE_CALL:
                 fix = "Give the .pt2 file or the nn.Module that it came from"
                 raise EdgemeterError(self.path, "the branches and loops of an ExecuTorch program are not read", fix)
             check_count(len(self.nodes))
@@ -116,7 +113,7 @@ class _Method:
 
     def _call_delegate(self, delegate: Table, arguments: Sequence[int]) -> None:
         backend, blob = delegate.text(0), _member(delegate)
-        if backend == _XNNPACK:
+        if backend == XNNPACK:
             index = blob.scalar(1, "I")
             start = self._segments[index] if blob.scalar(0, "b") else self._inline[index].span(0)[0]
             prefix = f"xnnpack_{len(self.nodes)}"
@@ -128,17 +125,17 @@ class _Method:
         results = [place for place in places if self._tensor(place).variable]  # that nothing has written yet
         inputs = tuple(self._tensor(place) for place in places if place not in results)
         outputs = tuple(map(self._written, results))
-        self.nodes.append(Node(f"{backend}_{len(self.nodes)}", Op.CUSTOM, backend, inputs, outputs))
+        self.nodes.append(Node(f"{backend}_{len(self.nodes)}", Op.CUSTOM, backend, inputs, outputs, backend=backend))
 
     def tensors_at(self, places: Sequence[int]) -> list[Tensor]:
         return [self._tensor(each) for place in places for each in self._tensor_places(place)]
 
     def _tensor_places(self, place: int) -> list[int]:
         kind = self.values[place].scalar(0, "B")
-        if kind not in (_TENSORS, _OPTIONAL_TENSORS):
-            return [place] if kind == _TENSOR else []
+        if kind not in (schema.TENSORS, schema.OPTIONAL_TENSORS):
+            return [place] if kind == schema.TENSOR else []
         listed = _member(self.values[place]).vector(0, "i", _LONGEST_LIST)
-        return [each for each in listed if each >= 0 and self.values[each].scalar(0, "B") == _TENSOR]
+        return [each for each in listed if each >= 0 and self.values[each].scalar(0, "B") == schema.TENSOR]
 
     def _tensor(self, place: int) -> Tensor:
         """One that no op has written holds weights, or else the model's state."""
@@ -151,13 +148,13 @@ class _Method:
         return self._tensors[place]
 
     def _written(self, place: int) -> Tensor:
-        if self.values[place].scalar(0, "B") != _TENSOR:
+        if self.values[place].scalar(0, "B") != schema.TENSOR:
             raise DamagedModel(f"value {place} is no tensor")
         table = _member(self.values[place])
         self._is_dynamic |= bool(table.scalar(8, "b"))
         name = f"value_{place}" + (f"_{len(self.nodes)}" if place in self._tensors else "")
         shape = checked_shape(table.vector(2, "i", 64))
-        self._tensors[place] = Tensor(name, shape, _DTYPES.get(table.scalar(0, "b"), "unknown"))
+        self._tensors[place] = Tensor(name, shape, schema.DTYPES.get(table.scalar(0, "b"), "unknown"))
         return self._tensors[place]
 
     def _value(self, place: int) -> Any:
@@ -168,11 +165,11 @@ class _Method:
             return None
         if kind in _SCALARS:
             return table.scalar(0, _SCALARS[kind])
-        if kind == _INTS:  # each is the place of an integer
+        if kind == schema.INTS:  # each is the place of an integer
             return [_member(self.values[each]).scalar(0, "q") for each in table.vector(0, "q", 64)]
         if kind in _PLAIN_LISTS:
             return list(table.vector(0, _PLAIN_LISTS[kind], 64))
-        return table.text(0) if kind == _STRING else None
+        return table.text(0) if kind == schema.STRING else None
 
 
 def _member(table: Table) -> Table:

@@ -5,15 +5,16 @@ from collections.abc import Callable
 from struct import unpack_from
 from typing import NamedTuple
 
+from edgemeter.formats.executorch import VIEW, XNNPACK
 from edgemeter.formats.tflite.flatbuffer import Bytes, Table
 from edgemeter.graph.attrs import Attrs, Axis, MatMul, Pad, Reduce, Resize, Slice, Transpose, Window
 from edgemeter.graph.model import DamagedModel, Node, Quantization, Tensor, checked_shape, reading_op
 from edgemeter.graph.ops import Op
 
-_NO_VALUE = 0xFFFFFFFF
-_IS_INPUT, _IS_OUTPUT = 1, 2  # a value's flags
-_QUANTIZED_VALUE = 2
-_PER_CHANNEL, _PER_TENSOR = 1, 2
+NO_VALUE = 0xFFFFFFFF
+IS_INPUT, IS_OUTPUT = 1, 2  # a value's flags
+QUANTIZED_VALUE = 2
+PER_CHANNEL, PER_TENSOR = 1, 2
 _DTYPES = "unknown float32 float16 int8 uint8 int32 int8 int32 int4 dynamic int4 dynamic int32 float32 bfloat16"
 _CLAMPS = {(0.0, math.inf): Op.RELU, (0.0, 6.0): Op.RELU6}
 
@@ -38,7 +39,7 @@ def _concat(count: int) -> _Kind:
 
 
 # In the order of the schema's union.
-_KINDS = (
+KINDS = (
     _binary("Add", Op.ADD),
     _Kind("FullyConnected", Op.DENSE, (0, 1, 2), 3),
     _Kind("Softmax", Op.SOFTMAX),
@@ -82,7 +83,7 @@ _KINDS = (
     _Kind("Tanh", Op.TANH),
     _Kind("Exp", Op.EXP),
     _Kind("Sin", Op.SIN),
-    _Kind("Copy", Op.IDENTITY),
+    _Kind("Copy", Op.RESHAPE),
     _Kind("Cos", Op.COS),
 )
 
@@ -101,22 +102,22 @@ def read_delegate(data: Bytes, start: int, prefix: str, read: Argument, write: A
     for value in graph.each_table(2):
         table, tensor = _tensor(value, prefix)
         flags, place = table.scalar(5, "I"), table.scalar(4, "I")
-        if flags & (_IS_INPUT | _IS_OUTPUT):
-            outer = read(place) if flags & _IS_INPUT else write(place)
+        if flags & (IS_INPUT | IS_OUTPUT):
+            outer = read(place) if flags & IS_INPUT else write(place)
             outer.quantization = tensor.quantization or outer.quantization
             if outer.shape == tensor.shape:
                 tensor = outer
-            elif flags & _IS_INPUT:  # the program's has its channels last in memory
-                entering.append(Node(tensor.name, Op.RESHAPE, "view", (outer,), (tensor,)))
+            elif flags & IS_INPUT:  # the program's has its channels last in memory
+                entering.append(Node(tensor.name, Op.RESHAPE, VIEW, (outer,), (tensor,)))
             else:
-                leaving.append(Node(outer.name, Op.RESHAPE, "view", (tensor,), (outer,)))
+                leaving.append(Node(outer.name, Op.RESHAPE, VIEW, (tensor,), (outer,)))
         tensors[table.scalar(6, "I")] = tensor
     return [*entering, *filter(None, (_node(each, tensors) for each in graph.each_table(1))), *leaving]
 
 
 def _tensor(value: Table, prefix: str) -> tuple[Table, Tensor]:
     member = value.table(1)
-    is_quantized = value.scalar(0, "B") == _QUANTIZED_VALUE
+    is_quantized = value.scalar(0, "B") == QUANTIZED_VALUE
     if not member or not (table := member.table(0) if is_quantized else member):
         raise DamagedModel("a value of an XNNPACK delegate is empty")
     dtype = dict(enumerate(_DTYPES.split())).get(table.scalar(0, "h"), "unknown")
@@ -128,9 +129,9 @@ def _tensor(value: Table, prefix: str) -> tuple[Table, Tensor]:
 
 
 def _quantization(kind: int, table: Table) -> Quantization:
-    if kind == _PER_TENSOR:
+    if kind == PER_TENSOR:
         return Quantization(table.scalar(0, "f"), table.scalar(1, "i"))
-    if kind == _PER_CHANNEL:
+    if kind == PER_CHANNEL:
         return Quantization(None, 0, table.span(0, 4)[1] or table.scalar(3, "I"), table.scalar(1, "i"))
     return Quantization(None)
 
@@ -138,15 +139,15 @@ def _quantization(kind: int, table: Table) -> Quantization:
 def _node(entry: Table, tensors: dict[int, Tensor]) -> Node | None:
     """None for rounding a product's input as it runs, which elsewhere is part of that product."""
     number, table = entry.scalar(0, "B"), entry.table(1)
-    if not table or not 0 < number <= len(_KINDS):
+    if not table or not 0 < number <= len(KINDS):
         raise DamagedModel(f"an XNNPACK delegate has an op of kind {number}, which may be from a later ExecuTorch")
-    kind = _KINDS[number - 1]
+    kind = KINDS[number - 1]
     ids = (table.scalar(slot, "I") for slot in kind.inputs)
-    inputs, output = tuple(tensors[each] for each in ids if each != _NO_VALUE), table.scalar(kind.output, "I")
+    inputs, output = tuple(tensors[each] for each in ids if each != NO_VALUE), table.scalar(kind.output, "I")
     if tensors[output].dtype == "dynamic":
         tensors[output] = inputs[0]
         return None
-    node = Node(tensors[output].name, kind.op, f"XNN{kind.name}", inputs, (tensors[output],))
+    node = Node(tensors[output].name, kind.op, f"XNN{kind.name}", inputs, (tensors[output],), backend=XNNPACK)
     limits = entry.table(3)
     clamp = _CLAMPS.get((limits.scalar(0, "f"), limits.scalar(1, "f")), Op.CLIP) if limits else None
     with reading_op(node.source_op, node.name):

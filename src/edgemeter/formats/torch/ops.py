@@ -256,7 +256,7 @@ def _pool(node: Node, given: Mapping[str, Any]) -> Window | Reduce | None:
         kernel = _each(given["kernel_size"], count, 1)
         strides = _each(given.get("stride") or kernel, count, 1)
     dilations, pads = _each(given.get("dilation"), count, 1), _each(given.get("padding"), count, 0) * 2
-    return Window(False, kernel, strides, dilations, pads)
+    return Window(False, kernel, strides, dilations, pads, counts_pads=given.get("count_include_pad", True))
 
 
 def _recurrent(node: Node, given: Mapping[str, Any]) -> Recurrent:

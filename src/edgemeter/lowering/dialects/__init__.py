@@ -1,6 +1,7 @@
 """The Dialect of each family of runtimes."""
 
 from edgemeter.formats.catalog import FORMATS
+from edgemeter.lowering.dialects.executorch import EXECUTORCH
 from edgemeter.lowering.dialects.ncnn import NCNN
 from edgemeter.lowering.dialects.onnx import ONNX
 from edgemeter.lowering.dialects.tflite import TFLITE
@@ -12,6 +13,7 @@ _DIALECTS = {
     "tflite": TFLITE,
     "onnx": ONNX,
     "ncnn": NCNN,
+    "pte": EXECUTORCH,
     ANY_FORMAT: TFLITE._replace(converter=Converter(TO_ANY, channels_last=True)),
 }
 

@@ -22,6 +22,11 @@ class EnergyModel(msgspec.Struct, frozen=True, kw_only=True):
     integer_watts: _Watts
     includes: str | None = None  # what was on the meter
 
+    def slowed(self, factor: float) -> "EnergyModel":
+        """For a clock at which a run takes `factor` times as long."""
+        watts = {"float_watts": self.float_watts / factor, "integer_watts": self.integer_watts / factor}
+        return msgspec.structs.replace(self, **watts)
+
     def estimate(self, ms: Estimate, integer_share: float) -> Estimate:
         watts = self.float_watts + integer_share * (self.integer_watts - self.float_watts)
         reach = Z90 * self.spread

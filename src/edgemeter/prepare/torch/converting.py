@@ -1,8 +1,9 @@
-"""A PyTorch model to ONNX, with PyTorch's exporter, or to TFLite, with litert-torch."""
+"""A PyTorch model to ONNX with PyTorch's exporter, to TFLite with litert-torch, or by its target's own exporter."""
 
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path, PurePosixPath
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
@@ -30,11 +31,16 @@ def convert(source: Source, target: Format, choices: Choices, tolerance: float, 
 
     program = program_of(source, choices.feeding.shapes, choices.signature)
     shapes = {key: tuple(shape) for key, shape in choices.feeding.shapes.items()}
-    if target is not TFLITE:
+    if target.write_program:
+        data = resolve_name(target.write_program)(source.name, _fixed(source, program, shapes))
+        graph = read_result(source, target.name, data, {})
+    elif target is not TFLITE:
         graph = read_result(source, target.name, serialized(source.name, to_onnx(source, program)), shapes)
     else:
         graph = read_result(source, target.name, to_tflite(source, program, shapes), {})
     slots = with_examples(source, program, slots_of(graph))
+    if target.write_program:  # its inputs have no names
+        slots = [slot._replace(name=name) for slot, name in zip(slots, _traced(program), strict=True)]
     samples = gather(source.name, slots, choices.feeding, source.notes, most=MAX_CHECKED)
     reference = reference_of(source, program, [tensor.name for tensor in graph.outputs], samples)
     return Converted(graph, check_file(reference, graph, tolerance, source.warnings))
@@ -111,15 +117,35 @@ def _always(example: Any, *_: object) -> Any:
     return example
 
 
+def _has_free_sizes(program: Any) -> bool:
+    return not all(isinstance(size, int) for each in _traced(program).values() for size in each.shape)
+
+
+def _ones(source: Source, program: Any, shapes: InputShapes) -> tuple[Any, ...]:
+    """A tensor for each of the program's, with any free dimensions at their sizes in `shapes`."""
+    torch = need("torch", source.name)
+    traced = _traced(program)
+    sizes = {name: tuple(each.shape) for name, each in traced.items()}
+    if _has_free_sizes(program):
+        sizes = {tensor.name: tensor.dims for tensor in read_module(source.name, program, shapes).inputs}
+    return tuple(torch.ones(sizes[name], dtype=each.dtype) for name, each in traced.items())
+
+
+def _fixed(source: Source, program: Any, shapes: InputShapes) -> Any:
+    """The program with only tensors for inputs, each of one shape."""
+    if len(_traced(program)) == len(_arguments(program)) and not _has_free_sizes(program):
+        return program
+    torch = need("torch", source.name)
+    with quietly():
+        return torch.export.export(_flat(torch, program), _ones(source, program, shapes))
+
+
 def to_tflite(source: Source, program: Any, shapes: InputShapes) -> bytes:
     """With the program's own names for its inputs. Integers of 64 bits become those of 32, which devices support."""
     torch = need("torch", source.name)
     traced = _traced(program)
     converter = need("litert_torch", source.name)
-    sizes = {name: tuple(each.shape) for name, each in traced.items()}
-    if not all(isinstance(size, int) for each in sizes.values() for size in each):
-        sizes = {tensor.name: tensor.dims for tensor in read_module(source.name, program, shapes).inputs}
-    examples = tuple(torch.ones(sizes[name], dtype=each.dtype) for name, each in traced.items())
+    examples = _ones(source, program, shapes)
     try:
         with quietly():
             converter.convert(_flat(torch, program), examples).export(path := source.scratch("converted.tflite"))

@@ -248,6 +248,8 @@ def with_budget(found: Measurement, budget: Budget) -> Measurement:
     figures[MEMORY] = "the peak", found.peak_memory_mb
     with suppress(EdgemeterError):
         figures[TIME] = f"p{percent:g}", found.percentile(percent)
+    if found.setup.simulator:  # every run is the same
+        figures[TIME] = "the estimate", found.latency_ms
     if found.sustained_ms and found.sustained_ms > (figures[TIME][1] or 0):
         figures[TIME] = "the sustained time", found.sustained_ms
     judgements = [judge_measured(each, limit, *figures[each], found.doubts) for each, limit in budget.limits()]

@@ -1,7 +1,6 @@
 """Starting Arm NN's `ExecuteNetwork`. It has no warm-up and no time limit, only a count of runs."""
 
 import re
-from dataclasses import replace
 
 from msgspec.structs import replace as replaced
 
@@ -9,14 +8,12 @@ from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.results.measurement import Measurement
 from edgemeter.records.setup import Setup
 from edgemeter.runtimes.armnn import log as armnn
-from edgemeter.runtimes.driver import Runs
-from edgemeter.runtimes.program import Call, Program
+from edgemeter.runtimes.program import Call, CountedProgram
 
 _BACKENDS = "CpuAcc,CpuRef"
-_MAX_RUNS = 2000
 
 
-class ExecuteNetwork(Program):
+class ExecuteNetwork(CountedProgram):
     parser = armnn.PARSER
 
     def arguments(self, call: Call) -> list[str]:
@@ -29,19 +26,6 @@ class ExecuteNetwork(Program):
         )
         profile = ["-e"] if call.profile else []
         return ["-m", call.path, "-c", backends, "--iterations", str(call.runs.count + 1), "-N", *threads, *profile]
-
-    def time(self, model: Call, runs: Runs) -> Measurement:
-        return super().time(model, self._counted(model, runs))
-
-    def profile(self, model: Call, runs: Runs) -> Measurement:
-        return super().profile(model, self._counted(model, runs))
-
-    def _counted(self, call: Call, runs: Runs) -> Runs:
-        """With the count that fills their time, by a trial."""
-        if not runs.seconds:
-            return runs
-        trial_ms = self.run(replace(call, runs=replace(runs, count=1))).latency_ms or 1
-        return replace(runs, count=min(max(int(1000 * runs.seconds / trial_ms), runs.count), _MAX_RUNS))
 
     def setup(self, told: Setup) -> Setup:
         """Only a profile shows the backends in use. Without one, they are those of the CPU that it was offered."""

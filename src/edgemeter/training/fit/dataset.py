@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
 from edgemeter.lowering.rows import KernelKey, Row
-from edgemeter.predictor.features import Array, Features, bytes_of
+from edgemeter.predictor.features import Array, Features, wholes_of
 from edgemeter.predictor.machine import USUAL_MACHINE, USUAL_TILE, Machine, Tile
 from edgemeter.training.fit.prior import Term
 
@@ -42,7 +42,7 @@ class Dataset:
         self.probe = np.repeat(np.arange(len(models)), [len(model.keys) for model in models])
         self.times = np.concatenate([model.times for model in models]).astype(np.float64)
         self._sizes = np.concatenate([model.sizes for model in models])
-        self._wholes = [np.bincount(self.probe, each).astype(np.float64) for each in bytes_of(self._sizes)]
+        self._wholes = wholes_of(self._sizes, self.probe)
         codes = {key: i for i, key in enumerate(sorted({key for model in models for key in model.keys}))}
         coded = np.array([codes[key] for model in models for key in model.keys])
         self.members: dict[KernelKey, NDArray[np.intp]] = {key: np.flatnonzero(coded == i) for key, i in codes.items()}

@@ -12,7 +12,7 @@ from edgemeter.lowering.rows import KernelKey
 from edgemeter.predictor.cost_models import CostModels
 from edgemeter.predictor.estimating import estimate_known
 from edgemeter.predictor.file import PredictorFile
-from edgemeter.records.runtimes import facts_named, facts_of, processor_of
+from edgemeter.records.runtimes import facts_named, facts_of, is_microcontroller, processor_of
 from edgemeter.records.setup import Setup
 from edgemeter.training.fit.holdout import Timed
 from edgemeter.training.fit.prior import Prior, kin_prior, table_prior
@@ -29,6 +29,7 @@ def _kind(setup: Setup) -> dict[str, object]:
     """What a device shares with its kin, the weightiest first. None is unknown."""
     processor, facts = processor_of(setup), facts_of(setup)
     return {
+        "is_microcontroller": is_microcontroller(setup),
         "processor": processor,
         "runtime": facts.family if facts else setup.runtime,
         "is_threaded": setup.threads > 1 if setup.threads and processor == "cpu" else None,

@@ -11,6 +11,7 @@ import msgspec
 
 from edgemeter.formats.catalog import is_for_language
 from edgemeter.graph.ops import Op
+from edgemeter.lowering.kernels import CALL_KEY
 from edgemeter.lowering.rows import KernelKey
 from edgemeter.records.runtimes import MEMORY_HABITS, OTHER_HABITS, facts_named
 
@@ -101,13 +102,14 @@ def _with_terms(prior: Prior, keys: Iterable[KernelKey]) -> Prior:
             if term.op in prior.like_sums:
                 grouped = grouped._replace(op=Op.ADD, kind=f"add/{term.precision}/same")
                 cost /= _FILE.passes.get(Op(term.op), 1) if _is_lookup(term) else 1
-            costs[grouped] = cost * prior.scales.get(term.op, 1) * prior.scales.get(term.resource, 1)
+            scales = (prior.scales.get(name, 1) for name in (term.op, term.resource, term.precision))
+            costs[grouped] = cost * math.prod(scales)
     return msgspec.structs.replace(prior, costs=costs)
 
 
 def table_prior(group: str, keys: Iterable[KernelKey]) -> Prior:
     """For a runtime on a kind of processor, as in `hexagon npu`."""
-    usual = _KIN.priors[group.rpartition(" ")[2]]
+    usual = _KIN.priors.get(group) or _KIN.priors[group.rpartition(" ")[2]]
     own = _KIN.runtimes.get(group, _Differences())
     prior = msgspec.structs.replace(
         usual,
@@ -148,11 +150,17 @@ def knows_memory(runtime: str | None) -> bool:
     return runtime in MEMORY_HABITS
 
 
-def memory_prior(runtime: str | None, key: KernelKey) -> Prior:
-    term, copies = next(iter(costs_of(key))), MEMORY_HABITS.get(runtime or "", OTHER_HABITS)
+def memory_prior(runtime: str | None) -> Prior:
     usual = "memory" if knows_memory(runtime) else "unknown_memory"
-    prior = _FILE.priors["decoder_memory" if any(map(is_for_language, facts_named(runtime).takes)) else usual]
-    return msgspec.structs.replace(prior, costs={term._replace(feature=name): each for name, each in copies.items()})
+    name = "decoder_memory" if any(map(is_for_language, facts_named(runtime).takes)) else usual
+    return amounts_prior(name, MEMORY_HABITS.get(runtime or "", OTHER_HABITS))
+
+
+def amounts_prior(name: str, copies: Mapping[str, float]) -> Prior:
+    """`copies` says how many are expected of each amount of data."""
+    term = next(iter(costs_of(CALL_KEY)))
+    costs = {term._replace(feature=amount): each for amount, each in copies.items()}
+    return msgspec.structs.replace(_FILE.priors[name], costs=costs)
 
 
 def work_of(key: KernelKey) -> str:
@@ -163,6 +171,8 @@ def work_of(key: KernelKey) -> str:
 def _classes(key: KernelKey) -> tuple[str, str]:
     """Its class of work, and the class in `prior.toml` that has its terms."""
     family = str(key.op.family)
+    if key.is_portable:
+        return ("portable_copy",) * 2 if family in ("reshape", "copy") else ("portable", "portable")
     if family == "recurrent" or (family == "matmul" and key.variant == "vector"):
         return "vector", "vector"
     if key.op == Op.DEPTHWISE_CONV:

@@ -12,6 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from edgemeter.predictor.machine import Machine
+from edgemeter.records.runtimes import facts_named
 from edgemeter.training.fit.dataset import Dataset
 from edgemeter.training.fit.prior import Coefficients, Prior, Term, load_prior, work_of
 from edgemeter.training.fit.solver import Fit
@@ -26,7 +27,7 @@ _FIRMER = 0.8  # recorded costs are nearer the truth than those, so they are let
 
 def recorded_costs(runtime: str | None) -> Coefficients:
     """Empty for a runtime that was never recorded."""
-    return _by_runtime().get(runtime or "", {})
+    return _by_runtime().get(facts_named(runtime).kernels_of or runtime or "", {})
 
 
 @cache

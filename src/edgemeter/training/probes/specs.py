@@ -12,6 +12,7 @@ from edgemeter.training.probes import deployed as deployed_probes
 from edgemeter.training.probes import hybrids as hybrid_probes
 from edgemeter.training.probes import layers as layer_probes
 from edgemeter.training.probes import networks as network_probes
+from edgemeter.training.probes import portable as portable_probes
 from edgemeter.training.probes import staged as staged_probes
 from edgemeter.training.probes import streams as stream_probes
 from edgemeter.training.probes import survey as survey_probes
@@ -27,6 +28,7 @@ _MODULES = (
     hybrid_probes,
     staged_probes,
     deployed_probes,
+    portable_probes,
 )
 _GENERATORS: list[ProbeGenerator] = [generator for module in _MODULES for generator in module.GENERATORS]
 _MAX_ELEMENTS = 4e6

@@ -94,7 +94,8 @@ class Intervals:
 
     def _errors_of(self, table):
         near = _domain(table.name)[0].near
-        judged = self._judged(table)
+        if not (judged := self._judged(table)):
+            return Errors(np.zeros(0), np.zeros(0), np.zeros(0), np.zeros(0, str))
         return Errors(
             np.log([ms / row.ms for row, ms, _ in judged]),
             np.array([unfamiliarity(distance, near) for _, _, distance in judged]),

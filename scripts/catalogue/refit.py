@@ -133,9 +133,9 @@ def main():
     }
     LEARNED.write_bytes(msgspec.json.encode(learned) + b"\n")
     released = {path.stem for path in catalogue_paths()}  # users' programs name these, so they stay
+    intervals = Intervals(left_out)
     for path in catalogue_paths():
         path.unlink()
-    intervals = Intervals(left_out)
     for table in (each for each in tables if each.is_shipped):
         compared = [scored for _, scored in intervals.comparisons(table)]
         found = replace(score(compared), models=(), raw=None) if compared else None

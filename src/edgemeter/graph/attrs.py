@@ -27,6 +27,7 @@ class Window(Image, frozen=True):
     groups: int = 1
     same: bool = False  # in a generated model: the pads are to be written as SAME
     counts_pads: bool = True  # an average divides by the whole window, even where part of that is padding
+    rounds_up: bool = False  # a pool takes a last step that overhangs the image
 
 
 class BatchNorm(Image, frozen=True):

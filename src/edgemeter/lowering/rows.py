@@ -8,7 +8,7 @@ from edgemeter.graph.ops import Op, ops_named
 
 BLAS_ROWS = 32  # from which llama.cpp hands a product to BLAS, or to a GPU's tiles
 FLASH_TILE_ROWS = 64  # from which its flash attention on a CPU takes the queries in tiles
-_PORTABLE = "portable"
+PORTABLE = "portable"  # starts the variant of a kernel in a runtime's plain code
 CLAMPS = ops_named("relu relu6 clip")
 # With the bytes of a weight.
 PACKED_PRECISIONS = {f"int{bits}_{way}": bits / 8 for bits in range(2, 9) for way in ("blocks", "float")}
@@ -32,12 +32,7 @@ class KernelKey(str):
 
     @property
     def is_portable(self) -> bool:
-        return self.variant.startswith(_PORTABLE)
-
-    def portable(self) -> "KernelKey":
-        """Of the same work in a runtime's plain code. That has one path for every reshape, and for every window."""
-        has_one_path = self.op.family in ("reshape", "conv") or not self.variant
-        return KernelKey.of(self.op, self.precision, _PORTABLE if has_one_path else f"{_PORTABLE}_{self.variant}")
+        return self.variant.startswith(PORTABLE)
 
 
 @lru_cache(1 << 12)

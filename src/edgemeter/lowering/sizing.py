@@ -13,6 +13,7 @@ from edgemeter.graph.ops import WEIGHTED_FAMILIES, Op, ops_named
 from edgemeter.lowering.images import as_converted
 from edgemeter.lowering.kernel_graph import KernelGraph, KernelNode
 from edgemeter.lowering.loops import SIZERS
+from edgemeter.lowering.portable import portable_key
 from edgemeter.lowering.rows import CLAMPS, PACKED_PRECISIONS, KernelKey, Size
 
 _SAMPLES_INPUT = ops_named("gather gather_nd gather_elements slice shape")
@@ -21,7 +22,7 @@ _COUNTS = ("rows", "columns", "depth", "groups", "taps", "window_span", "width",
 
 # The sizers of these families read only the fields of `_form_of`, and the shapes and types of the tensors.
 _SIZED_BY_SHAPES = frozenset(("conv", "pool", "binary", "unary", "reduce"))
-_form_of = attrgetter("op", "attrs", "order", "layout", "input_layout", "epilogue", "from_qdq", "is_portable")
+_form_of = attrgetter("op", "attrs", "order", "layout", "input_layout", "epilogue", "from_qdq")
 MOST_REMEMBERED = 1 << 14
 _sized: dict[tuple[object, ...], tuple[KernelKey, Size]] = {}
 
@@ -38,7 +39,7 @@ def size_kernels(graph: KernelGraph) -> None:
         result = kernel.outputs[0]
         data = kernel.inputs[0] if kernel.inputs else result
         reuses_input = graph.uses.get(data) == 1 and data in graph.producer
-        if kernel.family not in _SIZED_BY_SHAPES or result.quantization or len(kernel.outputs) > 1:
+        if kernel.family not in _SIZED_BY_SHAPES or result.quantization or len(kernel.outputs) > 1 or kernel.is_portable:
             _size(graph, kernel, batch, reuses_input)
             continue
         signature: tuple[object, ...] = _form_of(kernel), result.shape, result.dtype, batch, reuses_input
@@ -89,7 +90,7 @@ def _size(graph: KernelGraph, kernel: KernelNode, batch: int, reuses_input: bool
         op, variant, (inputs[0] if inputs else result).dtype, weights, result.dtype, kernel.from_qdq, kernel.epilogue
     )
     if kernel.is_portable:
-        kernel.key = kernel.key.portable()
+        kernel.key = portable_key(kernel, size)
     kernel.size = size
     return True
 

@@ -22,8 +22,8 @@ _IN_FLOAT = _IN_EIGHT_BITS | ops_named(
     "matmul div maximum minimum prelu average_pool resize pad softmax sigmoid tanh gelu hard_swish leaky_relu "
     "abs neg square sqrt rsqrt exp log sin cos floor ceil"
 )
-# PyTorch's names of the views that stay copies, and of the pools whose windows are uneven.
-_NEVER_TAKEN = frozenset((UNDELEGATED, "squeeze", "unsqueeze", "select", "alias", "as_strided", "adaptive_avg_pool2d"))
+# PyTorch's names of the views that stay copies.
+_NEVER_TAKEN = frozenset((UNDELEGATED, "squeeze", "unsqueeze", "select", "alias", "as_strided"))
 _MOST_PARTS = 5  # of one concatenation
 
 
@@ -77,7 +77,7 @@ class Decomposition:
             case Op.CONV | Op.DEPTHWISE_CONV | Op.CONV_TRANSPOSE:
                 return len(data.dims) == 4 and self._is_stored(node.inputs[1])
             case Op.AVERAGE_POOL:
-                return len(data.dims) == 4 and not (attrs.counts_pads and any(attrs.pads))
+                return len(data.dims) == 4 and not (attrs.rounds_up or (attrs.counts_pads and any(attrs.pads)))
             case Op.MAX_POOL:
                 return len(data.dims) == 4 and all(a <= b for a, b in zip(attrs.strides, attrs.kernel, strict=True))
             case Op.GLOBAL_AVERAGE_POOL:
@@ -167,8 +167,13 @@ class Decomposition:
         data, result = node.inputs[0], node.outputs[0]
         if self._anchor(node, _TAKE_A_CLAMP - {Op.ADD, Op.SUB}):
             return self._drop(node)
-        if len(data.dims) not in (3, 4) or node.attrs.channels_last or node.source_op == UNDELEGATED:
+        if len(data.dims) not in (2, 3, 4) or node.attrs.channels_last or node.source_op == UNDELEGATED:
             return self._keep(node)
+        if len(data.dims) == 2:
+            image = replace(result, name=f"{result.name}/image", shape=(*data.dims, 1, 1))
+            self._batch_norm(replace(node, inputs=(self._view(data, image.dims),), outputs=(image,)))
+            self._step(Op.RESHAPE, image, result=result, spelled="view")
+            return None
         count, ones = data.dims[1], (1,) * (len(data.dims) - 2)
         weights = Tensor(f"{result.name}/scale", (count, 1, *ones), data.dtype, constant=True)
         window = Window(False, ones, ones, ones, (0, 0) * len(ones), count)
@@ -267,6 +272,15 @@ class Decomposition:
         operands = (step(Op.MUL, data, factor), gains[0]) if gains else (data, factor)
         step(Op.MUL, *operands, result=node.outputs[0])
 
+    def _vector_norm(self, node: Node) -> None:
+        if node.source_op in ("var", "std"):
+            return self._keep(node)
+        data, result = node.inputs[0], node.outputs[0]
+        squares = self._step(Op.POW, data, self._number(data, 2))
+        total = self._step(Op.SUM, squares, shape=result.dims, attrs=node.attrs)
+        self._step(Op.POW, total, self._number(total, 0.5), result=result)
+        return None
+
     def _pow(self, node: Node) -> None:
         exponent = node.inputs[-1].value
         is_square = exponent is not None and exponent.size == 1 and exponent == 2 and node.source_op != UNDELEGATED
@@ -328,6 +342,7 @@ _RULES: dict[Op, Callable[[Decomposition, Node], None]] = {
     Op.SILU: Decomposition._silu,
     Op.HARD_SIGMOID: Decomposition._hard_sigmoid,
     Op.RMS_NORM: Decomposition._rms_norm,
+    Op.REDUCE_NORM: Decomposition._vector_norm,
     Op.POW: Decomposition._pow,
     Op.SLICE: Decomposition._slice,
     Op.UNPACK: Decomposition._unpack,

@@ -107,7 +107,7 @@ def _moving(node: Node) -> list[Any] | None:
         case Op.GATHER if data.constant:
             return ["embedding.out", [data, *others, -1, False, False]]
         case Op.GATHER:
-            return ["index.Tensor_out", [data, OptionalTensors(others)]]
+            return ["index.Tensor_out", [data, OptionalTensors([None] * attrs.axis + others)]]
         case Op.GATHER_ELEMENTS:
             return ["gather.out", [data, attrs.axis, *others, False]]
         case Op.RESIZE:
@@ -140,5 +140,5 @@ def _weighted(node: Node) -> list[Any] | None:
     return None
 
 
-class OptionalTensors(list[Tensor]):
+class OptionalTensors(list[Tensor | None]):
     """A list of tensors, of which any could be left out."""

@@ -121,7 +121,7 @@ class _Program:
                 return schema.TENSOR, self._tensor(given)
             case list():
                 kind = schema.OPTIONAL_TENSORS if isinstance(given, OptionalTensors) else schema.TENSORS
-                return kind, {0: _places(list(map(self._value, given)))}
+                return kind, {0: _places([-1 if each is None else self._value(each) for each in given])}
             case tuple():
                 return schema.INTS, {0: np.array(list(map(self._value, given)), np.int64)}
             case bool():

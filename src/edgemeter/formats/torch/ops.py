@@ -256,7 +256,8 @@ def _pool(node: Node, given: Mapping[str, Any]) -> Window | Reduce | None:
         kernel = _each(given["kernel_size"], count, 1)
         strides = _each(given.get("stride") or kernel, count, 1)
     dilations, pads = _each(given.get("dilation"), count, 1), _each(given.get("padding"), count, 0) * 2
-    return Window(False, kernel, strides, dilations, pads, counts_pads=given.get("count_include_pad", True))
+    counts_pads, rounds_up = given.get("count_include_pad", True), given.get("ceil_mode", False)
+    return Window(False, kernel, strides, dilations, pads, counts_pads=counts_pads, rounds_up=rounds_up)
 
 
 def _recurrent(node: Node, given: Mapping[str, Any]) -> Recurrent:

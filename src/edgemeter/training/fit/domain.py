@@ -46,7 +46,7 @@ def domain_of_families(models: Sequence[Kernels], families: Sequence[str]) -> tu
     labels = np.array(families)
     centres = {family: _centres(points[labels == family], _CENTRES_OF_A_FAMILY) for family in sorted(set(families))}
     distances = np.zeros(len(points))
-    for family in centres:
+    for family in centres if len(centres) > 1 else ():
         others = np.concatenate([own for other, own in centres.items() if other != family])
         distances[labels == family] = _distances(points[labels == family], others).min(axis=1)
     gaps = sorted(max(float(np.median(distances[labels == family])), _MIN_RADIUS) for family in centres)

@@ -36,7 +36,8 @@ def copy(op: str, net: GraphBuilder, draw: Sampler) -> None:
     if op == "reshape":
         _kept_out(net, net.reshape(x, draw.choice((shape, (1, *shape)))))
     elif op == "broadcast":  # before a product, it changes nothing
-        source = x if draw.chance(0.7) else net.input([1 if each == axis else size for each, size in enumerate(shape)])
+        axis = draw.choice((axis, len(shape) - 1))
+        source = x if draw.chance(0.5) else net.input([1 if each == axis else size for each, size in enumerate(shape)])
         net.op(op, [source], shape)
     elif op == "slice":
         sizes = [draw.choice((1, -(-size // 2))) if each == axis else size for each, size in enumerate(shape)]
@@ -52,11 +53,12 @@ def copy(op: str, net: GraphBuilder, draw: Sampler) -> None:
 
 
 def elementwise(net: GraphBuilder, draw: Sampler) -> None:
-    op = draw.choice(("add", "mul", "mul", "mul", "div", "pow", "relu", "relu6", "sigmoid", "gelu", "sqrt"))
+    op = draw.choice(("add", "mul", "mul", "mul", "div", "pow", "pow", "pow", "relu", "relu6", "sigmoid", "gelu", "sqrt"))
     is_binary = op in ("add", "mul", "div", "pow")
     x = net.input(shape := _shape(draw), "int64" if op in ("add", "mul") and draw.chance(0.2) else None)
     other = () if op == "pow" else draw.choice(((), (), shape, shape[-1:], (*shape[:-1], 1)))
-    exponent = draw.choice((2, 3, 0.5)) if op == "pow" else 2
+    exponent = draw.choice((2, 2, 3, 3, 0.5)) if op == "pow" else 2
+    x = net.op("sub", [x, net.input(shape)]) if op == "pow" and exponent > 1 else x  # of either sign
     operands = [net.input(other, x.dtype) if other else net.constant((), x.dtype, exponent)] * is_binary
     _kept_out(net, net.op(op, [x, *operands]))
 
@@ -79,6 +81,11 @@ def index(net: GraphBuilder, draw: Sampler) -> None:
     """An embedding, a table of position biases, or a choice of elements."""
     count, width = draw.spread(4, 20_000), draw.choice((draw.spread(1, 16), draw.channels(32, 1024)))
     count = min(count, 400_000 // width)
+    if draw.chance(0.4):
+        heads, tokens = draw.spread(1, 16), draw.spread(8, 200)
+        operands = [net.input((heads, draw.spread(100, 400))), net.input((tokens, tokens), "int64")]
+        net.op("gather", operands, (heads, tokens, tokens), attrs=Axis(1))
+        return
     if draw.chance(0.25):
         net.op(
             "gather_elements",
@@ -96,7 +103,11 @@ def layer(net: GraphBuilder, draw: Sampler) -> None:
     op = draw.choice(("conv", "conv", "depthwise_conv", "dense", "matmul", "max_pool", "batch_norm", "softmax"))
     x = net.input(net.image(draw.channels(3, 96), draw.plane(4, 40)))
     rows, depth = draw.choice((1, draw.spread(2, 200))), draw.channels(8, 400)
-    if op == "conv":
+    if op == "conv" and draw.chance(0.4):  # as one over a sequence is, when its weights are computed
+        groups = draw.choice((1, 4, 16))
+        frames = net.input(net.image(groups * draw.spread(2, 48), (draw.spread(12, 200),)))
+        net.conv(frames, groups * draw.spread(2, 48), 2 * draw.spread(1, 64) + 1, groups=groups)
+    elif op == "conv":
         net.conv(x, draw.channels(4, 64), draw.choice((1, 3)), draw.choice((1, 1, 2)))
     elif op == "depthwise_conv":
         net.depthwise(x, draw.choice((3, 5)))
@@ -118,8 +129,8 @@ def layer(net: GraphBuilder, draw: Sampler) -> None:
 def reduce(net: GraphBuilder, draw: Sampler) -> None:
     """Over an image's pixels or its channels, or over each token's features."""
     is_image = draw.chance(0.6)
-    x = net.input(net.image(draw.channels(16, 600), draw.plane(4, 56)) if is_image else _shape(draw, 300_000))
-    axes = draw.choice(([2, 3], [1], [1, 2])) if is_image else draw.choice(([-1], [-1], [-2]))
+    x = net.input(net.image(draw.channels(16, 600), draw.plane(4, 56)) if is_image else _shape(draw, 2_000_000))
+    axes = draw.choice(([2, 3], [1], [1, 2])) if is_image else draw.choice(([-1], [-1], [-2], [0, 1]))
     _kept_out(net, net.reduce(x, draw.choice(("mean", "mean", "sum")), axes))
 
 
@@ -186,7 +197,7 @@ GENERATORS = (
     ),
     ProbeGenerator("portable_elementwise", elementwise, 1.5, macs=4e6),
     ProbeGenerator("portable_index", index, 0.8, macs=4e6),
-    ProbeGenerator("portable_layer", layer, 1.5, macs=2e6),
+    ProbeGenerator("portable_layer", layer, 2, macs=3e6),
     ProbeGenerator("portable_reduce", reduce, 1.5, macs=4e6),
     ProbeGenerator("portable_group_norm", group_norm, 0.5, macs=5e6),
     ProbeGenerator(

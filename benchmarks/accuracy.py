@@ -21,6 +21,7 @@ from edgemeter.lowering.rows import SIZE_FIELDS
 from edgemeter.predicting.predictor import on_threads
 from edgemeter.predictor.lowering import lower_for
 from edgemeter.records.results.evaluation import Scored, score
+from edgemeter.records.runtimes import facts_named
 from edgemeter.training.fit.journal_fit import fit_journal
 from edgemeter.training.fit.thread_fit import fit_scaling
 
@@ -40,6 +41,7 @@ TARGETS = {
     (SHORT, 1, "report"): {"within_10": (0.85, 1)},
     (LONG, 2, "report"): {"within_10": (0.8, 1)},
 }
+OTHER_TARGETS = {"executorch": {(LONG, 1, "report"): {"within_10": (0.85, 1)}}}
 _SHAPE = [SIZE_FIELDS.index(name) for name in ("rows", "columns", "depth", "groups", "taps", "window_stride", "width")]
 
 graph_at = cache(judged.load)
@@ -148,7 +150,7 @@ def judge(predictor, models, timed, lists_models):
 def judge_runtime(options, runtime):
     """A record of the figures for each recording, build, count of threads and set of models."""
     recordings = every_recording()
-    taught = {} if options.no_prior else taught_by(runtime, recordings)
+    taught = {} if options.no_prior else taught_by(facts_named(runtime).kernels_of or runtime, recordings)
     records = []
     for recording in (each for each in recordings if not options.recording or each.name in options.recording):
         builds = [(build, 1) for build in recording.builds(runtime)] + [(LONG, 2)]
@@ -162,7 +164,8 @@ def judge_runtime(options, runtime):
                 figures, lines = judge(predictor, models, timed, options.list)
                 title = f"{recording.name}, {runtime}, {build}, {threads} thread(s), {len(timed)} {models}"
                 print(title, *lines, sep="\n", flush=True)
-                targets = TARGETS.get((build, threads, models), {}) if runtime in judged.FORMATS else {}
+                by_build = TARGETS if runtime in judged.FORMATS else OTHER_TARGETS.get(runtime, {})
+                targets = by_build.get((build, threads, models), {})
                 missed = [name for name, (low, high) in targets.items() if not low <= figures[name] <= high]
                 records.append({"title": title, "missed": missed, **figures})
     return records

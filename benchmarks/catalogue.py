@@ -22,6 +22,7 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts" / "catalogue"))
 import kin
+import micro_memory
 import networks
 import published
 import recipe_tables
@@ -37,6 +38,7 @@ from edgemeter.predictor.cost_models import CostModels
 from edgemeter.predictor.estimating import estimate_known
 from edgemeter.records.quantities import Estimate
 from edgemeter.records.results.evaluation import Z90
+from edgemeter.records.runtimes import is_microcontroller
 from edgemeter.training.fit.calibration import calibrate_from_kin
 from edgemeter.training.fit.dataset import Dataset
 from edgemeter.training.fit.energy_fit import fit_energy
@@ -48,12 +50,18 @@ WITHIN_10 = {"one core, float": 0.9, "one core, int8": 0.8, "several cores": 0.8
 MEDIAN_ERROR = {"NPUs": 0.15, "ncnn boards": 0.10, "YOLOBench": 0.04, "TensorRT": 0.15, "recent phones": 0.15}
 MEDIAN_ERROR |= {"the Jetson Nano's CPU": 0.06, "the Jetson Nano's GPU": 0.12}
 MEDIAN_ERROR |= {"MLPerf's boards": 0.10, "MLPerf's energy": 0.12}
+MEDIAN_ERROR |= {"the STM32H747": 0.10, "the STM32N6": 0.30}
+RAM_WITHIN_15 = 0.8
 CALIBRATED = {"cores": 0.7, "GPU": 0.5}
 COVERED = (0.80, 0.97)
 missed = []
 
 
 def newer_group(table, row):
+    if table.setup.device in ("stm32h747", "stm32n6", "stm32mp157"):
+        return f"the {table.setup.device.upper()}"
+    if is_microcontroller(table.setup):
+        return "microcontrollers' cores" if table.setup.device.startswith("cortex-m") else "other microcontrollers"
     if table.setup.delegate == "npu" and "recent phones" not in table.kin:
         return "other NPUs"
     if row.network.startswith("yolobench-"):
@@ -132,7 +140,8 @@ def left_out(tables, pool, every):
         for row, found in intervals.comparisons(table):
             index = places[id(row)]
             if row.mj:
-                add_energy(errors["MLPerf's energy"], table, row, found, rough[index])
+                source = "MLPerf Tiny's" if is_microcontroller(table.setup) else "MLPerf's"
+                add_energy(errors[f"{source} energy"], table, row, found, rough[index])
             own = errors[group_of(table, row)]
             own["catalogue"].append(found.latency_ms / row.ms - 1)
             own["multiply-adds"].append(rough[index] / row.ms - 1)
@@ -150,6 +159,17 @@ def left_out(tables, pool, every):
             missed.append(group)
         if (group in WITHIN_10 or group in MEDIAN_ERROR) and not COVERED[0] <= covered <= COVERED[1]:
             missed.append(f"intervals of {group}")
+
+
+def activation_ram():
+    """Of the STM32H747's networks, from a fit to ST's other families."""
+    rows, expected = micro_memory.activations(device="STM32H747I-DISCO")
+    errors = np.abs(micro_memory.left_out_mb(rows, expected) / [row.mb for row in rows] - 1)
+    share = np.mean(errors <= 0.15)
+    print(
+        f"the STM32H747's activations ({len(rows)} rows): {share:.0%} within 15%, median error {np.median(errors):.1%}"
+    )
+    missed.extend(["activation RAM"] * bool(share < RAM_WITHIN_15))
 
 
 def calibrated(phone):
@@ -212,6 +232,7 @@ def main():
     with ProcessPoolExecutor() as pool:
         left_out(tables, pool, every)
         calibration(pool)
+    activation_ram()
     missed.extend(["other sources"] * (spot_checks.covered() < 0.8))
     cost()
     if missed:

@@ -2,6 +2,7 @@
 
 A recording is a folder of xz files. `RUNTIME-BUILD.predictor.journal` is a build's journal, and `RUNTIME-SET.json` has
 the measurements of one set of models. Those for two threads have `.2threads` before their ending.
+A CPU whose folder is full gets another, named `CPU.PART`.
 """
 
 import lzma
@@ -33,11 +34,11 @@ class Recording(NamedTuple):
 
     @property
     def cpu(self):
-        return self.folder.name
+        return self.folder.name.partition(".")[0]
 
     @property
     def name(self):
-        return self.cpu if self.folder.parent != OTHERS else f"{self.cpu} (../shared)"
+        return self.folder.name + " (../shared)" * (self.folder.parent == OTHERS)
 
     def journal_file(self, runtime, build, threads=1):
         return self.folder / f"{runtime}-{build}.predictor{_of_threads(threads)}.journal.xz"

@@ -94,6 +94,27 @@ printf %s {quote(log)}""",
     )
 
 
+def executor_runner(path="executor_runner", has_log=True):
+    """It rejects a flag that it lacks, as gflags does. After the first, a run takes 5 ms."""
+    return program(
+        path,
+        f"""echo "$@" 2>/dev/null >> {quote(str(Path("calls").absolute()))}
+say() {{ {"echo" if has_log else ":"} "I 00:00:00.120000 executorch:executor_runner.cpp:99] $1"; }}
+for word; do case $word in
+  --model_path=*) [ -s "${{word#*=}}" ] || exit 1;;
+  --num_executions=*) runs=${{word#*=}};;
+  --cpu_threads=*) say "Resetting threadpool with num threads = ${{word#*=}}";;
+  --method_name=*|--inputs=*) say "Using $word";;
+  *) echo "ERROR: unknown command line flag '$word'"; exit 1;;
+esac; done
+say "Model file model.pte is loaded."
+say "Iteration 1 of $runs: 9.000000 ms"
+for run in $(seq 2 $runs); do say "Iteration $run of $runs: 5.000000 ms"; done
+say "Model executed successfully $runs time(s) in $((5 * runs + 4)).000000 ms."
+""",
+    )
+
+
 def sysfs(root="sys", clusters=(("0", 1785600), ("1 2 3", 2419200)), celsius=35):
     files = {
         "class/thermal/thermal_zone0/type": "cpu-0-0-usr",

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from decoders import gguf_file, llama_tool
 from helpers import conv, need_part, users_folder
-from replays import benchmark_model, sized_benchmark_model, sysfs
+from replays import benchmark_model, executor_runner, sized_benchmark_model, sysfs
 from servers import NOBODY, Adbd
 
 DEVICE = "phone"
@@ -43,6 +43,12 @@ def test_a_model_with_any_name_is_measured(adbd, run):
     assert not [
         path for folder in (Path(), adbd.work) for path in folder.rglob("*") if path.name in ("x", "run", "lock")
     ]
+
+
+def test_a_pte_file_is_measured_by_executor_runner(run):
+    done = run("measure", conv("pte"), "--device", DEVICE, "--binary", executor_runner(), "--duration", "0.1")
+    record = json.loads(done.stdout)
+    assert (record["latency_ms"], record["first_run_ms"], record["setup"]["runtime"]) == (5, 9, "executorch")
 
 
 def test_the_users_files_in_the_folder_are_left_alone(adbd, run):

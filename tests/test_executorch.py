@@ -104,11 +104,10 @@ def test_another_backend_is_named_and_has_no_bound():
     assert (found.unsupported, found.verdict) == (("UnheardBackend",), "unproven")
 
 
-def test_no_other_runtime_vouches_for_it_or_runs_it(cnn, cli):
+def test_no_other_runtime_vouches_for_it(cnn):
     found = edgemeter.predict(cnn, LITERT, max_ms=1e6)
     assert found.verdict == "unproven"
     assert "wrong_format" in [doubt.code for doubt in found.doubts]
-    assert "no runtime runs pte" in cli("measure", cnn).error
 
 
 def test_reading_needs_no_pytorch(cnn):

@@ -39,7 +39,12 @@ def size_kernels(graph: KernelGraph) -> None:
         result = kernel.outputs[0]
         data = kernel.inputs[0] if kernel.inputs else result
         reuses_input = graph.uses.get(data) == 1 and data in graph.producer
-        if kernel.family not in _SIZED_BY_SHAPES or result.quantization or len(kernel.outputs) > 1 or kernel.is_portable:
+        if (
+            kernel.family not in _SIZED_BY_SHAPES
+            or result.quantization
+            or len(kernel.outputs) > 1
+            or kernel.is_portable
+        ):
             _size(graph, kernel, batch, reuses_input)
             continue
         signature: tuple[object, ...] = _form_of(kernel), result.shape, result.dtype, batch, reuses_input

@@ -262,7 +262,7 @@ class Decomposition:
 
     def _hard_sigmoid(self, node: Node) -> None:
         data = self._in_float(node.inputs[0])
-        clamped = self._step(Op.RELU6, self._step(Op.RELU, self._step(Op.ADD, data, self._number(data, 3))))
+        clamped = self._step(Op.CLIP, self._step(Op.RELU, self._step(Op.ADD, data, self._number(data, 3))))
         self._step(Op.DIV, clamped, self._number(clamped, 6), result=node.outputs[0])
 
     def _rms_norm(self, node: Node) -> None:

@@ -53,7 +53,9 @@ def copy(op: str, net: GraphBuilder, draw: Sampler) -> None:
 
 
 def elementwise(net: GraphBuilder, draw: Sampler) -> None:
-    op = draw.choice(("add", "mul", "mul", "mul", "div", "pow", "pow", "pow", "relu", "relu6", "sigmoid", "gelu", "sqrt"))
+    op = draw.choice(
+        ("add", "mul", "mul", "mul", "div", "pow", "pow", "pow", "relu", "relu6", "sigmoid", "gelu", "sqrt")
+    )
     is_binary = op in ("add", "mul", "div", "pow")
     x = net.input(shape := _shape(draw), "int64" if op in ("add", "mul") and draw.chance(0.2) else None)
     other = () if op == "pow" else draw.choice(((), (), shape, shape[-1:], (*shape[:-1], 1)))

@@ -57,8 +57,8 @@ def tiny(ending):
     ]
 
 
-def small_ncnn():
-    net = new_builder("ncnn")
+def small_net(model_format):
+    net = new_builder(model_format)
     x = net.conv(net.input(net.image(2, (6, 6))), 2, 3)
     net.dense(net.reshape(net.global_pool(net.concat([net.op("add", [x, net.depthwise(x, 3)]), x], 1)), (1, -1)), 2)
     return net
@@ -84,7 +84,8 @@ TARGETS = {
     "onnx": (model, lambda: tiny("onnx")),
     "ort": (model, small_ort),
     "gguf": (model, lambda: [b"".join(write_gguf(DECODER, DECODER.decoder("Q8_0")))]),
-    "ncnn": (model, lambda: [write_model(small_ncnn())]),
+    "ncnn": (model, lambda: [write_model(small_net("ncnn"))]),
+    "pte": (model, lambda: [write_model(small_net("pte"))]),
     "ir": (ir, lambda: tiny("json")),
     "table": (table, lambda: real("cases/*/*.csv")),
     "log": (

@@ -20,7 +20,7 @@ def predictors_of(results):
 def test_every_device_of_the_catalogue_has_one_record():
     for path in catalogue_paths():
         hardware = known_hardware()[device_part(path.stem)]
-        assert hardware.kind and hardware.chip and hardware.runs, path.stem
+        assert hardware.kind and (hardware.chip or hardware.kind.endswith("core")) and hardware.runs, path.stem
         assert {pair.unit for pair in hardware.runs} <= {"cpu", "gpu", "npu"}
 
 
@@ -146,3 +146,10 @@ def test_the_share_of_android_phones_at_30_fps(cli, examples):
     lines = cli("predict", examples["tflite"], "--on", "android", "--min-fps", 30).out.splitlines()
     assert f"fits on {fitting} of {len(best)} devices" in lines[0]
     assert [line.split()[0] for line in lines[2 : 2 + len(best)]] == predictors_of(best.values())
+
+
+@pytest.mark.parametrize(
+    ("device", "words"), [("pi5", " GB of RAM"), ("stm32h747", "up to 1.0 MB of RAM, 2.0 MB of flash")]
+)
+def test_a_devices_memory_is_given_in_a_unit_of_its_size(cli, examples, device, words):
+    assert words in cli("predict", examples["onnx"], "--on", device).out

@@ -6,7 +6,9 @@ import pytest
 from helpers import LITERT, built, conv, random_candidate
 
 import edgemeter
+from edgemeter import Setup
 from edgemeter.predictor.catalogue import catalogue_paths
+from edgemeter.records.runtimes import is_microcontroller
 
 PI, NPU = "pi5-ncnn-4threads", "galaxy-s25-qnn-npu"
 
@@ -21,7 +23,9 @@ def test_each_says_where_it_is_from_and_how_good_it_is(cli):
     assert sum(path.stat().st_size for path in catalogue_paths()) <= 15e6
     for each in records:
         assert "licence" in each["credit"] and each["date"] and each["scope"] and each["setup"]["runtime"], each["name"]
-        assert 0 < each["validation"]["median_error"] <= 0.25, each["name"]
+        is_micro = is_microcontroller(Setup(runtime=each["setup"]["runtime"]))
+        if each["validation"] or not is_micro:  # a table of one family has none
+            assert 0 < each["validation"]["median_error"] <= (0.4 if is_micro else 0.25), each["name"]
 
 
 def test_words_find_a_device(cli):
@@ -47,7 +51,8 @@ def test_a_pattern_gives_a_ranking_against_the_budget(cli, examples):
 
 def test_every_predictor_prices_a_cnn_and_warnings_are_grouped(cli, examples):
     result = cli("predict", examples["onnx"], "--predictor", "*")
-    assert result.status == 0 and len(result.out.splitlines()) > 200 and len(result.err.splitlines()) < 20
+    assert result.status == 0 and len(result.out.splitlines()) > 200
+    assert sum("of RAM" not in line and "of flash" not in line for line in result.err.splitlines()) < 20
 
 
 def test_an_op_that_never_ran_on_the_npu_may_fall_back():

@@ -31,6 +31,7 @@ MAY_NAME = {
     "keras": ("formats/tensorflow/", "prepare/tf/"),
     "armnn": ("runtimes/benchmark_model/",),  # as its delegate
     "onnxruntime": ("formats/extras.py",),  # the package
+    "executorch": ("formats/extras.py",),
 }
 # Each way to spell a format or a runtime: its name, its title, and the name of its record.
 NAMES = {name: name for name in RUNTIMES.builtin} | {

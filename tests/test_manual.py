@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 from decoders import gguf_file, llama_tool, one_billion
-from helpers import LITERT, need_part, node, onnx_file, random_candidate, weights
+from helpers import LITERT, conv, need_part, node, onnx_file, random_candidate, weights
 from PIL import Image
 from replays import benchmark_model, sysfs
 from servers import SSHD, Sshd
@@ -110,6 +110,8 @@ def files(tmp_path_factory):
             constants={"w": weights(8, 8)},
             path="bert.onnx",
         )
+        torch.export.save(torch.export.export(torch.nn.Linear(8, 8), (torch.ones(1, 8),)), "model.pt2")
+        conv("tflite", precision="int8", path="int8.tflite")
         gguf_file()
         one_billion("llama")
         whisper_config()

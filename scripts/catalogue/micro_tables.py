@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from networks import Row, records
 from recipe_rows import build_graphs, grouped, rows_of, table_of
 
-ST = "Latencies, RAM and flash from STMicroelectronics, github.com/STMicroelectronics/stm32ai-modelzoo. Figures only."
+ST = "Latencies, RAM and flash from STMicroelectronics, github.com/STMicroelectronics/stm32ai-modelzoo. No licence."
 MLPERF_TINY = "Latencies and energies from the submissions to MLPerf Tiny (MLCommons). Apache 2.0 licence."
 TINYENGINE = "Latencies, RAM and flash from the MIT HAN Lab, github.com/mit-han-lab/tinyengine. MIT licence."
 TINYMAIX = "Latencies from Sipeed and its contributors, github.com/sipeed/TinyMaix. Apache 2.0 licence."

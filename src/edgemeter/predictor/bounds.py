@@ -8,7 +8,7 @@ import msgspec
 
 from edgemeter.graph.ops import WEIGHTED_FAMILIES
 from edgemeter.lowering.rows import KernelKey
-from edgemeter.records.runtimes import facts_of, processor_of
+from edgemeter.records.runtimes import MICRO, facts_of, is_microcontroller, processor_of
 from edgemeter.records.setup import Setup
 
 BOUNDS = Path(__file__).with_name("bounds.json")  # written by the script that refits the catalogue
@@ -48,6 +48,8 @@ def case_of(key: KernelKey, *, is_op_timed: bool) -> Case:
 def ratios(case: Case, setup: Setup) -> tuple[float, float]:
     """The least and the most, among the catalogue's tables that are most like this setup."""
     groups = bounds().ratios[case]
+    if not is_microcontroller(setup):
+        groups = {name: ends for name, ends in groups.items() if name.split()[0] != MICRO}
     processor = processor_of(setup)
     family = facts.family if (facts := facts_of(setup)) else None
     choices = [

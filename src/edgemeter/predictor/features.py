@@ -65,7 +65,7 @@ class Features(dict[str, Array]):
     def of_one_sample(self) -> "Features":
         """The same kernels at a batch of one."""
         sizes = [self[name] / self["batch"] if name in _GROW_WITH_BATCH else self[name] for name in SIZE_FIELDS]
-        wholes = [self[name] for name in _WHOLES if name in self]
+        wholes = [self[name] / (self["batch"] if name == "largest_tensor" else 1) for name in _WHOLES if name in self]
         return Features(np.transpose(sizes), wholes, self.machine, self.tiles)
 
     def of_one_row(self, places: NDArray[np.intp]) -> tuple[Array, list[Array]]:

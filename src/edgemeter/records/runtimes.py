@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from edgemeter.records.setup import Setup
 
-_MICRO = "micro"  # the family of all that run with no operating system, and leave the weights in flash
+MICRO = "micro"  # the family of all that run with no operating system, and leave the weights in flash
 _WHOLE_SILU = ("chain:silu", "unify:silu")
 
 
@@ -66,13 +66,13 @@ _FACTS = {
     "bpu": RuntimeFacts("the BPU's runtime", "bpu", fuses=_COMPILERS_FUSE),
     "drpai": RuntimeFacts("DRP-AI TVM", "drpai", also_called="drp-ai"),
     "vivante": RuntimeFacts("the Vivante NPU's driver", "vivante", converts=("tflite",), also_called="tim-vx"),
-    "tflm": RuntimeFacts("TFLite Micro", _MICRO, ("tflite",), also_called="litert cmsis-nn", has_arena=True),
-    "cubeai": RuntimeFacts("STM32Cube.AI", _MICRO, ("tflite",), also_called="x-cube-ai"),
-    "stedgeai": RuntimeFacts("ST Edge AI", _MICRO, ("tflite",), also_called="neural-art"),
-    "microtvm": RuntimeFacts("microTVM", _MICRO, ("tflite",), also_called="cmsis-nn"),
-    "renesas": RuntimeFacts("Renesas's runtime", _MICRO, ("tflite",)),
-    "tinyengine": RuntimeFacts("TinyEngine", _MICRO, ("tflite",)),
-    "tinymaix": RuntimeFacts("TinyMaix", _MICRO, ("tflite",)),
+    "tflm": RuntimeFacts("TFLite Micro", MICRO, ("tflite",), also_called="litert cmsis-nn", has_arena=True),
+    "cubeai": RuntimeFacts("STM32Cube.AI", MICRO, ("tflite",), also_called="x-cube-ai"),
+    "stedgeai": RuntimeFacts("ST Edge AI", MICRO, ("tflite",), also_called="neural-art"),
+    "microtvm": RuntimeFacts("microTVM", MICRO, ("tflite",), also_called="cmsis-nn"),
+    "renesas": RuntimeFacts("Renesas's runtime", MICRO, ("tflite",)),
+    "tinyengine": RuntimeFacts("TinyEngine", MICRO, ("tflite",)),
+    "tinymaix": RuntimeFacts("TinyMaix", MICRO, ("tflite",)),
     "vela": RuntimeFacts("Vela", "vela", ("tflite",), also_called="ethos-u"),
     "llama.cpp": RuntimeFacts("llama.cpp", "llama.cpp", ("gguf",), checked_by="llama-bench"),
     "rkllm": RuntimeFacts("RKLLM", "rkllm", ("gguf",)),
@@ -144,7 +144,7 @@ def facts_named(runtime: str | None) -> RuntimeFacts:
 def is_microcontroller(setup: Setup) -> bool:
     """By its runtime, or else by its core."""
     if facts := facts_of(setup):
-        return facts.family == _MICRO
+        return facts.family == MICRO
     return bool(re.search(r"(?i)cortex.?m[0-9]|esp32|rp2[0-9]{3}|stm32(?!mp)", setup.cpu or ""))
 
 

@@ -49,9 +49,14 @@ def _summary(best: Sequence[Prediction]) -> str:
 
 
 def _title(hardware: Hardware) -> str:
-    ram = hardware.ram_bytes and f"up to {hardware.ram_bytes / 2**30:g} GB"
-    facts = ", ".join(str(each) for each in (hardware.chip, ram, hardware.year) if each)
+    ram = hardware.ram_bytes and f"up to {_capacity(hardware.ram_bytes)} of RAM"
+    flash = hardware.flash_bytes and f"{_capacity(hardware.flash_bytes)} of flash"
+    facts = ", ".join(str(each) for each in (hardware.chip, ram, flash, hardware.year) if each)
     return f"{hardware.product} ({facts})" if facts else hardware.product
+
+
+def _capacity(size: int) -> str:
+    return f"{size / 2**30:g} GB" if size >= 2**30 else megabytes(size / 2**20)
 
 
 def _rows(predictions: Sequence[Prediction]) -> list[str]:

@@ -59,7 +59,7 @@ class Vela(Driver[Measurement]):
             (summary,) = _rows(next(folder.glob("model_summary_*.csv")))
             delegation = _delegation(graph, read_model(folder / "model_vela.tflite"))
             if not delegation.partitions:
-                fix = "It takes only integers: run `edgemeter quantize MODEL --to int8`"
+                fix = "It takes only integers: run `edgemeter quantize MODEL --to int8 -o FILE`"
                 raise RunError(graph.name, "Vela put none of its ops on the NPU", fix)
             return self._measurement(graph, summary, _rows(folder / "model_per-layer.csv"), delegation)
 

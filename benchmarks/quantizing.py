@@ -1,56 +1,123 @@
-"""`quantize` beside each runtime's own defaults, on pretrained models with photographs and English sentences.
+"""`quantize` on pretrained models, beside each runtime's own defaults and the last release's.
 
-Both sides get the same samples. They are judged on further ones, which neither calibration nor the search has seen.
+All get the same samples, and are judged on fresh ones, which neither calibration nor the search has seen.
 """
 
 import argparse
-import pydoc_data.topics
-import random
-import re
+import io
+import os
+import subprocess
 import sys
+import tarfile
 import time
 from pathlib import Path
 
 import numpy as np
-import skimage.data
-from PIL import Image
+from quantizing_samples import samples_for
 
 import edgemeter
 from edgemeter.formats.extras import need, quietly
-from edgemeter.formats.torch.named import build
+from edgemeter.prepare.checking import FailedCheck
 from edgemeter.prepare.quantization.agreement import agreement, task_of
-from edgemeter.prepare.running import reference_of
+from edgemeter.prepare.running import check_file, reference_of
 
-MODELS = {
-    "timm:resnet18.a1_in1k": {},
-    "hf:sentence-transformers/all-MiniLM-L6-v2": {"sequence": 32},
-    "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english": {"sequence": 32},
+TEXT = {"sequence": 32}
+SETS = {
+    "tuning": {
+        "timm:resnet18.a1_in1k": {},
+        "timm:efficientnet_b0.ra_in1k": {},
+        "hf:sentence-transformers/all-MiniLM-L6-v2": TEXT,
+    },
+    "report": {
+        "timm:resnet50.a1_in1k": {},
+        "timm:mobilenetv2_100.ra_in1k": {},
+        "timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k": {},
+        "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english": TEXT,
+        "hf:intfloat/e5-small-v2": TEXT,
+    },
 }
-PHOTOGRAPHS = "astronaut chelsea coffee rocket camera clock coins brick grass gravel hubble_deep_field"
-GIVEN, FRESH, WANTED = 200, 200, 0.98
+RELEASE = "cea1ea7"
+GIVEN, FRESH, WANTED = 200, 300, 0.98
+PARTS = ("defaults", "search", "speed", "rescaled")
 missed = []
 
 
-def samples_for(name, dims):
-    """Crops of the photographs in scikit-image, or sentences of Python's own reference manual."""
-    from edgemeter.formats.input_shapes import with_dims
+class Case:
+    """One model in one format. What does not change with our code is kept in the folder."""
 
-    built, draw = build(name, with_dims(None, dims) or {}, "none"), random.Random(0)
-    if built.tokenize:
-        text = " ".join(" ".join(pydoc_data.topics.topics.values()).split())
-        lines = draw.sample(sorted(set(re.findall(r"[A-Z][a-z, ]{40,200}\.", text))), GIVEN + FRESH)
-        return [
-            {key: value for key, value in built.tokenize(line).items() if key in built.example_inputs} for line in lines
-        ]
-    photographs = [Image.fromarray(getattr(skimage.data, each)()).convert("RGB") for each in PHOTOGRAPHS.split()]
-    mean, deviation = (np.array(each.split(","), np.float32) for each in built.pixels.split("/"))
-    found = []
-    for photograph in draw.choices(photographs, k=GIVEN + FRESH):
-        side = draw.randint(min(photograph.size) // 2, min(photograph.size))
-        left, top = (draw.randint(0, size - side) for size in photograph.size)
-        crop = photograph.resize((224, 224), Image.Resampling.BILINEAR, (left, top, left + side, top + side))
-        found.append({"x": ((np.asarray(crop, np.float32) / 255 - mean) / deviation).transpose(2, 0, 1)[None]})
-    return found
+    def __init__(self, name, dims, ending, options):
+        self.ending = ending
+        self.folder = options.folder
+        self.stem = name.replace(":", "/").split("/")[-1]
+        self.float = self.path("float")
+        if not self.float.exists():
+            edgemeter.convert(name, self.float, dims=dims)
+        self.graph = edgemeter.load(self.float)
+        self.given, self.fresh = (self.folder / f"{self.stem}.{each}.npz" for each in ("given", "fresh"))
+        if not self.fresh.exists():
+            made = samples_for(name, dims, options.stamps, (GIVEN, FRESH))
+            for path, rows in zip((self.given, self.fresh), made, strict=True):
+                np.savez(path, **{key: np.stack([np.asarray(row[key]) for row in rows]) for key in rows[0]})
+        self.is_cnn = sum(node.op.family == "conv" for node in self.graph.nodes) > 1
+        self._reference = None
+
+    def __str__(self):
+        return f"{self.stem}, {self.ending}"
+
+    def path(self, kind):
+        return self.folder / f"{self.stem}.{kind}.{self.ending}"
+
+    def rows(self, path):
+        with np.load(path) as held:
+            columns = {each.name: held[each.name].astype(each.dtype) for each in self.graph.inputs}
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+    def agreed(self, path):
+        """On the fresh samples."""
+        samples = [list(row.values()) for row in self.rows(self.fresh)]
+        self._reference = self._reference or reference_of(self.graph, samples, FRESH)
+        outputs = []
+        try:
+            check_file(self._reference, edgemeter.load(path), float("inf"), [], outputs)
+        except FailedCheck:
+            return 0.0
+        return agreement(task_of(self.graph), self._reference.results, outputs)
+
+    def by_runtime(self):
+        output = self.path("theirs")
+        if not output.exists():
+            with quietly():
+                (by_onnx_runtime if self.ending == "onnx" else by_litert)(self.float, output, self.rows(self.given))
+        return output
+
+    def by_release(self):
+        output = self.path("release")
+        if not output.exists():
+            self.command(released(self.folder), output, "--tolerance", "inf")
+        return output
+
+    def command(self, source, output, *options):
+        """The seconds that `edgemeter quantize` of that source tree takes. It may refuse."""
+        line = ["quantize", self.float, "--to", "int8", "--data", self.given, "-o", output, *options]
+        start = time.perf_counter()
+        ended = subprocess.run(
+            [sys.executable, "-m", "edgemeter", *map(str, line)],
+            env=os.environ | {"PYTHONPATH": str(source)},
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        if ended.returncode and "Nothing was written" not in ended.stderr:
+            raise SystemExit(ended.stderr)
+        return time.perf_counter() - start
+
+
+def released(folder):
+    if not (folder / RELEASE).exists():
+        archive = subprocess.run(["git", "archive", RELEASE, "src"], capture_output=True, check=True).stdout
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(folder / RELEASE)
+    return (folder / RELEASE / "src").resolve()
 
 
 def by_onnx_runtime(source, output, samples):
@@ -66,60 +133,93 @@ def by_litert(source, output, samples):
     output.write_bytes(quantizer.quantize(ranges).quantized_model)
 
 
-def agreed(original, path, samples):
-    from edgemeter.prepare.checking import FailedCheck
-    from edgemeter.prepare.running import check_file
+def by_default(case, model):
+    edgemeter.quantize(model, case.path("ours"), data=case.given, tolerance=float("inf"), duration=0.1)
+    return case.agreed(case.path("ours"))
 
-    outputs = []
+
+def defaults(case):
+    theirs, release = case.agreed(case.by_runtime()), case.agreed(case.by_release())
+    ours = by_default(case, case.float)
+    print(f"{case}: the runtime's defaults {theirs:.1%}, the release's {release:.1%}, ours {ours:.1%}", flush=True)
+    if ours < max(theirs, release, 0.9 * case.is_cnn):
+        missed.append(f"the defaults on {case}")
+
+
+def search(case):
+    """Whether the result pays."""
+    start = time.perf_counter()
     try:
-        check_file(samples, edgemeter.load(path), float("inf"), [], outputs)
-    except FailedCheck:
-        return 0.0
-    return agreement(task_of(original), samples.results, outputs)
+        found = edgemeter.quantize(case.float, case.path("search"), data=case.given, min_agreement=WANTED, duration=0.3)
+    except edgemeter.NoGain as error:
+        print(f"{case}: refused after {time.perf_counter() - start:.0f} s: {error.cause}", flush=True)
+        return False
+    seconds = time.perf_counter() - start
+    size, speed = found.bytes_after / found.bytes_before, found.latency_before_ms / found.latency_after_ms
+    (change,) = (each.change for each in found.trade_offs if each.chosen)
+    print(
+        f"{case}: {change}; {found.check.agreement:.1%} held out, {case.agreed(case.path('search')):.1%} fresh; "
+        f"{size:.2f} of the size, {speed:.2f} times as fast; {seconds:.0f} s",
+        flush=True,
+    )
+    return size <= 0.5 and speed >= 1.3
 
 
-def judge(name, dims, ending, folder):
-    paths = {
-        kind: folder / f"{name.replace(':', '/').split('/')[-1]}.{kind}.{ending}"
-        for kind in ("float", "theirs", "ours", "search")
-    }
-    if not paths["float"].exists():
-        edgemeter.convert(name, paths["float"], dims=dims)
-    original = edgemeter.load(paths["float"])
-    samples = [{t.name: each[t.name].astype(t.dtype) for t in original.inputs} for each in samples_for(name, dims)]
-    given, fresh = samples[:GIVEN], reference_of(original, [list(each.values()) for each in samples[GIVEN:]], FRESH)
-    if not paths["theirs"].exists():
-        with quietly():
-            (by_onnx_runtime if ending == "onnx" else by_litert)(paths["float"], paths["theirs"], given)
-    theirs = agreed(original, paths["theirs"], fresh)
-    print(f"{name}, {ending}, {task_of(original)}: the runtime's defaults agree on {theirs:.1%}", flush=True)
-    for kind, options in (("ours", {"tolerance": float("inf")}), ("search", {"min_agreement": WANTED})):
-        start = time.perf_counter()
-        try:
-            found = edgemeter.quantize(paths["float"], paths[kind], data=given, **options)
-        except edgemeter.EdgemeterError as error:
-            print(f"  {kind}: {error.cause}", flush=True)
-            missed.append(f"{name} {ending} {kind}")
-            continue
-        seconds, ours = time.perf_counter() - start, agreed(original, paths[kind], fresh)
-        kept = sum(each.layers for each in found.layer_errors if each.in_float)
-        print(
-            f"  {kind}: {found.check.agreement:.1%} held out, {ours:.1%} on fresh ones; {seconds:.0f} s; "
-            f"{found.calibration}; {kept} of {sum(each.layers for each in found.layer_errors)} layers in float; "
-            f"{(found.latency_after_ms or 0) / (found.latency_before_ms or 1):.2f} of the float model's time",
-            flush=True,
-        )
-        missed.extend([f"{name} {ending}"] * (ours < theirs if kind == "ours" else found.check.agreement < WANTED))
+def search_times(case):
+    sources = released(case.folder), Path(edgemeter.__file__).parents[1]
+    old, new = (case.command(source, case.path("timed"), "--min-agreement", WANTED) for source in sources)
+    print(f"{case}: the release searches for {old:.0f} s, and we do for {new:.0f} s", flush=True)
+    return old, new
+
+
+def rescaled(name, case):
+    """Each channel between the two convolutions of a ResNet's block is up to a thousand times another."""
+    import timm
+    import torch
+
+    model = timm.create_model(name.removeprefix("timm:"), pretrained=True).eval()
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for block in (each for each in model.modules() if hasattr(each, "conv2")):
+            factors = 1000 ** (torch.rand(len(block.bn1.weight)) - 0.5)
+            block.bn1.weight *= factors
+            block.bn1.bias *= factors
+            block.conv2.weight /= factors[:, None, None]
+    changed = by_default(case, edgemeter.TorchModel(model, torch.zeros(case.graph.inputs[0].dims)))
+    original = by_default(case, case.float)
+    print(f"{case}: rescaled {changed:.1%}, the original {original:.1%}", flush=True)
+    if changed < original - 2 * (original * (1 - original) / FRESH) ** 0.5:
+        missed.append(f"rescaled {case}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", type=Path, default=Path("build/benchmarks/quantizing"))
+    parser.add_argument("--stamps", type=Path, default=Path("/usr/share/tuxpaint/stamps"))
+    parser.add_argument("--formats", nargs="+", default=["onnx", "tflite"])
+    parser.add_argument("--set", choices=SETS, default="report")
+    parser.add_argument("--only", nargs="+", default=[""], help="Parts of the models' names.")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    options = parser.parse_args()
+    options.folder.mkdir(parents=True, exist_ok=True)
+    paid, times = [], []
+    for name, dims in SETS[options.set].items():
+        for ending in options.formats if any(each in name for each in options.only) else ():
+            case = Case(name, dims, ending, options)
+            if "defaults" in options.parts:
+                defaults(case)
+            if "search" in options.parts:
+                paid.append(search(case))
+            if "speed" in options.parts:
+                times.append(search_times(case))
+            if "rescaled" in options.parts and "resnet" in name:
+                rescaled(name, case)
+    if 3 * sum(paid) < 2 * len(paid):
+        missed.append(f"only {sum(paid)} of {len(paid)} searches pay")
+    if times and (ratio := np.divide(*np.sum(times, 0))) < 3:
+        missed.append(f"the search is only {ratio:.1f} times as fast")
+    sys.exit(f"missed: {', '.join(missed)}" if missed else 0)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", type=Path, default=Path("build/benchmarks/quantizing"))
-    parser.add_argument("--formats", nargs="+", default=["onnx", "tflite"])
-    parser.add_argument("models", nargs="*", default=list(MODELS))
-    options = parser.parse_args()
-    options.folder.mkdir(parents=True, exist_ok=True)
-    for name in options.models:
-        for ending in options.formats:
-            judge(name, MODELS.get(name, {}), ending, options.folder)
-    sys.exit(f"missed: {', '.join(missed)}" if missed else 0)
+    main()

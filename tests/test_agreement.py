@@ -7,7 +7,9 @@ from PIL import Image
 
 import edgemeter
 from edgemeter.prepare.images import read_image
-from edgemeter.prepare.quantization.agreement import agreement
+from edgemeter.prepare.quantization.agreement import agreement, expected_agreement, share_of
+from edgemeter.prepare.quantization.calibration import clipped
+from edgemeter.prepare.repair.observing import observe
 
 WIDTH, LAYERS, PLANTED = 32, 6, 3
 RANDOM = np.random.default_rng(0)
@@ -54,8 +56,9 @@ def test_the_search_finds_a_planted_layer_and_leaves_the_rest_in_8_bits(cli, mod
     np.save("samples.npy", SAMPLES)
     model, output = stack(model_format, outlier=True), f"small.{model_format}"
     options = "--to", "int8", "--data", "samples.npy", "--task", "embedding", "--duration", 0.02, "-o", output
+    options += ("--no-repair",)
     assert "agrees with its float form on only" in cli("quantize", model, *options, "--tolerance", "inf").err
-    found = edgemeter.quantize(model, output, data=SAMPLES, task="embedding", min_agreement=0.99, **QUICK)
+    found = edgemeter.quantize(model, output, data=SAMPLES, task="embedding", min_agreement=0.99, repair=False, **QUICK)
     assert [(each.name, each.layers) for each in found.layer_errors if each.in_float] == [(f"layer{PLANTED}", 1)]
     assert found.layer_errors[0].in_float and found.check.agreement >= 0.99 and found.check.held_out
     stored = [
@@ -68,25 +71,28 @@ def test_the_search_finds_a_planted_layer_and_leaves_the_rest_in_8_bits(cli, mod
     assert "error alone" in cli("quantize", model, *options, "--min-agreement", 0.99).out
 
 
-def test_no_sample_that_calibrates_also_checks(monkeypatch):
-    from edgemeter.prepare.onnx.quantizer import OnnxQuantizer
-    from edgemeter.prepare.quantization import quantizing
+@pytest.mark.parametrize("model_format", ["onnx", "tflite"])
+def test_a_repair_mends_the_planted_layer_in_8_bits(model_format):
+    found = edgemeter.quantize(
+        stack(model_format, True), f"small.{model_format}", data=SAMPLES, task="embedding", **QUICK
+    )
+    assert found.check.agreement > 0.99 and "equalized" in found.notes[0]
 
-    seen, checked, ranges, check = set(), [], OnnxQuantizer._runs, quantizing.check_file
-    monkeypatch.setattr(
-        OnnxQuantizer,
-        "_runs",
-        lambda self, feeds: (seen.update(x["x"].tobytes() for x in feeds), ranges(self, feeds))[1],
-    )
-    monkeypatch.setattr(
-        quantizing, "check_file", lambda reference, *more: (checked.append(reference), check(reference, *more))[1]
-    )
+
+def test_no_sample_that_calibrates_also_checks(monkeypatch):
+    from edgemeter.prepare.onnx.float_model import OnnxFloatModel
+    from edgemeter.prepare.quantization import judging
+
+    seen, checked, runs, check = [], [], OnnxFloatModel.runs, judging.check_file
+    monkeypatch.setattr(OnnxFloatModel, "runs", lambda self, rows: (seen.extend(rows), runs(self, rows))[1])
+    monkeypatch.setattr(judging, "check_file", lambda first, *more: (checked.append(first), check(first, *more))[1])
     found = edgemeter.quantize(stack("onnx"), "small.onnx", data=SAMPLES, **QUICK)
-    assert (len(seen), found.check.samples) == (80, 40) and seen.isdisjoint(x.tobytes() for (x,) in checked[-1].samples)
+    assert (len(seen), found.check.samples) == (60, 60)
+    assert {x.tobytes() for (x,) in seen}.isdisjoint(x.tobytes() for (x,) in checked[-1].samples)
 
 
 def test_an_agreement_that_cannot_be_had_writes_nothing():
-    with pytest.raises(edgemeter.EdgemeterError, match="only in float"):
+    with pytest.raises(edgemeter.NoGain, match=r"the best reaches 99\.9%"):
         edgemeter.quantize(stack("onnx"), "small.onnx", data=SAMPLES, task="embedding", min_agreement=1, **QUICK)
 
 
@@ -95,7 +101,7 @@ def test_four_bits_and_each_calibration(model_format):
     model, output = stack(model_format), f"small.{model_format}"
     found = edgemeter.quantize(model, output, to="int4", task="embedding", tolerance=2, **QUICK)
     assert 0.8 < found.check.agreement < 0.999 and edgemeter.inspect(output).macs == LAYERS * WIDTH**2
-    for method in ("minmax", "percentile", "average", "entropy"):
+    for method in ("minmax", "error", "percentile", "average", "entropy"):
         found = edgemeter.quantize(
             model, output, data=SAMPLES, calibration=method, task="embedding", tolerance=2, **QUICK
         )
@@ -103,12 +109,18 @@ def test_four_bits_and_each_calibration(model_format):
 
 
 def test_clipping_gives_up_rare_values():
-    from edgemeter.prepare.quantization.calibration import clipped
+    values = RANDOM.normal(size=(32, 400_000)).astype(np.float32)
+    values[0, 0] = 50
+    seen = observe([{"t": each} for each in values], len(values), {})["t"]
+    assert clipped(seen, "minmax")[1] == 50
+    for method in ("error", "percentile", "average", "entropy"):
+        assert 2 < clipped(seen, method)[1] < 43
 
-    values = np.append(RANDOM.normal(size=30_000), 50).astype(np.float32)
-    runs = [{"t": values}] + [{"t": values[:-1]}] * 3
-    for method in ("percentile", "average", "entropy"):
-        assert 2 < clipped({"t": (float(values.min()), 50.0)}, runs, method)["t"][1] < 30
+
+def test_a_range_stops_where_the_activation_saturates():
+    seen = observe([{"t": 30 * RANDOM.normal(size=4096).astype(np.float32)}], 1, {})["t"]
+    low, high = clipped(seen, "error", (-6, np.inf))
+    assert low == -6 and high > 60
 
 
 @pytest.mark.parametrize(("bits", "largest"), [(7, 64), (8, 127)])
@@ -143,6 +155,24 @@ def test_what_agreement_means():
     assert agreement("detector", old, [[boxes[:, ::-1] + 1, classes[:, ::-1]]]) == 1
     assert agreement("detector", old, [[boxes + np.array([[[20], [0], [0]]]), classes]]) == 0.5
     assert agreement("detector", old, [[boxes, classes[..., ::-1]]]) == 0
+
+
+def test_a_shares_interval_comes_from_the_number_of_samples():
+    """The figures are Wilson's at 90%, and Student's."""
+    few, many = (share_of(np.r_[np.ones(49 * times), np.zeros(times)]) for times in (1, 10))
+    assert (few.low, few.high, many.low, many.high) == pytest.approx((0.9152, 0.9955, 0.9668, 0.9880), abs=2e-4)
+    assert share_of(np.ones(50)).low == pytest.approx(50 / (50 + 1.645**2), abs=1e-4)
+    similar = share_of(np.array([0.90, 0.92, 0.94, 0.96]))
+    assert (similar.low, similar.high) == pytest.approx((0.8996, 0.9604), abs=2e-4)
+
+
+def test_lucky_near_ties_do_not_pass_for_agreement():
+    """Each error is as large as the closest leads, and only happens to point the right way there."""
+    leads = np.linspace(0.01, 3, 100)
+    errors = np.where(leads < 0.3, 0.3, -0.3)
+    old, new = ([[np.array([[x, 0.0]])] for x in each] for each in (leads, leads + errors))
+    assert agreement("classifier", old, new) == 1 and expected_agreement("classifier", old, new) < 0.98
+    assert expected_agreement("classifier", old, old) == 1
 
 
 def test_pixels_take_a_mean_and_a_deviation(tmp_path):

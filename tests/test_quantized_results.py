@@ -43,8 +43,10 @@ def test_a_search_that_leaves_most_in_float_writes_nothing():
     small[:, 0], large[0] = 0, 60
     nodes = [node("MatMul", ["x", "a"], ["h"]), node("MatMul", ["h", "b"], ["y"])]
     model = onnx_file(nodes, {"x": [1, 16]}, constants={"a": small, "b": large})
-    with pytest.raises(edgemeter.EdgemeterError, match=r"only with most of it in float.*to dynamic"):
-        edgemeter.quantize(model, "out.onnx", data=rows(40, 16), task="embedding", min_agreement=0.99, **QUICK)
+    with pytest.raises(edgemeter.NoGain, match="no quantized form is sure to agree on 99%"):
+        edgemeter.quantize(
+            model, "out.onnx", data=rows(40, 16), task="embedding", min_agreement=0.99, repair=False, **QUICK
+        )
     assert not Path("out.onnx").exists()
 
 

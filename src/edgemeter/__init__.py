@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from edgemeter.records.results.explanation import Explanation
     from edgemeter.records.results.inspection import Inspection
     from edgemeter.records.results.measurement import Measurement
-    from edgemeter.records.results.preparation import Preparation
+    from edgemeter.records.results.preparation import NoGain, Preparation
     from edgemeter.records.results.shown import Results
     from edgemeter.records.setup import Setup
 
@@ -45,6 +45,7 @@ __all__ = [
     "Inspection",
     "Measurement",
     "Network",
+    "NoGain",
     "Plugin",
     "Prediction",
     "Predictor",
@@ -105,7 +106,7 @@ _MODULES = {
     "records.results.explanation": "Explanation",
     "records.results.inspection": "Inspection",
     "records.results.measurement": "Measurement",
-    "records.results.preparation": "Preparation",
+    "records.results.preparation": "Preparation NoGain",
     "records.results.shown": "Results",
     "records.setup": "Setup",
 }

@@ -44,7 +44,7 @@ def written(source: Source, original: Graph, trial: Trial) -> Graph:
         in_float = quantizer_of(graph).slow_when_dynamic if trial.plan.precision == "dynamic" else ()  # as predicted
         skip = list({node.source_op for node in graph.walk() if node.op.family in in_float})
         options = quantizing.QuantizeOptions(trial.plan.precision, math.inf, skip)
-        graph = quantizing.quantize(source, graph, Feeding(), options).graph
+        graph = quantizing.quantize(source, graph, Feeding(), options).points[0].graph
     elif obstacle := reference_of(graph, gather(graph.name, slots_of(graph), Feeding(), [], 1)).obstacle:
         raise EdgemeterError(
             graph.name, obstacle.replace("the original", "it"), "Make this change in the model's source"

@@ -1,7 +1,9 @@
 """Freezing, converting and quantizing models, and exporting their weights."""
 
+import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Unpack
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Unpack
 
 from edgemeter.api.arguments import ModelArguments, OnProgress, SetupArguments, reading_of, setup_of
 from edgemeter.devices.device import DEFAULT_TIMEOUT_S
@@ -9,12 +11,16 @@ from edgemeter.jobs import preparing
 from edgemeter.measuring.request import Request
 from edgemeter.prepare.checking import EIGHT_BITS, HALF_PRECISION, NOT_LOST, tolerance_or
 from edgemeter.prepare.converting import Choices
+from edgemeter.prepare.quantization.labels import Labels
 from edgemeter.prepare.quantization.quantizing import QuantizeOptions
 from edgemeter.prepare.samples import Data, Feeding
 from edgemeter.records.files import StrPath
 from edgemeter.records.results.preparation import Preparation
 from edgemeter.runtimes.inputs import Inputs, named_inputs
 from edgemeter.runtimes.loading import Model
+
+if TYPE_CHECKING:
+    from edgemeter.predicting.predictor import Predictor
 
 
 class PrepareArguments(ModelArguments, total=False):
@@ -81,20 +87,67 @@ def quantize(
     weight_bits: int | None = None,
     calibration: str | None = None,
     random_weights: bool = False,
+    steps: Mapping[str, str] | None = None,
+    repair: bool = True,
+    labels: Labels | None = None,
+    on: str | None = None,
+    predictor: "Predictor | StrPath | None" = None,
+    plot: StrPath | None = None,
     **arguments: Unpack[QuantizeArguments],
 ) -> Preparation:
-    """Quantize to "int8", "fp16", "dynamic" or "int4", then time the model before and after on `device`.
+    """Quantize to "int8", "int16", "dynamic", "weights", "fp16" or "int4".
 
-    With `min_agreement`, the layers that cause the most error stay in float, until the result agrees with the
-    float model on that share of the held-out samples of `data`.
+    The times before and after are measured on `device`, or predicted for `on` or by `predictor`.
+    With `min_agreement`, the result is the fastest form that agrees with the float model on that share of `data`.
+    If no such form pays, NoGain is raised. Both have `trade_offs`, which `plot` draws.
     """
+    from edgemeter.jobs import quantizing
+
     usual = HALF_PRECISION if to == "fp16" else NOT_LOST if min_agreement else EIGHT_BITS
     tolerance = tolerance_or(arguments.get("tolerance"), usual)
     patterns = [skip] if isinstance(skip, str) else list(skip or ())
-    options = QuantizeOptions(to, tolerance, patterns, weight_bits, calibration, min_agreement, task)
+    options = QuantizeOptions(
+        to, tolerance, patterns, weight_bits, calibration, min_agreement, task, steps or {}, repair, labels
+    )
     request = Request(**setup_of(arguments, device=device, threads=threads, duration=duration, timeout=timeout))
     choices = choices_of(arguments, outputs)
-    return preparing.quantize(model, output, choices, options, random_weights, request, on_progress)
+    if isinstance(labels, str | os.PathLike):
+        choices = replace(choices, feeding=replace(choices.feeding, not_samples=(labels,)))
+    words = _words(model, arguments, options, outputs, random_weights)
+    asked = quantizing.Asked(output, plot, choices, options, random_weights, words)
+    return quantizing.quantize(model, asked, quantizing.Target(request, predictor, on), on_progress)
+
+
+def _words(
+    model: Model, given: PrepareArguments, options: QuantizeOptions, outputs: Sequence[str], random_weights: bool
+) -> list[str]:
+    """The start of a command that reads the model and its samples as this call does. Capitals stand for an object."""
+
+    def text(value: object, stand_in: str) -> str:
+        return str(value) if isinstance(value, str | int | float | os.PathLike) else stand_in
+
+    def named(name: str, value: str) -> str:
+        return f"{name}={value}" if name else value
+
+    shapes = given.get("input_shapes") or {}
+    shapes = shapes if isinstance(shapes, Mapping) else {"": shapes}
+    values: dict[str, Sequence[object]] = {
+        "--data": [] if given.get("data") is None else [text(given["data"], "SAMPLES")],
+        "--input-shape": [named(name, ",".join(map(str, shape))) for name, shape in shapes.items()],
+        "--dim": [named(name, str(size)) for name, size in (given.get("dims") or {}).items()],
+        "--input": [named(name, text(x, "FILE.npy")) for name, x in named_inputs(given.get("inputs")).items()],
+        "--signature": [given.get("signature")],
+        "--checkpoint": [given.get("checkpoint")],
+        "--output": outputs,
+        "--pixels": [given.get("pixels")],
+        "--skip": options.skip,
+        "--weight-bits": [options.weight_bits],
+        "--task": [options.task],
+        "--labels": [] if options.labels is None else [text(options.labels, "LABELS")],
+    }
+    pairs = [word for flag, own in values.items() for each in own if each is not None for word in (flag, str(each))]
+    flags = ["--random-weights"] * random_weights + ["--no-repair"] * (not options.repair)
+    return ["edgemeter", "quantize", text(model, "MODEL"), *pairs, *flags]
 
 
 def weights(

@@ -102,11 +102,12 @@ class Output:
             for (kind, _), (first, *others) in held.items():
                 say(kind, f"{first} (and {len(others)} more like it)" if others else first)
 
-    def error(self, model: str, message: object, **more: str) -> None:
+    def error(self, model: str, message: object, lines: Callable[[], list[str]] = list, /, **more: Any) -> None:
+        """`lines` show what was found all the same."""
         self.failed = True
         self._settings.trace(message)
         say("error", str(message))
-        self.result({"model": model, **more, "error": str(message)}, list)
+        self.result({"model": model, **more, "error": str(message)}, lines)
 
     @contextmanager
     def guarding(self, model: str, **more: str) -> Iterator[None]:

@@ -38,11 +38,16 @@ choosing_in_graph = options.together(checkpoint, nodes, options.input_shapes, op
 
 
 def show(name: str, as_json: bool, work: "Callable[[], Preparation]") -> int:
-    from edgemeter.reports.preparations import preparation
+    from edgemeter.records.results.preparation import NoGain
+    from edgemeter.reports.preparations import preparation, trade_off_lines
 
     out = Output(as_json)
     with out.guarding(name):
-        found = work()
+        try:
+            found = work()
+        except NoGain as error:
+            out.error(name, error, partial(trade_off_lines, error.trade_offs), trade_offs=error.trade_offs)
+            return out.status
         out.result(found.to_dict(), partial(preparation, found))
         out.warn(name, found.warnings)
     return out.status
@@ -83,8 +88,16 @@ def convert(model: str, output: str, as_json: bool, **settings: Any) -> int:
 @click.command(epilog=options.example("quantize model.tflite --to int8 --data images/ -o int8.tflite"))
 @model
 @output
-@click.option("--to", type=click.Choice(["int8", "fp16", "dynamic", "int4"], case_sensitive=False), required=True)
-@click.option("--min-agreement", type=float, metavar="0.98", help="Leave layers in float until it agrees this well.")
+@click.option(
+    "--to",
+    type=click.Choice(["int8", "int16", "dynamic", "weights", "fp16", "int4"], case_sensitive=False),
+    required=True,
+)
+@click.option("--min-agreement", type=float, metavar="0.98", help="Find the fastest form that agrees this well.")
+@click.option("--labels", metavar="FILE", help="The class of each sample, for accuracy.")
+@click.option("--plot", metavar="FILE.html", help="Also write the trade-off as a page.")
+@options.on_one_device
+@click.option("--predictor", metavar="NAME|FILE", help="Predict the times, and measure nothing.")
 @click.option(
     "--task",
     type=click.Choice(["classifier", "detector", "embedding"]),
@@ -92,22 +105,30 @@ def convert(model: str, output: str, as_json: bool, **settings: Any) -> int:
 )
 @click.option(
     "--calibration",
-    type=click.Choice(["minmax", "percentile", "average", "entropy"]),
-    help="How activations' ranges are found.  [default: the best of the first three]",
+    type=click.Choice(["minmax", "error", "percentile", "average", "entropy"]),
+    help="How activations' ranges are found.  [default: by the error on your samples]",
 )
 @click.option("--weight-bits", type=int, metavar="7|8", help="In ONNX. 7 suits x86 CPUs without VNNI.  [default: 8]")
 @random_weights
 @click.option("--skip", multiple=True, metavar="OP", help="Leave in float: a name, a scope, a glob or a type.")
+@click.option(
+    "--step", "steps", multiple=True, metavar="OP=STEP", help="Give these ops int16, dynamic, weights or float."
+)
+@click.option("--no-repair", is_flag=True, help="Equalize no channels, and correct no biases.")
 @choosing
 @options.running
 @click.option("--duration", metavar="TIME", help="How long to time the model, before and after.  [default: 1s]")
-def quantize(model: str, output: str, as_json: bool, **settings: Any) -> int:
+def quantize(model: str, output: str, as_json: bool, steps: tuple[str, ...], no_repair: bool, **settings: Any) -> int:
     """Quantize a model, and report its size, error and latency before and after. It may well get slower."""
     from edgemeter.api import preparing
 
+    settings["steps"] = dict(each.rpartition("=")[::2] for each in steps)
+
     def work() -> "Preparation":
         with progress("quantizing") as report:
-            return preparing.quantize(model, output, on_progress=report, **options.given(settings))
+            return preparing.quantize(
+                model, output, on_progress=report, repair=not no_repair, **options.given(settings)
+            )
 
     return show(model, as_json, work)
 

@@ -7,7 +7,7 @@ import msgspec
 
 from edgemeter.prepare.checking import CONVERTED, EIGHT_BITS, compare
 from edgemeter.prepare.parts import parts_of
-from edgemeter.prepare.quantization.quantizing import is_quantized
+from edgemeter.prepare.quantization.requirements import is_quantized
 from edgemeter.prepare.running import Runner, reference_of, slots_of
 from edgemeter.prepare.samples import Feeding, gather
 from edgemeter.records.errors import EdgemeterError, notify

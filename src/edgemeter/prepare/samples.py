@@ -55,6 +55,7 @@ class Feeding:
     shapes: InputShapes = field(default_factory=dict)
     pixels: str | None = None
     tokenize: Callable[[str], Mapping[str, Any]] | None = None  # from a line of text to a value for each input
+    not_samples: tuple[StrPath, ...] = ()  # files that may lie among them, such as their labels
 
     def __post_init__(self) -> None:
         if isinstance(self.data, Iterator):  # it is read more than once
@@ -65,7 +66,7 @@ class Feeding:
         return self.data is None and not self.inputs
 
     def files(self) -> list[StrPath]:
-        given = [self.data, *self.inputs.values()]
+        given = [self.data, *self.inputs.values(), *self.not_samples]
         return [each for each in given if isinstance(each, str | os.PathLike)]
 
 
@@ -213,9 +214,9 @@ def _read_data(path: Path, slots: list[Slot], feeding: Feeding, notes: list[str]
         )
         return
     main = _largest(slots)
-    for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
+    for file in _files_in(path):
         ending = file.suffix.lower()
-        if main is None or file.name.startswith(".") or file.is_dir():
+        if main is None or any(os.path.samefile(file, each) for each in feeding.not_samples if os.path.exists(each)):
             continue
         if ending == ".npz":
             yield from _read_named(file, slots)
@@ -232,6 +233,16 @@ def _read_data(path: Path, slots: list[Slot], feeding: Feeding, notes: list[str]
             yield from ({main.name: value_for(main, [word] if ending == ".txt" else word)} for word in words)
         elif ending in ENDINGS:
             yield {main.name: read_image(file, main.name, main.dims, main.dtype, feeding.pixels or main.pixels, notes)}
+
+
+def _files_in(path: Path) -> list[Path]:
+    files = sorted(path.rglob("*")) if path.is_dir() else [path]
+    return [file for file in files if not file.name.startswith(".") and not file.is_dir()]
+
+
+def sample_files(path: Path) -> list[Path]:
+    """Those that hold arrays or images, in the order that they are read in."""
+    return [file for file in _files_in(path) if file.suffix.lower() in (".npy", ".npz", *ENDINGS)]
 
 
 def _read_named(file: Path, slots: list[Slot]) -> Iterator[dict[str, Array]]:

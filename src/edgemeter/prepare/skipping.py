@@ -1,8 +1,10 @@
 """The ops that are left in float: those that `--skip` names, and the search for those that it should name."""
 
+import re
 import time
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
+from itertools import groupby
 from shlex import quote
 
 from edgemeter.graph.model import Node
@@ -10,6 +12,7 @@ from edgemeter.records.errors import EdgemeterError
 
 _SEARCH_S = 90.0
 _MAX_NAMES = 8  # in a message
+_PLACES = re.compile(r"@[0-9]{1,9}(-[0-9]{1,9})?(,[0-9]{1,9}(-[0-9]{1,9})?)*")
 
 
 def matcher(patterns: Sequence[str]) -> Callable[[str], list[str]]:
@@ -19,11 +22,12 @@ def matcher(patterns: Sequence[str]) -> Callable[[str], list[str]]:
     ]
 
 
-def skipped_nodes(model: str, nodes: Sequence[Node], patterns: Sequence[str]) -> list[Node]:
-    """By an op's name or type, or by the name of one of its results or weights."""
+def skipped_nodes(model: str, nodes: Sequence[Node], patterns: Sequence[str], option: str = "--skip") -> list[Node]:
+    """By an op's name, type or place, or by the name of one of its results or weights."""
     meets, used, found = matcher(patterns), set(), []
     types = {pattern.lower(): pattern for pattern in patterns}
-    for node in nodes:
+    spans = [(each, span) for each in patterns if _PLACES.fullmatch(each) for span in _spans(each)]
+    for place, node in enumerate(nodes, 1):
         tensors = [*node.outputs, *(tensor for tensor in node.inputs if tensor.constant)]
         names = [
             part for name in (node.name, *(tensor.name for tensor in tensors)) for part in (name, *name.split(";"))
@@ -31,11 +35,23 @@ def skipped_nodes(model: str, nodes: Sequence[Node], patterns: Sequence[str]) ->
         met = [p for name in names for p in meets(name)] + [
             types[k] for k in (node.op, node.source_op.lower()) if k in types
         ]
+        met += (pattern for pattern, span in spans if place in span)
         used.update(met)
         found += [node] if met else []
     for pattern in (pattern for pattern in patterns if pattern not in used):
-        raise EdgemeterError(model, f"--skip {pattern} matches no op", "Give an op's name, scope or type, or a glob")
+        raise EdgemeterError(model, f"{option} {pattern} matches no op", "Give an op's name, scope or type, or a glob")
     return found
+
+
+def _spans(places: str) -> list[range]:
+    ends = (part.split("-") for part in places[1:].split(","))
+    return [range(int(each[0]), int(each[-1]) + 1) for each in ends]
+
+
+def as_places(places: Sequence[int]) -> str:
+    """A pattern such as `@3-5,9`. The first op is at 1."""
+    runs = ([place for _, place in run] for _, run in groupby(enumerate(sorted(places)), lambda x: x[1] - x[0]))
+    return "@" + ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
 def culprits(nodes: Sequence[Node], passes: Callable[[list[str]], bool]) -> list[str] | None:

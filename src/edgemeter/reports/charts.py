@@ -9,6 +9,7 @@ from typing import Any
 
 from edgemeter.records.errors import printable
 from edgemeter.records.results.measurement import Measurement
+from edgemeter.records.results.preparation import TradeOff
 
 # Stand-ins that Matplotlib accepts, each replaced by a CSS variable.
 _INK, _FAINT, _FIRST, _SECOND = _COLOURS = "#010101", "#020202", "#030303", "#040404"
@@ -109,6 +110,23 @@ def curves(series: Mapping[str, Sequence[tuple[float, float]]], across: str) -> 
             axes.legend()
 
     return _svg("curves", 3.4, draw)
+
+
+def trade_off(points: Sequence[TradeOff], cost: Callable[[TradeOff], float | None], unit: str) -> str | None:
+    """Each form's agreement and its interval, against what it costs. They are numbered as in the table."""
+    shown = [(i, x, each.agreement, each) for i, each in enumerate(points) if (x := cost(each)) and each.agreement]
+
+    def draw(axes: Any) -> None:
+        for number, x, agreed, point in shown:
+            reach = [[100 * abs(agreed - (end or agreed))] for end in (point.agreement_low, point.agreement_high)]
+            marker, colour = ("D", _SECOND) if point.chosen else ("o", _FIRST)
+            axes.errorbar(x, 100 * agreed, reach, marker=marker, color=colour, lw=1, capsize=2)
+            label = f"{number}{' (written)' * point.chosen}" if number else "float"
+            axes.annotate(label, (x, 100 * agreed), xytext=(6, 3), textcoords="offset points")
+        axes.set(xlabel=unit, ylabel="agreement, %", xlim=(0, 1.15 * max(x for _, x, _, _ in shown)))
+        axes.grid()
+
+    return _svg(f"trade-off in {unit}", 3.2, draw) if len(shown) > 1 else None
 
 
 def op_types(series: Mapping[str, Mapping[str, float]]) -> str | None:

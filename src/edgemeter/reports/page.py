@@ -16,9 +16,10 @@ from edgemeter.records.quantities import MB
 from edgemeter.records.results.evaluation import Evaluation
 from edgemeter.records.results.explanation import Explanation, Finding, ranked
 from edgemeter.records.results.measurement import Measurement, in_words
+from edgemeter.records.results.preparation import TradeOff
 from edgemeter.records.setup import Setup
 from edgemeter.records.version import VERSION
-from edgemeter.reports import charts, findings
+from edgemeter.reports import charts, findings, preparations
 from edgemeter.reports.sheets import Cell, Sheet, sheet_of
 from edgemeter.reports.views import TOP, View, overview, series_of, view_of
 
@@ -72,6 +73,19 @@ def sweep_chart(results: Sequence[Any]) -> str | None:
         label = ", ".join(f"{name} {own.get(name)}".strip() for name in varied[1:])
         curves.setdefault(label, []).append((own[varied[0]], each.latency_ms))
     return charts.curves(curves, varied[0])
+
+
+def trade_off_article(model: str, points: Sequence[TradeOff], setup: Setup | None) -> Article:
+    """The first point is the float model."""
+    chosen = next((each for each in points if each.chosen), None)
+    figure, caption = (chosen.change, "was written") if chosen else ("No form", "both agrees well enough and pays")
+    tables = [preparations.trade_off_table(points), preparations.command_table(points)]
+    drawn = {
+        "Agreement against latency": charts.trade_off(points, lambda each: each.latency_ms, "ms"),
+        "Agreement against size": charts.trade_off(points, lambda each: each.bytes / MB, "MB"),
+    }
+    view = View("Quantizing", model, figure, caption, (), tables)
+    return Article(view=view, charts=drawn, setups={"": setup} if setup else {})
 
 
 def _sustained(found: Measurement) -> dict[str, str | None]:

@@ -1,6 +1,6 @@
 """Rewrites and graphs as text."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,9 @@ from edgemeter.records.errors import printable, some
 from edgemeter.records.quantities import MB
 from edgemeter.records.results.graph_listing import GraphListing
 from edgemeter.records.results.inspection import Port
-from edgemeter.records.results.preparation import Check, Preparation
+from edgemeter.records.results.preparation import Check, Preparation, TradeOff
 from edgemeter.reports.terminal import short, table
-from edgemeter.reports.views import TOP
+from edgemeter.reports.views import TOP, Table
 
 
 def preparation(found: Preparation) -> list[str]:
@@ -25,6 +25,9 @@ def preparation(found: Preparation) -> list[str]:
     ]
     if found.check.agreement is not None:
         rows.append(("agreement", _agreement(found.check)))
+    if found.accuracy_before and found.accuracy_after:
+        both = " -> ".join(_share(x.value, x.low, x.high) for x in (found.accuracy_before, found.accuracy_after))
+        rows.append(("accuracy", f"{both}, on {found.accuracy_after.samples} labelled samples"))
     if found.calibration:
         rows.append(("calibration", found.calibration))
     if found.latency_before_ms and found.latency_after_ms:
@@ -32,18 +35,54 @@ def preparation(found: Preparation) -> list[str]:
         rows.append(
             ("latency", f"{ms(found.latency_before_ms)} -> {ms(found.latency_after_ms)}, {ratio:.2f} times as long")
         )
-        rows.append(("setup", str(found.setup)))
+        rows.append(
+            ("predicted by", f"{found.predictor} ({found.setup})") if found.predictor else ("setup", str(found.setup))
+        )
     if found.initializer:
         rows.append(("initializer", found.initializer))
     lines = [printable(f"wrote {found.output}"), *table([*rows, *(("note", note) for note in found.notes)], "<<")]
-    errors = [
-        (short(each.name), each.op, str(each.layers), f"{each.error:.2%}", "float" if each.in_float else "quantized")
-        for rank, each in enumerate(found.layer_errors)
-        if each.in_float or rank < TOP
-    ]
-    return lines + (
-        ["", *table([("layers", "op", "count", "error alone", "left as"), *errors], "<<>><")] if errors else []
-    )
+    if len(found.trade_offs) > 2:
+        lines += ["", *trade_off_lines(found.trade_offs)]
+    errors = [(short(each.name), each.op, f"{each.error:.2%}", each.step) for each in found.layer_errors[:TOP]]
+    return lines + (["", *table([("layer", "op", "error alone", "step"), *errors], "<<><")] if errors else [])
+
+
+def trade_off_table(points: Sequence[TradeOff]) -> Table:
+    """The first point is the float model. A column that none has is left out."""
+    original = points[0]
+
+    def cells(number: int, point: TradeOff) -> dict[str, str]:
+        agreed, accuracy = point.agreement, point.accuracy
+        speed = original.latency_ms and point.latency_ms and original.latency_ms / point.latency_ms
+        return {
+            "form": f"{number}. {point.change}{' (written)' * point.chosen}" if number else point.change,
+            "agreement (90% interval)": _share(agreed, point.agreement_low, point.agreement_high) if number else "",
+            "accuracy": _share(accuracy.value, accuracy.low, accuracy.high) if accuracy else "",
+            "size": _size(point.bytes),
+            "latency": ms(point.latency_ms) if point.latency_ms else "",
+            "speed": f"{speed:.2f}x" if speed else "",
+        }
+
+    rows = [cells(*each) for each in enumerate(points)]
+    columns = [name for name in rows[0] if any(row[name] for row in rows)]
+    body = [[row[name] for name in columns] for row in rows]
+    return Table("Trade-off", columns, body, "<" + ">" * (len(columns) - 1), cuts_names=False)
+
+
+def command_table(points: Sequence[TradeOff]) -> Table:
+    rows = [(f"{number}.", each.command) for number, each in enumerate(points) if each.command]
+    return Table("The command that writes each", ("form", "command"), rows, "<<", cuts_names=False)
+
+
+def trade_off_lines(points: Sequence[TradeOff]) -> list[str]:
+    shown = trade_off_table(points)
+    commands = [printable(f"  {number} {command}") for number, command in command_table(points).rows]
+    return [*table([shown.columns, *shown.rows], shown.align), "", *commands]
+
+
+def _share(value: float | None, low: float | None, high: float | None) -> str:
+    interval = "" if low is None or high is None else f" ({100 * low:.1f} to {100 * high:.1f})"
+    return "" if value is None else f"{value:.1%}{interval}"
 
 
 def _agreement(check: Check) -> str:
@@ -53,7 +92,8 @@ def _agreement(check: Check) -> str:
         "embedding": "is the mean cosine similarity of the outputs",
     }
     seen = "calibration saw none of them" if check.held_out else "they also calibrated it"
-    return f"{check.agreement:.1%} {meaning[check.task or '']} ({check.samples} samples; {seen})"
+    interval = f"90% interval {check.agreement_low:.1%} to {check.agreement_high:.1%}"
+    return f"{check.agreement:.1%} {meaning[check.task or '']} ({interval}; {check.samples} samples; {seen})"
 
 
 def _size(count: int) -> str:

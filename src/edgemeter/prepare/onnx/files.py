@@ -29,14 +29,18 @@ def serialized(subject: str, model: Any) -> bytes:
     """One file, with its nodes in running order, as the checker demands."""
     from google.protobuf.message import EncodeError
 
-    for graph in graphs_in(model.graph):
-        _sort(graph)
+    sort_nodes(model.graph)
     try:
         if len(data := model.SerializeToString()) <= MAX_PROTOBUF_BYTES:
             return bytes(data)
     except (EncodeError, ValueError):
         pass
     raise EdgemeterError(subject, "the result is past the limit of 2 GB for one ONNX file", "Split the model")
+
+
+def sort_nodes(main: Any) -> None:
+    for graph in graphs_in(main):
+        _sort(graph)
 
 
 def _sort(graph: Any) -> None:

@@ -3,35 +3,35 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from edgemeter.formats.extras import need
-from edgemeter.graph.model import Graph, Node
+from edgemeter.graph.model import Node
 from edgemeter.graph.ops import Op
-from edgemeter.prepare.checking import Sample
-from edgemeter.prepare.onnx.files import copied, graphs_in, load_onnx, nodes_in, replace_all, serialized
-from edgemeter.prepare.onnx.repairs import (
-    LARGE,
+from edgemeter.prepare.onnx.files import copied, graphs_in, load_onnx, nodes_in, replace_all, serialized, sort_nodes
+from edgemeter.prepare.onnx.float_model import OnnxFloatModel
+from edgemeter.prepare.onnx.mending import (
     drop_float_twins,
     ends_of_products,
     feed_in_float32,
     feed_unrounded,
-    flatten_biases,
     make_room_for_copies,
-    rename_weights,
     share_equal_weights,
     shield_float_weights,
 )
-from edgemeter.prepare.quantization.calibration import CLIPPING_SAMPLES, Range, clipped, is_mask
-from edgemeter.prepare.quantization.quantizer import Quantizer, Recipe
+from edgemeter.prepare.onnx.weights_only import narrow_weights
+from edgemeter.prepare.quantization.calibration import is_mask
+from edgemeter.prepare.quantization.quantizer import Plan, Quantizer, Work
+from edgemeter.prepare.quantization.steps import STATIC
 from edgemeter.records.scratch import ScratchFolder
 
-_PER_CHANNEL_FROM = 13  # ONNX's opset
+_SIXTEEN_BITS_FROM = 21  # ONNX's opset. Before it, they take ONNX Runtime's own ops
 _FILTERS = ("NonZero", "Compress", "NonMaxSuppression")  # which may keep nothing
 _HEAVY = ("Conv", "ConvTranspose", "MatMul", "Gemm")
 
@@ -48,26 +48,28 @@ class OnnxQuantizer(Quantizer):
     takes_float16 = False
     calibrates_branches = True
     slow_when_dynamic = ("conv",)
+    scales_each_row = False
 
-    def __init__(self, graphs: Sequence[Graph], recipe: Recipe, samples: Sequence[list[Sample]], notes: list[str]):
-        (graph,) = graphs
-        self.kind = recipe.kind
-        self.is_reduced = recipe.weight_bits == 7
-        if recipe.weight_bits is None and self.kind in ("int8", "dynamic") and _lacks_vnni():
-            notes.append("weights have 7 bits, since this CPU's sums overflow with 8; for ARM, give --weight-bits 8")
+    def __init__(self, work: Work):
+        (graph,) = work.graphs
+        self.work = work
+        self.is_reduced = work.weight_bits == 7
+        if work.weight_bits is None and work.kind in ("int8", "dynamic") and _lacks_vnni():
+            note = "weights have 7 bits, since this CPU's sums overflow with 8; for ARM, give --weight-bits 8"
+            work.notes.append(note)
             self.is_reduced = True
+        self.levels = 64 if self.is_reduced else 127
         self.exact = list(filter(_needs_float32, graph.walk()))
         self.name = graph.name
         self.original = load_onnx(graph.name, graph.files()[0])
-        self.feeds = [dict(zip((tensor.name for tensor in graph.inputs), each, strict=True)) for each in samples[0]]
-        self.names = {tensor.name for node in graph.walk() for tensor in node.outputs}
-        self._empty: set[str] = set()  # tensors that had no elements in some run
-        self._prepared: tuple[set[str], Any, dict[str, dict[str, Range]]] | None = None  # for the same pinned results
 
-    def quantize(self, skipped: Sequence[Node], layers: Sequence[Node] = (), calibration: str = "minmax") -> bytes:
-        pinned = {tensor.name for node in skipped for tensor in node.outputs}
-        results = pinned | {tensor.name for node in layers for tensor in node.outputs}
-        if self.kind == "fp16":
+    @cached_property
+    def model(self) -> OnnxFloatModel:
+        return OnnxFloatModel(self._inlined(), self.work)
+
+    def quantize(self, plan: Plan) -> bytes:
+        results = {name for _, name in plan.steps}
+        if plan.kind == "fp16":
             results |= {tensor.name for node in self.exact for tensor in node.outputs}
             model = self._inlined()
             halves = need("onnxruntime.transformers.float16", self.name)
@@ -76,11 +78,10 @@ class OnnxQuantizer(Quantizer):
             model = halves.convert_float_to_float16(model, keep_io_types=True, node_block_list=kept)
             if kept:
                 feed_in_float32(before.graph, model.graph, set(kept))
-        elif self.kind == "int4":
+        elif plan.kind == "int4":
             model = self._to_four_bits(self._inlined(), results)
         else:
-            with ScratchFolder() as folder:
-                model = self._to_integers(pinned, results, calibration, os.path.join(folder, "model.onnx"))
+            model = self._to_integers(plan)
         share_equal_weights(model.graph)
         self._restore(model)
         return serialized(self.name, model)
@@ -100,140 +101,94 @@ class OnnxQuantizer(Quantizer):
         quantizer.process()
         return quantizer.model.model
 
-    def _to_integers(self, pinned: set[str], results: set[str], calibration: str, scratch: str) -> Any:
+    def _to_integers(self, plan: Plan) -> Any:
+        """Each kind's quantizer takes the ops that are of that kind, and leaves the others."""
+        model = self.model.edited(plan.edits)
+        _named(model, set())
+        steps = {node.name: _step_of(node, plan) for node in nodes_in(model.graph)}
+        if plan.kind in STATIC:
+            model = self._to_qdq(model, plan, steps)
+        if dynamic := {name for name, step in steps.items() if step == "dynamic"}:
+            model = self._to_dynamic(model, dynamic)
+        narrow_weights(model.graph, {name for name, step in steps.items() if step == "weights"}, self.levels)
+        in_float = (node for node in nodes_in(model.graph) if steps.get(node.name) == "float")
+        drop_float_twins(model.graph, {name for node in in_float for name in node.input})
+        return model
+
+    def _to_dynamic(self, model: Any, chosen: Collection[str]) -> Any:
         import onnx
 
-        if self._prepared is None or self._prepared[0] != pinned:
-            model = self._inlined()
-            if next((x.version for x in model.opset_import if x.domain in ("", "ai.onnx")), 0) < _PER_CHANNEL_FROM:
-                model = onnx.version_converter.convert_version(model, _PER_CHANNEL_FROM)
-            model.ir_version = max(model.ir_version, 7)
-            self._prepared = pinned, self._simplified(model, pinned, scratch), {}
-        model = copied(self._prepared[1])
         library = need("onnxruntime.quantization", self.name)
-        results = set(results)
-        for node in model.graph.node[::-1]:  # an op that simplifying made belongs with the op that reads it
-            results.update(() if results.isdisjoint(node.output) else set(node.input) - self.names)
-        kept = _named(model, results)
-        if self.kind == "dynamic":
+        _named(model, set())
+        sort_nodes(model.graph)
+        kept = {node.name for node in nodes_in(model.graph)}.difference(chosen)
+        with ScratchFolder() as folder:
+            _retype(model, kept, "Gemm", "KeptGemm")  # the quantizer would split every Gemm in two
             library.quantize_dynamic(
                 model,
-                scratch,
+                path := os.path.join(folder, "model.onnx"),
                 weight_type=library.QuantType.QInt8,
                 per_channel=True,
                 reduce_range=self.is_reduced,
-                nodes_to_exclude=[*kept, *(f"{name}_MatMul" for name in kept)],  # what it makes of a Gemm
+                nodes_to_exclude=list(kept),
                 extra_options={"EnableSubgraph": True, "DefaultTensorType": onnx.TensorProto.FLOAT},
             )
-            model = onnx.load_model(scratch, format="protobuf")
-        else:
-            model = self._to_qdq(model, self._ranges(calibration), kept)
-        drop_float_twins(
-            model.graph, {name for node in nodes_in(model.graph) if node.name in kept for name in node.input}
-        )
+            model = onnx.load_model(path, format="protobuf")
+        _retype(model, kept, "KeptGemm", "Gemm")
         return model
 
-    def _to_qdq(self, model: Any, ranges: dict[str, Range], kept: list[str]) -> Any:
+    def _to_qdq(self, model: Any, plan: Plan, steps: dict[str, str]) -> Any:
         """As `quantize_static` does once it has calibrated. Unsigned activations get integer kernels on every CPU."""
         import onnx
 
         library = need("onnxruntime.quantization", self.name)
-        masks = {name for name, ends in ranges.items() if is_mask(*ends)}
+        sort_nodes(model.graph)
+        masks = {name for (_, name), ends in plan.ranges.items() if is_mask(*ends)}
+        kept = [name for name, step in steps.items() if step not in STATIC]
         kept += (node.name for node in model.graph.node if not masks.isdisjoint((*node.input, *node.output)))
         ends = {
             name: tuple(np.array(x * (name not in masks), np.float32) for x in np.nan_to_num(own))
-            for name, own in ranges.items()
+            for (_, name), own in plan.ranges.items()
         }
-        kept += _on_empty_tensors(model, self._empty)
+        kept += _on_empty_tensors(model, {name for _, name in plan.empty})
         kept += ends_of_products(model.graph, set(kept))
         clamped = {x.output[0] for x in model.graph.node if x.op_type in ("Relu", "Clip") and x.name not in kept}
         make_room_for_copies(model.graph)
         ops = [*library.registry.QLinearOpsRegistry, *library.registry.QDQRegistry]
+        model = onnx.shape_inference.infer_shapes(model)
+        wide = {name for name, step in steps.items() if step == "int16"}.difference(kept)
         quantizer = library.QDQQuantizer(
-            onnx.shape_inference.infer_shapes(model),
+            model,
             per_channel=True,
             reduce_range=self.is_reduced,
             weight_qType=library.QuantType.QInt8,
-            activation_qType=library.QuantType.QUInt8,
+            activation_qType=library.QuantType.QUInt16 if plan.kind == "int16" else library.QuantType.QUInt8,
             tensors_range=library.calibrate.TensorsData(library.CalibrationMethod.MinMax, ends),
             nodes_to_quantize=[],
             nodes_to_exclude=kept,
             op_types_to_quantize=ops,
-            extra_options={},
+            extra_options=self._sixteen_bits(model, plan.kind, wide, ends) if wide else {},
         )
         model = quantizer.quantize_model()
         feed_unrounded(model.graph, set(kept), ops, clamped)
         shield_float_weights(model.graph, set(kept))
         return model
 
-    def _ranges(self, calibration: str) -> dict[str, Range]:
-        assert self._prepared
-        known = self._prepared[2]
-        if not known:
-            widest = known.setdefault("minmax", {})
-            for tensors in self._runs(self.feeds):
-                for name, array in tensors.items():
-                    self._empty.update(() if array.size else [name])
-                    low, high = widest.get(name, (0.0, 0.0))
-                    widest[name] = float(np.nanmin(array, initial=low)), float(np.nanmax(array, initial=high))
-        if calibration not in known:
-            known[calibration] = clipped(known["minmax"], self._runs(self.feeds[:CLIPPING_SAMPLES]), calibration)
-        return known[calibration]
-
-    def _runs(self, feeds: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-        """Every float tensor of the main graph, on each feed."""
-        import onnx
-
-        assert self._prepared
-        model = copied(self._prepared[1])
-        runtime = need("onnxruntime", self.name)
-        inner = {name for node in model.graph.node for name in node.output if name} - {
-            x.name for x in model.graph.output
-        }
-        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in sorted(inner))
-        settings = runtime.SessionOptions()
-        settings.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        session = runtime.InferenceSession(serialized(self.name, model), settings, ["CPUExecutionProvider"])
-        for feed in feeds:
-            found = feed | dict(zip((each.name for each in model.graph.output), session.run(None, feed), strict=True))
-            yield {name: x for name, x in found.items() if isinstance(x, np.ndarray) and x.dtype.kind == "f"}
-
-    def _simplified(self, model: Any, results: set[str], scratch: str) -> Any:
-        """With constants and batch norms folded, as the quantizer advises. Only standard ops come of that.
-
-        For that while, `results` are outputs, so that their ops are not merged into others, and weights with several
-        readers are inputs, so that no reader gets a copy of its own.
-        """
-        import onnx
-
-        graph = model.graph
-        reads = Counter(name for node in nodes_in(model.graph) for name in node.input)
-        ends = len(graph.input), len(graph.output)
-        shared = (tensor for tensor in graph.initializer if reads[tensor.name] > 1 and math.prod(tensor.dims) >= LARGE)
-        graph.input.extend(onnx.helper.make_tensor_value_info(each.name, each.data_type, each.dims) for each in shared)
-        pinned = {name for node in graph.node for name in node.output} & results - {each.name for each in graph.output}
-        graph.output.extend(onnx.ValueInfoProto(name=name) for name in sorted(pinned))
-        runtime = need("onnxruntime", self.name)
-        settings = runtime.SessionOptions()
-        settings.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-        settings.optimized_model_filepath = scratch
-        runtime.InferenceSession(serialized(self.name, model), settings, ["CPUExecutionProvider"], enable_fallback=0)
-        simple = onnx.load_model(scratch, format="protobuf")
-        del simple.graph.input[ends[0] :], simple.graph.output[ends[1] :]
-        # The runtime would give these names again when it loads the result, and then refuse it.
-        rename_weights(
-            simple.graph,
-            {
-                x.name: f"{x.name}/saved"
-                for x in simple.graph.initializer
-                if x.name[:5] == "gemm_" and x.name not in reads
-            },
+    def _sixteen_bits(self, model: Any, kind: str, nodes: Collection[str], ranged: Collection[str]) -> dict[str, Any]:
+        """The quantizer's options. Among 8-bit ops, the runtime's helper for NPUs finds where to convert."""
+        opset = next(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
+        options: dict[str, Any] = {"UseQDQContribOps": opset < _SIXTEEN_BITS_FROM}
+        if kind == "int16":
+            return options
+        library = need("onnxruntime.quantization", self.name)
+        mixing = need("onnxruntime.quantization.execution_providers.qnn.mixed_precision_overrides_utils", self.name)
+        results = (name for node in model.graph.node if node.name in nodes for name in node.output if name in ranged)
+        overrides = mixing.TensorQuantOverridesHelper({x: [{"quant_type": library.QuantType.QUInt16}] for x in results})
+        fixer = mixing.MixedPrecisionTensorQuantOverridesFixer.create_from_model(
+            overrides, model, library.QuantType.QUInt8
         )
-        used = {node.domain for node in nodes_in(simple.graph)} | {"", *(opset.domain for opset in model.opset_import)}
-        flatten_biases(simple.graph)
-        replace_all(simple.opset_import, (opset for opset in simple.opset_import if opset.domain in used))
-        return simple
+        fixer.apply(library.QuantType.QUInt8, default_activation_symmetric=False)
+        return options | {"TensorQuantOverrides": overrides.get_dict()}
 
     def _restore(self, model: Any) -> None:
         """What describes the model, and its inputs and outputs as they were declared."""
@@ -264,6 +219,16 @@ class OnnxQuantizer(Quantizer):
                             tensor.dims
                         )
         return found
+
+
+def _step_of(node: Any, plan: Plan) -> str:
+    return next((plan.steps[None, name] for name in node.output if (None, name) in plan.steps), plan.kind)
+
+
+def _retype(model: Any, names: Collection[str], old: str, new: str) -> None:
+    for node in nodes_in(model.graph):
+        if node.name in names and node.op_type == old:
+            node.op_type = new
 
 
 def _needs_float32(node: Node) -> bool:

@@ -10,12 +10,16 @@ from edgemeter.graph.ops import Op, ops_named
 from edgemeter.prepare.checking import Array, Sample
 from edgemeter.prepare.differences import class_axis, is_real
 from edgemeter.prepare.parts import parts_of
+from edgemeter.records.results.preparation import Share
 
 TASKS = ("classifier", "detector", "embedding")
 
 _AFTER_SCORES = ops_named("reshape identity cast quantize dequantize transpose resize")
 _EMBEDDING = re.compile("embed|feature|hidden|pooler", re.IGNORECASE)
 _DETECTIONS, _BOX_SHIFT = 10, 0.05
+_LEVEL = 0.9
+_RIVALS = 5  # the top classes
+_PEERS = 10  # on each side
 
 
 def task_of(graph: Graph) -> str:
@@ -42,9 +46,46 @@ def _holds_scores(graph: Graph, tensor: Tensor) -> bool:
 
 
 def agreement(task: str, old: Sequence[Sample], new: Sequence[Sample]) -> float:
-    """The mean over the samples. Of a classifier, only the first output counts."""
+    return float(agreements(task, old, new).mean())
+
+
+def agreements(task: str, old: Sequence[Sample], new: Sequence[Sample]) -> Array:
+    """On each sample. Of a classifier, only the first output counts."""
     judge = {"classifier": _same_class, "detector": _same_detections, "embedding": _cosine}[task]
-    return float(np.mean([judge(*pair) for pair in zip(old, new, strict=True)]))
+    return np.array([judge(*pair) for pair in zip(old, new, strict=True)])
+
+
+def share_of(values: Array) -> Share:
+    """The mean over samples, with its 90% interval: Wilson's where each is a hit or a miss, and else Student's."""
+    from scipy import stats
+
+    mean, count = float(values.mean()), len(values)
+    if np.isin(values, (0, 1)).all() or count == 1:
+        hits = round(float(values.clip(0, 1).sum()))
+        low, high = stats.binomtest(hits, count).proportion_ci(_LEVEL, "wilson")
+    else:
+        reach = stats.t.ppf((1 + _LEVEL) / 2, count - 1) * stats.sem(values)
+        low, high = max(mean - reach, -1.0 if values.min() < 0 else 0.0), min(mean + reach, 1.0)
+    return Share(value=mean, low=min(float(low), mean), high=max(float(high), mean), samples=count)
+
+
+def expected_agreement(task: str, old: Sequence[Sample], new: Sequence[Sample]) -> float:
+    """A classifier's, with less luck in it: each sample's lead over its rivals meets the errors of its peers.
+
+    A few hundred samples hold only a few near ties, and whether those flip is chance. 1 for any other task.
+    """
+    first = old[0][0]
+    is_one_row = task == "classifier" and is_real(first) and first.size == max(first.shape, default=1) > 1
+    if not is_one_row or any(each[0].shape != first.shape for each in (*old, *new)):
+        return 1.0
+    before, after = (np.nan_to_num(np.array([each[0].ravel() for each in side], float)) for side in (old, new))
+    ranked = np.argsort(-before, 1)[:, :_RIVALS]
+    before, after = (np.take_along_axis(each, ranked, 1) for each in (before, after))
+    leads, errors = (each[:, :1] - each[:, 1:] for each in (before, after - before))
+    order = np.argsort(leads[:, 0])  # errors grow or shrink with the lead, so peers are those with a like one
+    peers = np.abs(np.arange(len(order))[:, None] - np.arange(len(order))) <= _PEERS
+    holds = (leads[order, None] + errors[order] >= 0).all(2)
+    return float(((holds * peers).sum(1) / peers.sum(1)).mean())
 
 
 def relative_error(old: Sequence[Sample], new: Sequence[Sample]) -> float:

@@ -1,20 +1,23 @@
 """The ranges that activations are rounded within."""
 
-from collections.abc import Iterable, Mapping
-
 import numpy as np
 
 from edgemeter.formats.extras import need
 from edgemeter.prepare.checking import Array
+from edgemeter.prepare.repair.float_model import Key, key_of
+from edgemeter.prepare.repair.observing import Seen
+from edgemeter.prepare.repair.repairing import Repaired
+from edgemeter.prepare.repair.saturating import ANY
+from edgemeter.prepare.repair.saturating import Range as Range
 
-METHODS = ("minmax", "percentile", "average", "entropy")
-CLIPPING_SAMPLES = 32
-
-Range = tuple[float, float]
+METHODS = ("minmax", "error", "percentile", "average", "entropy")
+STEPS = 255
 
 _PERCENTILE = 99.995  # at each end
-_VALUES = 1 << 15  # of each tensor and sample, from which a distribution is taken
+_LEAST_VALUES = 1 << 15  # fewer say nothing of what is rare
 _MASKED = 1e9  # what a mask adds to scores is at least this large
+_SHARES = 0.85 ** np.arange(20)  # of each end of the widest range, that are tried
+_CLIPPING_HARM = 8.0  # times rounding's, for the same squared error: peaks carry the signal, and all are cut one way
 
 
 def is_mask(low: float, high: float) -> bool:
@@ -22,28 +25,50 @@ def is_mask(low: float, high: float) -> bool:
     return not -_MASKED < low <= high < _MASKED
 
 
-def clipped(widest: Mapping[str, Range], runs: Iterable[Mapping[str, Array]], method: str) -> dict[str, Range]:
-    """Narrower ranges, which give up the rarest values. `runs` has the tensors' values on each of some samples."""
-    draw = np.random.default_rng(0)
-    pooled: dict[str, list[Array]] = {}
-    for tensors in runs:
-        for name, array in tensors.items():
-            if name in widest and array.size and not is_mask(*widest[name]):
-                values = np.array([array.min(), array.max()]) if method == "average" else array.ravel()
-                pooled.setdefault(name, []).append(
-                    draw.choice(values, _VALUES) if len(values) > _VALUES else values.copy()
-                )
-    found = dict(widest)
-    for name, parts in pooled.items():
-        values = np.concatenate(parts)
-        if method == "average":  # of each sample's own extremes, as LiteRT's quantizer has it by default
-            found[name] = float(values[::2].mean()), float(values[1::2].mean())
-        elif len(values) >= _VALUES and np.ptp(values):  # fewer say nothing of what is rare
-            low, high = (
-                np.percentile(values, (100 - _PERCENTILE, _PERCENTILE)) if method == "percentile" else _entropy(values)
-            )
-            found[name] = max(float(low), widest[name][0]), min(float(high), widest[name][1])
-    return found
+def ranges_of(repaired: Repaired, method: str) -> dict[Key, Range]:
+    """By their error, the outputs keep their whole range: nothing after them softens a cut."""
+    whole = set(map(key_of, repaired.model.graph.outputs)) if method == "error" else set()
+    return {
+        key: clipped(seen, "minmax" if key in whole else method, repaired.limits.get(key, ANY))
+        for key, seen in repaired.seen.items()
+    }
+
+
+def clipped(seen: Seen, method: str, limits: Range = ANY) -> Range:
+    """A range that may give up the rarest values. Those past `limits` are worth no more than the limits."""
+    widest = seen.widest
+    if method == "minmax" or is_mask(*widest):
+        return widest
+    if method == "error":
+        return _least_error(seen, max(widest[0], limits[0]), min(widest[1], limits[1]))
+    if method == "average":  # of each sample's own extremes, as LiteRT's quantizer has it by default
+        return float(seen.lows.min(1).mean()), float(seen.highs.max(1).mean())
+    values = seen.rows.ravel()
+    if len(values) < _LEAST_VALUES or not np.ptp(values):
+        return widest
+    low, high = np.percentile(values, (100 - _PERCENTILE, _PERCENTILE)) if method == "percentile" else _entropy(values)
+    return max(float(low), widest[0]), min(float(high), widest[1])
+
+
+def _least_error(seen: Seen, low: float, high: float) -> Range:
+    lows, highs = low * _SHARES, high * _SHARES
+    rounded = np.count_nonzero(seen.rows) / seen.rows.size or 1  # zeros are exact
+    rounding = rounded * ((highs - lows[:, None]) / STEPS) ** 2 / 12
+    clipping = _clipping(seen, -seen.lows, -seen.rows, -lows)[:, None] + _clipping(seen, seen.highs, seen.rows, highs)
+    at_low, at_high = np.unravel_index(np.argmin(rounding + _CLIPPING_HARM * clipping), rounding.shape)
+    return float(lows[at_low]), float(highs[at_high])
+
+
+def _clipping(seen: Seen, peaks: Array, rows: Array, ends: Array) -> Array:
+    """The mean square that is cut off at each of `ends`, which fall. The peaks show the tail that drawn rows miss."""
+
+    def cut(values: Array) -> Array:
+        tail = np.sort(np.minimum(values[values > ends[-1]], ends[0])).astype(float)[::-1]
+        counts = np.searchsorted(-tail, -ends)
+        sums, squares = (np.r_[0, np.cumsum(each)][counts] for each in (tail, tail**2))
+        return np.asarray(squares - 2 * ends * sums + counts * ends**2)
+
+    return np.asarray(np.maximum(cut(rows) / rows.size, cut(peaks) / max(seen.size * len(peaks), peaks.size)))
 
 
 def _entropy(values: Array) -> Range:

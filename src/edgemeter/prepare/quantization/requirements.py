@@ -2,19 +2,21 @@
 
 import hashlib
 import math
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from edgemeter.graph.counts import multiply_adds
 from edgemeter.graph.model import Graph, Node
 from edgemeter.prepare.checking import Sample
+from edgemeter.prepare.quantization.layers import Layer
+from edgemeter.prepare.quantization.quantizer import quantizer_of
 from edgemeter.records.errors import EdgemeterError
 
 _LEAST_SHARE = 0.1  # of the weights that were to be quantized
 _LEAST_AFTER_SEARCH = 0.5  # of the weights, or else of the multiply-adds
 _LEAST_SAMPLES = 4  # that are held out
-_INTEGERS = ("int8", "uint8", "int4", "uint4")
+_INTEGERS = ("int8", "uint8", "int4", "uint4", "int16", "uint16")
 
 
 def _weights(nodes: Iterable[Node]) -> int:
@@ -23,8 +25,26 @@ def _weights(nodes: Iterable[Node]) -> int:
     return sum({(x.name, x.slot): x.size for x in tensors if sum(size > 1 for size in x.shape or ()) > 1}.values())
 
 
-def _work(nodes: Iterable[Node]) -> int:
-    return sum(multiply_adds(Graph("", "", [node], [], [])) or 0 for node in nodes)
+def size_of(graph: Graph) -> int:
+    return sum(map(os.path.getsize, graph.files()))
+
+
+def is_quantized(graph: Graph) -> bool:
+    return any(
+        tensor.constant and tensor.dtype in ("int8", "uint8", "int4") and tensor.size > 16
+        for node in graph.walk()
+        for tensor in node.inputs
+    )
+
+
+def check_float(graph: Graph, kind: str) -> None:
+    weights = [tensor for node in graph.walk() for tensor in node.inputs if tensor.constant and tensor.size > 16]
+    halves, floats = (sum(t.size for t in weights if t.dtype == dtype) for dtype in ("float16", "float32"))
+    if is_quantized(graph) or (halves > floats and (kind == "fp16" or not quantizer_of(graph).takes_float16)):
+        raise EdgemeterError(graph.name, "it is quantized already", "Start from the float32 model")
+    if any(tensor.sparse for tensor in weights):
+        cause = "its weights are sparse, which no quantizer takes"
+        raise EdgemeterError(graph.name, cause, "Start from the dense model")
 
 
 def _narrow_tensors(graph: Graph, kind: str) -> int:
@@ -47,9 +67,11 @@ def check_quantized(before: Graph, after: Graph, kind: str, left: int, skipped: 
     raise EdgemeterError(before.name, cause, f"Nothing was written; {fix}")
 
 
-def is_mostly_quantized(nodes: Sequence[Node], in_float: Sequence[Node]) -> bool:
-    shares = [count(in_float) / total for count in (_weights, _work) if (total := count(nodes))]
-    return 1 - min(shares, default=len(in_float) / len(nodes)) >= _LEAST_AFTER_SEARCH
+def is_mostly_quantized(layers: Sequence[Layer], in_float: Sequence[Layer], *, by_work: bool = False) -> bool:
+    """By its weights or by its multiply-adds. `by_work` goes by those alone."""
+    counts: list[Callable[[Layer], int]] = [lambda layer: layer.work, *[lambda layer: layer.weights] * (not by_work)]
+    shares = [sum(map(count, in_float)) / total for count in counts if (total := sum(map(count, layers)))]
+    return 1 - min(shares, default=len(in_float) / (len(layers) or 1)) >= _LEAST_AFTER_SEARCH
 
 
 def check_enough_samples(graph: Graph, task: str, wanted: float, used: list[Sample], held_out: list[Sample]) -> None:

@@ -1,4 +1,4 @@
-"""Set up `.venv` with edgemeter in it, then run a job there: `demo`, `test` or `lint`."""
+"""Set up `.venv` with edgemeter in it, then run a job there: `demo`, `web`, `test` or `lint`."""
 
 import hashlib
 import os
@@ -22,6 +22,7 @@ JOBS = {
             "edgemeter evaluate --predictor local-litert example.tflite",
         ],
     ),
+    "web": (["--editable ."], ["python web/build.py"]),
     "test": (
         [
             "--editable .[test] --editable plugins/simulator",
@@ -62,7 +63,7 @@ def main():
     steps, commands = JOBS[sys.argv[1]]
     install(sys.argv[1], steps)
     for command in commands:
-        run(*command.split(), *(sys.argv[2:] if command.startswith("pytest") else ()))
+        run(*command.split(), *(sys.argv[2:] if sys.argv[1] in ("test", "web") else ()))
 
 
 if __name__ == "__main__":

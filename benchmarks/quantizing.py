@@ -17,6 +17,7 @@ from quantizing_samples import samples_for
 
 import edgemeter
 from edgemeter.formats.extras import need, quietly
+from edgemeter.formats.torch.named import build
 from edgemeter.prepare.checking import FailedCheck
 from edgemeter.prepare.quantization.agreement import agreement, task_of
 from edgemeter.prepare.running import check_file, reference_of
@@ -174,10 +175,9 @@ def search_times(case):
 
 def rescaled(name, case):
     """Each channel between the two convolutions of a ResNet's block is up to a thousand times another."""
-    import timm
     import torch
 
-    model = timm.create_model(name.removeprefix("timm:"), pretrained=True).eval()
+    model = build(name, {}, "pretrained").module
     torch.manual_seed(0)
     with torch.no_grad():
         for block in (each for each in model.modules() if hasattr(each, "conv2")):

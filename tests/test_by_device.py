@@ -4,7 +4,7 @@ import lzma
 from pathlib import Path
 
 import pytest
-from helpers import LITERT, SHARED
+from helpers import LITERT, SHARED, conv
 
 import edgemeter
 from edgemeter.predictor.catalogue import catalogue_paths, device_part, store_folder
@@ -153,3 +153,17 @@ def test_the_share_of_android_phones_at_30_fps(cli, examples):
 )
 def test_a_devices_memory_is_given_in_a_unit_of_its_size(cli, examples, device, words):
     assert words in cli("predict", examples["onnx"], "--on", device).out
+
+
+@pytest.mark.parametrize("model_format", ["onnx", "tflite"])
+def test_a_resized_model_costs_what_one_of_that_size_does(cli, model_format):
+    small = edgemeter.predict(conv(model_format, size=(24, 40), channels=3), "pixel4-tflite-1large").latency_ms
+    large = conv(model_format, size=(64, 64), channels=3)
+    assert edgemeter.predict(large, "pixel4-tflite-1large", resize=(24, 40)).latency_ms == pytest.approx(small)
+    records = cli("predict", large, "--on", "pixel4", "--resize", "24x40", "--json").records
+    (found,) = (each for each in records if each["predictor"] == "pixel4-tflite-1large")
+    assert (
+        found["latency_ms"] == pytest.approx(small) and "its input was resized from 64x64 to 24x40" in found["warnings"]
+    )
+    assert "cannot follow" in cli("predict", large, "--on", "pixel4", "--resize", "2x3x4").error
+    assert cli("predict", large, "--on", "pixel4", "--resize", "0").status == 2

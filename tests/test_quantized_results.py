@@ -128,3 +128,12 @@ def test_an_ort_file_is_sent_back_to_its_onnx_file(cli, output):
     onnxruntime.InferenceSession(conv("onnx"), settings)
     error = cli("quantize", "model.ort", "--to", "int8", "-o", output).error
     assert "End the output in .ort" not in error and ("Give the ONNX file" in error or output == "out.ort")
+
+
+def test_a_constant_is_joined_to_an_activation_as_a_class_token_is():
+    def build(net):
+        tokens = net.dense(net.input((1, 4, 32)), 32)
+        net.dense(net.concat([net.constant((1, 1, 32)), tokens], 1), 32)
+
+    found = edgemeter.quantize(built("tflite", build), "out.tflite", tolerance=np.inf, **QUICK)
+    assert {each.outputs[0].dtype for each in edgemeter.load(found.output).nodes} == {"int8"}

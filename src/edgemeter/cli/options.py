@@ -100,6 +100,12 @@ def _shapes(context: click.Context, _: click.Parameter, values: tuple[str, ...])
     return with_dims(shapes, context.meta.get(_DIMS))
 
 
+def lengths(context: click.Context, _: click.Parameter, value: str | None) -> tuple[int, ...] | None:
+    if value is not None and not re.fullmatch(r"[0-9]{1,9}([,x][0-9]{1,9})*", value):
+        raise click.BadParameter(f"{value!r} is not 224 or 240x320")
+    return None if value is None else tuple(map(int, re.split("[,x]", value)))
+
+
 def _files(context: click.Context, _: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
     files: dict[str, str] = {}
     for name, equals, path in (value.partition("=") for value in values):

@@ -1,15 +1,17 @@
 """Applying any mix of edits to one Graph."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
 from edgemeter.editing.axes import Axes
 from edgemeter.editing.constraints import axes_of
 from edgemeter.editing.lengths import lengths_of, propagated, sides_of
-from edgemeter.editing.resizing import editable, resized
+from edgemeter.editing.resizing import editable, obstacle_to_editing, resized
 from edgemeter.editing.rewiring import Block, residual_blocks, with_relu, without
 from edgemeter.editing.widths import Group, width_groups
 from edgemeter.graph.model import Graph
+from edgemeter.records.errors import EdgemeterError
 
 
 class Edit(NamedTuple):
@@ -90,3 +92,19 @@ class Editor:
                 if rest:
                     return None
         return resized(form.graph, form.axes, sizes) if sizes else None
+
+
+def at_lengths(graph: Graph, lengths: tuple[int, ...]) -> Graph:
+    """As if it were made for an image of these sides, or a sequence of this length. One number serves every side."""
+    obstacle = "it generates tokens" if graph.decoder or graph.encoder_decoder else obstacle_to_editing(graph)
+    editor = None if obstacle else Editor(graph)
+    if editor is None or not editor.lengths:
+        cause = f"its input cannot be resized, since {obstacle or 'it is no image or sequence'}"
+        raise EdgemeterError(graph.name, cause, "Export it at the other size")
+    old = editor.lengths
+    new = lengths * len(old) if len(lengths) == 1 else lengths
+    before, after = ("x".join(map(str, each)) for each in (old, new))
+    if len(new) != len(old) or (found := editor.apply(Edit(lengths=new))) is None:
+        cause = f"its layers cannot follow its input from {before} to {after}"
+        raise EdgemeterError(graph.name, cause, "Give --resize a size that its strides divide, or export it again")
+    return replace(found, notes=[*graph.notes, f"its input was resized from {before} to {after}"])

@@ -20,6 +20,13 @@ TOKENS, PAST, ENCODED = "(tokens)", "(past)", "(encoded)"
 _SPECTROGRAM = 1, 80, 3000  # Whisper's, where an export leaves it free
 
 
+class FreeDimensions(EdgemeterError):
+    """A model that needs sizes: for the inputs in `shapes`, as in `1,N,3`, or else for these named `dims`, if any."""
+
+    dims: Sequence[str] = ()
+    shapes: Mapping[str, str] = {}
+
+
 class Shapes(dict[str, Sequence[int]]):
     """Shapes by the input's name, and in `dims` sizes by the dimension's name, which hold in every input.
 
@@ -112,13 +119,14 @@ def resolve_inputs(
                 raise UsageError("--dim", cause, "Give it one size")
 
     shapes: dict[str, Shape] = dict(fixed)
-    assumed, asked, examples, unbound = [], [], [], list[str]()
+    assumed, asked, unbound = [], [], list[str]()
+    templates: dict[str, str] = {}
     for name, dims in declared.items():
         if name in fixed:
             continue
         if dims is None:
             asked.append(f"{name} (rank unknown)")
-            examples.append(f"--input-shape {name}=N,N (any number of them; none for a scalar)")
+            templates[name] = "N,N (any number of them; none for a scalar)"
             continue
         sizes = [_size(dim, bound) if isinstance(dim, str) else dim for dim in dims]
         for axis, dim in enumerate(sizes):
@@ -128,15 +136,18 @@ def resolve_inputs(
                     assumed.append(name)
         if free := [f"{d or 'unnamed'} at axis {axis}" for axis, d in enumerate(sizes) if isinstance(d, str)]:
             asked.append(f"{name} ({', '.join(free)})")
-            examples.append(f"--input-shape {name}=" + ",".join("N" if isinstance(d, str) else str(d) for d in sizes))
+            templates[name] = ",".join("N" if isinstance(d, str) else str(d) for d in sizes)
             unbound += (term for dim in sizes if isinstance(dim, str) for term in _terms(dim) if term not in bound)
         else:
             shapes[name] = checked_shape(sizes)
     if asked:
-        fix = f"Give each N in {some(examples, 3)}"
-        if None not in declared.values() and all(re.fullmatch(r"[\w.]+", name) for name in unbound):
-            fix += ", or in " + " ".join(f"--dim {name}=N" for name in dict.fromkeys(unbound))
-        raise EdgemeterError(path, f"no size is set for some dimensions of {some(asked)}", fix)
+        fix = f"Give each N in {some([f'--input-shape {name}={own}' for name, own in templates.items()], 3)}"
+        has_names = None not in declared.values() and all(re.fullmatch(r"[\w.]+", name) for name in unbound)
+        names = list(dict.fromkeys(unbound)) if has_names else []
+        fix += ", or in " + " ".join(f"--dim {name}=N" for name in names) if names else ""
+        error = FreeDimensions(path, f"no size is set for some dimensions of {some(asked)}", fix)
+        error.dims, error.shapes = names, templates
+        raise error
     if assumed:
         notes.append(f"no batch size is set for {some(list(dict.fromkeys(assumed)))}, so 1 is used")
     return shapes
@@ -227,7 +238,9 @@ def check_batches(graph: Graph, declared: Mapping[str, Declared], given: InputSh
         if isinstance(first, str) and "batch" not in first.lower() and first not in bound:
             cause = f"no size is set for the sequence length of {tensor.name} ({first or 'unnamed'} at axis 0)"
             sizes = ",".join("N" if isinstance(dim, str) else str(dim) for dim in (first, *rest))
-            raise EdgemeterError(graph.name, cause, f"Give each N in --input-shape {tensor.name}={sizes}")
+            error = FreeDimensions(graph.name, cause, f"Give each N in --input-shape {tensor.name}={sizes}")
+            error.shapes = {tensor.name: sizes}
+            raise error
 
 
 def _checked(path: str, declared: Mapping[str, Declared], given: InputShapes, resizable: bool) -> dict[str, Shape]:

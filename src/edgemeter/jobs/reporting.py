@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -52,8 +53,24 @@ def report(results: StrPath | Record | Iterable[StrPath | Record], output: StrPa
         from edgemeter.reports.page import articles, to_html
 
         compared = [side[0] for side in sides] if list(map(len, sides)) == [1, 1] else []
-        write_atomic(output, to_html(articles(shown, compared)))
+        write_atomic(output, to_html(articles(shown, compared, _trust([each for side in sides for each in side]))))
     return [Path(output)]
+
+
+def _trust(results: Sequence[Measurement | Prediction]) -> dict[str, str]:
+    """Of the predictors that are stored here under the same name, for the same device and runtime."""
+    from edgemeter.predicting.predictor import Predictor, stored_of
+    from edgemeter.predictor.catalogue import split_clock, stored_paths
+    from edgemeter.reports.decision import trust_in
+
+    paths = {path.stem: path for path in stored_paths()}
+    found = {}
+    for name, setup in {each.predictor: each.setup for each in results if isinstance(each, Prediction)}.items():
+        with suppress(EdgemeterError, KeyError):
+            stored = stored_of(Predictor.load(paths[split_clock(name)[0]]))
+            if (stored.setup.device, stored.setup.runtime_version) == (setup.device, setup.runtime_version):
+                found[name] = trust_in(stored)
+    return found
 
 
 def _is_sweep(records: Sequence[Record]) -> bool:

@@ -33,12 +33,20 @@ _PLOTTED_CONTEXT = 4096
 def load_for(model: Any, options: PredictOptions) -> Graph:
     """A model, or a line of JSON Lines."""
     if isinstance(model, Line):
-        return read_ir_named(*model.named_ir(), options.shapes, options.signature)
+        return _resized(read_ir_named(*model.named_ir(), options.shapes, options.signature), options.resize)
     reading = model, options.shapes, options.signature
     graph = load_job(*reading, has_tokens=bool(options.tokens)) or load_graph(*reading)
     if graph.decoder and options.precision:
         raise EdgemeterError(graph.name, "--precision is for models that state their ops", "Use --weights")
-    return with_weights(graph, options.weights) if options.weights else graph
+    return _resized(with_weights(graph, options.weights) if options.weights else graph, options.resize)
+
+
+def _resized(graph: Graph, lengths: tuple[int, ...]) -> Graph:
+    if not lengths:
+        return graph
+    from edgemeter.editing.editor import at_lengths
+
+    return at_lengths(graph, lengths)
 
 
 def swept(models: Iterable[Any], points: Sequence[InputShapes], options: PredictOptions) -> Iterator[Any]:
@@ -50,7 +58,7 @@ def swept(models: Iterable[Any], points: Sequence[InputShapes], options: Predict
 
 def workload_of(model: Any, options: PredictOptions) -> Workload:
     is_as_described = not (options.shapes or options.signature is not None or options.tokens or options.weights)
-    if isinstance(model, Network) and is_as_described:
+    if isinstance(model, Network) and is_as_described and not options.resize:
         return Workload(model.name, layers_of(model), None, True, options.audio.seconds)
     graph = load_for(model, options)
     if not (graph.decoder or graph.encoder_decoder or options.tokens):

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from pathlib import Path
 from typing import NamedTuple
 
 from edgemeter.formats.catalog import FORMATS, is_for_language
@@ -15,7 +16,7 @@ from edgemeter.records.budget import rank
 from edgemeter.records.doubts import of_kind
 from edgemeter.records.errors import EdgemeterError, UsageError, some
 from edgemeter.records.hardware import Hardware, RuntimeOnUnit, known_hardware
-from edgemeter.records.runtimes import facts_of, processor_of, runtime_title
+from edgemeter.records.runtimes import facts_of, has_kernels_for, processor_of, runtime_title
 
 On = str | Sequence[str]  # names of devices, in a list or with commas
 
@@ -26,7 +27,9 @@ class AskedDevice(NamedTuple):
     is_named: bool  # if not, it is one of several that a search found
 
     def running(self, graph: Graph) -> list[Predictor]:
-        return [each for each in self.predictors if _runs(each, graph)]
+        """With none for its own runtime, those with the same kernels. Their answers are in doubt."""
+        own = [each for each in self.predictors if _runs(each, graph)]
+        return own or [each for each in self.predictors if has_kernels_for(each.setup, graph.format)]
 
     def nothing_runs(self, graph: Graph) -> EdgemeterError:
         runtimes = some(list({_pair(each).runtime: None for each in self.predictors}))
@@ -75,26 +78,42 @@ def _runs(predictor: Predictor, graph: Graph) -> bool:
     return graph.format in facts.reads if facts else graph.format == stored.model_format
 
 
-def devices_named(on: On) -> list[AskedDevice]:
-    """Each name is a device's own, a pattern, or words that any number of devices' records have."""
+def device_names(on: On) -> dict[str, bool]:
+    """Each name is a device's own, a pattern, or words that any number of devices' records have.
+
+    Those that were found come with their clocks, and with whether each is the only one that its name found.
+    """
     asked = [name.strip() for each in ([on] if isinstance(on, str) else on) for name in each.split(",")]
     if not any(asked):
         raise UsageError("--on", "it names no device", "Give one, such as pi5")
-    paths = defaultdict(list)
-    for path in stored_paths():
-        paths[device_part(path.stem)].append(path)
-    records = {name: known_hardware().get(name) or Hardware(name, name) for name in paths}
+    records = {name: _record(name) for name in _paths_by_device()}
     parts = [split_clock(each) for each in asked if each]
-    found = [[(name, clock) for name in _matching(words, records)] for words, clock in parts]
-    chosen = {one: [one] in found for several in found for one in several}
+    found = [[name + clock for name in _matching(words, records)] for words, clock in parts]
+    return {one: [one] in found for several in found for one in several}
+
+
+def devices_named(on: On) -> list[AskedDevice]:
+    paths = _paths_by_device()
+    chosen = ((*split_clock(each), is_named) for each, is_named in device_names(on).items())
     return [
         AskedDevice(
-            records[name]._replace(name=name + clock),
+            _record(name)._replace(name=name + clock),
             [Predictor.load(f"{path}{clock}") for path in paths[name]],
             is_named,
         )
-        for (name, clock), is_named in chosen.items()
+        for name, clock, is_named in chosen
     ]
+
+
+def _paths_by_device() -> dict[str, list[Path]]:
+    paths = defaultdict(list)
+    for path in stored_paths():
+        paths[device_part(path.stem)].append(path)
+    return paths
+
+
+def _record(name: str) -> Hardware:
+    return known_hardware().get(name) or Hardware(name, name)
 
 
 def _matching(asked: str, records: dict[str, Hardware]) -> list[str]:

@@ -1,7 +1,7 @@
 """The options of a prediction, as every function and the command take them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypedDict, Unpack
 
 from edgemeter.formats.input_shapes import InputShapes, with_arrays, with_dims
@@ -12,6 +12,8 @@ from edgemeter.records.errors import UsageError
 from edgemeter.records.tokens import Tokens
 from edgemeter.runtimes.inputs import Inputs, read_inputs
 from edgemeter.runtimes.speech import NO_AUDIO, Audio
+
+_LONGEST = 1 << 20
 
 
 class PredictArguments(TypedDict, total=False):
@@ -36,6 +38,7 @@ class PredictArguments(TypedDict, total=False):
     inputs: Inputs | None
     audio_seconds: float | None
     sample_rate: int | None
+    resize: int | Sequence[int] | None
 
 
 class PredictOptions(NamedTuple):
@@ -49,6 +52,7 @@ class PredictOptions(NamedTuple):
     weights: str | None = None
     budget: Budget = NO_BUDGET
     audio: Audio = NO_AUDIO
+    resize: tuple[int, ...] = ()  # the sides of the input image, or the sequence's length
 
 
 DEFAULTS = PredictOptions()
@@ -77,7 +81,15 @@ def options_from(dims: Mapping[str, int] | None = None, **given: Unpack[PredictA
         weights=weights and recipe_named(weights),
         budget=budget,
         audio=Audio(given.get("audio_seconds"), given.get("sample_rate")).checked(),
+        resize=_lengths(given.get("resize")),
     )
+
+
+def _lengths(given: int | Sequence[int] | None) -> tuple[int, ...]:
+    lengths = () if given is None else tuple(map(int, given if isinstance(given, Sequence) else [given]))
+    if not all(0 < each <= _LONGEST for each in lengths):
+        raise UsageError("--resize", f"{given} is not a size", f"Give whole numbers from 1 to {_LONGEST:,}")
+    return lengths
 
 
 def _costs(given: Mapping[str, float]) -> dict[str, float]:

@@ -122,6 +122,7 @@ class _WorkerConfig(msgspec.Struct):
     weights: str | None
     budget: Budget
     audio: Audio
+    resize: tuple[int, ...]
 
 
 def pack_config(engines: Sequence[Engine], options: PredictOptions) -> bytes:

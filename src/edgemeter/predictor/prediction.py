@@ -117,6 +117,7 @@ class Prediction(Shown, frozen=True, kw_only=True):
     decode_limit: Literal["bandwidth", "compute"] | None = None
     decode_by_context: tuple[tuple[int, float], ...] = ()  # tokens in the cache, and tokens a second after them
     check_command: str | None = None  # that times the same tokens on the device
+    budget: dict[str, float] = {}  # the limits that were given, by the names of their arguments
     verdict: Verdict | None = None  # against the budget, if one was given
     verdict_reason: str | None = None
 
@@ -130,4 +131,5 @@ def judged(found: Prediction, budget: Budget) -> Prediction:
     if budget.min_tokens_per_s is not None:
         speeds = found.decode_tokens_per_s, found.decode_tokens_per_s_low
         judgements.append(judge_speed(budget.min_tokens_per_s, found.new_tokens, *speeds, found.doubts))
-    return msgspec.structs.replace(found, **worst(judgements)._asdict()) if judgements else found
+    limits = {name: float(limit) for name, limit in budget._asdict().items() if limit is not None}
+    return msgspec.structs.replace(found, budget=limits, **worst(judgements)._asdict()) if judgements else found

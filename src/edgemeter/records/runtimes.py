@@ -141,6 +141,14 @@ def facts_named(runtime: str | None) -> RuntimeFacts:
     return _FACTS.get(runtime or "") or RuntimeFacts(runtime or "", runtime or "")
 
 
+def has_kernels_for(setup: Setup, model_format: str) -> bool:
+    """Whether it runs, on a CPU, the library of kernels that this format's own runtime does."""
+    lenders = (_FACTS[each.kernels_of] for each in _FACTS.values() if each.kernels_of and model_format in each.reads)
+    family = facts_named(setup.runtime).family
+    is_alike = any(each.family == family and setup.delegate in (None, each.usual_delegate) for each in lenders)
+    return is_alike and processor_of(setup) == "cpu"
+
+
 def is_microcontroller(setup: Setup) -> bool:
     """By its runtime, or else by its core."""
     if facts := facts_of(setup):

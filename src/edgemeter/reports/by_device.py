@@ -9,12 +9,12 @@ from edgemeter.records.errors import printable, some
 from edgemeter.records.hardware import Hardware
 from edgemeter.records.quantities import ENERGY, megabytes
 from edgemeter.reports.terminal import table
-from edgemeter.reports.views import total
+from edgemeter.reports.views import Table, total
 
 Answer = tuple[Hardware, Sequence[Prediction], Sequence[str]]  # with the best prediction first, and the gaps
 
 _MOST_IN_FULL = 6  # devices. Past that, each has only its best unit
-_VERDICTS = {"fits": "fits", "close": "too close to call", "unproven": "unproven", "over": "over the budget"}
+VERDICTS = {"fits": "fits", "close": "too close to call", "unproven": "unproven", "over": "over the budget"}
 
 
 def device_lines(model: str, answers: Sequence[Answer]) -> list[str]:
@@ -40,19 +40,22 @@ def device_lines(model: str, answers: Sequence[Answer]) -> list[str]:
 def _summary(best: Sequence[Prediction]) -> str:
     first = best[0]
     if len(best) == 1:
-        return ", ".join(filter(None, (_VERDICTS.get(first.verdict or ""), f"{total(first)} on {first.predictor}")))
+        return ", ".join(filter(None, (VERDICTS.get(first.verdict or ""), f"{total(first)} on {first.predictor}")))
     if not first.verdict:
         return f"fastest on {first.device}, in {total(first)}"
     counts = Counter(each.verdict for each in best)
-    others = [f"{_VERDICTS[verdict]} on {count}" for verdict, count in counts.items() if verdict and verdict != "fits"]
+    others = [f"{VERDICTS[verdict]} on {count}" for verdict, count in counts.items() if verdict and verdict != "fits"]
     return ", ".join([f"fits on {counts['fits']} of {len(best)} devices", *others])
 
 
 def _title(hardware: Hardware) -> str:
+    return f"{hardware.product} ({facts})" if (facts := facts_of(hardware)) else hardware.product
+
+
+def facts_of(hardware: Hardware) -> str:
     ram = hardware.ram_bytes and f"up to {_capacity(hardware.ram_bytes)} of RAM"
     flash = hardware.flash_bytes and f"{_capacity(hardware.flash_bytes)} of flash"
-    facts = ", ".join(str(each) for each in (hardware.chip, ram, flash, hardware.year) if each)
-    return f"{hardware.product} ({facts})" if facts else hardware.product
+    return ", ".join(str(each) for each in (hardware.chip, ram, flash, hardware.year) if each)
 
 
 def _capacity(size: int) -> str:
@@ -60,11 +63,17 @@ def _capacity(size: int) -> str:
 
 
 def _rows(predictions: Sequence[Prediction]) -> list[str]:
-    """With a header. A column that none has is left out."""
+    """With a header."""
+    shown = units_table(predictions)
+    return table([shown.columns, *shown.rows], shown.align)
+
+
+def units_table(predictions: Sequence[Prediction]) -> Table:
+    """A column that none has is left out."""
     rows = [_cells(each) for each in predictions]
     columns = [name for name in rows[0] if any(row[name] for row in rows)]
     align = "".join("<" if name in ("predictor", "budget") else ">" for name in columns)
-    return table([columns, *([row[name] for name in columns] for row in rows)], align)
+    return Table("Each unit and runtime", columns, [[row[name] for name in columns] for row in rows], align)
 
 
 def _cells(found: Prediction) -> dict[str, str]:
@@ -77,5 +86,5 @@ def _cells(found: Prediction) -> dict[str, str]:
         "real-time factor": f"{found.real_time_factor:.3g}" if found.real_time_factor else "",
         "memory": megabytes(found.memory_mb) if found.memory_mb else "",
         "energy": ENERGY.shown(found.energy_mj) if found.energy_mj else "",
-        "budget": _VERDICTS.get(found.verdict or "", ""),
+        "budget": VERDICTS.get(found.verdict or "", ""),
     }

@@ -1,6 +1,6 @@
 """Results as one HTML file that needs nothing else."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,9 @@ from edgemeter.records.results.preparation import TradeOff
 from edgemeter.records.setup import Setup
 from edgemeter.records.version import VERSION
 from edgemeter.reports import charts, findings, preparations
+from edgemeter.reports.decision import MAX_LINES, Decision, decision_of, rounded
 from edgemeter.reports.sheets import Cell, Sheet, sheet_of
-from edgemeter.reports.views import TOP, View, overview, series_of, view_of
+from edgemeter.reports.views import TOP, View, series_of, view_of
 
 _FOLDER = Path(__file__).with_name("templates")
 _MAX_ROWS = 200
@@ -30,6 +31,7 @@ _MAX_ROWS = 200
 @dataclass(slots=True, kw_only=True)
 class Article:
     view: View
+    decision: Decision | None = None  # shown in place of the view
     sheet: Sheet | None = None
     findings: Sequence[Finding] = ()
     warnings: Sequence[str] = ()
@@ -50,12 +52,20 @@ def article(record: Any, sides: Sequence[Result] = ()) -> Article:
     return Article(view=view_of(record, _MAX_ROWS), warnings=record.warnings, setups={"": record.setup})
 
 
-def articles(records: Sequence[Any], sides: Sequence[Result] = ()) -> list[Article]:
-    """Several results open with a table of them all. Two that are compared do so if they have a budget."""
-    results = [record for record in records if isinstance(record, Measurement | Prediction)]
-    results = results or [side for side in sides if side.verdict]
-    first = [Article(view=overview(results))] if len(results) > 1 or (results and sides) else []
-    return [*first, *(article(record, sides) for record in records)]
+def articles(records: Sequence[Any], sides: Sequence[Result], trust: Mapping[str, str]) -> list[Article]:
+    """Results open with a summary if there are several, or a budget or a device. Two that are compared need a budget.
+
+    `trust` has a line on each predictor.
+    """
+    alone = [record for record in records if isinstance(record, Measurement | Prediction)]
+    results = [*alone, *(each for record in records if isinstance(record, list) for each in record)]
+    results = [each for each in results or [side for side in sides if side.verdict] if each.latency_ms]
+    is_asked = any(each.verdict or getattr(each, "device", None) for each in results)
+    own = [article(record, sides) for record in records]
+    if not results or len(results) > MAX_LINES or not (is_asked or len(alone) > 1):
+        return own
+    decision = decision_of(results, trust)
+    return [Article(view=decision.view(), decision=decision), *own]
 
 
 def sweep_chart(results: Sequence[Any]) -> str | None:
@@ -193,13 +203,15 @@ def _cell(value: Cell, column: str) -> str:
 def templates() -> Any:
     import jinja2
 
-    return jinja2.Environment(
+    environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_FOLDER),
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,  # our own markup has another type
     )
+    environment.globals["rounded"] = rounded
+    return environment
 
 
 def to_html(shown: Sequence[Article]) -> bytes:
@@ -213,7 +225,7 @@ def to_html(shown: Sequence[Article]) -> bytes:
         .render(
             articles=shown,
             version=VERSION,
-            style=(_FOLDER / "page.css").read_text("utf-8"),
+            style="".join((_FOLDER / name).read_text("utf-8") for name in ("page.css", "decision.css")),
             script=script,
             script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
             cell=_cell,

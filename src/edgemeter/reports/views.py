@@ -1,6 +1,5 @@
 """What is shown of a result. The terminal, the page, Markdown and a notebook each lay the same View out."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -370,23 +369,6 @@ def _sweep(results: "Sequence[Prediction | Measurement]", top: int) -> View:
     figure = f"{ms(min(times))} to {ms(max(times))}" if times else "no results"
     facts = [("predictor", shared["predictor"])] if shared.get("predictor") else []
     return View("Sweep", shared.get("model", "Results"), figure, f"{len(rows)} points", facts, [table] * bool(rows))
-
-
-def overview(results: "Sequence[Prediction | Measurement]") -> View:
-    """A row for each result, to stand before them."""
-    rows = [
-        {"model": result.model, "on": getattr(result, "predictor", None) or str(result.setup)}
-        | {"runtime": runtime_in(result.setup), "latency": total(result), "90% interval": _interval(result)}
-        | {"budget": result.verdict or "", "why": result.verdict_reason or ""}
-        for result in results
-    ]
-    columns = [name for name in rows[0] if any(row[name] for row in rows)]
-    align = "".join(">" if name in ("latency", "90% interval") else "<" for name in columns)
-    table = Table("Results", columns, [[row[name] for name in columns] for row in rows], align)
-    verdicts = Counter(str(result.verdict) for result in results if result.verdict)
-    if not verdicts:
-        return View("Summary", "Latency", f"{len(rows)} results", "", (), [table])
-    return View("Summary", "Budget", f"{verdicts['fits']} of {len(rows)} fit", counts(verdicts), (), [table])
 
 
 def _interval(found: Any) -> str:

@@ -1,6 +1,7 @@
 """A model file to a Graph with every shape known that can be."""
 
 import os
+import sys
 from collections.abc import Mapping
 from typing import Any, Protocol
 
@@ -94,6 +95,8 @@ def _own_arrays(graph: Graph, input_shapes: InputShapes | None) -> dict[str, Any
 
 
 def _ask_runtime(graph: Graph, arrays: Mapping[str, Any]) -> Known:
+    if sys.platform == "emscripten":
+        raise EdgemeterError(graph.name, "no runtime runs in a browser", "Give it to `edgemeter predict`")
     from edgemeter.runtimes.catalog import runtime_for
     from edgemeter.runtimes.session import Session
     from edgemeter.runtimes.target import Target

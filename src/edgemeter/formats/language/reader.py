@@ -32,8 +32,9 @@ class NotUnderstood(EdgemeterError):
     graph: Graph
 
 
-def read_gguf(name: str, data: Bytes, options: ReadOptions) -> Graph:
-    header, others = _whole(name, data), list[str]()
+def read_gguf(name: str, data: Bytes, options: ReadOptions, size: int | None = None) -> Graph:
+    """With the `size` of the file, `data` need hold only its header."""
+    header, others = _whole(name, data, size or len(data)), list[str]()
     weights, count = dict(header.weights), header.metadata.get("split.count") or 1
     if count != 1:
         if not (named := _PART.fullmatch(name)) or int(named[3]) != count:
@@ -44,7 +45,7 @@ def read_gguf(name: str, data: Bytes, options: ReadOptions) -> Graph:
             raise EdgemeterError(name, "this is a later part of a split model", f"Name {os.path.basename(first)}")
         for path in others:
             with open_input(path) as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as part:
-                weights |= _whole(path, part).weights
+                weights |= _whole(path, part, len(part)).weights
     header, parts = header._replace(weights=weights), tuple(map(os.path.basename, others))
     try:
         graph = _bound(name, _decoder(name, header), options.input_shapes)
@@ -63,10 +64,10 @@ def read_decoder(name: str, config: dict[str, Any], shapes: InputShapes) -> Grap
     return graph
 
 
-def _whole(name: str, data: Bytes) -> Header:
+def _whole(name: str, data: Bytes, size: int) -> Header:
     header = read_header(data)
-    if len(data) < header.size:
-        raise DamagedModel(f"{os.path.basename(name)} has {len(data):,} of the {header.size:,} bytes that it states")
+    if size < header.size:
+        raise DamagedModel(f"{os.path.basename(name)} has {size:,} of the {header.size:,} bytes that it states")
     return header
 
 

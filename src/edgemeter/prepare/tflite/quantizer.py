@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from typing import Any
 
@@ -71,7 +71,7 @@ class TfliteQuantizer(Quantizer):
         recipe = self._recipe(plan.kind, before)
         ranges = None
         if plan.kind in STATIC:
-            ranges = self._ranges(plan, data, recipe, names)
+            ranges = self._ranges(plan, before, names, lambda: self._calibrate(data, recipe))
             steps |= dict.fromkeys(_beside_masks(before, ranges), "float")
         scopes = defaultdict(list)
         for label, step in steps.items():
@@ -109,15 +109,20 @@ class TfliteQuantizer(Quantizer):
         return recipe
 
     def _ranges(
-        self, plan: Plan, data: bytes, recipe: list[dict[str, Any]], names: list[list[bytes]]
+        self, plan: Plan, model: Any, names: list[list[bytes]], calibrate: Callable[[], dict[str, Any]]
     ) -> dict[str, Any]:
         """The plan's. The library's calibrator finds those in other signatures and inside composite ops."""
         if self._calibrated is None:
-            self._calibrated = self._calibrate(data, recipe) if len(names) > 1 else {}
+            self._calibrated = calibrate() if len(names) > 1 else {}
+        tensors = model.subgraphs[self.model.number].tensors
         ranges = {label: dict(own) for label, own in self._calibrated.items()}
         for (slot, name), (low, high) in plan.ranges.items():
             place = names[self.model.number].index(name.encode()) if slot is None else slot
-            ranges[_label(self.model.number, place)] = {"min": np.array([low], "f"), "max": np.array([high], "f")}
+            shape = (1,) * len(tensors[place].shape or ())  # as the library keeps them
+            ranges[_label(self.model.number, place)] = {
+                "min": np.full(shape, low, "f"),
+                "max": np.full(shape, high, "f"),
+            }
         return ranges
 
     def _calibrate(self, data: bytes, recipe: list[dict[str, Any]]) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""What the static site runs, in a browser's Python."""

@@ -141,6 +141,8 @@ def labelled():
     "written",
     [
         lambda labels: "".join(f"{each}\n" for each in labels),
+        lambda labels: "".join(f"{each:.18e}\n" for each in labels),
+        lambda labels: "label,file,note\n" + "".join(f"{each},s {i:02}.npy,ok\n" for i, each in enumerate(labels)),
         lambda labels: "\ufeffLabels of 2024\r\n\r\nlabel\r\n" + "".join(f"{each}\r\n" for each in labels),
         lambda labels: "".join(f"s {i:02}.npy {each}\n" for i, each in list(enumerate(labels))[::-1]),
         lambda labels: "file;class\n" + "".join(f'"C:\\data\\s {i:02}.npy";{each};\n' for i, each in enumerate(labels)),

@@ -1,5 +1,6 @@
 """The true class of each sample, and how often a model finds it."""
 
+import csv
 import os
 import re
 from collections.abc import Sequence
@@ -11,12 +12,13 @@ from edgemeter.graph.model import Graph
 from edgemeter.prepare.checking import Array, Sample
 from edgemeter.prepare.samples import MAX_SAMPLES, Data, sample_files
 from edgemeter.records.errors import EdgemeterError, brief
-from edgemeter.records.files import StrPath, plain_lines, read_text
+from edgemeter.records.files import StrPath, plain_lines, read_text, without_comments
 from edgemeter.runtimes.inputs import as_array, read_array
 
 Labels = StrPath | Sequence[int] | Array
 
-_LINE = re.compile(r'(?:"?(?P<name>[^"]*[^"\s,;])"?\s*[\s,;]\s*)?"?(?P<label>[0-9]{1,9})(?:[.,]0+)?"?[\s,;]*')
+_NUMBER = re.compile(r"[0-9]{1,9}([.,][0-9]*)?(e[+-]?[0-9]{1,2})?", re.IGNORECASE)
+_LONGEST = 4096  # characters of a line that are read
 _FORM = "Give a class number on each line, in the samples' order or after each file's name"
 
 
@@ -42,19 +44,35 @@ def labels_for(given: Labels, data: Data, count: int, graph: Graph) -> list[int]
     return found[:count]
 
 
+def _row(line: str) -> tuple[str | None, int] | None:
+    """A line's first text, which is a file's name, and its one whole number. A name may be a number too."""
+    if delimiter := next((each for each in "\t;," if each in line), None):
+        cells = [each.strip() for each in next(csv.reader([line], delimiter=delimiter)) if each.strip()]
+    else:
+        cells = [each.strip('"') for each in line.rsplit(None, 1)]
+    numbers = [each for each in cells if _NUMBER.fullmatch(each)]
+    if len(numbers) == len(cells) == 2:
+        del numbers[0]
+    if len(numbers) != 1 or not (label := float(numbers[0].replace(",", "."))).is_integer():
+        return None
+    cells.remove(numbers[0])
+    return next(iter(cells), None), int(label)
+
+
 def _listed(path: str, data: Data) -> list[int]:
-    lines = enumerate(map(str.strip, plain_lines(read_text(path)).split("\n")), 1)
-    parsed = [(number, line, _LINE.fullmatch(line)) for number, line in lines if line.strip(",;") and line[0] != "#"]
+    lines = enumerate(map(str.strip, without_comments(plain_lines(read_text(path))).split("\n")), 1)
+    parsed = [(number, line, _row(line[:_LONGEST])) for number, line in lines if line.strip(",;")]
     last = next((found for _, _, found in parsed[::-1] if found), None)
     if last is None:
         raise EdgemeterError(path, "it has no class numbers", _FORM)
+    has_names = last[0] is not None
     rows: list[tuple[str | None, int]] = []
     for number, line, found in parsed:
-        if found and bool(found["name"]) == bool(last["name"]):
-            rows.append((found["name"], int(found["label"])))
-        elif len(rows) > bool(last["name"]):  # above the labels stand titles, of which one may end in a number
+        if found and (found[0] is not None) == has_names:
+            rows.append(found)
+        elif len(rows) > has_names:  # above the labels stand titles, of which one may end in a number
             raise EdgemeterError(path, f"line {number}, {brief(line, 60)!r}, is not like the others", _FORM)
-    if not last["name"]:
+    if not has_names:
         return [label for _, label in rows]
     if not isinstance(data, str | os.PathLike):
         raise EdgemeterError(path, "it names files, and the samples are arrays", _FORM)

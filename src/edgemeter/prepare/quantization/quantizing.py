@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -133,7 +134,8 @@ class _Job:
         self.layers = layers_of(judge.graphs, set(self.skipped))
         self.choice = Choice(options.kind, named_steps(self.source.name, self.nodes, self.layers, options.steps))
 
-    def _workbench(self) -> Workbench:
+    @cached_property
+    def bench(self) -> Workbench:
         judge, options = self.judge, self.options
         samples = [judge.split[0], *judge.samples[1:]]
         work = Work(
@@ -141,19 +143,21 @@ class _Job:
         )
         least_gain = _LEAST_GAIN if judge.feeding.data is not None else _LEAST_GAIN_ON_NOISE * judge.calibrates
         is_repaired = options.repair and options.kind not in ("fp16", "int4") and not judge.obstacle
-        bench = Workbench(work, least_gain * is_repaired or None, self.calibration or "minmax")
-        if options.kind == "int8" and not self.calibration and judge.is_split:
-            # Clipping rare values helps some models and ruins others, so real samples decide.
-            candidates = []
-            for bench.calibration in _TRIED:
-                candidates.append(bench.write(Choice(options.kind)))
-            errors = judge.errors(candidates)
-            bench.calibration = _TRIED[errors.index(min(errors))]
-        return bench
+        return Workbench(work, least_gain if is_repaired and least_gain else None, self.calibration or "minmax")
+
+    def _choose_calibration(self) -> None:
+        """Clipping rare values helps some models and ruins others, so real samples decide."""
+        candidates = []
+        for method in _TRIED:
+            self.bench.calibration = method
+            candidates.append(self.bench.write(Choice("int8")))
+        errors = self.judge.errors(candidates)
+        self.bench.calibration = _TRIED[errors.index(min(errors))]
 
     def attempt(self, tolerance: float) -> Point:
         """Raises FailedCheck, also when the quantizer itself fails."""
-        self.bench = self._workbench()
+        if self.options.kind == "int8" and not self.calibration and self.judge.is_split:
+            self._choose_calibration()
         graph = self.bench.write(self.choice)
         return Point(self.choice, graph, self.judge.judge(graph, tolerance, steers=bool(self.options.min_agreement)))
 
@@ -170,7 +174,7 @@ class _Job:
     def blamed(self, error: FailedCheck) -> EdgemeterError:
         """Quantizes again with other ops in float, until it is known which ones matter."""
         judge, options = self.judge, self.options
-        calibration = self.bench.calibration if hasattr(self, "bench") else "minmax"
+        calibration = self.bench.calibration
 
         def passes(patterns: list[str], tolerance: float) -> bool:
             with suppress(EdgemeterError), self.source.trial():
@@ -208,5 +212,5 @@ class _Job:
         source.warnings += remarks.on_agreement(point.judged.check.agreement if is_real else None)
         left = Counter[str]() if "float" in point.choice.steps.values() else self._float_weights(point)
         source.warnings += remarks.on_size(before, requirements.size_of(point.graph), left, bool(self.skipped))
-        source.notes += self.bench.notes([point.choice])
+        source.notes += remarks.on_repairs(self.bench.repaired.equalized if self.bench.least_gain else 0)
         source.notes += remarks.on_result(before, point.graph, point.choice.kind, self.nodes, len(self.skipped))

@@ -29,6 +29,11 @@ def on_labels(labelled: Sequence[tuple[int, Sample]]) -> Iterator[str]:
         yield f"the model's class is mostly one {how} the label: check whether class 0 is a background"
 
 
+def on_repairs(equalized: int) -> Iterator[str]:
+    if equalized:
+        yield f"channels were equalized in {equalized} place{'s' if equalized > 1 else ''}, with no change in float"
+
+
 def on_size(before: Graph, size: int, left: Counter[str], has_skipped: bool) -> Iterator[str]:
     """`left` counts the weights that are still float, by the type of op that reads them."""
     if left.total() >= _WORTH_NAMING:

@@ -1,6 +1,6 @@
 """One model, repaired and calibrated once, from which any choice of steps can be written."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -100,9 +100,3 @@ class Workbench:
         except Exception as error:  # both libraries raise what they meet
             cause = f"the quantizer failed ({brief(str(error) or type(error).__name__, 200)})"
             raise shortage(name, error) or FailedCheck(name, cause, "Try another --to") from error
-
-    def notes(self, choices: Sequence[Choice]) -> list[str]:
-        if not self.least_gain or not any(each.kind in STEPS for each in choices) or not self.repaired.equalized:
-            return []
-        count = self.repaired.equalized
-        return [f"channels were equalized in {count} place{'s' if count > 1 else ''}, with no change in float"]

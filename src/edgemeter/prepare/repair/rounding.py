@@ -65,7 +65,7 @@ def _passing(products: Array) -> Array:
     damped = products.copy()
     powers = products[:, own, own]
     damped[:, own, own] += _DAMPING * (powers + np.median(powers, 1, keepdims=True)) + 1e-9 * (powers.max() or 1)
-    factor = np.linalg.cholesky(np.linalg.inv(damped), upper=True)
+    factor = np.linalg.cholesky(np.linalg.inv(damped)).transpose(0, 2, 1)
     return np.asarray(factor / factor[:, own, own, None])
 
 

@@ -157,3 +157,10 @@ def test_a_bias_takes_up_what_rounding_shifts():
     model = onnx_file([node("Gemm", ["x", "w", "b"], ["y"])], {"x": [1, 64]}, constants=constants)
     samples = 50 + np.random.default_rng(1).normal(size=(64, 1, 64)).astype("f")
     assert error_of(model, samples, to="weights") < error_of(model, samples, to="weights", repair=False) / 10
+
+
+def test_a_faint_channel_that_wakes_up_does_not_ruin_a_dynamic_depthwise_layer():
+    model = with_weights("tflite", lambda net: net.conv(net.depthwise(net.input(net.image(64, (12, 12)))), 16, 1))
+    samples = pictures(model, 40)
+    samples[:32, ..., :32] /= 1e4
+    assert error_of(model, samples, to="dynamic") < 0.1

@@ -121,7 +121,13 @@ class Repaired:
             self._weights[node, tensor] = values / scales.reshape(-1, *[1] * (-1 - axis))
 
     def moved_outliers(self, readers: tuple[Node, ...]) -> Array | None:
-        """The scales that a new op would divide their shared input by, if that is worth its time."""
+        """The scales that a new op would divide their shared input by, if that is worth its time.
+
+        A depthwise layer gets none. Its faint channels would be raised most, and a dynamic range has no end at
+        which to cut one that wakes up.
+        """
+        if any(node.op == Op.DEPTHWISE_CONV for node in readers):
+            return None
         if readers not in self._moves:
             layers = [self.linears[node] for node in readers]
             seen = self.input_of(layers[0])

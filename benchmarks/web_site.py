@@ -30,6 +30,7 @@ missed = []
 def page_seconds(visit, path):
     """From choosing the file to its table."""
     visit.page.evaluate("document.querySelector('#answer').replaceChildren()")
+    visit.page.set_input_files("#picker", [])
     start = time.perf_counter()
     visit.page.set_input_files("#picker", path)
     visit.page.wait_for_selector("#answer details, #error:not([hidden])")
@@ -61,7 +62,7 @@ def speed(visit, path):
 
 def is_as_the_command(visit, path):
     if visit.error:
-        return False
+        return visit.error in command(path.parent, "predict", path.name, "--on", "pi5").stderr
     result = command(path.parent, *shlex.split(visit.page.text_content("#command"))[1:], "--json")
     theirs = {each["device"]: each["latency_ms"] for each in map(json.loads, result.stdout.splitlines()[::-1])}
     ours = {row["device"]: float(row["latency_ms"]) for row in csv.DictReader(io.StringIO(visit.saved("csv")))}
@@ -80,7 +81,7 @@ def large_gguf(path):
 def large_files(visit, paths):
     for path in paths:
         seconds = page_seconds(visit, path)
-        is_same = is_as_the_command(visit, path)
+        is_same = not visit.error and is_as_the_command(visit, path)
         print(f"{path.name}, {path.stat().st_size / 2**20:,.0f} MB: {seconds:.1f} s; as the command: {is_same}")
         missed.extend([path.name] * (not is_same))
 
@@ -98,7 +99,7 @@ def real_models(visit):
             same += 1
         else:
             print(f"  {path.name} differs: {visit.error}")
-    print(f"real models: {same} have the command's latency, and {asked} ask for sizes")
+    print(f"real models: {same} have the command's latency or its error, and {asked} ask for sizes")
 
 
 def main():

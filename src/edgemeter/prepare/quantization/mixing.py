@@ -32,6 +32,11 @@ class Forecast(NamedTuple):
     size: float
 
 
+class Stop(NamedTuple):
+    choice: Choice
+    time: float  # as forecast
+
+
 class Mixer:
     def __init__(self, graph: Graph, layers: Sequence[Layer], noises: Sequence[Noise], base: Choice, costs: Costs):
         self.layers = layers
@@ -82,7 +87,7 @@ class Mixer:
 
     def stops(
         self, ladder: Sequence[str], usable: Callable[[Layer, str], str], affords: Callable[[Choice, Forecast], bool]
-    ) -> list[Choice]:
+    ) -> list[Stop]:
         """Choices with less and less error, up to the last one that is afforded.
 
         `ladder` has the steps that may be taken, and `usable` gives the one that a layer takes in place of each.
@@ -104,7 +109,7 @@ class Mixer:
         kept = path[:1]
         for each in path[1:]:
             kept += [each] * (each[0] < _BETWEEN_STOPS * kept[-1][0] or each is path[-1])
-        return [self._choice(each) for _, each in kept]
+        return [Stop(self._choice(each), self.forecast(each).time) for _, each in kept]
 
     def _choice(self, steps: Array) -> Choice:
         return Choice(self.base.kind, {self.layers[i]: STEPS[steps[i]] for i in np.flatnonzero(steps).tolist()})

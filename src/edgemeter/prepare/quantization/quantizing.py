@@ -94,9 +94,9 @@ def quantize(
         on_progress(0.3)
         search.run(first, lambda share: on_progress(0.4 + 0.5 * share))
     on_progress(0.9)
-    if judge.references[0].loads:
-        search.time(rough=False)
-    chosen = search.best() if options.min_agreement else search.points[0]
+    if not options.min_agreement and judge.references[0].loads:
+        search.time([first], rough=False)
+    chosen = search.settle() if options.min_agreement else search.points[0]
     originals = judge.references[0].results
     found = Quantized(chosen, search.points, search.float_ms, judge.accuracy(originals), job.bench.calibration)
     source.warnings += remarks.on_labels(judge.labelled(originals))

@@ -23,7 +23,8 @@ LEAST_SPEED = 1.3  # times the float model's
 _LARGE = 1 << 18  # bytes. A smaller file is mostly its graph
 _SLOW_MS = 1.0  # a faster model's time is mostly the cost of the call
 _HOPE = 1.1  # a mix may prove this much faster than its forecast
-_WORTH_A_SEARCH = 1.15  # how much faster than the best so far a start must be
+_WORTH_A_SEARCH = 1.3  # how much faster than the best so far a start must be, since raising layers slows it
+_ALIKE = 1.15  # times that differ by less are not worth another try
 
 
 class Aim(NamedTuple):
@@ -96,7 +97,7 @@ class Search:
         for step in whole.keys() - {"weights"}:
             if not self._is_in_float(whole[step]):
                 self._try(whole[step])
-        self.time(rough=True)
+        self._time_new()
         ratios = {each.choice.kind: self._time(each) or 0.5 for each in self.points}
         starts = [each for each in sorted(self.points, key=self._time) if not self._is_beaten(each)]
         for done, start in enumerate(starts):
@@ -104,15 +105,31 @@ class Search:
             is_faster = not best or self._time(start) * _WORTH_A_SEARCH < self._time(best)
             if is_faster and not self.agrees(start) and not self.shortfalls_of(start):
                 self._mix(start.choice, ratios, lambda share: on_progress((done + share) / len(starts)))  # noqa: B023
-                self.time(rough=True)
+                self._time_new()
         if "weights" in whole and not any(map(self.agrees, self.points)):
             self._try(whole["weights"])
+            self._time_new()
 
-    def time(self, *, rough: bool) -> None:
-        if rough and all(each.latency_ms for each in self.points):
+    def time(self, points: Sequence[Point], *, rough: bool) -> None:
+        """Beside the float model. The other points keep their shares of its time."""
+        if not points:
             return
-        self.float_ms, *found = self.aim.latencies([self.before, *(each.graph for each in self.points)], rough)
-        self.points = [each._replace(latency_ms=ms) for each, ms in zip(self.points, found, strict=True)]
+        float_ms, *found = self.aim.latencies([self.before, *(each.graph for each in points)], rough)
+        times = {each.graph: self._time(each) * (float_ms or 0) or None for each in self.points}
+        times |= {each.graph: ms for each, ms in zip(points, found, strict=True)}
+        self.float_ms = float_ms
+        self.points = [each._replace(latency_ms=times[each.graph]) for each in self.points]
+
+    def _time_new(self) -> None:
+        self.time([each for each in self.points if not each.latency_ms], rough=True)
+
+    def settle(self) -> Point | None:
+        """The best, once it has been timed in full. That time may give another the lead."""
+        settled: set[Graph] = set()
+        while (best := self.best()) and best.graph not in settled:
+            self.time([best], rough=False)
+            settled.add(best.graph)
+        return best
 
     def _ladder(self, kind: str) -> list[str]:
         """The finer steps that the target runs well."""
@@ -137,7 +154,7 @@ class Search:
 
     def _is_beaten(self, point: Point) -> bool:
         agreed = point.judged.least_agreement or 0
-        faster = (each for each in self.points if 0 < self._time(each) < self._time(point) * _WORTH_A_SEARCH)
+        faster = (each for each in self.points if 0 < self._time(each) < self._time(point) * _ALIKE)
         return (self.float_ms or 0) >= _SLOW_MS and any((each.judged.least_agreement or 0) > agreed for each in faster)
 
     def _try(self, choice: Choice) -> bool:
@@ -163,13 +180,14 @@ class Search:
             return forecast.time < to_beat and not self.shortfalls(choice, forecast.time / _HOPE, forecast.size)
 
         stops = mixer.stops(self._ladder(base.kind), self._usable, affords)
-        failing, passing = -1, len(stops) - 1
-        if not stops or not self._try(stops[-1]):
-            return
+        failing, passing = -1, len(stops)
         while passing - failing > 1:
-            on_progress(1 - (passing - failing) / len(stops) / 2)
-            middle = (failing + passing) // 2
-            failing, passing = (failing, middle) if self._try(stops[middle]) else (middle, passing)
+            on_progress(1 - (passing - failing - 1) / len(stops) / 2)
+            middle = min((failing + passing + 1) // 2, passing - 1)
+            failing, passing = (failing, middle) if self._try(stops[middle].choice) else (middle, passing)
+            is_timed = (self.float_ms or 0) >= _SLOW_MS
+            if is_timed and passing < len(stops) and stops[passing].time < stops[failing + 1].time * _ALIKE:
+                break
 
     def layer_errors(self, choice: Choice) -> tuple[LayerError, ...]:
         """Of the layers whose sensitivity was measured, the largest first."""

@@ -35,9 +35,10 @@ class QuantizeArguments(PrepareArguments, SetupArguments, total=False):
     pass
 
 
-def choices_of(given: PrepareArguments, outputs: Sequence[str]) -> Choices:
+def choices_of(given: PrepareArguments, outputs: Sequence[str], labels: Labels | None = None) -> Choices:
     shapes, signature = reading_of(given)
     feeding = Feeding(given.get("data"), named_inputs(given.get("inputs")), shapes or {}, given.get("pixels"))
+    feeding = replace(feeding, not_samples=(labels,) if isinstance(labels, str | os.PathLike) else ())
     return Choices(feeding, signature, given.get("checkpoint"), outputs)
 
 
@@ -110,15 +111,12 @@ def quantize(
         to, tolerance, patterns, weight_bits, calibration, min_agreement, task, steps or {}, repair, labels
     )
     request = Request(**setup_of(arguments, device=device, threads=threads, duration=duration, timeout=timeout))
-    choices = choices_of(arguments, outputs)
-    if isinstance(labels, str | os.PathLike):
-        choices = replace(choices, feeding=replace(choices.feeding, not_samples=(labels,)))
-    words = _words(model, arguments, options, outputs, random_weights)
-    asked = quantizing.Asked(output, plot, choices, options, random_weights, words)
+    words = words_of(model, arguments, options, outputs, random_weights)
+    asked = quantizing.Asked(output, plot, choices_of(arguments, outputs, labels), options, random_weights, words)
     return quantizing.quantize(model, asked, quantizing.Target(request, predictor, on), on_progress)
 
 
-def _words(
+def words_of(
     model: Model, given: PrepareArguments, options: QuantizeOptions, outputs: Sequence[str], random_weights: bool
 ) -> list[str]:
     """The start of a command that reads the model and its samples as this call does. Capitals stand for an object."""

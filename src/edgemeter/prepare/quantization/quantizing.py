@@ -30,6 +30,7 @@ from edgemeter.records.results.preparation import LayerError, Share
 
 _FINER = {"int4": ("dynamic", "fp16"), "fp16": (), "weights": ("fp16",), "dynamic": ("weights", "fp16")}
 _TRIED = ("error", "average", "percentile")  # ways to calibrate, where the user names none
+_LEAST_TO_CLIP = 8  # samples that calibrate. Fewer leave the ranges too narrow already
 _LEAST_GAIN = 1.05  # by which a repair must divide a layer's noise
 _LEAST_GAIN_ON_NOISE = 16.0  # random inputs show only the grossest imbalance
 _UNTIMED = Aim(lambda graphs, rough: [None] * len(graphs), lambda graph: {})
@@ -148,11 +149,12 @@ class _Job:
     def _choose_calibration(self) -> None:
         """Clipping rare values helps some models and ruins others, so real samples decide."""
         candidates = []
-        for method in _TRIED:
+        methods = _TRIED if len(self.judge.split[0]) >= _LEAST_TO_CLIP else ("minmax",)
+        for method in methods:
             self.bench.calibration = method
             candidates.append(self.bench.write(Choice("int8")))
         errors = self.judge.errors(candidates)
-        self.bench.calibration = _TRIED[errors.index(min(errors))]
+        self.bench.calibration = methods[errors.index(min(errors))]
 
     def attempt(self, tolerance: float) -> Point:
         """Raises FailedCheck, also when the quantizer itself fails."""

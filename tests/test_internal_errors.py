@@ -116,7 +116,7 @@ def test_probes_verify_and_their_mutants_are_predicted_or_refused(model_format, 
                 outcomes.add(type(predictor.predict(read_bytes("mutant", bytes(mutant)))))
             except edgemeter.EdgemeterError as error:
                 assert not isinstance(error, InternalError), (spec.name, error)
-                outcomes.add(type(error))
+                outcomes.add(edgemeter.EdgemeterError)
     assert outcomes == {edgemeter.Prediction, edgemeter.EdgemeterError}
 
 

@@ -24,6 +24,7 @@ from edgemeter.records.results.preparation import Check, Share
 from edgemeter.runtimes.loading import load_graph
 
 _LEAST_TO_SPLIT = 8  # samples, for some to be held out
+_LEAST_TO_HALVE = 16  # of fewer, calibration can spare only a third
 _MOST_VALUES = 1 << 25  # of the outputs that are compared
 _TO_CHOOSE = 32  # samples, on which ways of calibrating are compared
 
@@ -36,10 +37,13 @@ class Judged(NamedTuple):
 
 
 class Judge:
-    def __init__(self, source: Source, before: Graph, feeding: Feeding, task: str, *, calibrates: bool) -> None:
+    def __init__(
+        self, source: Source, before: Graph, feeding: Feeding, task: str, *, calibrates: bool, searches: bool
+    ) -> None:
         self.source = source
         self.task = task
         self.calibrates = calibrates
+        self.searches = searches
         others = (self._signature(before, name, feeding) for name in before.signatures if name != before.signature)
         self.graphs = [before, *others]
         self.feeding = replace(feeding, shapes={})  # they are the Graphs' by now
@@ -84,6 +88,8 @@ class Judge:
     def split(self) -> tuple[list[Sample], list[Sample]]:
         """The main signature's samples that calibrate and steer, and those that only check. Too few serve for both."""
         samples = self.samples[0]
+        if self.is_split and self.calibrates and not self.searches and len(samples) < _LEAST_TO_HALVE:
+            return [each for index, each in enumerate(samples) if index % 3 != 1], samples[1::3]
         return (samples[::2], samples[1::2]) if self.is_split else (samples, samples)
 
     @cached_property
@@ -92,10 +98,10 @@ class Judge:
         size = sum(tensor.size for tensor in self.graphs[0].outputs if tensor.shape is not None)
         return max(_MOST_VALUES // (size or 1), MAX_CHECKED) if self.feeding.data is not None else MAX_CHECKED
 
-    def run_original(self, *, searches: bool) -> None:
+    def run_original(self) -> None:
         """Sets `references`, on the held-out samples of each signature, and `steering`, on the others."""
         main = self.graphs[0]
-        steers = self.most if searches else _TO_CHOOSE * (self.calibrates and self.is_split)
+        steers = self.most if self.searches else _TO_CHOOSE * (self.calibrates and self.is_split)
         with ThreadPoolExecutor(1) as pool:
             steering = pool.submit(reference_of, main, self.split[0], steers) if steers else None
             found = [

@@ -72,7 +72,9 @@ def quantize(
     """If the check fails, the error names ops that make it pass when they are left in float."""
     requirements.check_float(before, options.kind)
     task = options.task or ("classifier" if options.labels is not None else task_of(before))
-    judge = Judge(source, before, feeding, task, calibrates=options.kind in STATIC)
+    judge = Judge(
+        source, before, feeding, task, calibrates=options.kind in STATIC, searches=bool(options.min_agreement)
+    )
     # The other ways clip in every layer, which would leave a search no way to a high agreement.
     calibration = options.calibration or (_TRIED[0] if options.min_agreement and options.kind == "int8" else None)
     job = _Job(judge, options, options.skip, calibration)
@@ -80,7 +82,7 @@ def quantize(
         used, held_out = judge.split
         requirements.check_enough_samples(before, task, options.min_agreement, used, held_out[: judge.most])
     judge.read_labels(options.labels)
-    judge.run_original(searches=bool(options.min_agreement))
+    judge.run_original()
     if options.min_agreement and judge.obstacle:
         raise EdgemeterError(source.name, f"no agreement can be measured: {judge.obstacle}", "Check --data")
     on_progress(0.1)

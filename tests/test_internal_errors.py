@@ -13,6 +13,7 @@ from helpers import LITERT, ONNXRUNTIME_2, conv
 from tf_models import keras
 
 import edgemeter
+from edgemeter.formats.input_shapes import FreeDimensions
 from edgemeter.formats.reading import read_bytes, reading
 from edgemeter.formats.torch.reader import read_program
 from edgemeter.formats.writing import new_builder
@@ -116,8 +117,8 @@ def test_probes_verify_and_their_mutants_are_predicted_or_refused(model_format, 
                 outcomes.add(type(predictor.predict(read_bytes("mutant", bytes(mutant)))))
             except edgemeter.EdgemeterError as error:
                 assert not isinstance(error, InternalError), (spec.name, error)
-                outcomes.add(edgemeter.EdgemeterError)
-    assert outcomes == {edgemeter.Prediction, edgemeter.EdgemeterError}
+                outcomes.add(type(error))
+    assert outcomes - {FreeDimensions} == {edgemeter.Prediction, edgemeter.EdgemeterError}
 
 
 def test_an_op_whose_first_result_is_empty_and_second_is_not_is_damage():

@@ -71,7 +71,7 @@ class Session:
             self._asked(names[done : done + 16])
             on_progress(done / len(names))
         kinds = sorted({each.hardware.kind or "" for each in self._devices.values()}, key=str.lower)
-        return {"devices": len(names), "kinds": kinds, "precisions": PRECISIONS[1:], "weights": sorted(RECIPES)}
+        return {"kinds": kinds, "precisions": PRECISIONS[1:], "weights": sorted(RECIPES)}
 
     def _asked(self, names: Sequence[str]) -> list[AskedDevice]:
         for device in devices_named(new) if (new := [each for each in names if each not in self._devices]) else ():

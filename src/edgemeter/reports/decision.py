@@ -155,13 +155,9 @@ class Decision(NamedTuple):
 
     def tag(self, line: Line) -> str:
         """What tells the models apart."""
-        return (
-            ""
-            if len(self.models) == 1
-            else "AB"[self.models.index(line.label)]
-            if len(self.models) == 2
-            else line.label
-        )
+        if len(self.models) == 2:
+            return "AB"[self.models.index(line.label)]
+        return line.label if len(self.models) > 2 else ""
 
     def curves(self) -> list[Curve]:
         """Of a language model's speed against its context, on the best devices."""
@@ -183,9 +179,8 @@ class Decision(NamedTuple):
     def _headline(self) -> tuple[str, str]:
         lines = self.lines
         if len(lines) == 1 and lines[0].verdict:
-            return lines[
-                0
-            ].verdict.capitalize(), f"{lines[0].figures(by_tokens=self.by_tokens)[0]} on {self.rows[0].title}"
+            figure, _ = lines[0].figures(by_tokens=self.by_tokens)
+            return lines[0].verdict.capitalize(), f"{figure} on {self.rows[0].title}"
         if verdicts := Counter(line.best.verdict for line in lines if line.best.verdict):
             fit = Counter(self.tag(line) for line in lines if line.best.verdict == "fits")
             missed = Counter(line.verdict for line in lines if line.verdict and line.outcome != "fits")

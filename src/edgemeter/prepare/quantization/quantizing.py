@@ -95,7 +95,7 @@ def quantize(
     search.points = [first]
     if options.min_agreement:
         on_progress(0.3)
-        search.run(first, lambda share: on_progress(0.4 + 0.5 * share))
+        search.run(lambda share: on_progress(0.4 + 0.5 * share))
     on_progress(0.9)
     if not options.min_agreement and judge.references[0].loads:
         search.time([first], rough=False)
@@ -151,16 +151,16 @@ class _Job:
     def _choose_calibration(self) -> None:
         """Clipping rare values helps some models and ruins others, so real samples decide."""
         candidates = []
-        methods = _TRIED if len(self.judge.split[0]) >= _LEAST_TO_CLIP else ("minmax",)
-        for method in methods:
+        for method in _TRIED:
             self.bench.calibration = method
             candidates.append(self.bench.write(Choice("int8")))
         errors = self.judge.errors(candidates)
-        self.bench.calibration = methods[errors.index(min(errors))]
+        self.bench.calibration = _TRIED[errors.index(min(errors))]
 
     def attempt(self, tolerance: float) -> Point:
         """Raises FailedCheck, also when the quantizer itself fails."""
-        if self.options.kind == "int8" and not self.calibration and self.judge.is_split:
+        can_clip = self.judge.is_split and len(self.judge.split[0]) >= _LEAST_TO_CLIP
+        if self.options.kind == "int8" and not self.calibration and can_clip:
             self._choose_calibration()
         graph = self.bench.write(self.choice)
         return Point(self.choice, graph, self.judge.judge(graph, tolerance, steers=bool(self.options.min_agreement)))

@@ -90,9 +90,9 @@ class Search:
             return min(good, key=lambda each: (each.choice.kind != self.kind, len(each.choice.steps)), default=None)
         return min(good, key=self._time, default=None)
 
-    def run(self, first: Point, on_progress: Callable[[float], None]) -> None:
+    def run(self, on_progress: Callable[[float], None]) -> None:
         """Tries the whole model at each step, and then mixes from those that are fast but do not agree."""
-        self.points = [first]
+        (first,) = self.points
         whole = {step: self._whole(step, first.choice) for step in self._ladder(self.kind) if step != "float"}
         for step in whole.keys() - {"weights"}:
             if not self._is_in_float(whole[step]):
@@ -183,7 +183,7 @@ class Search:
         failing, passing = -1, len(stops)
         while passing - failing > 1:
             on_progress(1 - (passing - failing - 1) / len(stops) / 2)
-            middle = min((failing + passing + 1) // 2, passing - 1)
+            middle = (failing + passing + 1) // 2
             failing, passing = (failing, middle) if self._try(stops[middle].choice) else (middle, passing)
             is_timed = (self.float_ms or 0) >= _SLOW_MS
             if is_timed and passing < len(stops) and stops[passing].time < stops[failing + 1].time * _ALIKE:

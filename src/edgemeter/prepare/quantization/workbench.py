@@ -41,8 +41,8 @@ class Workbench:
         settings: dict[str, Any] = {"is_static": work.kind in STATIC, "spared": spared}
         return self.guarded(lambda: Repaired(self.quantizer.model, work.samples[0], self.least_gain, **settings))
 
-    def ranges(self, method: str | None = None) -> dict[Key, Range]:
-        method = method or self.calibration
+    def ranges(self) -> dict[Key, Range]:
+        method = self.calibration
         if method not in self._ranges:
             self._ranges[method] = ranges_of(self.repaired, method)
         return self._ranges[method]

@@ -57,7 +57,9 @@ class Repaired:
         for node in model.graph.nodes:
             for tensor in node.inputs:
                 readers[tensor].append(node.op)
-        self._clamped = {tensor for tensor, ops in readers.items() if ops == [Op.RELU]}  # these are never rounded
+        clamped = {tensor for tensor, ops in readers.items() if ops == [Op.RELU]}
+        moved = {node.outputs[0] for node in model.graph.nodes if node.op.family in ("reshape", "transpose", "copy")}
+        self._never_rounded = clamped | moved
         for each in sets if least_gain else ():
             if (
                 each.is_closed
@@ -92,10 +94,8 @@ class Repaired:
         return best_scales(rounded, pairs, least_gain)
 
     def _equalize(self, channels: Channels, constants: Constants, least_gain: float) -> None:
-        nodes = self.model.graph.nodes
-        moved = {node.outputs[0] for node in nodes if node.op.family in ("reshape", "transpose", "copy")}
         seen = {key: self.seen[key].within(*self.limits.get(key, ANY)) for key in map(key_of, channels.axes)}
-        rounded = [seen[key_of(each)] for each in channels.axes if each not in self._clamped | moved]
+        rounded = [seen[key_of(each)] for each in channels.axes if each not in self._never_rounded]
         least_gain = max(least_gain, _WORTH_A_GATE) if channels.gates else least_gain
         if (scales := self._scales(rounded, channels.readers, least_gain)) is None:
             return

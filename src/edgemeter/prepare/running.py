@@ -1,10 +1,10 @@
 """Running a TFLite or ONNX model for its outputs, in the child process that holds its runtime."""
 
-import json
 from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
+import msgspec
 import numpy as np
 
 from edgemeter.graph.model import Graph, Tensor
@@ -53,7 +53,7 @@ class Runner:
 
     def __call__(self, sample: Sample) -> Sample:
         inputs = [encode_array(_stored(tensor, array)) for tensor, array in zip(self.graph.inputs, sample, strict=True)]
-        found = self.load().call(self.graph.name, "compute", json.dumps(inputs).encode(), key=0)
+        found = self.load().call(self.graph.name, "compute", msgspec.json.encode(inputs), key=0)
         return [_real(tensor, decode_array(each)) for tensor, each in zip(self.graph.outputs, found, strict=True)]
 
 

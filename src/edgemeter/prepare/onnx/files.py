@@ -1,5 +1,6 @@
 """Whole ONNX models, weights included."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from edgemeter.formats.format import MAX_PROTOBUF_BYTES
 from edgemeter.graph.order import running_order
 from edgemeter.records.errors import EdgemeterError, brief
+
+LARGE = 1024  # elements of a weight that is worth not copying
 
 
 def load_onnx(subject: str, path: str) -> Any:
@@ -69,8 +72,24 @@ def nodes_in(graph: Any) -> Iterator[Any]:
     return (node for each in graphs_in(graph) for node in each.node)
 
 
+def inferred_graph(model: Any, *, data_prop: bool = False) -> Any:
+    """The main graph with its tensors' shapes. Large weights, which would only be copied, are left out."""
+    from onnx import helper, shape_inference
+
+    graph = model.graph
+    declared = {each.name for each in graph.input}
+    small = [each for each in graph.initializer if math.prod(each.dims) < LARGE]
+    large = (each for each in graph.initializer if math.prod(each.dims) >= LARGE and each.name not in declared)
+    inputs = [*graph.input, *(helper.make_tensor_value_info(each.name, each.data_type, each.dims) for each in large)]
+    outline = helper.make_graph(graph.node, graph.name, inputs, graph.output, small, value_info=graph.value_info)
+    light = helper.make_model(outline, ir_version=model.ir_version, opset_imports=model.opset_import)
+    return shape_inference.infer_shapes(light, data_prop=data_prop).graph
+
+
 def copied(message: Any) -> Any:
-    return type(message).FromString(message.SerializeToString())
+    copy = type(message)()
+    copy.CopyFrom(message)
+    return copy
 
 
 def replace_all(field: Any, messages: Iterable[Any]) -> None:

@@ -12,8 +12,8 @@ import numpy as np
 from edgemeter.formats.extras import need
 from edgemeter.graph.model import Graph, Node, Tensor
 from edgemeter.prepare.checking import Array, Sample
-from edgemeter.prepare.onnx.files import copied, graphs_in, nodes_in, replace_all, serialized
-from edgemeter.prepare.onnx.mending import LARGE, flatten_biases, rename_weights
+from edgemeter.prepare.onnx.files import LARGE, copied, graphs_in, nodes_in, replace_all, serialized
+from edgemeter.prepare.onnx.mending import flatten_biases, rename_weights
 from edgemeter.prepare.quantization.quantizer import Work
 from edgemeter.prepare.repair.float_model import Disturbed, Edits, FloatModel, Key, factor_key, key_of
 from edgemeter.records.scratch import ScratchFolder

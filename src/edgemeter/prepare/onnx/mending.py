@@ -8,9 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from edgemeter.prepare.onnx.files import copied, graphs_in, nodes_in, replace_all
-
-LARGE = 1024  # elements of a weight that is worth keeping shared
+from edgemeter.prepare.onnx.files import LARGE, copied, graphs_in, nodes_in, replace_all
 
 _PRODUCTS = ("MatMul", "Gemm")  # whose integer kernels can give floats
 

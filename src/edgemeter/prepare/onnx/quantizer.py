@@ -1,7 +1,6 @@
 """ONNX Runtime's quantizers."""
 
 import math
-import os
 from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
@@ -14,7 +13,16 @@ import numpy as np
 from edgemeter.formats.extras import need
 from edgemeter.graph.model import Node
 from edgemeter.graph.ops import Op
-from edgemeter.prepare.onnx.files import copied, graphs_in, load_onnx, nodes_in, replace_all, serialized, sort_nodes
+from edgemeter.prepare.onnx.files import (
+    copied,
+    graphs_in,
+    inferred_graph,
+    load_onnx,
+    nodes_in,
+    replace_all,
+    serialized,
+    sort_nodes,
+)
 from edgemeter.prepare.onnx.float_model import OnnxFloatModel
 from edgemeter.prepare.onnx.mending import (
     drop_float_twins,
@@ -29,7 +37,6 @@ from edgemeter.prepare.onnx.weights_only import narrow_weights
 from edgemeter.prepare.quantization.calibration import is_mask
 from edgemeter.prepare.quantization.quantizer import Plan, Quantizer, Work
 from edgemeter.prepare.quantization.steps import STATIC
-from edgemeter.records.scratch import ScratchFolder
 
 _SIXTEEN_BITS_FROM = 21  # ONNX's opset. Before it, they take ONNX Runtime's own ops
 _FILTERS = ("NonZero", "Compress", "NonMaxSuppression")  # which may keep nothing
@@ -116,31 +123,39 @@ class OnnxQuantizer(Quantizer):
         return model
 
     def _to_dynamic(self, model: Any, chosen: Collection[str]) -> Any:
+        """As `quantize_dynamic` does, without its round trips through files."""
         import onnx
 
         library = need("onnxruntime.quantization", self.name)
         _named(model, set())
         sort_nodes(model.graph)
         kept = {node.name for node in nodes_in(model.graph)}.difference(chosen)
-        with ScratchFolder() as folder:
-            _retype(model, kept, "Gemm", "KeptGemm")  # the quantizer would split every Gemm in two
-            library.quantize_dynamic(
-                model,
-                path := os.path.join(folder, "model.onnx"),
-                weight_type=library.QuantType.QInt8,
-                per_channel=True,
-                reduce_range=self.is_reduced,
-                nodes_to_exclude=list(kept),
-                extra_options={"EnableSubgraph": True, "DefaultTensorType": onnx.TensorProto.FLOAT},
-            )
-            model = onnx.load_model(path, format="protobuf")
+        _retype(model, kept, "Gemm", "KeptGemm")  # the quantizer would split every Gemm in two
+        quantizer = library.onnx_quantizer.ONNXQuantizer(
+            self._with_shapes(model),
+            per_channel=True,
+            reduce_range=self.is_reduced,
+            mode=library.quant_utils.QuantizationMode.IntegerOps,
+            static=False,
+            weight_qType=library.QuantType.QInt8,
+            activation_qType=library.QuantType.QUInt8,
+            tensors_range=None,
+            nodes_to_quantize=[],
+            nodes_to_exclude=list(kept),
+            op_types_to_quantize=list(library.registry.IntegerOpsRegistry),
+            extra_options={
+                "EnableSubgraph": True,
+                "MatMulConstBOnly": True,
+                "DefaultTensorType": onnx.TensorProto.FLOAT,
+            },
+        )
+        model = quantizer.quantize_model()
+        sort_nodes(model.graph)
         _retype(model, kept, "KeptGemm", "Gemm")
         return model
 
     def _to_qdq(self, model: Any, plan: Plan, steps: dict[str, str]) -> Any:
         """As `quantize_static` does once it has calibrated. Unsigned activations get integer kernels on every CPU."""
-        import onnx
-
         library = need("onnxruntime.quantization", self.name)
         sort_nodes(model.graph)
         masks = {name for (_, name), ends in plan.ranges.items() if is_mask(*ends)}
@@ -155,7 +170,7 @@ class OnnxQuantizer(Quantizer):
         clamped = {x.output[0] for x in model.graph.node if x.op_type in ("Relu", "Clip") and x.name not in kept}
         make_room_for_copies(model.graph)
         ops = [*library.registry.QLinearOpsRegistry, *library.registry.QDQRegistry]
-        model = onnx.shape_inference.infer_shapes(model)
+        model = self._with_shapes(model)
         wide = {name for name, step in steps.items() if step == "int16"}.difference(kept)
         quantizer = library.QDQQuantizer(
             model,
@@ -172,6 +187,14 @@ class OnnxQuantizer(Quantizer):
         model = quantizer.quantize_model()
         feed_unrounded(model.graph, set(kept), ops, clamped)
         shield_float_weights(model.graph, set(kept))
+        return model
+
+    def _with_shapes(self, model: Any) -> Any:
+        """Marked so that the quantizers do not infer them again, for which they would save and load every weight."""
+        inferred = inferred_graph(model)
+        for field in ("node", "value_info", "output"):
+            replace_all(getattr(model.graph, field), getattr(inferred, field))
+        need("onnxruntime.quantization.quant_utils", self.name).add_infer_metadata(model)
         return model
 
     def _sixteen_bits(self, model: Any, kind: str, nodes: Collection[str], ranged: Collection[str]) -> dict[str, Any]:
@@ -245,12 +268,10 @@ def _on_empty_tensors(model: Any, seen_empty: set[str]) -> list[str]:
 
     These are the ops that met one, and the light ones that could: those on what a filter kept.
     """
-    import onnx
-
     graph = model.graph
     picked: set[str] = set()
     if any(node.op_type in _FILTERS for node in graph.node):
-        inferred = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+        inferred = inferred_graph(model, data_prop=True)
         free = {dim.dim_param for each in graph.input for dim in each.type.tensor_type.shape.dim if dim.dim_param}
         types = ((each.name, each.type.tensor_type) for each in (*inferred.value_info, *inferred.output))
         sized = {

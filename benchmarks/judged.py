@@ -76,8 +76,10 @@ def load(path):
 
 
 def zoo_rows(name):
-    with open(ZOO / f"{name}.tsv", newline="") as table:
-        return list(csv.DictReader(table, delimiter="\t", quoting=csv.QUOTE_NONE))
+    """The zoo's, and then any of our own."""
+    tables = filter(Path.exists, (folder / f"{name}.tsv" for folder in (ZOO, Path(__file__).parent)))
+    readers = (csv.DictReader(x.read_text().splitlines(), delimiter="\t", quoting=csv.QUOTE_NONE) for x in tables)
+    return [row for reader in readers for row in reader]
 
 
 def forms_of(row, suffix):

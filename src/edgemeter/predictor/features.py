@@ -161,6 +161,8 @@ _DERIVED: dict[str, Callable[[Features], Array]] = {
     "band": lambda f: 4 * f["span"] * f["width"] * (f["depth"] + f["columns"]),
     # With many rows, the next weights arrive while the last are still in use.
     "waited_weights": lambda f: f["weight_bytes"] / (1 + f["rows"] / 32),
+    # A few rows use each weight so briefly that its fetch hides their arithmetic. Many rows hide the fetch.
+    "unhidden_weights": lambda f: f["weight_bytes"] * np.interp(f["rows"], (2, 12, 64, 256), (0, 1, 1, 0)),
     # Between two runs of a kernel, the rest of its model pushes its code and its buffers out of the caches.
     "others": lambda f: f["footprint"] + f["model_traffic"] - f["weight_bytes"] - f["traffic"],
     # Factors, most of which say from 0 to 1 whether a kernel takes some path.
@@ -175,6 +177,7 @@ _DERIVED: dict[str, Callable[[Features], Array]] = {
     "strided": lambda f: _when(f["stride"] > 1),
     "windowed": lambda f: _when(f["taps"] > 1),
     "wide_window": lambda f: _when(f["taps"] > 9),
+    "narrow": lambda f: np.interp(f["columns"], (4, 32), (1, 0)),
     "wide": lambda f: np.interp(f["columns"], (128, 1024), (0, 1)),
     "long_sum": lambda f: np.interp(f["reduction"], (1024, 8192), (0, 1)),
     "capped_span": lambda f: np.minimum(f["span"], 11),

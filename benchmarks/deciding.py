@@ -1,6 +1,9 @@
 """`compare` and `advise` against measurements, on the zoo's models.
 
 It needs a predictor for each runtime on this machine, as `record.py` leaves them in its folder.
+
+Each pair is a model and the same with one block dropped, or one stage at half its width. Each advised model, one of
+each architecture, must lose 30% of its predicted time.
 """
 
 import argparse

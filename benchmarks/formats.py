@@ -1,4 +1,9 @@
-"""Whether one network gets one prediction from every format, and every shared TensorFlow model an answer."""
+"""Whether one network gets one prediction from every format, and every shared TensorFlow model an answer.
+
+The gap is the highest prediction over the lowest, on the worst of the four phone predictors. On a predictor built for
+ONNX Runtime, Keras's MobileNetV3 differs by 42%: its ONNX export is predicted as it is, and the other forms as a better
+converter would leave them.
+"""
 
 import os
 

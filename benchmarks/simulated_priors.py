@@ -1,6 +1,11 @@
 """What the simulated cores are worth on real timings, beside the catalogue without them.
 
 It reads what `scripts/catalogue/refit.py` left in build/benchmarks, so run that first.
+
+Nine ncnn boards chose the pipeline model. Those, and the others outside the twelve judging boards, chose the priors.
+For a device that is left out, the catalogue is fitted again without it, and calibrated on 20 random draws. The other
+devices' tables stay in, with the same networks, which favours the figures without the cores. The Orin's tables have
+only nine CNNs, so all nine are used.
 """
 
 import argparse

@@ -1,4 +1,7 @@
-"""How `graph merge`, `diff` and `obfuscate` scale from 10,000 nodes to 100,000, and what an embedded table costs."""
+"""How `graph merge`, `diff` and `obfuscate` scale from 10,000 nodes to 100,000, and what an embedded table costs.
+
+The graph is a chain that changes device at every tenth node. Most of a rewrite's time is its check.
+"""
 
 import os
 import tempfile

@@ -1,4 +1,10 @@
-"""The speed of predicting, beside nn-Meter's kernel detection, on one core; then on two, and on Ray."""
+"""The speed of predicting, beside nn-Meter's kernel detection, on one core; then on two, and on Ray.
+
+nn-Meter 2.0 runs in an environment of its own. Each side is a new process on one core, with compiled bytecode, and the
+figures are medians of interleaved rounds. The IR is 204 distinct networks of nn-Meter's benchmark. The files are 60 of
+the example's candidates, already loaded, and nn-Meter gets the IR of those very files. The search describes and
+predicts 6,000 such candidates from a cold start, and still meets 9,300 new blocks.
+"""
 
 import argparse
 import compileall

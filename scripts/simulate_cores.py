@@ -2,6 +2,8 @@
 
 Needs the plug-in in plugins/simulator, and `python -m edgemeter_simulator`. The journals stay in build/simulated, so
 a second run only fits again.
+
+ncnn's predictors are the priors themselves, so they take a model in any format.
 """
 
 import argparse

@@ -1,4 +1,10 @@
-"""Fitting a table from its simulated core, and choosing how much of that fit it keeps."""
+"""Fitting a table from its simulated core, and choosing how much of that fit it keeps.
+
+That is done for ncnn, TFLite and ONNX Runtime on an Arm CPU, unless XNNPACK is stated to be off. The fit moves only the
+clock, the speed of int8, and a few resources such as the memory and the cost of waking threads. The table keeps all of
+it, half or none, whichever has the least left-out error over the tables of its source, core and sort of threading, if
+those have 20 rows.
+"""
 
 import re
 from collections import defaultdict

@@ -1,6 +1,13 @@
 """Fitting all the tables, each from what its kin taught: runtime and processor first, then cores, then the table.
 
 Every step is the package's one `fit`. The coefficients of one step are the expected costs of the next.
+
+Tables that share no network get their relative pace from the fit. A table's kin vouch for no precision that it has in
+fewer than two families. No table has a batch, so the terms for caches and for an NPU's memory count one sample.
+
+Each runtime's models are lowered as it runs them, where the tables show a gain. TensorRT, Core ML and the RDK X5 fuse
+activations and residual sums into a convolution. NPUs, and PyTorch on a GPU, run SiLU as one op. ONNX Runtime on CUDA
+keeps padding as a kernel. Arm NN, and ONNX Runtime on a CPU, are lowered as TFLite is.
 """
 
 from collections import Counter, defaultdict

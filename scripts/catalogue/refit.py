@@ -1,4 +1,21 @@
-"""Refit the catalogue, and the prior that thin tables borrow, and the bounds of doubts, from `../shared/data`."""
+"""Refit the catalogue, and the prior that thin tables borrow, and the bounds of doubts, from `../shared/data`.
+
+The first run builds about 500 graphs into build/graphs, in a quarter of an hour, and needs `pip install ".[models]"
+pixeltable-yolox pytorchcv ultralytics`.
+
+These published figures are left out:
+
+- Tables whose median error on unseen families is over 25%, as the RZ/V2H's, Core ML's on iOS 13 and the i.MX 93's. A
+  microcontroller's few networks may reach 40%, which the ESP32-C3 and the Cortex-M3 exceed.
+- Engines that are not public, and ncnn on servers or on little cores alone: no user ships to them.
+- Qualcomm's MobileBERT, YOLOv5, VideoMAE, WavLM, and dilated and deformable DETRs: no graph of ours has the listed
+  parameters, within 6%. Other vendors' boards have too few networks with a known graph.
+- Two sizes of one detector, where the larger was timed as faster. Repeats of one graph count as their median.
+- Nota's MixNets, transformers and int8 MobileNet on the Pis, and FastViT in TFLite: conversion dominates their times.
+- ncnn's vision transformer: most boards timed an earlier graph of it.
+- Hailo's accelerators: the figures are throughputs of a pipeline.
+- Language models' tables with under five sizes or no prompt speed, which cannot tell compute from bandwidth.
+"""
 
 import argparse
 import os

@@ -47,6 +47,7 @@ class Session:
         self._predictors: dict[str, Predictor] = {}
         self._trust: dict[str, str] = {}
         self._models: list[Opened] = []
+        self._as_given: dict[Opened, Graph | FreeDimensions] = {}
         self._question = Question()
         self._graphs: list[Graph] = []
         self._read_for = ""  # the options that `_graphs` and `_answers` are for
@@ -87,15 +88,16 @@ class Session:
         if len(kept) + len(models) > MAX_MODELS:
             cause = f"the page compares {MAX_MODELS} models at a time"
             raise EdgemeterError(some([each.name for each in models], 3), cause, "Give more to `edgemeter predict`")
-        found: list[Opened] = []
+        found: dict[Opened, Graph | FreeDimensions] = {}
         with ExitStack() as undo:
             for each in models:
                 undo.callback(shutil.rmtree, folder := next(self._folders), ignore_errors=True)
                 undo.callback(os.chdir, "/")
-                found.append(opened(each, weights, folder))
-                _check(found[-1])
+                model = opened(each, weights, folder)
+                found[model] = _as_given(model)
             undo.pop_all()
-        return self._use(kept + found)
+        self._as_given |= found
+        return self._use([*kept, *found])
 
     def remove(self, place: int) -> _Reply:
         return self._use([each for index, each in enumerate(self._models) if index != place])
@@ -104,10 +106,11 @@ class Session:
         os.chdir("/")  # a working folder cannot be removed
         for each in set(self._models) - set(models):
             shutil.rmtree(each.folder, ignore_errors=True)
+            del self._as_given[each]
         self._models, self._read_for, self._decision = models, "", None
         reply: _Reply = {"models": list(map(printable, self._labels())), "dims": {}, "shapes": {}, "inputs": []}
         for each in models:
-            graph = _check(each)
+            graph = self._as_given[each]
             if isinstance(graph, FreeDimensions):
                 reply["dims"] |= dict.fromkeys(graph.dims, "")
                 reply["shapes"] |= {} if graph.dims else graph.shapes
@@ -206,7 +209,7 @@ class Session:
         return {"text": to_csv(self._shown().sheet()).decode()}
 
 
-def _check(model: Opened) -> Graph | FreeDimensions:
+def _as_given(model: Opened) -> Graph | FreeDimensions:
     """Raises the reader's error, unless the model only lacks some sizes."""
     os.chdir(model.folder)
     try:

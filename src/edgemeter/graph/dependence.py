@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from edgemeter.graph.model import Graph, Node, Tensor
 from edgemeter.graph.ops import HEAVY_FAMILIES, Op, ops_named
+from edgemeter.graph.wiring import producers_in
 
 # Their result's shape is in their operands: all of them, or those after the data.
 _SIZED_BY_ALL = ops_named("range fill")
@@ -20,7 +21,7 @@ class Sizing(NamedTuple):
 
 def sizing_of(graph: Graph) -> Sizing:
     origins = {tensor: frozenset([tensor.name]) for tensor in graph.inputs}  # the inputs that each value comes from
-    producers = {tensor: node for node in graph.nodes for tensor in node.outputs}
+    producers = producers_in(graph)
     names: set[str] = set()
     filtered: set[Tensor] = set()  # computed from what a filter kept
     decides_work = False

@@ -1,4 +1,9 @@
-"""The op vocabulary. A new op is one row of `Op`."""
+"""The op vocabulary. A new op is one row of `Op`.
+
+The row's family says which attributes it has and how its size is read, and its fallback is the op whose cost it takes
+until it is probed. If a format has another name for it, add that to `ALIASES` in the format's `ops.py`. For a cost
+model of its own, name it in `GENERATORS` in `training/probes/streams.py`.
+"""
 
 from enum import StrEnum
 from types import NoneType

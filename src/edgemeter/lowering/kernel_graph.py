@@ -14,7 +14,7 @@ from edgemeter.graph.model import Graph, Node, Shape, Tensor, inputs_of, outputs
 from edgemeter.graph.ops import Family, Op, ops_named
 from edgemeter.lowering.rows import KernelKey, Row, Size
 
-Rules = frozenset[str]  # what a runtime was found to do; `docs/how-it-works.md` lists the names
+Rules = frozenset[str]  # what a runtime was found to do; `lowering.rules` lists the names
 
 _NEVER_FOLDED = ops_named("custom unknown variable initialize if loop call")
 _MAY_CHANGE_NOTHING = ops_named("identity cast mul")

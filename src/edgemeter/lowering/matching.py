@@ -1,4 +1,7 @@
-"""Patterns of ops, and the one matcher that finds them. A pattern is written from its last op back to its inputs."""
+"""Patterns of ops, and the one matcher that finds them. A pattern is written from its last op back to its inputs.
+
+The matcher tries both orders of a sum or a product, and refuses a match whose inner results are read from outside it.
+"""
 
 from collections.abc import Callable
 from types import EllipsisType

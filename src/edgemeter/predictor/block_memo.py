@@ -1,4 +1,15 @@
-"""Remembering how each block of a described network was lowered, since a search meets the same blocks again."""
+"""Remembering how each block of a described network was lowered, since a search meets the same blocks again.
+
+A block ends where one tensor is alive and a convolution reads it, since no rule fuses across that. Its key is its
+layers, the layout that enters it, and whether it is the last. A new block takes the kernels of the first one with its
+structure, which is its layers without their sizes, and is only sized. That holds while no rule for Network's ops reads
+more of a size than whether it is 1, and no layout more of a count of channels than `channel_period` leaves. A rule that
+reads more must add that to `Layer.structure`.
+
+A network with several inputs or outputs, with `precision` or `op_costs`, or on a predictor for ExecuTorch, for a
+microcontroller or with `host:` rules, is lowered whole. So is any file: making a key would cost a third of the
+lowering, and its blocks seldom recur.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 

@@ -1,4 +1,11 @@
-"""The most that a kernel which was never timed can differ from its estimate, as far as the catalogue shows."""
+"""The most that a kernel which was never timed can differ from its estimate, as far as the catalogue shows.
+
+Each bound is the worst case among the tables of that runtime and kind of processor:
+
+- Another precision: the ratios of int8 to float, over the networks that were timed in both.
+- Another op, form or algorithm: the ratios of a kind's fitted time to its stand-in's, each kind left out in turn.
+- An op that may leave the NPU: the most time that a split added to a model which another runtime ran whole.
+"""
 
 from functools import cache
 from pathlib import Path

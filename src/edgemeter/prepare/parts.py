@@ -4,6 +4,7 @@ import numpy as np
 
 from edgemeter.graph.model import Graph, Node, Tensor
 from edgemeter.graph.ops import Op
+from edgemeter.graph.wiring import producers_in
 from edgemeter.prepare.differences import Array, Part
 
 _KEEPS_ORDER = frozenset(("reshape", "identity", "cast", "quantize", "dequantize"))
@@ -12,7 +13,7 @@ _MAX_PARTS, _MAX_DEPTH = 64, 200
 
 def parts_of(graph: Graph) -> list[list[Part]]:
     """For each output."""
-    producers = {tensor: node for node in graph.nodes for tensor in node.outputs}
+    producers = producers_in(graph)
     return [_parts(tensor, producers) for tensor in graph.outputs]
 
 

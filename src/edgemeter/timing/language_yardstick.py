@@ -2,6 +2,8 @@
 
 It runs on all of the target's threads. Its prompt is bound by arithmetic, and its new tokens by the memory.
 Stored predictors hold its time: it must never change.
+
+Its prompt is bound by arithmetic and its new tokens by the memory, so it shows both kinds of noise.
 """
 
 from collections.abc import Iterator

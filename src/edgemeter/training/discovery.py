@@ -1,4 +1,8 @@
-"""Finding out which rules a runtime follows, by trying each one's probe."""
+"""Finding out which rules a runtime follows, by trying each one's probe.
+
+The runtime's own list of kernels is the evidence. That a kernel is absent counts only if the runtime lists it, by that
+name, for the op alone.
+"""
 
 from contextlib import ExitStack, suppress
 from typing import Any

@@ -1,4 +1,9 @@
-"""The architectures of decoders, by GGUF's names. A row says only how its layers differ from Llama's."""
+"""The architectures of decoders, by GGUF's names. A row says only how its layers differ from Llama's.
+
+A GGUF file states each layer's tensors, so a row is all that it needs. For a config, add its `model_type` and defaults
+to `defaults.py`, and other names for its keys to `config_keys.py`. A case in `tests/test_architectures.py` checks it
+against transformers and llama.cpp.
+"""
 
 from typing import Literal, NamedTuple
 

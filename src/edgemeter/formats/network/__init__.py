@@ -1,4 +1,8 @@
-"""Networks that are described layer by layer, with no file and no framework."""
+"""Networks that are described layer by layer, with no file and no framework.
+
+A Network only records layers, since a GraphBuilder's tensors and weights would cost a search more than the prediction.
+To get a file, its layers are replayed on the GraphBuilder that makes the probes.
+"""
 
 from edgemeter.formats.format import Format
 

@@ -1,7 +1,14 @@
 """nn-Meter's IR to a Graph.
 
 The IR has no types, weights or list of inputs, and comes in two flavours: TensorFlow's ops and ONNX's.
-`docs/nn-meter.md` lists its quirks. Shapes come from the node that makes a tensor, since `input_shape` can be wrong.
+Its quirks are read so:
+
+- Shapes come from the node that makes a tensor, since `input_shape` can be wrong.
+- Inbounds that name no node are weights, or in the ONNX flavour a merged Slice.
+- `pads` of zero on a `SAME` window are `SAME` padding.
+- NHWC shapes with NCHW axes, and `b'...'` strings, are the ONNX model's own.
+- A node with no type is a constant if it has no inputs, and otherwise unsupported.
+- A node called "" is an error, since nn-Meter wrote unnamed nodes over one another.
 """
 
 from collections import Counter

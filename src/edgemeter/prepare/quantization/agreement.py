@@ -7,6 +7,7 @@ import numpy as np
 
 from edgemeter.graph.model import Graph, Tensor
 from edgemeter.graph.ops import Op, ops_named
+from edgemeter.graph.wiring import producers_in
 from edgemeter.prepare.checking import Array, Sample
 from edgemeter.prepare.differences import class_axis, is_real
 from edgemeter.prepare.parts import parts_of
@@ -35,7 +36,7 @@ def task_of(graph: Graph) -> str:
 def _holds_scores(graph: Graph, tensor: Tensor) -> bool:
     if _EMBEDDING.search(tensor.name) or tensor.size == 1:
         return False
-    producers = {tensor: node for node in graph.nodes for tensor in node.outputs}
+    producers = producers_in(graph)
     while (node := producers.get(tensor)) and (
         node.op in _AFTER_SCORES
         or node.op.family in ("pool", "reduce")

@@ -5,13 +5,12 @@ import numpy as np
 from edgemeter.formats.extras import need
 from edgemeter.prepare.checking import Array
 from edgemeter.prepare.repair.float_model import Key, key_of
-from edgemeter.prepare.repair.observing import Seen
+from edgemeter.prepare.repair.observing import ACTIVATION_STEPS, Seen
 from edgemeter.prepare.repair.repairing import Repaired
 from edgemeter.prepare.repair.saturating import ANY
 from edgemeter.prepare.repair.saturating import Range as Range
 
 METHODS = ("minmax", "error", "percentile", "average", "entropy")
-STEPS = 255
 
 _PERCENTILE = 99.995  # at each end
 _LEAST_VALUES = 1 << 15  # fewer say nothing of what is rare
@@ -53,7 +52,7 @@ def clipped(seen: Seen, method: str, limits: Range = ANY) -> Range:
 def _least_error(seen: Seen, low: float, high: float) -> Range:
     lows, highs = low * _SHARES, high * _SHARES
     rounded = np.count_nonzero(seen.rows) / seen.rows.size or 1  # zeros are exact
-    rounding = rounded * ((highs - lows[:, None]) / STEPS) ** 2 / 12
+    rounding = rounded * ((highs - lows[:, None]) / ACTIVATION_STEPS) ** 2 / 12
     clipping = _clipping(seen, -seen.lows, -seen.rows, -lows)[:, None] + _clipping(seen, seen.highs, seen.rows, highs)
     at_low, at_high = np.unravel_index(np.argmin(rounding + _CLIPPING_HARM * clipping), rounding.shape)
     return float(lows[at_low]), float(highs[at_high])
@@ -74,7 +73,7 @@ def _clipping(seen: Seen, peaks: Array, rows: Array, ends: Array) -> Array:
 def _entropy(values: Array) -> Range:
     """The range that loses the least information, as ONNX Runtime finds it."""
     collector = need("onnxruntime.quantization.calibrate", "calibration").HistogramCollector(
-        "entropy", symmetric=False, num_bins=512, num_quantized_bins=255, percentile=100, scenario="same"
+        "entropy", symmetric=False, num_bins=512, num_quantized_bins=ACTIVATION_STEPS, percentile=100, scenario="same"
     )
     collector.collect({"": [values]})
     low, high, *_ = collector.compute_collection_result()[""]

@@ -56,7 +56,6 @@ class Search:
         self.kind = bench.work.kind
         self.float_ms: float | None = None
         self.points: list[Point] = []
-        self._noises: dict[Layer, Noise] = {}
         self._sensitivity: Sensitivity | None = None
 
     def agrees(self, point: Point) -> bool:
@@ -168,10 +167,10 @@ class Search:
     def _mix(self, base: Choice, ratios: Mapping[str, float], on_progress: Callable[[float], None]) -> None:
         self._sensitivity = self._sensitivity or Sensitivity(self.bench, self.layers, self.kind)
         rounded = [each for each in self.layers if each.weights or base.kind in (*STATIC, "fp16")]
-        noises = self._sensitivity.of(rounded, lambda share: on_progress(share / 2))
-        self._noises |= dict(zip(rounded, noises, strict=True))
+        self._sensitivity.measure(rounded, lambda share: on_progress(share / 2))
+        noises = [self._sensitivity.noises.get(each, Noise()) for each in self.layers]
         costs = Costs(self.aim.times_ms(self.before), ratios)
-        mixer = Mixer(self.before, self.layers, [self._noises.get(each, Noise()) for each in self.layers], base, costs)
+        mixer = Mixer(self.before, self.layers, noises, base, costs)
 
         best = self.best()
         to_beat = self._time(best) if best else math.inf
@@ -200,6 +199,6 @@ class Search:
                 in_float=choice.step_of(layer) in IN_FLOAT,
                 step=choice.step_of(layer),
             )
-            for layer, noise in self._noises.items()
+            for layer, noise in (self._sensitivity.noises.items() if self._sensitivity else ())
         ]
         return tuple(sorted(found, key=lambda each: -each.error))

@@ -15,13 +15,13 @@ from edgemeter.graph.model import Node, Tensor
 from edgemeter.graph.ops import WEIGHTED_FAMILIES, Op
 from edgemeter.prepare.checking import Array, Sample
 from edgemeter.prepare.quantization.agreement import relative_error
-from edgemeter.prepare.quantization.calibration import STEPS, is_mask
+from edgemeter.prepare.quantization.calibration import is_mask
 from edgemeter.prepare.quantization.layers import MOVES, Layer
 from edgemeter.prepare.quantization.workbench import Workbench
 from edgemeter.prepare.repair.channels import from_end
 from edgemeter.prepare.repair.float_model import Disturbed, key_of
 from edgemeter.prepare.repair.linear import Linear
-from edgemeter.prepare.repair.observing import Seen
+from edgemeter.prepare.repair.observing import ACTIVATION_STEPS, Seen
 from edgemeter.prepare.repair.rounding import variance
 
 _SAMPLES = 2, 8  # of each pass: the fewest, and the most
@@ -46,7 +46,7 @@ class Sensitivity:
         self.graph = graph = self.repaired.model.graph
         self._producers = {key_of(tensor): node for node in graph.nodes for tensor in node.outputs}
         self._results = {layer: result for layer in layers if (result := self._result_of(layer))}
-        self._noises: dict[Layer, Noise] = {}
+        self.noises: dict[Layer, Noise] = {}
         samples = bench.work.samples[0]
         count = int(np.clip(_WORK / ((multiply_adds(graph) or 1) * (len(self._results) or 1)), *_SAMPLES))
         self._samples = samples[:: max(len(samples) // count, 1)][:count]
@@ -77,13 +77,12 @@ class Sensitivity:
     def _clean(self) -> list[Sample]:
         return [self._run(sample, {}) for sample in self._samples]
 
-    def of(self, layers: Sequence[Layer], on_progress: Callable[[float], None]) -> list[Noise]:
-        """A layer that cannot be disturbed, as inside a loop, has none."""
+    def measure(self, layers: Sequence[Layer], on_progress: Callable[[float], None]) -> None:
+        """Adds to `noises`. A layer that cannot be disturbed, as inside a loop, has none."""
         for done, layer in enumerate(layers):
-            if layer not in self._noises and layer in self._results:
-                self._noises[layer] = self.bench.guarded(lambda: self._measured(layer))  # noqa: B023
+            if layer not in self.noises and layer in self._results:
+                self.noises[layer] = self.bench.guarded(lambda: self._measured(layer))  # noqa: B023
                 on_progress(done / len(layers))
-        return [self._noises.get(layer, Noise()) for layer in layers]
 
     def _measured(self, layer: Layer) -> Noise:
         result = self._results[layer]
@@ -114,7 +113,7 @@ class Sensitivity:
             overflows = max(-low, high) > _LARGEST_HALF
             return np.array([np.square(seen.rows, dtype=float).mean() * (1 if overflows else 2.0**-24)])
         low, high = self.bench.ranges()[key_of(result)]
-        steps = STEPS * (257 if self.kind == "int16" else 1)
+        steps = ACTIVATION_STEPS * (257 if self.kind == "int16" else 1)
         return np.array([((max(high, 0) - min(low, 0)) / steps) ** 2 / 12 * (self.kind != "int4")])
 
     def _of_other(self, node: Node, terms: float) -> tuple[Array, Array]:
@@ -125,7 +124,7 @@ class Sensitivity:
         if (seen := next(filter(None, inputs), None)) is None or is_mask(*seen.widest):
             return np.zeros(1), np.zeros(1)
         of_weights = (np.abs(values).max() / self._levels) ** 2 * seen.power.mean()
-        of_input = (np.ptp(seen.widest) / STEPS) ** 2 * np.square(values).mean()
+        of_input = (np.ptp(seen.widest) / ACTIVATION_STEPS) ** 2 * np.square(values).mean()
         return np.array([terms * of_weights / 12]), np.array([terms * of_input / 12])
 
     @property
@@ -143,7 +142,7 @@ class Sensitivity:
         )
         by_row = quantizer.scales_each_row and linear.node.op.family == "matmul"
         lows, highs = (seen.rows, seen.rows) if by_row else (seen.lows, seen.highs)
-        steps = (highs.max(1, initial=0) - lows.min(1, initial=0)).astype(float) / STEPS
+        steps = (highs.max(1, initial=0) - lows.min(1, initial=0)).astype(float) / ACTIVATION_STEPS
         return of_weights.ravel(), np.einsum("goit,goit->go", matrix, matrix).ravel() * np.square(steps).mean() / 12
 
 

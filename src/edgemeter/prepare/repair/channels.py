@@ -4,12 +4,12 @@ The ops that write them take the scale into their own constants, and the layers 
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from edgemeter.graph.model import Graph, Node, Tensor
 from edgemeter.graph.ops import Op, ops_named
+from edgemeter.graph.wiring import producers_in, readers_in, silu_product
 from edgemeter.prepare.repair.float_model import key_of
 from edgemeter.prepare.repair.linear import Constants, Linear
 
@@ -35,11 +35,8 @@ class _Finder:
     def __init__(self, graph: Graph, linears: Mapping[Node, Linear], constants: Constants) -> None:
         self.linears = linears
         self.constants = constants
-        self.producers = {tensor: node for node in graph.nodes for tensor in node.outputs}
-        self.readers: dict[Tensor, list[Node]] = defaultdict(list)
-        for node in graph.nodes:
-            for tensor in dict.fromkeys(node.inputs):
-                self.readers[tensor].append(node)
+        self.producers = producers_in(graph)
+        self.readers = readers_in(graph)
         bodies = [body for node in graph.walk() for body in node.bodies]
         inner = [each for body in bodies for node in body.nodes for each in node.inputs]
         self.exposed = set(map(key_of, [*graph.outputs, *inner, *(each for body in bodies for each in body.outputs)]))
@@ -64,7 +61,7 @@ class _Finder:
         return found
 
     def _is_reader(self, node: Node, tensor: Tensor, axis: int, found: Channels) -> bool:
-        if node.op == Op.SIGMOID and self._gates_only(node.outputs[0], tensor):
+        if silu_product(node, self.readers):
             found.gates.append(node)
             return True
         linear = self.linears.get(node)
@@ -72,9 +69,6 @@ class _Finder:
             return False
         found.readers.append(linear)
         return True
-
-    def _gates_only(self, gate: Tensor, gated: Tensor) -> bool:
-        return [(node.op, set(node.inputs)) for node in self.readers[gate]] == [(Op.MUL, {gate, gated})]
 
     def _is_gate(self, tensor: Tensor) -> bool:
         node = self.producers.get(tensor)

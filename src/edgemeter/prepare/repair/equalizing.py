@@ -10,11 +10,10 @@ import numpy as np
 
 from edgemeter.prepare.checking import Array
 from edgemeter.prepare.repair.linear import LEVELS, Linear
-from edgemeter.prepare.repair.observing import Seen
+from edgemeter.prepare.repair.observing import ACTIVATION_STEPS, Seen
 
 _STRENGTHS = (0.35, 0.5, 0.65, 0.8, 1.0)
 _FAINTEST = 0.2  # of a typical channel's effect. One that the samples hardly reach is given room for this much
-_STEPS = 255
 
 
 class _Reader:
@@ -50,7 +49,7 @@ def best_scales(rounded: Sequence[Seen], readers: Sequence[tuple[Linear, Seen]],
     ends = [(each.lows.min(0, initial=0), each.highs.max(0, initial=0)) for each in rounded]
 
     def noise(scales: Array) -> float:
-        steps = np.array([(high / scales).max() - (low / scales).min() for low, high in ends]) / _STEPS
+        steps = np.array([(high / scales).max() - (low / scales).min() for low, high in ends]) / ACTIVATION_STEPS
         return float((steps**2).sum() / 12 * (gains * scales**2).sum()) + sum(each.noise(scales) for each in layers)
 
     # Scales come from half of the samples and ranges from all, so that the ranges have room for unseen peaks.

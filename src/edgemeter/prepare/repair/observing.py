@@ -9,6 +9,8 @@ import numpy as np
 from edgemeter.prepare.checking import Array
 from edgemeter.prepare.repair.float_model import Key
 
+ACTIVATION_STEPS = 255  # within a range, in 8 bits
+
 _DRAWN_FROM = 32  # samples
 _DRAWN = 8192  # values of each tensor, on each of those
 _LEAST_ROWS = 8

@@ -7,16 +7,16 @@ import numpy as np
 
 from edgemeter.graph.model import Node, Tensor
 from edgemeter.graph.ops import Op
+from edgemeter.graph.wiring import readers_in
 from edgemeter.prepare.checking import Array, Sample
 from edgemeter.prepare.repair.channels import Channels, channel_sets, from_end, pads_with_lowest
 from edgemeter.prepare.repair.equalizing import best_scales
 from edgemeter.prepare.repair.float_model import Edits, FloatModel, Key, factor_key, key_of
 from edgemeter.prepare.repair.linear import Constants, Linear, linears_of
-from edgemeter.prepare.repair.observing import Seen, observe
+from edgemeter.prepare.repair.observing import ACTIVATION_STEPS, Seen, observe
 from edgemeter.prepare.repair.rounding import can_compensate, compensated, drift, nearest
 from edgemeter.prepare.repair.saturating import ANY, RESPONSIVE, limits_in
 
-_STEPS = 255
 # The factors by which a new op must cut the power of a layer's noise.
 _WORTH_A_MOVE = 2.0  # in front of a dynamic layer
 _WORTH_A_GATE = 4.0  # in a SiLU, whose tensors are larger
@@ -53,11 +53,8 @@ class Repaired:
         self._moves: dict[tuple[Node, ...], Array | None] = {}
         self._factors: dict[tuple[Node, ...], Array] = {}
         self._rounded: dict[tuple[Node, tuple[Node, ...]], dict[tuple[Node, Tensor], Array]] = {}
-        readers = defaultdict(list)
-        for node in model.graph.nodes:
-            for tensor in node.inputs:
-                readers[tensor].append(node.op)
-        clamped = {tensor for tensor, ops in readers.items() if ops == [Op.RELU]}
+        readers = readers_in(model.graph)
+        clamped = {tensor for tensor, own in readers.items() if [node.op for node in own] == [Op.RELU]}
         moved = {node.outputs[0] for node in model.graph.nodes if node.op.family in ("reshape", "transpose", "copy")}
         self._never_rounded = clamped | moved
         for each in sets if least_gain else ():
@@ -101,7 +98,7 @@ class Repaired:
             return
         self.equalized += 1
         if channels.gates:  # the new ops' constants will be rounded to these steps
-            scales = np.ceil(scales / scales.max() * _STEPS) * (scales.max() / _STEPS)
+            scales = np.ceil(scales / scales.max() * ACTIVATION_STEPS) * (scales.max() / ACTIVATION_STEPS)
         for gate in channels.gates:
             self._factors[gate,] = scales.reshape(-1, *[1] * (-1 - channels.axes[gate.inputs[0]]))
             self.seen[factor_key([gate])] = seen[key_of(gate.inputs[0])].within(*RESPONSIVE[Op.SIGMOID])

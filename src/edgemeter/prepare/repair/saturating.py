@@ -1,11 +1,10 @@
 """The inputs past which an activation function's result no longer changes. Range beyond them is wasted."""
 
-from collections import defaultdict
-
 import numpy as np
 
-from edgemeter.graph.model import Graph, Node, Tensor
+from edgemeter.graph.model import Graph
 from edgemeter.graph.ops import Op
+from edgemeter.graph.wiring import readers_in, silu_product
 from edgemeter.prepare.repair.float_model import Key, key_of
 
 Range = tuple[float, float]
@@ -23,22 +22,16 @@ RESPONSIVE: dict[Op, Range] = {
 
 def limits_in(graph: Graph) -> dict[Key, Range]:
     """Of each tensor, for all the ops that read it. An output has none."""
-    readers: dict[Tensor, list[Node]] = defaultdict(list)
-    producers = {tensor: node for node in graph.nodes for tensor in node.outputs}
-    for node in graph.nodes:
-        for tensor in node.inputs:
-            readers[tensor].append(node)
-
-    def is_gated(node: Node, tensor: Tensor) -> bool:
-        gates = (producers.get(each) for each in node.inputs if node.op == Op.MUL and tensor in node.inputs)
-        return any(gate and gate.op == Op.SIGMOID and gate.inputs[0] is tensor for gate in gates)
-
-    def responsive(node: Node, tensor: Tensor) -> Range:
-        products = readers.get(node.outputs[0], []) if node.op == Op.SIGMOID else [node]
-        is_silu = bool(products) and all(is_gated(each, tensor) for each in products)
-        return RESPONSIVE.get(Op.SILU if is_silu else node.op, ANY)
-
-    found = {
-        each: [responsive(node, each) for node in own] for each, own in readers.items() if each not in graph.outputs
+    readers = readers_in(graph)
+    silus = {
+        (each, node.inputs[0])
+        for node in graph.nodes
+        if (product := silu_product(node, readers))
+        for each in (node, product)
     }
-    return {key_of(each): (min(x for x, _ in own), max(x for _, x in own)) for each, own in found.items()}
+    limits = {}
+    for tensor in readers.keys() - graph.outputs:
+        ops = (Op.SILU if (node, tensor) in silus else node.op for node in readers[tensor])
+        lows, highs = zip(*(RESPONSIVE.get(op, ANY) for op in ops), strict=True)
+        limits[key_of(tensor)] = min(lows), max(highs)
+    return limits

@@ -1,4 +1,8 @@
-"""Learning how the error grows on networks unlike those in the table, by leaving whole clusters of them out."""
+"""Learning how the error grows on networks unlike those in the table, by leaving whole clusters of them out.
+
+The predictor stores up to 64 summaries of its networks: the share of each op, and the count, size and arithmetic of the
+kernels. A model that is far from them all gets a wider interval, and the same estimate.
+"""
 
 import warnings
 from collections.abc import Callable, Sequence

@@ -1,4 +1,9 @@
-"""A built predictor's interval and its validation, both from generated networks that the fit did not see."""
+"""A built predictor's interval and its validation, both from generated networks that the fit did not see.
+
+The interval is cross-conformal. The fit is repeated without some families of networks, and predicts those that are
+about as large as real models. The width is the least that leaves one in twenty below its interval, and the upper end
+mirrors the lower. Noise only ever slows a probe, so on that side only the median error of a whole family counts.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence

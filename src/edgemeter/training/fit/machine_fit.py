@@ -1,4 +1,9 @@
-"""From probes of one kind of layer to a Machine: the sizes at which their time steps up, and their best rates."""
+"""From probes of one kind of layer to a Machine: the sizes at which their time steps up, and their best rates.
+
+Caches show in one row times a matrix of 96 KB to 128 MB, whose bytes cost more once it outgrows each. Where the timings
+show no step, the sizes stay near 1 MB and 16 MB. Tiles show in products that are small in one size. A kind has its
+family's tile, unless its own probes clearly show another.
+"""
 
 from collections import defaultdict
 from itertools import product

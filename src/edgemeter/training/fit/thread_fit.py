@@ -1,4 +1,8 @@
-"""From probes on more threads to a Scaling of the predictor that fewer threads gave."""
+"""From probes on more threads to a Scaling of the predictor that fewer threads gave.
+
+The fewest threads get 65% of the budget and a whole set of cost models. The other counts learn only a cost for each
+call, a serial part that is too short to split, and the parts that are split.
+"""
 
 from collections.abc import Sequence
 

@@ -21,6 +21,13 @@ node { name: "y" op: "Relu" input: "x" attr { key: "T" value { type: DT_FLOAT } 
 """
 _PARAM = "7767517\n2 2\nInput x 0 1 x 0=8 1=8 2=4\nReLU y 1 1 x y\n"
 _MODULE = "import edgemeter, torch; edgemeter.convert(torch.nn.Linear(4, 4), 'linear.onnx', input_shapes={'': (1, 4)})"
+_ON_VELA = """import edgemeter
+from edgemeter.formats.writing import new_builder, write_model
+net = new_builder("tflite", "int8")
+net.conv(net.input(net.image(8, (8, 8))), 8)
+open("int8.tflite", "wb").write(write_model(net))
+edgemeter.measure("int8.tflite", runtime="vela")
+"""
 # What shows that an extra works.
 USES = {
     "": ["edgemeter", "measure", "m.tflite", "--duration", "0.05"],
@@ -32,6 +39,8 @@ USES = {
     "ncnn": ["edgemeter", "measure", "m.param", "--duration", "0.05"],
     "openvino": ["edgemeter", "measure", "m.tflite", "--runtime", "openvino", "--duration", "0.05"],
     "tvm": ["edgemeter", "measure", "m.tflite", "--runtime", "tvm", "--duration", "0.05"],
+    "executorch": ["python", "-c", _MODULE.replace(".onnx", ".pte")],
+    "vela": ["python", "-c", _ON_VELA],
     "ray": ["python", "-c", "import ray.data, edgemeter.farms.clusters"],
 }
 
@@ -72,7 +81,7 @@ def check(python, source, extra, installer):
         present = offline(
             "python", "-c", f"import importlib.util as u; print(*filter(u.find_spec, {list(HEAVY)}))"
         ).split()
-        needed = {"models": "torch", "torch-tflite": "torch"}.get(extra, extra)
+        needed = "torch" if extra in ("models", "torch-tflite", "executorch") else extra
         assert present == [needed] * (needed in HEAVY), f"it also installed {present}"
         offline(*USES[extra])
         return found["latency_ms"]

@@ -11,6 +11,7 @@ from helpers import LITERT, built, refusal_allowed
 
 import edgemeter
 from edgemeter.formats.reading import read_bytes, read_model
+from edgemeter.formats.writing import new_builder, write_model
 from edgemeter.graph import blocks
 from edgemeter.records.files import write_atomic
 
@@ -144,3 +145,17 @@ def test_a_text_graph_with_old_line_ends_or_colours(cli):
     assert "Placeholder" in cli("graph", "list", "g.pbtxt").out
     Path("g.pbtxt").write_text(f"\x1b[32m{text}")
     assert "colour codes" in cli("graph", "list", "g.pbtxt").error
+
+
+@pytest.mark.parametrize("model_format", ["tflite", "pte", "onnx"])
+@pytest.mark.parametrize("length", [1, 2])
+def test_ops_in_a_circle_are_damage(cli, model_format, length):
+    net = new_builder(model_format)
+    x = y = net.input(net.image(4, (4, 4)))
+    net.conv(x, 4)
+    for _ in range(length):
+        y = net.reshape(y, x.dims)
+    net.nodes[-1].outputs = (x,)
+    net.conv(x, 4)
+    Path("circle").write_bytes(write_model(net))
+    assert "damaged" in cli("inspect", "circle").error

@@ -7,6 +7,7 @@ import pytest
 from helpers import LITERT, SHARED, conv
 
 import edgemeter
+from edgemeter.formats.writing import new_builder, write_model
 from edgemeter.predictor.catalogue import catalogue_paths, device_part, store_folder
 from edgemeter.records.hardware import known_hardware
 
@@ -167,3 +168,16 @@ def test_a_resized_model_costs_what_one_of_that_size_does(cli, model_format):
     )
     assert "cannot follow" in cli("predict", large, "--on", "pixel4", "--resize", "2x3x4").error
     assert cli("predict", large, "--on", "pixel4", "--resize", "0").status == 2
+
+
+def test_of_two_equal_estimates_the_surer_one_leads(examples):
+    first, second = edgemeter.predict(examples["tflite"], on="pi5")
+    assert first.latency_ms == second.latency_ms and first.high_ms < second.high_ms
+
+
+def test_a_warning_is_not_repeated_as_the_reason_for_a_missed_budget(cli):
+    net = new_builder("pte")
+    net.conv(net.input(net.image(8, (16, 16))), 8)
+    Path("model.pte").write_bytes(write_model(net))
+    for budget in ((), ("--max-ms", "1000")):
+        assert cli("predict", "model.pte", "--on", "pixel6", *budget).err.count("neither reads ExecuTorch") == 1

@@ -103,6 +103,14 @@ def test_inspect_and_measure_take_that_input_too(cli):
     assert edgemeter.measure("voice.onnx", inputs=inputs, duration=0.02).audio_seconds == 400 * HOP / 16000
 
 
+def test_speech_leads_with_its_real_time_factor_and_warns_once_of_each_cause(cli):
+    found = edgemeter.predict(model := whisper_config(), on="pi5", audio_seconds=10)[0]
+    headline = cli("predict", model, "--audio-seconds", "10", "--on", "pi5").out.splitlines()[0]
+    assert headline.endswith(f"a real-time factor of {found.real_time_factor:.3g}")
+    warned = [doubt.code for doubt in found.doubts if doubt.message in found.warnings]
+    assert len(found.doubts) > len(warned) == len(set(warned)) > 0
+
+
 def test_listening_and_speaking_on_a_pi_is_one_command(cli):
     models = whisper_config(), voice()
     arguments = "--pipeline", "--audio-seconds", "5", "--input", "2:input_lengths=lengths.npy", "--on", "pi5"

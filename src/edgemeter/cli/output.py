@@ -93,14 +93,19 @@ class Output:
 
     @contextmanager
     def grouping(self) -> Iterator[None]:
-        """Warnings that differ only in their subject and their figures are said once, at the end."""
+        """Warnings that differ only in their subject and their figures are said once, at the end.
+
+        A lone one is not said beside the missed budget that repeats it.
+        """
         self._held = {}
         try:
             yield
         finally:
             held, self._held = self._held, None
-            for (kind, _), (first, *others) in held.items():
-                say(kind, f"{first} (and {len(others)} more like it)" if others else first)
+            reasons = [gist for kind, gist in held if kind == "budget"]
+            for (kind, gist), (first, *others) in held.items():
+                if kind == "budget" or others or not any(each.endswith(gist) for each in reasons):
+                    say(kind, f"{first} (and {len(others)} more like it)" if others else first)
 
     def error(self, model: str, message: object, lines: Callable[[], list[str]] = list, /, **more: Any) -> None:
         """`lines` show what was found all the same."""

@@ -1,8 +1,8 @@
-"""Putting named nodes in running order."""
+"""The running order of nodes."""
 
 from collections.abc import Callable, Iterable
 
-from edgemeter.graph.model import DamagedModel
+from edgemeter.graph.model import DamagedModel, Node, Tensor
 
 
 def running_order(roots: Iterable[str], needs: Callable[[str], Iterable[str]]) -> list[str]:
@@ -22,3 +22,12 @@ def running_order(roots: Iterable[str], needs: Callable[[str], Iterable[str]]) -
                 entered.add(wanted)
                 stack.append((wanted, iter(needs(wanted))))
     return list(done)
+
+
+def check_order(nodes: Iterable[Node]) -> None:
+    """For a format that lists its ops in running order. Only a custom op may work in place."""
+    read: set[Tensor] = set()
+    for node in nodes:
+        read.update(node.inputs)
+        if not read.isdisjoint(node.outputs) and node.op.family != "opaque":
+            raise DamagedModel(f"the {node.source_op} {node.name} writes a tensor that was already read")

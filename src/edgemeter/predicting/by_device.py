@@ -130,7 +130,7 @@ def _bare(name: str) -> str:
     return name.lower().replace("-", "").replace(" ", "")
 
 
-def preference(found: Prediction) -> tuple[int, bool, float]:
-    """The best has the lowest: by its verdict, then by whether its time can be trusted, then by that time."""
+def preference(found: Prediction) -> tuple[int, bool, float, float]:
+    """The best has the lowest: by its verdict, by whether its time can be trusted, by that time, and by its bound."""
     is_unsettled = bool(of_kind("unbounded", found.doubts) or of_kind("certain", found.doubts))
-    return rank(found.verdict) if found.verdict else 0, is_unsettled, found.latency_ms
+    return rank(found.verdict) if found.verdict else 0, is_unsettled, found.latency_ms, found.high_ms

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from edgemeter.formats.network.layers import Layers
 from edgemeter.graph.workload import Step
 from edgemeter.predictor.prediction import KernelCost, Prediction
-from edgemeter.records.doubts import Doubt, of_kind, worth_a_warning
+from edgemeter.records.doubts import Doubt, gravest_of_each_code, of_kind, worth_a_warning
 from edgemeter.records.quantities import MB, QUANTITIES, added
 from edgemeter.records.results.steps import step_times
 from edgemeter.records.setup import Setup
@@ -77,7 +77,7 @@ def combined(steps: Sequence[Priced], more_doubts: Sequence[Doubt] = ()) -> Pred
         lower_bound=bool(unsupported),
         unsupported=tuple(unsupported),
         kernels=tuple(kernels.values()),
-        warnings=(*notes, *(doubt.message for doubt in notable)),
+        warnings=(*notes, *(doubt.message for doubt in gravest_of_each_code(notable))),
         doubts=tuple(doubts),
         steps=step_times((step.name, step.calls, own.latency_ms) for step, own in steps),
         fps=1000 / figures["latency_ms"],

@@ -60,13 +60,19 @@ class Doubt(msgspec.Struct, frozen=True):
 
 
 def worth_a_warning(doubts: Iterable[Doubt], latency_ms: float) -> list[Doubt]:
-    """The gravest first, and then those that hold the most time. Of one code, only the first."""
-    ranked = sorted(doubts, key=lambda doubt: (doubt.kind != "certain", doubt.kind == "bounded", -(doubt.ms or 0)))
-    notable: dict[Code, Doubt] = {}
-    for doubt in ranked:
-        if doubt.ms is None or doubt.ms >= _NOTABLE_SHARE * latency_ms or doubt.rise_ms >= _NOTABLE_RISE * latency_ms:
-            notable.setdefault(doubt.code, doubt)
-    return list(notable.values())
+    return gravest_of_each_code(
+        doubt
+        for doubt in doubts
+        if doubt.ms is None or doubt.ms >= _NOTABLE_SHARE * latency_ms or doubt.rise_ms >= _NOTABLE_RISE * latency_ms
+    )
+
+
+def gravest_of_each_code(doubts: Iterable[Doubt]) -> list[Doubt]:
+    """The gravest first, and then those that hold the most time."""
+    first: dict[Code, Doubt] = {}
+    for doubt in sorted(doubts, key=lambda each: (each.kind != "certain", each.kind == "bounded", -(each.ms or 0))):
+        first.setdefault(doubt.code, doubt)
+    return list(first.values())
 
 
 def of_kind(kind: Kind, doubts: Sequence[Doubt]) -> list[Doubt]:

@@ -40,12 +40,20 @@ def device_lines(model: str, answers: Sequence[Answer]) -> list[str]:
 def _summary(best: Sequence[Prediction]) -> str:
     first = best[0]
     if len(best) == 1:
-        return ", ".join(filter(None, (VERDICTS.get(first.verdict or ""), f"{total(first)} on {first.predictor}")))
+        time = f"{total(first)} on {first.predictor}"
+        return ", ".join(filter(None, (VERDICTS.get(first.verdict or ""), time, _pace(first))))
     if not first.verdict:
         return f"fastest on {first.device}, in {total(first)}"
     counts = Counter(each.verdict for each in best)
     others = [f"{VERDICTS[verdict]} on {count}" for verdict, count in counts.items() if verdict and verdict != "fits"]
     return ", ".join([f"fits on {counts['fits']} of {len(best)} devices", *others])
+
+
+def _pace(found: Prediction) -> str:
+    """Of speech or a reply, whose whole time says little."""
+    if found.real_time_factor:
+        return f"a real-time factor of {found.real_time_factor:.3g}"
+    return f"{found.decode_tokens_per_s:,.1f} tokens/s" if found.decode_tokens_per_s else ""
 
 
 def _title(hardware: Hardware) -> str:

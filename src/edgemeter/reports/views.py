@@ -277,7 +277,7 @@ def _comparison(found: "Comparison", top: int) -> View:
         ("predicted by", f"{found.predictor} ({found.setup})")
         if found.predictor
         else ("run on" if found.setup.simulator else "measured on", str(found.setup)),
-        *([("unchanged", f"{found.unchanged:,} kernels")] if found.unchanged else []),
+        *([("unchanged", f"{found.unchanged:,} kernel{'s' * (found.unchanged > 1)}")] if found.unchanged else []),
         *([("why it fails", found.passed_reason)] if found.passed_reason and not found.passed else []),
     ]
     rows: list[Sequence[str]] = [

@@ -12,6 +12,7 @@ from edgemeter.formats.input_shapes import resolve_inputs
 from edgemeter.formats.tflite.flatbuffer import Bytes, Table, root
 from edgemeter.graph.model import DamagedModel, Graph, Node, Tensor, check_count, checked_shape
 from edgemeter.graph.ops import Op
+from edgemeter.graph.order import check_order
 from edgemeter.records.errors import EdgemeterError, some
 
 _SCALARS, _PLAIN_LISTS = (
@@ -46,6 +47,7 @@ def _read(path: str, data: Bytes, options: ReadOptions) -> Graph:
     notes: list[str] = []
     resolve_inputs(path, {tensor.name: tensor.shape for tensor in inputs}, options.input_shapes, notes, resizable=False)
     method.run()
+    check_order(method.nodes)
     if len(plans) > 1 and not options.signature:
         notes.append(f"using method {name}; --signature chooses among {some(list(plans))}")
     outputs = method.tensors_at(plans[name].vector(4, "i"))

@@ -26,6 +26,7 @@ from edgemeter.graph.model import (
     misfit,
 )
 from edgemeter.graph.ops import Op
+from edgemeter.graph.order import check_order
 from edgemeter.records.errors import EdgemeterError, UsageError, some
 
 _SMALL_BYTES = 256
@@ -159,6 +160,7 @@ class _Reader:
         self.nodes_left -= len(operators) + len(tensors) // 8 + 1
         check_count(MAX_NODES - self.nodes_left)  # a subgraph counts each time that it is called
         nodes = [self._node(table, tensors, (*callers, index)) for table in operators]
+        check_order(nodes)
         inputs, outputs = ([tensors[i] for i in subgraph.vector(slot, "i")] for slot in (1, 2))
         return Graph(self.path, "tflite", nodes, inputs, outputs, path=self.path)
 

@@ -7,7 +7,7 @@ import random
 from pathlib import Path
 
 import pytest
-from helpers import LITERT, built, refusal_allowed
+from helpers import LITERT, built, node, onnx_file, refusal_allowed, weights
 
 import edgemeter
 from edgemeter.formats.reading import read_bytes, read_model
@@ -159,3 +159,12 @@ def test_ops_in_a_circle_are_damage(cli, model_format, length):
     net.conv(x, 4)
     Path("circle").write_bytes(write_model(net))
     assert "damaged" in cli("inspect", "circle").error
+
+
+@pytest.mark.parametrize("name", ["input", "weights", "hidden", "layer", "batch"])
+def test_an_onnx_name_that_is_not_utf8_is_damage_or_is_read(cli, name):
+    nodes = [node("MatMul", ["input_", "weights_"], ["hidden_"], name="layer_"), node("Relu", ["hidden_"], ["y"])]
+    path = Path(onnx_file(nodes, {"input_": ["batch_", 8]}, constants={"weights_": weights(8, 8)}))
+    path.write_bytes(path.read_bytes().replace(name.encode() + b"_", name.encode() + b"\xff"))
+    result = cli("predict", path, "--predictor", LITERT, "--json")
+    assert result.status == 0 or "damaged" in result.error

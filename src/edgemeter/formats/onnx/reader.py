@@ -70,10 +70,12 @@ def bind(path: str, model: pb.ModelProto, model_format: str, options: ReadOption
     stored = {tensor.name for tensor in model.graph.initializer}
     stored.update(tensor.values.name for tensor in model.graph.sparse_initializer)
     free = [info for info in model.graph.input if info.name not in stored]
+    if not all(isinstance(info.name, str) for info in free):  # protobuf gives such a string as bytes
+        raise DamagedModel("an input's name is not UTF-8")
     notes: list[str] = []
     declared = {info.name: _declared(info.type) for info in free}
     shapes = resolve_inputs(path, declared, input_shapes, notes, resizable=False)
-    inputs = [Tensor(str(i.name), shapes[i.name], dtype_of(i.type.tensor_type.elem_type)) for i in free]
+    inputs = [Tensor(i.name, shapes[i.name], dtype_of(i.type.tensor_type.elem_type)) for i in free]
     for switch in (tensor for tensor in inputs if tensor.dtype == "bool" and tensor.size == 1):
         switch.value = arrays_of(input_shapes).get(switch.name)  # which may pick a branch
     reader = _Reader(path, model, known or {})

@@ -1,4 +1,8 @@
-"""The real models that predictors are judged on. Nothing in the package knows of them."""
+"""The real models that predictors are judged on. Nothing in the package knows of them.
+
+`tuning.tsv` adds architectures to the zoo's tuning set. The `shared` set is `../shared/models`, MiniLM in float and
+quantized, and the `light` models of the `onnx` package.
+"""
 
 import csv
 import lzma

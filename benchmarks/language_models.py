@@ -1,6 +1,10 @@
 """A llama.cpp predictor against llama-bench, on files of noise with the sizes of real models.
 
 Each step keeps its result in --folder, and a later run uses what is there. Delete a file to redo its step.
+
+Each file has a prompt of 16 and of 256 tokens, and 8 new tokens. `--set recent` has one file for each of 11 newer
+architectures. `--set caches` reads 768 tokens on one narrow model, whose errors were watched while the terms were
+chosen.
 """
 
 import argparse

@@ -1,6 +1,8 @@
 """Models by name against the files that `convert` writes from them.
 
 Their weights are random, so only configs are fetched. Files stay in --folder, and a later run uses what is there.
+
+Give `--predictor` one that was built for ONNX Runtime, and `--tflite` those for TFLite.
 """
 
 import argparse

@@ -1,6 +1,9 @@
 """Records this CPU for accuracy.py: builds for each runtime, and its timings of the real models.
 
 It takes about an hour, with nothing else running. It skips what the recording has, so delete a file to redo its step.
+
+Record every CPU that is new to the project. For ExecuTorch, give `--name CPU.executorch --runtime executorch --steps
+10m report tuning`. Preloading `hide_avx512.c` makes the runtimes choose their AVX2 kernels.
 """
 
 import argparse

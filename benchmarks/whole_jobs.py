@@ -1,6 +1,9 @@
 """Speech, translation and pipelines on an ONNX Runtime predictor, against real runs of the whole job.
 
-It needs Optimum's exports of two models in --folder. docs/benchmarks.md has the commands that write them.
+It needs two exports in --folder, by `optimum-onnx` with transformers 4, in an environment of their own:
+
+    optimum-cli export onnx -m openai/whisper-tiny --task automatic-speech-recognition-with-past FOLDER/whisper
+    optimum-cli export onnx -m google-t5/t5-small --task text2text-generation-with-past FOLDER/t5
 """
 
 import argparse

@@ -181,7 +181,9 @@ def test_links_lead_somewhere():
         }
 
     links = [
-        (page, *link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
+        (page, *link)
+        for page in [*PAGES, ROOT / "CHANGELOG.md"]
+        for link in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
     ]
     targets = [(page.parent / file if file else page, anchor) for page, file, anchor in links]
     assert [

@@ -216,7 +216,7 @@ def rounded(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def _rank(result: Result) -> tuple[int, bool, float]:
+def _rank(result: Result) -> tuple[float, ...]:
     if isinstance(result, Prediction):
         return preference(result)
     return rank(result.verdict) if result.verdict else 0, False, result.latency_ms or math.inf

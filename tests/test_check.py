@@ -150,7 +150,7 @@ def test_a_shortage_is_named(cli, examples, monkeypatch, error, cause):
     def failing(*_, **__):
         raise error
 
-    monkeypatch.setattr("onnxruntime.quantization.quantize_dynamic", failing)
+    monkeypatch.setattr("onnxruntime.quantization.onnx_quantizer.ONNXQuantizer.quantize_model", failing)
     message = cli("quantize", examples["onnx"], "--to", "dynamic", "-o", "q.onnx").error
     assert (cause in message, "--skip" in message, os.listdir()) == (True, False, [])
 

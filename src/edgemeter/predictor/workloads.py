@@ -71,13 +71,15 @@ def combined(steps: Sequence[Priced], more_doubts: Sequence[Doubt] = ()) -> Pred
         named = [step for step in steps if step.step.name == name]
         doubts += (own_doubts := _doubts_of_steps(named))
         notable += worth_a_warning(own_doubts, summed(named)["latency_ms"])
+    warned = [doubt for doubt in notable if doubt.kind != "bounded"]
+    warned += gravest_of_each_code(of_kind("bounded", notable))
     notes = {note: None for _, own in steps for note in _notes(own)}
     return replace(
         largest,
         lower_bound=bool(unsupported),
         unsupported=tuple(unsupported),
         kernels=tuple(kernels.values()),
-        warnings=(*notes, *(doubt.message for doubt in gravest_of_each_code(notable))),
+        warnings=(*notes, *(doubt.message for doubt in warned)),
         doubts=tuple(doubts),
         steps=step_times((step.name, step.calls, own.latency_ms) for step, own in steps),
         fps=1000 / figures["latency_ms"],

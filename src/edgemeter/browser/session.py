@@ -185,7 +185,7 @@ class Session:
         names = [[each.predictor for each in line.results if isinstance(each, Prediction)] for line in row.lines]
         if len(names) < 2 or not (shared := next((each for each in names[0] if each in names[1]), None)):
             return ""
-        options = self._question.options(2)._replace(shapes={}, weights=None, resize=(), budget=NO_BUDGET)
+        options = self._question.options(2).once_loaded()._replace(budget=NO_BUDGET)
         found = comparing.compare(self._graphs, self._predictors[shared], options, None, None, {}, None)
         return str(self._macros.inset(view_of(found), shared))
 

@@ -32,7 +32,7 @@ class DeviceAnswer(NamedTuple):
 def answers_on(graph: Graph, devices: Sequence[AskedDevice], options: PredictOptions) -> list[DeviceAnswer]:
     chosen = [device.running(graph) for device in devices]
     engines = [engine_of(each) for own in chosen for each in own]
-    loaded = options._replace(shapes={}, signature=None, weights=None, resize=())
+    loaded = options.once_loaded()
     [(_, outcomes)] = answer(engines, [graph], loaded)
     if isinstance(outcomes, EdgemeterError):
         raise outcomes

@@ -15,7 +15,7 @@ from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.budget import rank
 from edgemeter.records.doubts import of_kind
 from edgemeter.records.errors import EdgemeterError, UsageError, some
-from edgemeter.records.hardware import Hardware, RuntimeOnUnit, known_hardware
+from edgemeter.records.hardware import Hardware, RuntimeOnUnit, hardware_named
 from edgemeter.records.runtimes import facts_of, has_kernels_for, processor_of, runtime_title
 
 On = str | Sequence[str]  # names of devices, in a list or with commas
@@ -86,7 +86,7 @@ def device_names(on: On) -> dict[str, bool]:
     asked = [name.strip() for each in ([on] if isinstance(on, str) else on) for name in each.split(",")]
     if not any(asked):
         raise UsageError("--on", "it names no device", "Give one, such as pi5")
-    records = {name: _record(name) for name in _paths_by_device()}
+    records = {name: hardware_named(name) for name in _paths_by_device()}
     parts = [split_clock(each) for each in asked if each]
     found = [[name + clock for name in _matching(words, records)] for words, clock in parts]
     return {one: [one] in found for several in found for one in several}
@@ -97,7 +97,7 @@ def devices_named(on: On) -> list[AskedDevice]:
     chosen = ((*split_clock(each), is_named) for each, is_named in device_names(on).items())
     return [
         AskedDevice(
-            _record(name)._replace(name=name + clock),
+            hardware_named(name)._replace(name=name + clock),
             [Predictor.load(f"{path}{clock}") for path in paths[name]],
             is_named,
         )
@@ -110,10 +110,6 @@ def _paths_by_device() -> dict[str, list[Path]]:
     for path in stored_paths():
         paths[device_part(path.stem)].append(path)
     return paths
-
-
-def _record(name: str) -> Hardware:
-    return known_hardware().get(name) or Hardware(name, name)
 
 
 def _matching(asked: str, records: dict[str, Hardware]) -> list[str]:

@@ -54,6 +54,10 @@ class PredictOptions(NamedTuple):
     audio: Audio = NO_AUDIO
     resize: tuple[int, ...] = ()  # the sides of the input image, or the sequence's length
 
+    def once_loaded(self) -> "PredictOptions":
+        """Without those that loading a model has applied."""
+        return self._replace(shapes={}, signature=None, weights=None, resize=())
+
 
 DEFAULTS = PredictOptions()
 

@@ -46,9 +46,7 @@ def stages_of(steps: Sequence[Step], options: PredictOptions) -> list[Stage]:
         own = options._replace(shapes=shapes_of_step(step, shared_with(step.model, options.shapes)), budget=NO_BUDGET)
         if not writes_tokens(step.model, own.shapes):
             own = own._replace(tokens=None, weights=None)
-        loaded.append(
-            (load_for(step.model, own), step, own._replace(shapes={}, signature=None, weights=None, resize=()))
-        )
+        loaded.append((load_for(step.model, own), step, own.once_loaded()))
     names = distinct_names(graph.name for graph, _, _ in loaded)
     return [Stage(name, *each) for name, each in zip(names, loaded, strict=True)]
 

@@ -61,3 +61,8 @@ def _bytes(cell: str | None) -> int | None:
         return None
     number, unit = cell.split()
     return round(float(number) * _UNITS[unit])
+
+
+def hardware_named(name: str) -> Hardware:
+    """A device with no record has only its name."""
+    return known_hardware().get(name) or Hardware(name, name)

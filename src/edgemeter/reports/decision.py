@@ -12,7 +12,7 @@ from edgemeter.predictor.file import PredictorFile
 from edgemeter.predictor.prediction import Prediction
 from edgemeter.records.budget import rank
 from edgemeter.records.doubts import of_kind
-from edgemeter.records.hardware import Hardware, known_hardware
+from edgemeter.records.hardware import Hardware, hardware_named
 from edgemeter.records.quantities import ENERGY, megabytes
 from edgemeter.records.runtimes import processor_of, runtime_title
 from edgemeter.reports.by_device import VERDICTS, facts_of, units_table
@@ -235,7 +235,7 @@ def _place(result: Result) -> Hardware:
     if result.device is None:
         return Hardware(f"{result.predictor}/{result.setup.threads}", result.predictor)
     name, at, clock = result.device.partition("@")
-    known = known_hardware().get(name) or Hardware(name, name)
+    known = hardware_named(name)
     return known._replace(name=result.device, product=known.product + f" at {clock}" * bool(at))
 
 

@@ -240,6 +240,8 @@ def test_more_threads_are_fitted_as_serial_and_parallel_work(lawful_samples, cli
         for s in lawful_samples[500:]
     ]
     both = msgspec.structs.replace(stored, scalings=(fit_scaling(stored, 2, threaded),))
+    assert both.scalings[0].spread < 0.2
+    assert fit_scaling(msgspec.structs.replace(stored, spread=0.2), 2, threaded).spread == 0.2
     edgemeter.Predictor("both", both).save("both.predictor")
     model = conv("tflite", size=(40, 40), channels=56)
     one, two = cli("predict", model, "--predictor", "both.predictor", "--threads", "1,2", "--json").records

@@ -14,6 +14,7 @@ from edgemeter.prepare.converting import Choices
 from edgemeter.prepare.quantization.labels import Labels
 from edgemeter.prepare.quantization.quantizing import QuantizeOptions
 from edgemeter.prepare.samples import Data, Feeding
+from edgemeter.records.arguments import named_value, size_options
 from edgemeter.records.files import StrPath
 from edgemeter.records.results.preparation import Preparation
 from edgemeter.runtimes.inputs import Inputs, named_inputs
@@ -124,16 +125,11 @@ def words_of(
     def text(value: object, stand_in: str) -> str:
         return str(value) if isinstance(value, str | int | float | os.PathLike) else stand_in
 
-    def named(name: str, value: str) -> str:
-        return f"{name}={value}" if name else value
-
     shapes = given.get("input_shapes") or {}
     shapes = shapes if isinstance(shapes, Mapping) else {"": shapes}
     values: dict[str, Sequence[object]] = {
         "--data": [] if given.get("data") is None else [text(given["data"], "SAMPLES")],
-        "--input-shape": [named(name, ",".join(map(str, shape))) for name, shape in shapes.items()],
-        "--dim": [named(name, str(size)) for name, size in (given.get("dims") or {}).items()],
-        "--input": [named(name, text(x, "FILE.npy")) for name, x in named_inputs(given.get("inputs")).items()],
+        "--input": [named_value(name, text(x, "FILE.npy")) for name, x in named_inputs(given.get("inputs")).items()],
         "--signature": [given.get("signature")],
         "--checkpoint": [given.get("checkpoint")],
         "--output": outputs,
@@ -145,7 +141,8 @@ def words_of(
     }
     pairs = [word for flag, own in values.items() for each in own if each is not None for word in (flag, str(each))]
     flags = ["--random-weights"] * random_weights + ["--no-repair"] * (not options.repair)
-    return ["edgemeter", "quantize", text(model, "MODEL"), *pairs, *flags]
+    sizes = size_options(shapes, given.get("dims") or {})
+    return ["edgemeter", "quantize", text(model, "MODEL"), *pairs, *sizes, *flags]
 
 
 def weights(

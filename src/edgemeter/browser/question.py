@@ -9,6 +9,8 @@ import msgspec
 from edgemeter.formats.input_shapes import Shapes, SharedShapes
 from edgemeter.predicting.options import PredictOptions, options_from
 from edgemeter.predictor.prediction import Prediction
+from edgemeter.records.arguments import flag_of, size_options
+from edgemeter.records.budget import Budget
 from edgemeter.records.errors import UsageError, brief
 
 _BUDGETS = {"ms": "max_ms", "fps": "min_fps", "tokens/s": "min_tokens_per_s"}
@@ -50,29 +52,21 @@ class Question(msgspec.Struct, frozen=True):
     def for_advice(self, found: Prediction) -> "Question":
         """Advice takes a budget in milliseconds. For tokens a second, that is the time of a reply with no prompt."""
         asked = msgspec.structs.replace(self, precision="", weights="", resize="", unit="ms")
-        if rate := found.budget.get("min_fps"):
-            return msgspec.structs.replace(asked, budget=f"{1000 / rate:.3f}")
-        if rate := found.budget.get("min_tokens_per_s"):
-            return msgspec.structs.replace(
-                asked, budget=f"{1000 * (found.new_tokens or 1) / rate:.1f}", prompt_tokens="0"
-            )
+        budget = Budget(**found.budget)
+        if budget.min_fps:
+            return msgspec.structs.replace(asked, budget=f"{budget.tightest_ms:.3f}")
+        if budget.min_tokens_per_s:
+            reply_ms = 1000 * (found.new_tokens or 1) / budget.min_tokens_per_s
+            return msgspec.structs.replace(asked, budget=f"{reply_ms:.1f}", prompt_tokens="0")
         return asked
 
     def command(self, name: str, models: Sequence[str], more: Sequence[str]) -> str:
         sizes = self.sizes(len(models))
-        words = ["edgemeter", name, *models, *more]
-        for key, shape in sizes.items():
-            words += "--input-shape", f"{key}={','.join(map(str, shape))}"
-        for key, size in sizes.dims.items():
-            words += "--dim", f"{key}={size}"
+        words = ["edgemeter", name, *models, *more, *size_options(sizes, sizes.dims)]
         for key, value in self.arguments().items():
             text = "x".join(map(str, value)) if isinstance(value, tuple) else str(value).removesuffix(".0")
             words += flag_of(key), text
         return shlex.join(words)
-
-
-def flag_of(argument: str) -> str:
-    return "--" + argument.replace("_", "-")
 
 
 def _number(flag: str, text: str) -> float:

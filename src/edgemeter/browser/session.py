@@ -37,6 +37,7 @@ MAX_MODELS = 2
 
 _EVERY = "*"
 _Reply = dict[str, Any]
+_Models = dict[Opened, Graph | FreeDimensions]  # each as it reads with no option
 
 
 class Session:
@@ -46,8 +47,7 @@ class Session:
         self._devices: dict[str, AskedDevice] = {}
         self._predictors: dict[str, Predictor] = {}
         self._trust: dict[str, str] = {}
-        self._models: list[Opened] = []
-        self._as_given: dict[Opened, Graph | FreeDimensions] = {}
+        self._models: _Models = {}
         self._question = Question()
         self._graphs: list[Graph] = []
         self._read_for = ""  # the options that `_graphs` and `_answers` are for
@@ -84,11 +84,11 @@ class Session:
     def open(self, files: Iterable[Given], adds: bool) -> _Reply:
         """They replace the models so far, or with `adds` stand beside the first. A bad one changes nothing."""
         models, weights = models_among(list(files))
-        kept = self._models[:1] if adds else []
+        kept = dict(list(self._models.items())[:1]) if adds else {}
         if len(kept) + len(models) > MAX_MODELS:
             cause = f"the page compares {MAX_MODELS} models at a time"
             raise EdgemeterError(some([each.name for each in models], 3), cause, "Give more to `edgemeter predict`")
-        found: dict[Opened, Graph | FreeDimensions] = {}
+        found: _Models = {}
         with ExitStack() as undo:
             for each in models:
                 undo.callback(shutil.rmtree, folder := next(self._folders), ignore_errors=True)
@@ -96,21 +96,18 @@ class Session:
                 model = opened(each, weights, folder)
                 found[model] = _as_given(model)
             undo.pop_all()
-        self._as_given |= found
-        return self._use([*kept, *found])
+        return self._use(kept | found)
 
     def remove(self, place: int) -> _Reply:
-        return self._use([each for index, each in enumerate(self._models) if index != place])
+        return self._use(dict(each for index, each in enumerate(self._models.items()) if index != place))
 
-    def _use(self, models: list[Opened]) -> _Reply:
+    def _use(self, models: _Models) -> _Reply:
         os.chdir("/")  # a working folder cannot be removed
         for each in set(self._models) - set(models):
             shutil.rmtree(each.folder, ignore_errors=True)
-            del self._as_given[each]
         self._models, self._read_for, self._decision = models, "", None
         reply: _Reply = {"models": list(map(printable, self._labels())), "dims": {}, "shapes": {}, "inputs": []}
-        for each in models:
-            graph = self._as_given[each]
+        for graph in models.values():
             if isinstance(graph, FreeDimensions):
                 reply["dims"] |= dict.fromkeys(graph.dims, "")
                 reply["shapes"] |= {} if graph.dims else graph.shapes
@@ -196,10 +193,11 @@ class Session:
         assert isinstance(best, Prediction)
         asked = self._question.for_advice(best)
         options = asked.options(len(self._models))
-        graph = self._loaded(self._models[place], options, self._labels()[place])
+        model = list(self._models)[place]
+        graph = self._loaded(model, options, self._labels()[place])
         predictor = self._predictors[best.predictor]
         found = advising.advise(graph, predictor, options._replace(shapes={}), None, None, False, {}, None)
-        command = asked.command("advise", [self._models[place].name], ["--predictor", predictor.name])
+        command = asked.command("advise", [model.name], ["--predictor", predictor.name])
         return {"html": str(self._macros.inset(view_of(found), predictor.name, command))}
 
     def report(self) -> _Reply:

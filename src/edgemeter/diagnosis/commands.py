@@ -10,6 +10,7 @@ from edgemeter.formats.recognising import is_model_file
 from edgemeter.predictor.catalogue import split_clock, stored_paths
 from edgemeter.predictor.file import SUFFIX
 from edgemeter.predictor.prediction import Prediction
+from edgemeter.records.arguments import flag_of
 from edgemeter.records.errors import EdgemeterError, UsageError
 from edgemeter.records.results.measurement import Measurement
 from edgemeter.records.runtimes import runtime_in_vlab
@@ -73,7 +74,7 @@ def again(result: Result, **changes: object) -> str | None:
 
 def _options(options: dict[str, object]) -> list[str]:
     return [
-        f"--{key.replace('_', '-')}" + ("" if value is True else f" {quote(str(value))}")
+        flag_of(key) + ("" if value is True else f" {quote(str(value))}")
         for key, value in options.items()
         if value is not None
     ]

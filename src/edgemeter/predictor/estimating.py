@@ -12,7 +12,19 @@ from edgemeter.lowering.rows import Row
 from edgemeter.predictor.cost_models import CostModels
 from edgemeter.predictor.domain import OodScore
 from edgemeter.predictor.features import Array
-from edgemeter.predictor.prices import ERROR_MS, FALLBACK_MS, ID_BYTES, MS, NUMBER, OP, OUTSIDE_MS, WORK, WRITES, Prices
+from edgemeter.predictor.prices import (
+    ERROR_MS,
+    FALLBACK_MS,
+    ID_BYTES,
+    IS_CONVOLUTION,
+    MS,
+    NUMBER,
+    OP,
+    OUTSIDE_MS,
+    WORK,
+    WRITES,
+    Prices,
+)
 from edgemeter.records.results.evaluation import Z90
 
 # Sigmas of a logarithm, for time that the cost models were not trained on.
@@ -71,14 +83,12 @@ def estimate_many(
     errors *= np.bincount(twins, errors)[twins]  # which add up to the squares of the equal kernels' sums
     sums = np.add.reduceat(priced, starts).tolist()
     found = []
-    for (start, end), (total_ms, square, outside_ms, fallback_ms, *_, convolutions) in zip(
-        pairwise(ends), sums, strict=True
-    ):
+    for (start, end), own in zip(pairwise(ends), sums, strict=True):
+        total_ms, square, outside_ms, fallback_ms = own[:WRITES]
+        convolves = own[IS_CONVOLUTION] > 0
         error_ms = math.hypot(math.sqrt(square), outside_ms * _OUTSIDE_SIGMA, fallback_ms * _FALLBACK_SIGMA)
         sigma = error_ms / total_ms if total_ms else 0.0
-        found.append(
-            Times(total_ms, sigma, outside_ms, fallback_ms, {}, convolutions > 0, 0.0, priced[start:end].copy())
-        )
+        found.append(Times(total_ms, sigma, outside_ms, fallback_ms, {}, convolves, 0.0, priced[start:end].copy()))
     if any(times.fallback_ms for times in found):
         untimed = priced[:, FALLBACK_MS].nonzero()[0]
         for owner, row in zip(owners.take(untimed).tolist(), priced.take(untimed, 0).tolist(), strict=True):

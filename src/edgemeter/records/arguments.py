@@ -1,4 +1,4 @@
-"""Checking the arguments of public functions against their annotations, so that an error names the argument."""
+"""The arguments of public functions: checking them by their annotations, and spelling them as options."""
 
 import inspect
 import numbers
@@ -6,7 +6,7 @@ import os
 import re
 import types
 import typing
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from copy import copy
 from functools import cache, wraps
 from typing import Any, TypeVar
@@ -34,6 +34,25 @@ _ARGUMENTS = {
     "--set": "constants",
 }
 _SHAPES = "input_shapes"  # which takes several forms, and has a check of its own
+
+
+def flag_of(argument: str) -> str:
+    return "--" + argument.replace("_", "-")
+
+
+def named_value(name: str, value: object) -> str:
+    """As an option takes it. A model's only input may go unnamed."""
+    return f"{name}={value}" if name else str(value)
+
+
+def size_options(shapes: Mapping[str, Sequence[int]], dims: Mapping[str, int]) -> list[str]:
+    """The words that give a command these `input_shapes` and `dims`."""
+    words: list[str] = []
+    for name, shape in shapes.items():
+        words += "--input-shape", named_value(name, ",".join(map(str, shape)))
+    for name, size in dims.items():
+        words += "--dim", named_value(name, size)
+    return words
 
 
 def checked(function: F) -> F:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, get_args
 
+from edgemeter.records.arguments import flag_of
 from edgemeter.records.doubts import Doubt, of_kind
 from edgemeter.records.errors import UsageError
 from edgemeter.records.quantities import QUANTITIES, Estimate, Quantity
@@ -30,14 +31,20 @@ class Budget(NamedTuple):
     max_mj: float | None = None
     min_fps: float | None = None
 
+    @property
+    def tightest_ms(self) -> float | None:
+        """Of the limit on latency and the time of one frame."""
+        frame_ms = self.min_fps and 1000 / self.min_fps
+        return min(filter(None, (self.max_ms, frame_ms)), default=None)
+
     def limits(self) -> list[tuple[Quantity, float]]:
         return [(quantity, limit) for quantity in QUANTITIES if (limit := getattr(self, quantity.limit)) is not None]
 
     def checked(self) -> "Budget":
         for quantity, limit in self.limits():
             if not 0 < limit < math.inf:
-                flag = "--" + quantity.limit.replace("_", "-")
-                raise UsageError(flag, f"{limit} is not a budget", f"Give a positive number of {quantity.unit}")
+                fix = f"Give a positive number of {quantity.unit}"
+                raise UsageError(flag_of(quantity.limit), f"{limit} is not a budget", fix)
         if self.min_fps is not None and not 0 < self.min_fps < math.inf:
             raise UsageError(
                 "--min-fps", f"{self.min_fps} is not a budget", "Give a positive number of frames a second"

@@ -10,7 +10,7 @@ from edgemeter.diagnosis.layers import Result
 from edgemeter.predicting.by_device import preference
 from edgemeter.predictor.file import PredictorFile
 from edgemeter.predictor.prediction import Prediction
-from edgemeter.records.budget import rank
+from edgemeter.records.budget import Budget, rank
 from edgemeter.records.doubts import of_kind
 from edgemeter.records.hardware import Hardware, hardware_named
 from edgemeter.records.quantities import ENERGY, megabytes
@@ -137,10 +137,8 @@ class Decision(NamedTuple):
     @property
     def limit(self) -> float | None:
         """The budget, in the unit of the figures."""
-        if self.by_tokens:
-            return self.budget.get("min_tokens_per_s")
-        fps = self.budget.get("min_fps")
-        return min(filter(None, (self.budget.get("max_ms"), fps and 1000 / fps)), default=None)
+        budget = Budget(**self.budget)
+        return budget.min_tokens_per_s if self.by_tokens else budget.tightest_ms
 
     @property
     def lines(self) -> list[Line]:

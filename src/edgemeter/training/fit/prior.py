@@ -31,8 +31,7 @@ class Term(NamedTuple):
 
     @property
     def tied_feature(self) -> str:
-        """The feature, with one name for weights that outgrow the last-level cache, by little or by far."""
-        return self.feature.replace("0.7,2,l3", "0.17,0.7,l3")
+        return _FILE.tied.get(self.feature, self.feature)
 
     @property
     def is_slow_path(self) -> bool:
@@ -63,6 +62,7 @@ class _File(msgspec.Struct, forbid_unknown_fields=True):
     shared: list[str]
     classes: dict[str, list[str]]
     passes: dict[Op, float]
+    tied: dict[str, str]
     terms: dict[str, dict[str, tuple[str, float]]]
     term_sets: dict[str, dict[str, dict[str, tuple[str, float]]]]
     threads: dict[str, tuple[float, float]]
@@ -127,11 +127,21 @@ def _is_lookup(term: Term) -> bool:
     return term.precision in ("int8", "uint8") and term.resource == "stream"
 
 
+def costs_known_in(learned: Coefficients, usual: Mapping[Term, float]) -> dict[Term, float]:
+    return {term: cost for term in usual if (cost := learned.get(term.key, {}).get(term.feature))}
+
+
+def scaled_to(known: Mapping[Term, float], usual: Mapping[Term, float]) -> dict[Term, float]:
+    """The usual costs in the unit of the known ones, so that a term which those lack keeps its place among the rest."""
+    unit = median(cost / usual[term] for term, cost in known.items())
+    return {term: cost * unit for term, cost in usual.items()}
+
+
 def kin_prior(widest: Prior, learned: Coefficients) -> Prior:
-    """Expects what was learned from a wider group of devices. Terms that those lack keep their place among the rest."""
-    known = {term: cost for term in widest.costs if (cost := learned.get(term.key, {}).get(term.feature))}
-    unit, prior = median(cost / widest.costs[term] for term, cost in known.items()), _KIN.priors["kin"]
-    costs = {term: known.get(term, cost * unit) for term, cost in widest.costs.items()}
+    """Expects what was learned from a wider group of devices."""
+    prior = _KIN.priors["kin"]
+    known = costs_known_in(learned, widest.costs)
+    costs = scaled_to(known, widest.costs) | known
     effects = tuple({effect.fields: effect for effect in (*prior.effects[0], *widest.in_kin)}.values())
     return msgspec.structs.replace(prior, costs=costs, effects=(effects,), noise=max(widest.noise, prior.noise))
 

@@ -6,7 +6,7 @@ They are kept in a Machine's units, so that they carry over to a processor with 
 from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean
 
 import msgspec
 from msgspec.structs import replace
@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from edgemeter.predictor.machine import Machine
 from edgemeter.records.runtimes import facts_named
 from edgemeter.training.fit.dataset import Dataset
-from edgemeter.training.fit.prior import Coefficients, Prior, Term, load_prior, work_of
+from edgemeter.training.fit.prior import Coefficients, Prior, Term, load_prior, scaled_to, work_of
 from edgemeter.training.fit.solver import Fit
 
 RECORDED = Path(__file__).with_name("recorded.json")  # by runtime
@@ -75,7 +75,7 @@ def pooled(recordings: Sequence[Coefficients]) -> Coefficients:
 
 
 def recorded_prior(usual: Prior, recorded: Coefficients, machine: Machine) -> Prior:
-    """`usual`, with the recordings' costs scaled to this machine. Terms that those lack keep their place."""
+    """`usual`, with the recordings' costs scaled to this machine."""
     known = {
         term: cost * unit
         for term, unit in _units(usual.costs, machine).items()
@@ -83,10 +83,9 @@ def recorded_prior(usual: Prior, recorded: Coefficients, machine: Machine) -> Pr
     }
     if not known:
         return usual
-    scale = median(cost / usual.costs[term] for term, cost in known.items())
     costs = {
-        term: known[term] + _USUAL_SHARE * scale * cost if term in known else scale * cost
-        for term, cost in usual.costs.items()
+        term: known[term] + _USUAL_SHARE * cost if term in known else cost
+        for term, cost in scaled_to(known, usual.costs).items()
     }
     effects = tuple(tuple(effect._replace(sigma=effect.sigma * _FIRMER) for effect in each) for each in usual.effects)
     return replace(usual, costs=costs, effects=effects)

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
-from statistics import median
 
 import msgspec
 from msgspec.structs import replace
@@ -16,7 +15,7 @@ from edgemeter.predictor.file import CostModel, PredictorFile
 from edgemeter.records.documents import from_text
 from edgemeter.records.runtimes import facts_named, processor_of
 from edgemeter.records.setup import Setup
-from edgemeter.training.fit.prior import Prior, load_prior
+from edgemeter.training.fit.prior import Prior, costs_known_in, load_prior, scaled_to
 
 SIMULATED = Path(__file__).with_name("simulated.json")  # by a core's predictor, in the terms of a table's
 _SPREAD = 0.15  # of the logarithm of a network's time on a board, once the board's pace is known
@@ -44,18 +43,12 @@ def simulated_for(setup: Setup) -> list[str]:
 
 
 def core_prior(name: str, threads: int | None, keys: Iterable[KernelKey]) -> Prior:
-    """With the core's kinds of kernel, and `keys`. One that was not simulated keeps its place among the rest."""
+    """With the core's kinds of kernel, and `keys`."""
     learned = simulated_costs()[name]
     usual = load_prior("simulated probes", sorted({*learned, *keys})).costs
-    known = {
-        term: cost
-        for term in usual
-        if term.key in learned and (cost := learned[term.key].coefficients.get(term.feature))
-    }
-    unit = median(cost / usual[term] for term, cost in known.items())
-    costs = {
-        term: known.get(term, cost * unit) for term, cost in usual.items() if term in known or term.key not in learned
-    }
+    known = costs_known_in({key: model.coefficients for key, model in learned.items()}, usual)
+    others = {term: cost for term, cost in scaled_to(known, usual).items() if term.key not in learned}
+    costs = {term: known.get(term) or others[term] for term in usual if term in known or term in others}
     prior = load_prior("on a simulated core" if threads in (1, None) else "on several simulated cores", ())
     return replace(prior, costs={term: cost * prior.scales.get(term.resource, 1) for term, cost in costs.items()})
 

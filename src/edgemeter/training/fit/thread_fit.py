@@ -31,7 +31,8 @@ def fit_scaling(stored: PredictorFile, threads: int, samples: Sequence[Sample], 
     prior = thread_prior(stored.kinds, (stored.setup.threads or 1) / threads)
     found = fit(data, prior)
     networks = intervals.Networks(probes, corrector, cost_models)
-    spread = networks.spread(lambda rows: fit(data.only(rows), prior).ms)
+    # These times are made from those on fewer threads, so they are no surer.
+    spread = max(networks.spread(lambda rows: fit(data.only(rows), prior).ms), stored.spread)
     return Scaling(
         threads=threads,
         yardstick_ms=corrector.reference_ms,

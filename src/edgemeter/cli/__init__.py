@@ -22,6 +22,7 @@ from edgemeter.cli import (
     preparing,
     training,
 )
+from edgemeter.cli.group import Group, complete_files
 from edgemeter.cli.output import Settings, drop_unwritable_output, open_streams, say
 from edgemeter.records.errors import EdgemeterError, InternalError, UsageError, brief
 from edgemeter.records.signals import stoppable
@@ -29,7 +30,7 @@ from edgemeter.records.version import VERSION
 
 
 @click.group(
-    cls=options.Group,
+    cls=Group,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog=options.example("example model.tflite", "predict model.tflite --predictor 'pixel4-tflite-*'"),
     jobs={
@@ -75,7 +76,7 @@ def commands(context: click.Context, debug: bool) -> None:
     context.ensure_object(Settings).debug = debug
 
 
-options.complete_files(commands)
+complete_files(commands)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from edgemeter.cli import options
+from edgemeter.cli.group import Group
 from edgemeter.cli.output import Output
 from edgemeter.cli.preparing import checking, checkpoint, choosing_in_graph, model, nodes, output, show, values
 from edgemeter.records.errors import printable
@@ -19,7 +20,7 @@ _STEPS = {
 }
 
 
-@click.group(cls=options.Group, epilog=options.example("graph list frozen.pb"))
+@click.group(cls=Group, epilog=options.example("graph list frozen.pb"))
 def graph() -> None:
     """Look into TensorFlow graphs, and rewrite them."""
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from edgemeter.cli import nn_meter, options
+from edgemeter.cli import nn_meter, options, parsing
 from edgemeter.cli.output import Output, say
 from edgemeter.cli.training import build_with_progress, summary, summary_lines
 from edgemeter.records.errors import EdgemeterError
@@ -50,7 +50,9 @@ _MAX_RANKED, _MAX_COLUMNS, _MAX_DESCRIBED = 100, 5, 3
     type=click.Choice(("fp32", "fp16", "int8", "dynamic", "int4")),
     help="Predict a float model as if it were quantized.",
 )
-@click.option("--resize", metavar="224[x224]", callback=options.lengths, help="Predict it for an input of this size.")
+@click.option(
+    "--resize", metavar="224[x224]", callback=parsing.to_lengths, help="Predict it for an input of this size."
+)
 @options.thread_counts("Which of the predictor's thread counts.  [default: its fewest]")
 @options.top
 @options.max_ms

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from edgemeter.cli import options
+from edgemeter.cli import options, parsing
 from edgemeter.cli.output import Output
 from edgemeter.cli.progress import progress
 
@@ -23,7 +23,7 @@ nodes = click.option(
     "--output", "outputs", multiple=True, metavar="NODE", help="A TensorFlow output.  [default: found]"
 )
 values = click.option(
-    "--input", "inputs", multiple=True, metavar="NAME=FILE.npy|VALUE", callback=options.named_values, help="Feed this."
+    "--input", "inputs", multiple=True, metavar="NAME=FILE.npy|VALUE", callback=parsing.to_named, help="Feed this."
 )
 random_weights = click.option("--random-weights", is_flag=True, help="For a named model: download no weights.")
 checking = options.together(
@@ -59,7 +59,7 @@ def show(name: str, as_json: bool, work: "Callable[[], Preparation]") -> int:
 @model
 @output
 @click.option(
-    "--set", "constants", multiple=True, metavar="INPUT=VALUE", callback=options.named_values, help="Fix an input."
+    "--set", "constants", multiple=True, metavar="INPUT=VALUE", callback=parsing.to_named, help="Fix an input."
 )
 @click.option("--meta-graph", metavar="FILE", help="Also write a MetaGraph, with the initializer collection.")
 @choosing

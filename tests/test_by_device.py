@@ -1,6 +1,7 @@
 """Asking by device, and frames a second."""
 
 import lzma
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -121,10 +122,26 @@ def test_a_frame_rate_is_judged_as_its_period_is(examples):
         assert found.verdict == verdict and "fps" in found.verdict_reason
 
 
-def test_one_thread_on_the_pi_5_is_not_promised_the_speed_of_four(examples):
-    one, four = (edgemeter.predict(examples["tflite"], f"pi5-tflite-{unit}") for unit in ("1thread", "4threads"))
-    assert one.high_ms > 4 * four.latency_ms
-    assert "unstated_conditions" in [doubt.code for doubt in one.doubts]
+def test_one_thread_on_the_pi_5_is_no_faster_than_its_core_can_multiply():
+    network = edgemeter.Network("one convolution")
+    network.conv(network.input(56, 56, 128), 128, 3)
+    found = edgemeter.predict(network, "pi5-tflite-1thread")
+    peak_macs_per_ms = 2 * 4 * 2.4e6  # two pipes of four floats, at 2.4 GHz
+    assert 1 < found.latency_ms * peak_macs_per_ms / (56 * 56 * 128 * 128 * 9) < 2
+    assert (found.basis, found.setup.product) == ("simulated", "Raspberry Pi 5")
+
+
+def test_a_frame_rate_is_a_budget_for_advice_and_for_a_measurement(cli, examples):
+    model = examples["onnx"]
+    fps = 1000 / edgemeter.predict(model, "pi5-onnx-4threads").latency_ms
+    by_rate, by_time = (
+        cli("advise", model, "--on", "pi5", *budget, "--json").records
+        for budget in (("--min-fps", 2 * fps), ("--max-ms", 1000 / (2 * fps)))
+    )
+    assert by_rate == by_time and by_rate[0]["max_ms"] == pytest.approx(500 / fps)
+    measure = partial(cli, "measure", model, "--duration", "0.05", "--percentile", 50)
+    assert (measure("--min-fps", 0.01).status, measure("--min-fps", 1e9).status) == (0, 3)
+    assert "not a budget" in cli("advise", model, "--on", "pi5", "--min-fps", 0).error
 
 
 @pytest.mark.skipif(not YOLO.exists(), reason="the shared graphs are absent")

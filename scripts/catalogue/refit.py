@@ -41,8 +41,8 @@ from msgspec.structs import replace
 
 from edgemeter.graph.ops import WEIGHTED_FAMILIES
 from edgemeter.lowering.dialects import ANY_FORMAT
-from edgemeter.predictor.catalogue import SHIPPED, catalogue_paths
-from edgemeter.predictor.file import SUFFIX, Caveat, CostModel, PredictorFile, read_predictor, write_predictor
+from edgemeter.predictor.catalogue import PI5_ON_ONE_THREAD, SHIPPED, catalogue_paths
+from edgemeter.predictor.file import SUFFIX, CostModel, PredictorFile, read_predictor, write_predictor
 from edgemeter.records.results.evaluation import score
 from edgemeter.records.runtimes import is_microcontroller
 from edgemeter.training.fit.energy_fit import fit_energy
@@ -125,11 +125,11 @@ def predictor(table, fitted, sigma=0.1, validation=None, familiar=None):
 
 
 def write_pi5_on_one_thread():
-    """NetsPresso states no threads. So its fit has this name too, with the most that one thread could cost."""
-    stored = read_predictor(SHIPPED / f"pi5-tflite-4threads{SUFFIX}")
-    message = "its source states no threads, and is faster than one core can be; one thread may take 4 times as long"
-    setup = replace(stored.setup, threads=1)
-    write_predictor(SHIPPED / f"pi5-tflite-1thread{SUFFIX}", replace(stored, setup=setup, caveat=Caveat(message, 4)))
+    """No published table is of one thread, so this is the Pi 5's simulated core, at its clock."""
+    core = read_predictor(SHIPPED / f"cortex-a76-tflite-1thread{SUFFIX}")
+    board = read_predictor(SHIPPED / f"pi5-tflite-4threads{SUFFIX}").setup
+    setup = replace(core.setup, device=board.device, product=board.product, ram_bytes=board.ram_bytes)
+    write_predictor(PI5_ON_ONE_THREAD, replace(core, setup=setup))
 
 
 def main():
@@ -162,12 +162,12 @@ def main():
             continue
         stored = predictor(table, fits[table.name], intervals.spread(table), found, intervals.domain(table))
         write_predictor(SHIPPED / f"{table.name}{SUFFIX}", stored)
-    write_pi5_on_one_thread()
     for name, stored in language.predictors():
         write_predictor(SHIPPED / f"{name}{SUFFIX}", stored)
     shipped = (table for table in tables if (SHIPPED / f"{table.name}{SUFFIX}").exists())
     bounds.write((table, predictor(table, kin_fits[table.name])) for table in shipped)
     core_intervals.write()
+    write_pi5_on_one_thread()
     print(f"{len(catalogue_paths())} predictors, {sum(path.stat().st_size for path in catalogue_paths()):,} bytes")
 
 

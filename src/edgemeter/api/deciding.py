@@ -42,6 +42,7 @@ def advise(
     predictor: Predictor | StrPath | None = None,
     *,
     max_ms: float | None = None,
+    min_fps: float | None = None,
     max_mb: float | None = None,
     output: StrPath | None = None,
     verify: bool = False,
@@ -49,7 +50,7 @@ def advise(
     new_tokens: int | None = None,
     **arguments: Unpack[DecidingArguments],
 ) -> Advice:
-    """Changes that bring the model's predicted latency within `max_ms`, and its peak memory within `max_mb`.
+    """Changes that bring the model's latency within `max_ms` or `min_fps`, and its peak memory within `max_mb`.
 
     Nothing is claimed about its accuracy. Each is written as a file into the folder `output`, if one is given.
     `verify` measures them on `device`.
@@ -57,7 +58,7 @@ def advise(
     from edgemeter.jobs import advising
 
     shapes, signature = reading_of(arguments)
-    asked: dict[str, Any] = {"max_ms": max_ms, "max_mb": max_mb}
+    asked: dict[str, Any] = {"max_ms": max_ms, "min_fps": min_fps, "max_mb": max_mb}
     asked |= {"prompt_tokens": prompt_tokens, "new_tokens": new_tokens}
     options = options_from(input_shapes=shapes, signature=signature, op_costs=arguments.get("op_costs"), **asked)
     measuring = measuring_of(arguments), arguments.get("on_progress")

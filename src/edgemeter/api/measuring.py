@@ -27,6 +27,7 @@ class MeasureArguments(SetupArguments, total=False):
     signature: str | None
     inputs: Inputs | None
     max_ms: float | None
+    min_fps: float | None
     percentile: float | None
     max_mb: float | None
     prompt_tokens: int | None
@@ -59,7 +60,7 @@ def measure(
 ) -> Measurement | Any:
     """Time a model in a child process. `inputs` maps input names to arrays or .npy files.
 
-    With `max_ms`, the `verdict` says whether that `percentile` of the runs, by default the 99th, meets the budget.
+    With `max_ms` or `min_fps`, the `verdict` says whether that `percentile` of the runs, by default the 99th, meets it.
     `max_mb` is a budget for the peak memory. A language model reads `prompt_tokens` and writes `new_tokens`.
     A list in `dims` or for `threads` makes a sweep, and gives `Results` with a Measurement for each point.
     With `pipeline`, `model` is a list of models or `Step`s, which are one job, and `calls` has how often each runs.

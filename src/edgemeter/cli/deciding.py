@@ -67,6 +67,7 @@ def compare(base: str, new: str, form: str | None, top: int, as_json: bool, **se
 )
 @click.argument("model")
 @click.option("--max-ms", type=float, metavar="X", help="The budget of time. Exit with 3 if nothing fits it.")
+@click.option("--min-fps", type=float, metavar="X", help="The same, as runs a second.")
 @click.option("--max-mb", type=float, metavar="X", help="The budget of memory, beside that or alone.")
 @options.predictor
 @options.on_one_device

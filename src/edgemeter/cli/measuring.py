@@ -26,6 +26,7 @@ from edgemeter.reports import terminal
 @click.option("--tune-trials", type=click.IntRange(0), metavar="N", help="Tune TVM, up to N trials in all.")
 @options.top
 @options.max_ms
+@options.min_fps
 @options.percentile
 @options.max_mb
 @options.tokens

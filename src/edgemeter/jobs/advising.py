@@ -40,8 +40,9 @@ def advise(
     on_progress: Callable[[float], None] | None,
 ) -> Advice:
     """`given` has fields of the Request that verifies."""
+    options = options._replace(budget=options.budget.in_ms())
     if not options.budget.limits():
-        raise UsageError("advise", "there is no budget", "Give --max-ms, --max-mb or both")
+        raise UsageError("advise", "there is no budget", "Give --max-ms, --min-fps or --max-mb")
     for name in () if verify else given:
         raise UsageError(f"--{name}", "it is for measuring the options", "Add --verify, or leave it out")
     if output is not None and os.path.exists(output) and not os.path.isdir(output):

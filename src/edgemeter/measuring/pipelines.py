@@ -94,7 +94,7 @@ def measure_steps(
 
 def _own(step: Step, request: Request) -> Request:
     shapes = shapes_of_step(step, shared_with(step.model, request.input_shapes))
-    cleared: dict[str, Any] = dict.fromkeys(("max_ms", "max_mb", "percentile"))
+    cleared: dict[str, Any] = dict.fromkeys(("max_ms", "min_fps", "max_mb", "percentile"))
     if not writes_tokens(step.model, shapes):
         cleared |= dict.fromkeys(_FOR_TOKENS)
     delegate = step.unit or request.delegate

@@ -58,6 +58,7 @@ class Request:
     duration: str | float = DEFAULT_DURATION_S
     timeout: str | float = DEFAULT_TIMEOUT_S
     max_ms: float | None = None
+    min_fps: float | None = None
     percentile: float | None = None
     max_mb: float | None = None
     prompt_tokens: int | None = None
@@ -84,7 +85,8 @@ class Request:
 
     @property
     def budget(self) -> Budget:
-        return Budget(self.max_ms, self.max_mb, self.min_tokens_per_s, self.percentile)
+        given = Budget(self.max_ms, self.max_mb, self.min_tokens_per_s, self.percentile, min_fps=self.min_fps)
+        return given.checked().in_ms()
 
     def graph(self, model: Model) -> Graph:
         """Reads a model, and checks all that needs no device."""

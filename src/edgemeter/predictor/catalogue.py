@@ -14,6 +14,7 @@ from edgemeter.records.runtimes import facts_named
 from edgemeter.records.setup import Setup
 
 SHIPPED = Path(__file__).with_name("shipped")
+PI5_ON_ONE_THREAD = SHIPPED / f"pi5-tflite-1thread{SUFFIX}"  # its simulated core, since no table has one thread
 
 _LIST = "`edgemeter predictors WORD` searches them"
 WEIGHS_OPS = "cortexA76cpu_tflite21_arm64"  # any predictor would do, to say which ops a model spends its time in
@@ -32,7 +33,7 @@ def stored_paths() -> list[Path]:
 
 def catalogue_paths() -> list[Path]:
     """Those of published tables that are named DEVICE-RUNTIME-UNIT. The rest are too old to start a calibration."""
-    return sorted(set(SHIPPED.glob(f"*-*-*{SUFFIX}")) - set(simulated_paths()))
+    return sorted(set(SHIPPED.glob(f"*-*-*{SUFFIX}")) - {*simulated_paths(), PI5_ON_ONE_THREAD})
 
 
 def simulated_paths() -> list[Path]:

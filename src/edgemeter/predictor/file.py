@@ -63,12 +63,12 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Caveat(msgspec.Struct, frozen=True):
-    """Something that a table's source leaves open: of the `kinds` of kernel that it never timed, or else of all."""
+    """What a table's source leaves open of the `kinds` of kernel that it never timed."""
 
     message: str
     most: Annotated[float, msgspec.Meta(ge=1, le=1000)]  # times as long
-    least: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1
-    kinds: tuple[KernelKey, ...] = ()
+    least: Annotated[float, msgspec.Meta(gt=0, le=1)]
+    kinds: tuple[KernelKey, ...]
 
 
 class PredictorFile(msgspec.Struct, frozen=True, kw_only=True):

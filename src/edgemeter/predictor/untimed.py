@@ -66,9 +66,6 @@ class Untimed:
                 continue
             message += f", and could be {cause.most:.3g} times as long; measure the model, or calibrate the predictor"
             yield Doubt(cause.code, message, "bounded", cause.subject, ms, ms * cause.least, ms * cause.most)
-        if (caveat := self._caveat) and not caveat.kinds:
-            ms = found.total_ms
-            yield Doubt("unstated_conditions", caveat.message, "bounded", "", ms, ms * caveat.least, ms * caveat.most)
         if self._may_split and found.fallback_ms:
             yield from self._split(found, table)
         if found.outside_ms >= _NOTABLE_SHARE * found.total_ms:
@@ -136,7 +133,8 @@ class Untimed:
         if (share := outside_ms.sum() / found.total_ms) >= _NOTABLE_SHARE:
             name, op = table.listing.label(int(outside_ms.argmax()))
             message = f"{share:.0%} of the time is in layers of sizes that the predictor never timed"
-            yield Doubt("untimed_size", f"{message}, such as {name} ({op})", "bounded")
+            own_name = name.partition(";")[0]  # TFLite joins the names of all the ops that it fused
+            yield Doubt("untimed_size", f"{message}, such as {own_name} ({op})", "bounded")
 
 
 def _percent(share: float) -> str:

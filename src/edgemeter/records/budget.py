@@ -37,6 +37,10 @@ class Budget(NamedTuple):
         frame_ms = self.min_fps and 1000 / self.min_fps
         return min(filter(None, (self.max_ms, frame_ms)), default=None)
 
+    def in_ms(self) -> "Budget":
+        """With its frame rate as the limit on latency that it comes to."""
+        return self._replace(max_ms=self.tightest_ms, min_fps=None)
+
     def limits(self) -> list[tuple[Quantity, float]]:
         return [(quantity, limit) for quantity in QUANTITIES if (limit := getattr(self, quantity.limit)) is not None]
 
@@ -51,8 +55,8 @@ class Budget(NamedTuple):
             )
         if self.percentile is not None and not 0 <= self.percentile <= 100:
             raise UsageError("--percentile", f"{self.percentile} is out of range", "Use 0 to 100")
-        if self.percentile is not None and self.max_ms is None:
-            raise UsageError("--percentile", "there is no limit to compare it with", "Give --max-ms too")
+        if self.percentile is not None and self.tightest_ms is None:
+            raise UsageError("--percentile", "there is no limit to compare it with", "Give --max-ms or --min-fps too")
         return self
 
 

@@ -6,10 +6,12 @@ from pathlib import Path
 
 import pytest
 from helpers import LITERT, SHARED, conv
+from msgspec.structs import replace
 
 import edgemeter
 from edgemeter.formats.writing import new_builder, write_model
-from edgemeter.predictor.catalogue import catalogue_paths, device_part, store_folder
+from edgemeter.predictor.catalogue import catalogue_paths, device_part, locate, store_folder
+from edgemeter.predictor.file import read_predictor, write_predictor
 from edgemeter.records.hardware import known_hardware
 
 YOLO = SHARED.parent / "data" / "ultralytics-graphs" / "yolo11n.onnx.xz"
@@ -188,7 +190,10 @@ def test_a_resized_model_costs_what_one_of_that_size_does(cli, model_format):
 
 
 def test_of_two_equal_estimates_the_surer_one_leads(examples):
-    first, second = edgemeter.predict(examples["tflite"], on="pi5")
+    stored = read_predictor(locate("pi5-tflite-4threads"))
+    store_folder().mkdir(parents=True, exist_ok=True)
+    write_predictor(store_folder() / "pi5-tflite-1vague.predictor", replace(stored, spread=2 * stored.spread))
+    first, second, *_ = edgemeter.predict(examples["tflite"], on="pi5")
     assert first.latency_ms == second.latency_ms and first.high_ms < second.high_ms
 
 

@@ -121,7 +121,8 @@ def _refusal(search: Search) -> str:
         how = " and ".join(search.shortfalls_of(nearest))
         return f"no form that agrees on {wanted} pays: {nearest.choice} agrees, but {how}"
     most = max(each.judged.least_agreement or 0 for each in search.points)
-    return f"no quantized form is sure to agree on {wanted}: the best reaches {math.floor(1000 * most) / 1000:.1%}"
+    reached = f"the best reaches {math.floor(1000 * most) / 1000:.1%}, once near ties and the calibration samples count"
+    return f"no quantized form is sure to agree on {wanted}: {reached}"
 
 
 class _Job:

@@ -185,3 +185,18 @@ def test_a_reorder_that_stands_for_a_transposition_is_told_apart():
     kernels = lower(edgemeter.load(built("onnx", build)), frozenset(("block:8",))).kernels
     found = [(each.key, each.size.scattered) for each in kernels if each.op == "reorder"]
     assert found == [("reorder/float32/to_blocked", 1), ("reorder/float32/from_blocked", 0)]
+
+
+@pytest.mark.parametrize(
+    ("indices", "updates", "runs"),
+    [((6, 5, 2), (6, 5, 8), (30, 8)), ((6, 5, 8, 3), (6, 5, 8), (240, 1)), ((6, 5, 8), (6, 5, 8), (240, 1))],
+)
+def test_a_scatter_has_a_run_for_each_index(indices, updates, runs):
+    def build(net):
+        operands = [net.input((6, 10, 8)), net.input(indices, "int64"), net.input(updates)]
+        net.op("scatter", operands, (6, 10, 8))
+
+    kernels = lower(edgemeter.load(built("onnx", build)), frozenset()).kernels
+    assert [(each.size.rows, each.size.columns, each.size.writes) for each in kernels if each.op == "scatter"] == [
+        (*runs, 480)
+    ]

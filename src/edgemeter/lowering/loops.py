@@ -240,6 +240,8 @@ def _copy(graph: KernelGraph, kernel: KernelNode) -> Sized:
     size = sum(tensor.size for tensor in kernel.outputs)
     variant = ""
     rescaled = 0.0
+    if kernel.op == Op.SCATTER and len(kernel.inputs) == 3 and source == shape:
+        return "", _scattered_runs(*kernel.inputs[1:])
     if kernel.op == Op.GATHER:
         columns = prod(source[(attrs.axis if attrs else 0) % len(source) + 1 :])
     elif kernel.op == Op.GATHER_ND:
@@ -262,6 +264,12 @@ def _copy(graph: KernelGraph, kernel: KernelNode) -> Sized:
         elif isinstance(attrs, Pad) and attrs.mode == "mirror":
             variant = "mirror"
     return variant, Size(size // columns, columns, inner_length=shape[-1] if shape else 1, rescaled=rescaled)
+
+
+def _scattered_runs(indices: Tensor, updates: Tensor) -> Size:
+    """One for each index, which is a number for each element, or else a list of coordinates."""
+    count = indices.size if indices.dims == updates.dims else prod(indices.dims[:-1])
+    return Size(count, updates.size // max(count, 1))
 
 
 def _rescaled_elements(parts: tuple[Tensor, ...], result: Tensor) -> int:

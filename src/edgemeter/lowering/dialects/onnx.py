@@ -93,7 +93,7 @@ def _to_int8(graph: KernelGraph) -> None:
 _OWN_PROBES = """
 fold:dequantize drop:identity drop:duplicates layout:integer_last layout:mean_last float16:as_float32
 integer_matmul+rescale matmul_unsigned silu hard_sigmoid erf softplus reciprocal instance_norm reduce_norm dot
-grouped_sequence skip_norm flat_batch_norm masked_scores
+grouped_sequence skip_norm flat_batch_norm masked_scores scatter gather_elements
 """
 _OWN_RULES = (rule.name for module in (qdq, chains, transformers) for rule in module.RULES)
 

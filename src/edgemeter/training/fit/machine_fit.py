@@ -100,8 +100,10 @@ def _microkernels(keys: list[KernelKey], timed: dict[KernelKey, _Layers]) -> dic
     others = {key: [layers.total(name) for name in _BESIDE_ARITHMETIC] for key, layers in timed.items()}
 
     def misfit(key: KernelKey, side: str, size: int) -> float:
-        macs = _padded_macs(timed[key], tiles[key]._replace(**{side: size}))
-        return timed[key].regression([macs, *others[key]])[1]
+        # A runtime may have kernels for the rows that are left over, and then pays for only part of a tile.
+        sizes = (size, 1) if side == "rows" else (size,)
+        macs = [_padded_macs(timed[key], tiles[key]._replace(**{side: each})) for each in sizes]
+        return timed[key].regression([*macs, *others[key]])[1]
 
     common = USUAL_TILE
     tiles = dict.fromkeys(timed, common)

@@ -187,6 +187,8 @@ def _classes(key: KernelKey) -> tuple[str, str]:
         return "vector", "vector"
     if key.op == Op.DEPTHWISE_CONV:
         return key.op.value, key.op.value
+    if key.op == Op.SCATTER:
+        return "scatter", "scatter"
     if key.variant == "flash":
         return "conv", "flash"
     if family in ("conv", "matmul"):

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
+import numpy as np
+
 from edgemeter.graph import blocks
 from edgemeter.graph.attrs import Axis, Lrn, Slice
 from edgemeter.graph.builder import GraphBuilder
@@ -257,6 +259,24 @@ def gather(op: str, net: GraphBuilder, draw: Sampler) -> None:
     net.op(op, [table, indices], (count, width), None, Axis(0) if op == "gather" else None)
 
 
+def gather_elements(net: GraphBuilder, draw: Sampler) -> None:
+    """As attention picks a score for each relative position."""
+    *outer, width = draw.shape(100, 400_000)
+    shape = (*outer, draw.spread(1, width))
+    indices = net.constant(shape, "int64", np.arange(shape[-1]))
+    net.op("gather_elements", [net.input((*outer, width)), indices], shape, attrs=Axis(len(outer)))
+
+
+def scatter(net: GraphBuilder, draw: Sampler) -> None:
+    """An assignment to a slice, which exporters write with the coordinates of each of its runs."""
+    x = _source(net, draw, draw.shape(100, 500_000))
+    rank = len(x.dims)
+    indexed = draw.choice((rank, draw.randint(1, rank)))
+    part = (*x.dims[: indexed - 1], draw.spread(1, x.dims[indexed - 1]))
+    indices = net.constant((*part, indexed), "int64", np.moveaxis(np.indices(part), 0, -1))
+    net.op("scatter", [x, indices, net.input(part + x.dims[indexed:])], x.dims)
+
+
 def rearrange(op: str, net: GraphBuilder, draw: Sampler) -> None:
     count, (height, width) = draw.channels(1, 128), draw.plane(2, 100)
     fine = net.image(count, (2 * height, 2 * width))
@@ -323,6 +343,8 @@ GENERATORS = (
     *_each(rearrange, "depth_to_space space_to_depth", 0.08),
     *_each(rearrange, "space_to_batch batch_to_space", 0.06, _BYTES),
     *(ProbeGenerator(f"{op}_rescaled", partial(rescaled, op), 0.2, ("int8",)) for op in ("add", "sub", "mul")),
+    ProbeGenerator("gather_elements", gather_elements, 0.08, macs=1e7),
+    ProbeGenerator("scatter", scatter, 0.15, macs=1e7),
     ProbeGenerator("sorting", sorting, 0.06),
     ProbeGenerator("select", select, 0.15),
     ProbeGenerator("floor_div", integer_division, 0.03),

@@ -41,7 +41,7 @@ def rows_of(name, seed):
     return [kernel.row() for kernel in lower(draw_net(SPECS[name], "tflite", seed).graph(), frozenset()).kernels]
 
 
-def lawful_ms(kernels, tile=(6, 16, 1), l2=MB, l3=16 * MB, gmacs=50, slow_tanh=1):
+def lawful_ms(kernels, tile=(6, 16, 1), l2=MB, l3=16 * MB, gmacs=50, slow_tanh=1, empty_row_cost=1):
     """On a device that reads 200, 60 and 15 GB/s from its caches and its memory."""
     total = 0.001
     for key, fields, _ in kernels:
@@ -51,7 +51,9 @@ def lawful_ms(kernels, tile=(6, 16, 1), l2=MB, l3=16 * MB, gmacs=50, slow_tanh=1
             total += size.weight_bytes / bytes_per_ms
         elif key.op.family in ("conv", "matmul"):
             sides = zip((size.rows, size.columns, size.depth), tile, strict=True)
-            total += math.prod(math.ceil(side / step) * step for side, step in sides) * size.taps / gmacs / 1e6
+            rows, columns, depth = (math.ceil(side / step) * step for side, step in sides)
+            rows = size.rows + empty_row_cost * (rows - size.rows)
+            total += rows * columns * depth * size.taps / gmacs / 1e6
         else:
             total += size.reads * (slow_tanh if key.op == "tanh" else 1) / gmacs / 1e5
     return total
@@ -93,6 +95,13 @@ def test_the_survey_finds_the_caches_the_bandwidths_the_tile_and_the_peak(device
     assert 1 / 1.5 < machine.l2.size_bytes / device["l2"] < 1.5
     assert 1 / 1.5 < machine.l3.size_bytes / device["l3"] < 1.5
     assert (machine.l3.gb_per_s, machine.memory_gb_per_s) == pytest.approx((60, 15), rel=0.15)
+
+
+@pytest.mark.parametrize("rows", [6, 7, 14])
+def test_the_tile_is_found_where_its_empty_rows_cost_less_than_full_ones(rows):
+    device = {"tile": (rows, 16, 1), "empty_row_cost": 0.3}
+    machine = machine_of(survey(**device) + timed({"pointwise/float32": 80}, **device))
+    assert machine.microkernels[POINTWISE].tile == device["tile"]
 
 
 def test_what_no_probe_shows_is_unknown():

@@ -303,6 +303,14 @@ def test_memory_is_learned_from_a_builds_networks():
     assert fit_memory([], "litert").samples == 0
 
 
+@pytest.mark.parametrize(("measured", "kept"), [(1.1, 1), (0.9, 1), (1.5, 1.5)])
+def test_a_runtimes_usual_memory_stands_unless_a_build_clearly_shows_another(measured, kept):
+    usual = fit_memory([], "litert").coefficients
+    networks = [{"model": 1, "weights": size, "live_tensors": 30 - size} for size in range(5, 25)]
+    peaks = [Peak(measured * sum(usual[name] * mb for name, mb in each.items()), each) for each in networks]
+    assert fit_memory(peaks, "litert").coefficients["weights"] == pytest.approx(kept * usual["weights"], rel=0.02)
+
+
 def test_without_lightgbm_the_additive_part_stands(lawful_samples, trees, monkeypatch):
     def missing(*_, **__):
         raise OSError("libgomp.so.1: cannot open shared object file")

@@ -18,6 +18,7 @@ from edgemeter.training.journal import Peak
 Amounts = Mapping[str, float]
 
 _TOO_FEW = 5  # networks, to do better than what is known of the runtime
+_CLEARLY_OTHER = 1.2  # a build's networks are few and small, so its fit strays up to 16% from what suits real models
 
 
 def fit_memory(peaks: Sequence[Peak], runtime: str | None) -> MemoryModel | None:
@@ -25,8 +26,8 @@ def fit_memory(peaks: Sequence[Peak], runtime: str | None) -> MemoryModel | None
     prior, rows = memory_prior(runtime), np.arange(len(peaks))
     own = [peak.runtime_mb for peak in peaks if peak.runtime_mb is not None]
     runtime_mb = round(median(own), 1) if own else None
+    usual = {term.feature: copies for term, copies in prior.costs.items()}
     if len(peaks) < _TOO_FEW and knows_memory(runtime):
-        usual = {term.feature: copies for term, copies in prior.costs.items()}
         return MemoryModel(samples=0, spread=UNKNOWN_SIGMA, coefficients=usual | EXACT, runtime_mb=runtime_mb)
     if not peaks:
         return None
@@ -34,7 +35,9 @@ def fit_memory(peaks: Sequence[Peak], runtime: str | None) -> MemoryModel | None
     data = _dataset([peak.amounts for peak in peaks], sizes_mb, AMOUNTS)
     held_out = np.array([fit(data.only(rows[rows != row]), prior).ms[row] for row in rows if len(rows) > 1])
     errors = np.log((held_out + SLACK_MB) / (data.ms[: len(held_out)] + SLACK_MB))
-    coefficients = fit(data, prior).coefficients[CALL_KEY] | EXACT
+    fitted = fit(data, prior).coefficients[CALL_KEY]
+    is_as_usual = all(abs(np.log(fitted[name] / copies)) < np.log(_CLEARLY_OTHER) for name, copies in usual.items())
+    coefficients = (usual if is_as_usual and knows_memory(runtime) else fitted) | EXACT
     return MemoryModel(samples=len(peaks), spread=sigma_of(errors), coefficients=coefficients, runtime_mb=runtime_mb)
 
 

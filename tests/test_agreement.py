@@ -76,7 +76,7 @@ def test_a_repair_mends_the_planted_layer_in_8_bits(model_format):
     found = edgemeter.quantize(
         stack(model_format, True), f"small.{model_format}", data=SAMPLES, task="embedding", **QUICK
     )
-    assert found.check.agreement > 0.99 and "equalized" in found.notes[0]
+    assert found.check.agreement > 0.99 and any("equalized" in note for note in found.notes)
 
 
 def test_no_sample_that_calibrates_also_checks(monkeypatch):

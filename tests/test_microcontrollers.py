@@ -116,7 +116,7 @@ def test_advice_aims_at_memory_and_names_the_peak(cli):
     assert found.verdict == "over" and found.options
     assert all(each.fits and each.memory_mb < 0.12 for each in found.options)
     assert "1x96x96x16" in cli("advise", path, "--predictor", H7, "--max-mb", "0.12").out
-    assert "--max-ms, --max-mb or both" in cli("advise", path, "--predictor", H7).error
+    assert "--max-ms, --min-fps or --max-mb" in cli("advise", path, "--predictor", H7).error
 
 
 def test_advice_narrows_only_the_layers_that_make_the_peak():

@@ -69,6 +69,7 @@ def test_ops_are_named_by_their_places():
 def test_each_points_command_writes_that_point(cli, model_format):
     model, output = saved(model_format)
     options = "--data", "samples.npy", "--task", "embedding", "--duration", 0.02, "-o", output
+    options += "--predictor", "pixel4-tflite-1large"  # where int8 is the fastest form, so that mixes are worth a try
     (found,) = cli("quantize", model, "--to", "int8", "--min-agreement", 0.99999, "--json", *options).records
     original, *points = found["trade_offs"]
     assert (original["change"], original["bytes"]) == ("float", Path(model).stat().st_size)

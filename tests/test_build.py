@@ -303,12 +303,18 @@ def test_memory_is_learned_from_a_builds_networks():
     assert fit_memory([], "litert").samples == 0
 
 
-@pytest.mark.parametrize(("measured", "kept"), [(1.1, 1), (0.9, 1), (1.5, 1.5)])
-def test_a_runtimes_usual_memory_stands_unless_a_build_clearly_shows_another(measured, kept):
-    usual = fit_memory([], "litert").coefficients
-    networks = [{"model": 1, "weights": size, "live_tensors": 30 - size} for size in range(5, 25)]
+@pytest.mark.parametrize(
+    ("runtime", "measured", "kept"),
+    [("litert", 1.1, 1), ("litert", 0.9, 1), ("litert", 1.5, 1.5), ("llama.cpp", 1.1, 1.1)],
+)
+def test_a_runtimes_usual_memory_stands_unless_a_build_clearly_shows_another(runtime, measured, kept):
+    usual = fit_memory([], runtime).coefficients
+    networks = [{"model": 1, "weights": size, "live_tensors": 300 - size} for size in range(50, 250, 10)]
     peaks = [Peak(measured * sum(usual[name] * mb for name, mb in each.items()), each) for each in networks]
-    assert fit_memory(peaks, "litert").coefficients["weights"] == pytest.approx(kept * usual["weights"], rel=0.02)
+    found = fit_memory(peaks, runtime)
+    assert found.coefficients["weights"] == pytest.approx(kept * usual["weights"], rel=0.02)
+    _, low_mb, high_mb = found.estimate(dict.fromkeys(AMOUNTS, 0) | networks[0])
+    assert low_mb < peaks[0].peak_mb < high_mb
 
 
 def test_without_lightgbm_the_additive_part_stands(lawful_samples, trees, monkeypatch):

@@ -84,6 +84,7 @@ def _keras(recipe):
 
 
 def _yolox(recipe):
+    need("torchvision.models", recipe.name)  # which YOLOX imports, and `need` makes load
     from yolox.models import YoloPafpn, YoloxHead, YoloxModule
 
     depth, width = _YOLOX_DEPTH_AND_WIDTH[recipe.constructor]

@@ -85,8 +85,7 @@ class Request:
 
     @property
     def budget(self) -> Budget:
-        given = Budget(self.max_ms, self.max_mb, self.min_tokens_per_s, self.percentile, min_fps=self.min_fps)
-        return given.checked().in_ms()
+        return Budget(self.max_ms, self.max_mb, self.min_tokens_per_s, self.percentile, min_fps=self.min_fps)
 
     def graph(self, model: Model) -> Graph:
         """Reads a model, and checks all that needs no device."""

@@ -252,7 +252,8 @@ def with_budget(found: Measurement, budget: Budget) -> Measurement:
         figures[TIME] = "the estimate", found.latency_ms
     if found.sustained_ms and found.sustained_ms > (figures[TIME][1] or 0):
         figures[TIME] = "the sustained time", found.sustained_ms
-    judgements = [judge_measured(each, limit, *figures[each], found.doubts) for each, limit in budget.limits()]
+    limits = budget.in_ms().limits()
+    judgements = [judge_measured(each, limit, *figures[each], found.doubts) for each, limit in limits]
     if budget.min_tokens_per_s is not None:
         per_s = found.decode_tokens_per_s
         judgements.append(judge_speed(budget.min_tokens_per_s, found.new_tokens, per_s, per_s, found.doubts))

@@ -50,6 +50,7 @@ class Prior(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     noise: float
     slow_reach: float = 1.0
     max_evidence: float = math.inf
+    stands_within: float = 1.0  # of memory: a fit that moves no count by this factor leaves them all as they were
     term_sets: tuple[str, ...] = ()  # in place of the usual terms. A later one overrides an earlier one
     scales: dict[str, float] = {}
     untyped: tuple[str, ...] = ()  # resources that cost the same in every precision

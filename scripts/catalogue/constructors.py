@@ -48,6 +48,7 @@ def is_known(library, constructor):
 
 def module_and_input(recipe):
     torch = need("torch", recipe.name)
+    need("torchvision", recipe.name)  # most libraries import it, which can fail unless `need` has
     is_text = recipe.library == "transformers" and recipe.constructor in _TEXT
     example = torch.zeros(1, recipe.side, dtype=torch.long) if is_text else torch.zeros(1, 3, recipe.side, recipe.side)
     return LIBRARIES[recipe.library](recipe).eval(), example
@@ -84,7 +85,6 @@ def _keras(recipe):
 
 
 def _yolox(recipe):
-    need("torchvision.models", recipe.name)  # which YOLOX imports, and `need` makes load
     from yolox.models import YoloPafpn, YoloxHead, YoloxModule
 
     depth, width = _YOLOX_DEPTH_AND_WIDTH[recipe.constructor]

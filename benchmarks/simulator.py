@@ -1,6 +1,6 @@
 """Checks the simulator itself, and chooses its pricing on the tuning boards. The judging boards play no part.
 
-Needs `python -m edgemeter_simulator`. The comparison with LLVM's models needs `llvm-mca` on the PATH.
+Needs `python -m edgemeter_simulator`. The comparison with LLVM's models needs `llvm-mca` 19 or later on the PATH.
 """
 
 import argparse
@@ -106,6 +106,8 @@ def _llvm_cycles(core):
 
     def total(turns):
         done = subprocess.run([*command, f"-iterations={turns}"], input=source, text=True, capture_output=True)
+        if done.returncode:
+            sys.exit(done.stderr[-400:])
         return np.array(re.findall(r"Total Cycles: +(\d+)", done.stdout), float)
 
     return dict(zip(blocks, (total(18) - total(6)) / 12, strict=True))

@@ -7,9 +7,11 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
+import onnx
 import pytest
 import torch
-from helpers import LITERT, ONNXRUNTIME_2, conv
+from helpers import LITERT, ONNXRUNTIME_2, conv, refusal_allowed
+from onnx.backend.test.case.node import collect_testcases
 from tf_models import keras
 
 import edgemeter
@@ -119,6 +121,21 @@ def test_probes_verify_and_their_mutants_are_predicted_or_refused(model_format, 
                 assert not isinstance(error, InternalError), (spec.name, error)
                 outcomes.add(type(error))
     assert outcomes - {FreeDimensions} == {edgemeter.Prediction, edgemeter.EdgemeterError}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_onnx_attribute_of_any_other_type_is_predicted_or_refused():
+    predictor = edgemeter.Predictor.load(ONNXRUNTIME_2)
+    models = (case.model for case in collect_testcases() if len(case.model.graph.node) == 1)
+    by_attribute = {(x.graph.node[0].op_type, each.name): x for x in models for each in x.graph.node[0].attribute}
+    assert ("Conv", "auto_pad") in by_attribute
+    for (_, name), model in by_attribute.items():
+        others = [onnx.helper.make_attribute(name, value) for value in (1, 1.5, "x", [1, 2], [1.5], ["x"])]
+        for other in (onnx.AttributeProto(name=name), *others):
+            mutant = onnx.load_from_string(model.SerializeToString())
+            next(each for each in mutant.graph.node[0].attribute if each.name == name).CopyFrom(other)
+            with refusal_allowed():
+                predictor.predict(mutant.SerializeToString())
 
 
 def test_an_op_whose_first_result_is_empty_and_second_is_not_is_damage():

@@ -69,6 +69,7 @@ def _broadcast(*shapes: Shape) -> Shape:
 
 def _steps(call: Call, count: int) -> tuple[Shape, Shape, Shape]:
     """A window's strides, dilations and explicit padding."""
+    _need(isinstance(call.raw.get("auto_pad", ""), str))
     strides, dilations = (call.raw.get(key) or (1,) * count for key in ("strides", "dilations"))
     pads = (call.raw.get("auto_pad", "NOTSET") == "NOTSET" and call.raw.get("pads")) or (0,) * 2 * count
     _need(len(strides) == len(dilations) == len(pads) / 2 == count and min(*strides, *dilations) > 0 <= min(pads))

@@ -148,3 +148,9 @@ def test_a_voices_damaged_settings_are_named(cli):
     assert "voice.onnx.json" in cli(*command).error
     Path("voice.onnx.json").write_text('{"latency_ms": 1}')
     assert cli(*command, "--json").records[0]["audio_seconds"] is None
+
+
+def test_a_model_that_hears_audio_takes_no_length_from_the_file_beside_it(cli):
+    model = onnx_file([node("MatMul", ["x", "w"], ["y"])], {"x": [1, 160]}, constants={"w": weights(160, 12)})
+    Path(f"{model}.json").write_text('{"audio": {"sample_rate": 16000}}')
+    assert cli("predict", model, "--predictor", ONNXRUNTIME, "--json").records[0]["audio_seconds"] is None

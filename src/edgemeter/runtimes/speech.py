@@ -50,6 +50,8 @@ NO_AUDIO = Audio()
 
 def _stated_rate(graph: Graph) -> float | None:
     """A file of that name which states no rate is something else, such as a stored measurement."""
+    if not any(tensor.dtype == "int64" for tensor in graph.inputs):  # a voice reads its phonemes' ids
+        return None
     if graph.path and os.path.isfile(beside := f"{graph.path}.json") and "sample_rate" in (text := read_text(beside)):
         try:
             return float(decode_json(text, _Voice).audio.sample_rate)

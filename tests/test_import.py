@@ -142,6 +142,17 @@ def test_an_old_arm_nn_profile_repeats_its_keys():
     assert [(each.op, each.latency_ms) for each in found.layers] == [("NeonAddition", 0.5), ("NeonAddition", 0.25)]
 
 
+@pytest.mark.parametrize("number", ["1e999", "Infinity", "NaN"])
+def test_a_layers_time_that_is_no_finite_number_is_damage(cli, number):
+    layer = f'"NeonAdditionWorkload_Execute": {{"Wall clock time": {{"raw": [{number}], "unit": "us"}}}}'
+    Path("arm.log").write_text(ARMNN + '{\n"ArmNN": {"inference_measurements": {"Execute": {' + layer + "}}}\n}\n")
+    assert "profile is cut short or damaged" in cli("import", "arm.log").error
+    stored = json.loads((Path(__file__).parent / "fixtures" / "measurement_v1.json").read_text().splitlines()[0])
+    stored["layers"] = [{"name": "add", "op": None, "latency_ms": "?"}]
+    Path("stored.json").write_text(json.dumps(stored).replace('"?"', number))
+    assert "damaged" in cli("explain", "stored.json").error
+
+
 def test_a_delegates_own_table_is_not_counted_twice():
     table = "=== Run Order ===\nnode type, first, avg_ms, %, cdf%, mem KB, times called, name\n"
     text = f"{table}TfLiteXNNPackDelegate, 5, 5, 100%, 100%, 0, 1, [a\tb]:9\n\nDelegate internal:\n"

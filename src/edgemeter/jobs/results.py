@@ -1,6 +1,5 @@
 """Reading whatever holds results: logs, measurements, tables, and the saved output of other commands."""
 
-import math
 import os
 import re
 from collections.abc import Iterable
@@ -12,6 +11,7 @@ import msgspec
 from edgemeter.formats.table import has_table_header, read_table
 from edgemeter.jobs.importing import STDIN, read_input, results_in
 from edgemeter.predictor.prediction import Prediction
+from edgemeter.records.documents import finite_float
 from edgemeter.records.errors import EdgemeterError, brief
 from edgemeter.records.files import StrPath, decode_text, without_comments
 from edgemeter.records.results.advice import Advice
@@ -84,7 +84,7 @@ def _saved(name: str, text: str, warnings: list[str]) -> list[Record]:
     import json
 
     found: list[Record] = []
-    decoder = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
+    decoder = json.JSONDecoder(parse_float=finite_float, parse_constant=finite_float)
     at = 0
     try:
         while match := re.compile(r"\S").search(text, at):
@@ -101,12 +101,6 @@ def _saved(name: str, text: str, warnings: list[str]) -> list[Record]:
     if not found or any(isinstance(each, Prediction) and not _is_plausible(each) for each in found):
         raise EdgemeterError(name, "it holds no usable result", "Save it again, with --json")
     return found
-
-
-def _finite(number: str) -> float:
-    if not math.isfinite(value := float(number)):
-        raise ValueError(f"{number} is not a finite number")
-    return value
 
 
 def _is_plausible(found: Prediction) -> bool:

@@ -1,6 +1,7 @@
 """JSON documents: other programs', and the versioned ones that edgemeter stores."""
 
 import json
+import math
 from typing import Any, TypeVar
 
 import msgspec
@@ -11,10 +12,17 @@ from edgemeter.records.files import StrPath
 T = TypeVar("T")
 
 
+def finite_float(number: str) -> float:
+    """For a JSON decoder, which would read `1e999` as infinity."""
+    if not math.isfinite(value := float(number)):
+        raise ValueError(f"{number} is not a finite number")
+    return value
+
+
 def decode_json(text: str | bytes, shape: Any = Any) -> Any:
     """Python writes NaN and Infinity, which are not JSON. They are read as null. Raises msgspec.DecodeError."""
     try:
-        document = json.loads(text, parse_constant=lambda _: None)
+        document = json.loads(text, parse_float=finite_float, parse_constant=lambda _: None)
     except RecursionError:
         raise msgspec.DecodeError("nested too deeply") from None
     except ValueError as error:

@@ -11,7 +11,7 @@ import msgspec
 from edgemeter.formats.table import has_table_header, read_table
 from edgemeter.jobs.importing import STDIN, read_input, results_in
 from edgemeter.predictor.prediction import Prediction
-from edgemeter.records.documents import finite_float
+from edgemeter.records.documents import finite_decoder
 from edgemeter.records.errors import EdgemeterError, brief
 from edgemeter.records.files import StrPath, decode_text, without_comments
 from edgemeter.records.results.advice import Advice
@@ -81,10 +81,9 @@ def _beside(folder: Path, model: str) -> str:
 
 def _saved(name: str, text: str, warnings: list[str]) -> list[Record]:
     """What `predict`, `evaluate`, `explain`, `compare` or `advise` printed with --json."""
-    import json
 
     found: list[Record] = []
-    decoder = json.JSONDecoder(parse_float=finite_float, parse_constant=finite_float)
+    decoder = finite_decoder()
     at = 0
     try:
         while match := re.compile(r"\S").search(text, at):

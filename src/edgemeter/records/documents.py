@@ -12,17 +12,22 @@ from edgemeter.records.files import StrPath
 T = TypeVar("T")
 
 
-def finite_float(number: str) -> float:
-    """For a JSON decoder, which would read `1e999` as infinity."""
+def _finite(number: str) -> float:
+    """Python would read `1e999` as infinity."""
     if not math.isfinite(value := float(number)):
         raise ValueError(f"{number} is not a finite number")
     return value
 
 
+def finite_decoder(**options: Any) -> json.JSONDecoder:
+    """For JSON that stands among other text. A number that is not finite raises ValueError."""
+    return json.JSONDecoder(parse_float=_finite, parse_constant=_finite, **options)
+
+
 def decode_json(text: str | bytes, shape: Any = Any) -> Any:
     """Python writes NaN and Infinity, which are not JSON. They are read as null. Raises msgspec.DecodeError."""
     try:
-        document = json.loads(text, parse_float=finite_float, parse_constant=lambda _: None)
+        document = json.loads(text, parse_float=_finite, parse_constant=lambda _: None)
     except RecursionError:
         raise msgspec.DecodeError("nested too deeply") from None
     except ValueError as error:

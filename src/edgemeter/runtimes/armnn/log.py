@@ -1,13 +1,12 @@
 """The output of Arm NN's `ExecuteNetwork`, and Arm NN's profile."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Iterator
 from statistics import fmean, median, pstdev
 from typing import Any
 
-from edgemeter.records.documents import finite_float
+from edgemeter.records.documents import finite_decoder
 from edgemeter.records.errors import EdgemeterError
 from edgemeter.records.results.measurement import Delegation, Layer, Measurement, summary
 from edgemeter.records.setup import Setup
@@ -28,7 +27,6 @@ from edgemeter.runtimes.logs.text import (
 
 TOOL = "ExecuteNetwork"
 
-_DECODER = json.JSONDecoder(object_pairs_hook=list, strict=False, parse_float=finite_float, parse_constant=finite_float)
 _PROFILE = re.compile(r'\{\s*"ArmNN"\s*:')
 _DELEGATE = re.compile(r"TfLiteArmnn\w*Delegate|ArmnnSubgraph|by armnn_(?:opaque_)?delegate")
 _NEARLY_ALL = 0.98  # of a run's time: a partition that takes this much stands for the run
@@ -124,7 +122,7 @@ def profile_layers(name: str, text: str) -> list[Layer]:
     if not (start := _PROFILE.search(text)):
         return []
     try:
-        root, _ = _DECODER.raw_decode(text, start.start())
+        root, _ = finite_decoder(object_pairs_hook=list, strict=False).raw_decode(text, start.start())
         found: dict[tuple[str, int], list[float]] = {}
         for inference in _children(root[0][1], "inference_measurements"):
             for execution in _children(inference, "Execute"):

@@ -1,7 +1,6 @@
 """The output of `llama-bench`: Markdown, CSV, JSON or JSON Lines. Columns go by their names, which change less."""
 
 import csv
-import json
 import re
 from collections.abc import Iterator
 from itertools import chain, pairwise
@@ -9,7 +8,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from edgemeter.records.documents import finite_float
+from edgemeter.records.documents import finite_decoder
 from edgemeter.records.errors import RunError, brief
 from edgemeter.records.files import MAX_TEXT_BYTES
 from edgemeter.records.results.measurement import Measurement, summary
@@ -170,7 +169,7 @@ def _csv(text: str) -> Iterator[Fields]:
 
 def _json(text: str) -> Iterator[Fields]:
     """Each object alone, since a run that fails leaves its list open."""
-    decoder = json.JSONDecoder(parse_float=finite_float, parse_constant=finite_float)
+    decoder = finite_decoder()
     for start in re.finditer(r'\{\s*"\w+"\s*:', text):
         if not {"avg_ts", "n_prompt"}.isdisjoint(fields := decoder.raw_decode(text, start.start())[0]):
             yield fields

@@ -154,3 +154,12 @@ def test_compare(cli, pair):
 )
 def test_refusals(cli, pair, arguments, words):
     assert words in cli("predict", *pair, "--predictor", LITERT, *arguments.split()).error
+
+
+@pytest.mark.parametrize(
+    ("budget", "words"),
+    [({"max_ms": -1}, "not a budget"), ({"min_fps": 0}, "not a budget"), ({"percentile": 50}, "no limit")],
+)
+def test_a_measured_pipelines_budget_is_checked(pair, budget, words):
+    with pytest.raises(edgemeter.EdgemeterError, match=words):
+        edgemeter.measure(list(pair), pipeline=True, duration=0.02, **budget)

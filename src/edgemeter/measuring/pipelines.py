@@ -32,6 +32,7 @@ class MeasuredPipeline:
         if request.sustain is not None or request.profile or request.inputs or request.min_tokens_per_s:
             cause = "--sustain, --profile, --min-tokens-per-s and an --input of no step are each for one model"
             raise UsageError("--pipeline", cause, "Leave them out, and give inputs as --input STEP:NAME=FILE.npy")
+        request.budget.checked()  # no step has the budget, so none checks it
         self._steps, self._request = steps, request
         self._requests = [_own(step, request) for step in steps]
         self.graphs: list[Graph] = [own.graph(step.model) for step, own in zip(steps, self._requests, strict=True)]
